@@ -1,0 +1,41 @@
+"""Every error that ptxwheel raises."""
+
+
+class Error(Exception):
+    """The base of all ptxwheel errors."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has the right type and a wrong value, shape or device."""
+
+
+class ArgumentTypeError(Error, TypeError):
+    """An argument has a wrong type or element type."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """A valid request that ptxwheel does not implement, such as dropout."""
+
+
+class KernelNotFoundError(Error, LookupError):
+    """No installed package, or more than one, has a kernel of that name."""
+
+
+class TargetError(Error, ValueError):
+    """A target is misspelt, or none that was shipped can run on the device."""
+
+
+class BundleError(Error):
+    """A kernel's PTX bundle is damaged, stale, too new or too large."""
+
+
+class AssemblyError(Error):
+    """No assembler could turn a module's PTX into machine code."""
+
+
+class DriverError(Error):
+    """The CUDA driver refused a call."""
+
+
+class NoDeviceError(DriverError):
+    """There is no usable GPU or driver."""
