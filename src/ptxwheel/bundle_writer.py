@@ -1,0 +1,101 @@
+"""Writes the format that `ptxwheel.bundle` reads."""
+
+import json
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ptxwheel import bundle, packing
+from ptxwheel.errors import BundleError
+from ptxwheel.manifest import ModuleInfo
+from ptxwheel.targets import Target
+
+# A load unpacks half a block on average: more would shrink the wheel a little and slow each first load.
+_BLOCK_BYTES = 2 << 20
+
+
+class Entry(NamedTuple):
+    """One module on one target. The writer fills in `info.digest` and `info.ptx_bytes`."""
+
+    target: Target
+    info: ModuleInfo
+    body: str
+    """The PTX after its `.version` and `.target` lines."""
+
+
+def write_bundle(
+    entries: Iterable[Entry],
+    *,
+    kernel: str,
+    package: str,
+    distribution: str,
+    release: str,
+    interface: str | None = None,
+    sources: Mapping[str, Any] | None = None,
+    pack_blocks: Callable[[list[list[str]]], Iterable[packing.Block]] | None = None,
+) -> bytes:
+    """The bytes of a bundle. Neighbouring entries share a block, so similar ones should come together.
+
+    `pack_blocks` stands in for mapping `packing.pack_block` over the groups, to cache it or spread it.
+    """
+    entries = list(entries)
+    groups = list(_group_bodies(dict.fromkeys(entry.body for entry in entries)))
+    blocks = pack_blocks(groups) if pack_blocks else map(packing.pack_block, groups)
+    payload = bytearray()
+
+    def append(data: bytes) -> tuple[int, int]:
+        payload.extend(data)
+        return len(payload) - len(data), len(data)
+
+    block_spans = []
+    places = {}
+    for number, (bodies, block) in enumerate(zip(groups, blocks, strict=True)):
+        block_spans.append(append(block.data))
+        places.update({body: (number, *span) for body, span in zip(bodies, block.spans, strict=True)})
+
+    manifests: dict[Target, list[dict[str, Any]]] = {}
+    for target, info, body in entries:
+        ptx = packing.with_header(body, info.ptx_version, target)
+        info = info._replace(digest=packing.digest(ptx), ptx_bytes=len(ptx))
+        _, start, size = places[body]
+        _check_size(f"Module {info.name!r}", max(start + size, len(ptx)), bundle.MAX_BLOCK_BYTES)
+        manifests.setdefault(target, []).append({**info.to_json(), "body": places[body]})
+
+    index = {
+        "kernel": kernel,
+        "package": package,
+        "distribution": distribution,
+        "release": release,
+        "interface": interface,
+        "sources": sources,
+        "blocks": block_spans,
+        "manifests": {str(target): append(_pack_json(manifests[target])) for target in sorted(manifests)},
+    }
+    packed_index = _pack_json(index)
+    size = bundle.HEADER.size + len(packed_index) + len(payload)
+    _check_size(f"The bundle of kernel {kernel!r}", size, bundle.MAX_FILE_BYTES)
+    return bundle.HEADER.pack(bundle.MAGIC, bundle.FORMAT, len(packed_index), size) + packed_index + payload
+
+
+def _group_bodies(bodies: Iterable[str]) -> Iterator[list[str]]:
+    group: list[str] = []
+    size = 0
+    for body in bodies:
+        if group and size + len(body) > _BLOCK_BYTES:
+            yield group
+            group, size = [], 0
+        group.append(body)
+        size += len(body)
+    if group:
+        yield group
+
+
+def _pack_json(value: object) -> bytes:
+    text = json.dumps(value, separators=(",", ":")).encode()
+    _check_size("A manifest", len(text), bundle.MAX_MANIFEST_BYTES)
+    return zlib.compress(text, 9)
+
+
+def _check_size(what: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise BundleError(f"{what} takes {size} bytes, past the limit of {limit >> 20} MiB. Split it.")

@@ -1,0 +1,43 @@
+"""How PTX is stored: bodies without their header, several to an xz block."""
+
+import hashlib
+import itertools
+import lzma
+from typing import NamedTuple
+
+from ptxwheel.targets import Target, Version, format_version
+
+_DECODER_MEMORY = 128 << 20
+
+
+def with_header(body: str, ptx_version: Version, target: Target) -> str:
+    return f".version {format_version(ptx_version)}\n.target {target.sm}\n{body}"
+
+
+def digest(ptx: str) -> str:
+    return hashlib.sha256(ptx.encode()).hexdigest()
+
+
+class Block(NamedTuple):
+    data: bytes
+    spans: list[tuple[int, int]]
+    """The start and size of each body, once `data` is unpacked."""
+
+
+def pack_block(bodies: list[str]) -> Block:
+    encoded = [body.encode() for body in bodies]
+    sizes = [len(body) for body in encoded]
+    options = {"id": lzma.FILTER_LZMA2, "preset": 6, "dict_size": max(sum(sizes), 4096), "pb": 0}
+    starts = itertools.accumulate(sizes, initial=0)
+    return Block(lzma.compress(b"".join(encoded), filters=[options]), list(zip(starts, sizes, strict=False)))
+
+
+def unpack_body(block: bytes | memoryview, start: int, size: int) -> str:
+    """Unpack a block only as far as the end of the body that is wanted."""
+    if start < 0 or size < 0:
+        raise ValueError("a body has a negative position")
+    try:
+        unpacked = lzma.LZMADecompressor(lzma.FORMAT_XZ, _DECODER_MEMORY).decompress(block, start + size)
+    except lzma.LZMAError as error:
+        raise ValueError(f"its PTX does not unpack: {error}") from None
+    return unpacked[start:].decode()
