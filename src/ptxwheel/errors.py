@@ -34,7 +34,11 @@ class AssemblyError(Error):
 
 
 class DriverError(Error):
-    """The CUDA driver refused a call."""
+    """The CUDA driver refused a call. `name` is its word for why, such as "CUDA_ERROR_INVALID_PTX"."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
 
 
 class NoDeviceError(DriverError):

@@ -1,0 +1,169 @@
+"""What differs between array libraries: where an array is, its stream, and how to make another."""
+
+import sys
+from typing import Any, NamedTuple
+
+from ptxwheel import driver
+from ptxwheel.arrays import dlpack
+from ptxwheel.arrays.device_array import TYPE_KINDS, DeviceArray
+from ptxwheel.arrays.view import ArrayView, byte_count, contiguous_strides, element_strides
+from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+
+
+class Queue(NamedTuple):
+    """Where one call's work goes."""
+
+    device: int
+    stream: int
+    stream_owner: object  # keeps the stream alive
+    capturing: bool
+
+
+def host_array_error(name: str, where: str) -> ArgumentError:
+    return ArgumentError(f"{name} is in {where} memory, not on an NVIDIA GPU: move it there first")
+
+
+def pool_array(shape: tuple[int, ...], dtype: str, queue: Queue, *, lasting: bool) -> ArrayView:
+    memory = driver.Allocation(
+        byte_count(shape, dtype), queue.device, queue.stream, queue.stream_owner, lasting=lasting
+    )
+    return ArrayView(memory.pointer, shape, contiguous_strides(shape), dtype, queue.device, memory)
+
+
+class Library:
+    """Any DLPack producer. Subclasses say what a library does differently."""
+
+    # Whether memory that is freed may be reused at once by later work on the library's current stream,
+    # and by no other. Then work on that stream need not keep its arrays alive.
+    frees_in_stream_order = False
+
+    def device(self, array: Any, name: str) -> int | None:
+        """The array's GPU; None if it is empty and has none. Refuses host arrays."""
+        kind, index = array.__dlpack_device__()
+        if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+            raise host_array_error(name, "host" if kind in (1, 3) else "another kind of device's")
+        return int(index)
+
+    def stream(self, array: Any, device: int) -> tuple[int, object] | None:
+        """The stream that the library works on the array in, and its owner; None if it does not tell."""
+        return None
+
+    def view(self, array: Any, name: str, queue: Queue) -> tuple[ArrayView, bool]:
+        """The view, and whether it is read-only."""
+        # A graph cannot wait for work outside it. DLPack calls stream 0 by its other name.
+        return dlpack.read(array, name, -1 if queue.capturing else queue.stream or 1)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str, queue: Queue) -> ArrayView:
+        """Memory that can become a result, usable after the work now on `stream(like)`."""
+        return pool_array(shape, dtype, queue, lasting=True)
+
+    def wrap(self, view: ArrayView, queue: Queue) -> object:
+        return DeviceArray(view, queue.stream, queue.stream_owner)
+
+
+class Own(Library):
+    frees_in_stream_order = True
+
+    def stream(self, array: DeviceArray, device: int) -> tuple[int, object]:
+        return array.stream, array.stream_owner
+
+    def view(self, array: DeviceArray, name: str, queue: Queue) -> tuple[ArrayView, bool]:
+        return array.view, False
+
+
+class CudaArrayInterface(Library):
+    def device(self, array: Any, name: str) -> int | None:
+        interface = array.__cuda_array_interface__
+        if not all(interface["shape"]):
+            return None
+        device = driver.pointer_device(interface["data"][0] or 0)
+        if device is None:
+            raise host_array_error(name, "host")
+        return device
+
+    def stream(self, array: Any, device: int) -> tuple[int, object] | None:
+        stream = array.__cuda_array_interface__.get("stream")
+        # A stream that is not a default one is only promised to live as long as the array.
+        return None if stream is None else (stream, array if stream > 2 else None)
+
+    def view(self, array: Any, name: str, queue: Queue) -> tuple[ArrayView, bool]:
+        interface = array.__cuda_array_interface__
+        if interface.get("mask") is not None:
+            raise ArgumentTypeError(f"{name} is a masked array: pass its data")
+        shape, (pointer, read_only) = tuple(interface["shape"]), interface["data"]
+        order, kind, size = interface["typestr"][0], interface["typestr"][1], interface["typestr"][2:]
+        item_size = int(size.partition("[")[0])
+        if kind in TYPE_KINDS and order != ">":
+            dtype = "bool" if kind == "b" else f"{TYPE_KINDS[kind]}{8 * item_size}"
+        else:  # such as bfloat16, which the protocol has no name for
+            dtype = str(getattr(array, "dtype", interface["typestr"]))
+        strides = interface.get("strides")
+        strides = element_strides(strides, item_size, name) if strides else contiguous_strides(shape)
+        return ArrayView(pointer or 0, shape, strides, dtype, queue.device, array), bool(read_only)
+
+
+class Numba(CudaArrayInterface):
+    """Results come from our pool, as Numba's own allocator waits for the GPU when it frees."""
+
+    def stream(self, array: Any, device: int) -> tuple[int, object]:
+        return int(array.stream), array.stream
+
+    def wrap(self, view: ArrayView, queue: Queue) -> object:
+        cuda = sys.modules["numba.cuda"]
+        with cuda.gpus[queue.device]:
+            array = cuda.as_cuda_array(super().wrap(view, queue), sync=False)
+        return array.view(view.dtype) if array.dtype.kind == "V" else array
+
+
+class CuPy(Library):
+    frees_in_stream_order = True
+
+    def device(self, array: Any, name: str) -> int:
+        return int(array.device.id)
+
+    def stream(self, array: Any, device: int) -> tuple[int, object]:
+        stream = sys.modules["cupy"].cuda.get_current_stream(device)
+        return stream.ptr, stream
+
+    def view(self, array: Any, name: str, queue: Queue) -> tuple[ArrayView, bool]:
+        strides = element_strides(array.strides, array.itemsize, name)
+        return ArrayView(
+            array.data.ptr, array.shape, strides, array.dtype.name, array.device.id, array
+        ), False
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str, queue: Queue) -> ArrayView:
+        cupy = sys.modules["cupy"]
+        with cupy.cuda.Device(queue.device):
+            return self.view(cupy.empty(shape, dtype), "the result", queue)[0]
+
+    def wrap(self, view: ArrayView, queue: Queue) -> object:
+        return view.owner
+
+
+class Jax(Library):
+    """JAX's arrays are immutable, so a result is made from raw memory only after it has been written."""
+
+    def device(self, array: Any, name: str) -> int | None:
+        if isinstance(array, sys.modules["jax"].core.Tracer):
+            raise ArgumentTypeError(f"{name} is a JAX tracer: call kernels outside jit, grad and vmap")
+        if len(array.devices()) != 1:
+            raise ArgumentError(f"{name} is spread over several devices: pass one shard's data")
+        return super().device(array, name)
+
+    def view(self, array: Any, name: str, queue: Queue) -> tuple[ArrayView, bool]:
+        if queue.capturing:
+            raise UnsupportedError(f"{name} is a JAX array, which cannot be part of a captured CUDA graph")
+        return super().view(array, name, queue)[0], True
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str, queue: Queue) -> ArrayView:
+        # JAX takes most of the GPU's memory at its start, so ours must come from it. It compiles a fill
+        # for each new size: rounding up to four significant bits keeps the sizes few.
+        nbytes = max(byte_count(shape, dtype), 256)
+        step = 1 << nbytes.bit_length() - 4
+        (device,) = like.devices()
+        memory = sys.modules["jax"].numpy.empty(nbytes + -nbytes % step, "uint8", device=device)
+        raw, _ = self.view(memory, "the result", queue)
+        return raw._replace(shape=shape, strides=contiguous_strides(shape), dtype=dtype)
+
+    def wrap(self, view: ArrayView, queue: Queue) -> object:
+        return sys.modules["jax"].numpy.from_dlpack(super().wrap(view, queue))

@@ -1,0 +1,63 @@
+"""torch's tensors, read directly: this is on the path of every call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ptxwheel.arrays.libraries import Library, Queue, host_array_error
+from ptxwheel.arrays.view import ITEM_SIZES, ArrayView
+from ptxwheel.errors import ArgumentTypeError, UnsupportedError
+
+_new_view: Callable[..., ArrayView] = tuple.__new__  # skips the slower keyword handling
+
+
+class Torch(Library):
+    frees_in_stream_order = True
+
+    def __init__(self, torch: Any) -> None:
+        self._types = {name: getattr(torch, name) for name in ITEM_SIZES if hasattr(torch, name)}
+        self._names = {dtype: name for name, dtype in self._types.items()}
+        self._grad_enabled = torch.is_grad_enabled
+        # The private call takes 0.14 microseconds and the public one 6.
+        self.current_stream: Callable[[int], int] = getattr(
+            torch._C,
+            "_cuda_getCurrentRawStream",
+            lambda device: torch.cuda.current_stream(device).cuda_stream,
+        )
+
+    def device(self, array: Any, name: str) -> int:
+        if not array.is_cuda:
+            raise host_array_error(name, "host" if array.is_cpu else str(array.device))
+        index: int = array.get_device()
+        return index
+
+    def stream(self, array: Any, device: int) -> tuple[int, object]:
+        return self.current_stream(device), None
+
+    def view(self, array: Any, name: str, queue: Queue) -> tuple[ArrayView, bool]:
+        return self.read(array, name, queue.device), False
+
+    def read(self, tensor: Any, name: str, device: int) -> ArrayView:
+        if tensor.requires_grad and self._grad_enabled():
+            raise UnsupportedError(
+                f"{name} requires a gradient, and this kernel has no backward pass: "
+                f"call it under torch.no_grad() or torch.inference_mode(), or detach the tensor"
+            )
+        dtype = self._names.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
+        if tensor.is_neg() or (dtype[0] == "c" and tensor.is_conj()):
+            raise ArgumentTypeError(f"{name} is a lazy view: pass its .resolve_conj().resolve_neg()")
+        try:
+            return _new_view(
+                ArrayView, (tensor.data_ptr(), tensor.shape, tensor.stride(), dtype, device, tensor)
+            )
+        except RuntimeError as error:
+            raise ArgumentTypeError(f"{name} must be a plain dense tensor: {error}") from error
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str, queue: Queue) -> ArrayView:
+        return self.allocate(like, shape, dtype, queue.device)
+
+    def allocate(self, like: Any, shape: tuple[int, ...], dtype: str, device: int) -> ArrayView:
+        tensor = like.new_empty(shape, dtype=self._types[dtype])
+        return _new_view(ArrayView, (tensor.data_ptr(), shape, tensor.stride(), dtype, device, tensor))
+
+    def wrap(self, view: ArrayView, queue: Queue) -> object:
+        return view.owner

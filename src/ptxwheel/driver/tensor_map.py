@@ -1,0 +1,69 @@
+"""Descriptors for the tensor memory accelerator (TMA) of compute capability 9.0 and later."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+from ptxwheel.driver.api import cuda, failure
+from ptxwheel.driver.context import Activation
+
+SIZE = 128
+_ALIGNMENT = 64
+
+
+class TensorMap:
+    """A tiled view of 16-bit elements with the 128-byte swizzle, which reads zeros out of bounds.
+
+    `shape` and `box` go from the innermost dimension outwards. `byte_strides` has one entry fewer, as the
+    innermost dimension is dense. Only the address changes between calls, so make one per layout and keep it.
+    """
+
+    def __init__(
+        self, device: int, shape: Sequence[int], byte_strides: Sequence[int], box: Sequence[int]
+    ) -> None:
+        self._device = device
+        self._layout = f"shape={tuple(shape)}, byte_strides={tuple(byte_strides)}, box={tuple(box)}"
+        cu = cuda()
+        self._arguments = (
+            [cu.cuuint64_t(size) for size in shape],
+            [cu.cuuint64_t(stride) for stride in byte_strides],
+            [cu.cuuint32_t(size) for size in box],
+            [cu.cuuint32_t(1)] * len(shape),
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        self._idle: list[tuple[Any, memoryview]] = []  # one descriptor per thread at work
+
+    def at(self, pointer: int) -> bytes:
+        """The descriptor of a tensor at this address, a multiple of 16, as a kernel takes it."""
+        try:
+            slot = self._idle.pop()
+        except IndexError:
+            slot = self._encode(pointer)
+        replace = cuda().cuTensorMapReplaceAddress
+        if replace(slot[0], pointer)[0]:
+            with Activation(self._device):  # the call needs a context, and a new thread has none
+                self._check(replace(slot[0], pointer)[0], pointer)
+        encoded = slot[1].tobytes()
+        self._idle.append(slot)
+        return encoded
+
+    def _encode(self, pointer: int) -> tuple[Any, memoryview]:
+        cu = cuda()
+        kind = cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16  # copies treat all 16-bit types alike
+        with Activation(self._device):
+            status, made = cu.cuTensorMapEncodeTiled(kind, len(self._arguments[0]), pointer, *self._arguments)
+        self._check(status, pointer)
+        # The driver wants an alignment that the bindings' own objects only have by luck.
+        storage = bytearray(SIZE + _ALIGNMENT)
+        base = ctypes.addressof(ctypes.c_char.from_buffer(storage))
+        start = -base % _ALIGNMENT
+        window = memoryview(storage)[start : start + SIZE]
+        window[:] = ctypes.string_at(made.getPtr(), SIZE)
+        return cu.CUtensorMap(base + start), window
+
+    def _check(self, status: Any, pointer: int) -> None:
+        if status:
+            raise failure(status, f"making a tensor map at {pointer:#x} with {self._layout}")
