@@ -1,0 +1,150 @@
+"""The `ptxas` program, from NVIDIA's wheels, Triton or a toolkit. It assembles whole programs."""
+
+import functools
+import logging
+import os
+import re
+import struct
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from ptxwheel.assemblers.base import Job, OfflineAssembler, UnusableError
+from ptxwheel.targets import Version
+
+log = logging.getLogger("ptxwheel")
+
+_PROGRAM_SUFFIX = ".exe" if sys.platform == "win32" else ""
+# CUDA 12's comes first: its cubins load under drivers of both major releases.
+_IN_WHEELS = (
+    "nvidia/cuda_nvcc/bin/ptxas",
+    "nvidia/cu13/bin/ptxas",
+    "triton/backends/nvidia/bin/ptxas",
+    "triton/backends/nvidia/bin/ptxas-blackwell",
+)
+_VERSION_WAIT_SECONDS = 60
+
+
+def _likely_paths() -> Iterator[str]:
+    # Looking along sys.path finds the wheels without importing them, or the slow importlib.metadata.
+    toolkits = [os.environ.get(variable, "") for variable in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")]
+    places = [
+        *((folder, program) for program in _IN_WHEELS for folder in sys.path),
+        *((folder, "bin/ptxas") for folder in toolkits),
+        *((folder, "ptxas") for folder in os.get_exec_path()),
+        ("/usr/local/cuda", "bin/ptxas"),
+    ]
+    for folder, program in places:
+        if os.path.isabs(folder):
+            yield os.path.normpath(os.path.join(folder, program + _PROGRAM_SUFFIX))
+
+
+def find_ptxas() -> Iterator["Ptxas"]:
+    """Yield each `ptxas` once, best first; or a single absent one, which says how to get it."""
+    if named := os.environ.get("PTXWHEEL_PTXAS"):
+        yield from (Ptxas(os.path.abspath(path)) for path in named.split(os.pathsep) if path)
+        return
+    seen = set()
+    for path in filter(os.path.isfile, _likely_paths()):
+        if (real := os.path.realpath(path)) not in seen:
+            seen.add(real)
+            yield Ptxas(path)
+    if not seen:
+        yield Ptxas(None)
+
+
+@functools.cache
+def _release_of(path: str) -> Version:
+    command = [path, "--version"]
+    result = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_VERSION_WAIT_SECONDS
+    )
+    if not (match := re.search(rb"release (\d+)\.(\d+)", result.stdout)):
+        raise subprocess.SubprocessError("`--version` names no CUDA release")
+    return int(match[1]), int(match[2])
+
+
+@contextmanager
+def _scratch_files() -> Iterator[tuple[list[str], list[int]]]:
+    """Yield paths for the PTX and the cubin, and the descriptors that `ptxas` must inherit to see them."""
+    with ExitStack() as stack:
+        descriptors = []
+        # In memory where possible, so that a full or read-only disk does not stop a load.
+        if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
+            with suppress(OSError):
+                for name in ("ptx", "cubin"):
+                    descriptors.append(os.memfd_create(name))
+                    stack.callback(os.close, descriptors[-1])
+        # In a process with closed standard streams, ours could take their numbers.
+        if len(descriptors) == 2 and min(descriptors) > 2:
+            yield [f"/proc/self/fd/{descriptor}" for descriptor in descriptors], descriptors
+        else:
+            import tempfile
+
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ptxwheel-"))
+            yield [os.path.join(folder, name) for name in ("module.ptx", "module.cubin")], []
+
+
+def _is_whole_elf(image: bytes) -> bool:
+    """Whether both header tables, which come last in a cubin, are there."""
+    if len(image) < 64 or not image.startswith(b"\x7fELF"):
+        return False
+    segments_at, sections_at, segment_size, segments, section_size, sections = struct.unpack_from(
+        "<QQ6xHHHH", image, 32
+    )
+    ends = segments_at + segment_size * segments, sections_at + section_size * sections
+    return bool(max(ends) <= len(image))
+
+
+class Ptxas(OfflineAssembler):
+    name = "ptxas"
+
+    def __init__(self, path: str | None) -> None:
+        self.path = path
+
+    @property
+    def label(self) -> str:
+        return f"ptxas at {self.path}" if self.path else "ptxas"
+
+    def how_to_install(self, major: int) -> str:
+        if os.environ.get("PTXWHEEL_PTXAS"):
+            return "Correct or unset PTXWHEEL_PTXAS."
+        return f"Run `pip install --upgrade nvidia-cuda-nvcc{'-cu12' if major <= 12 else ''}`."
+
+    def cuda(self) -> Version:
+        if self.path is None:
+            raise UnusableError("none was found in a wheel, Triton or a toolkit", self.how_to_install(12))
+        try:
+            return _release_of(self.path)
+        except (OSError, subprocess.SubprocessError) as error:
+            raise UnusableError(f"it does not run ({error})", self.how_to_install(12)) from None
+
+    def assemble(self, job: Job, ptx: str) -> bytes:
+        try:
+            cubin, messages = self._run(job, ptx)
+        except OSError as error:
+            raise UnusableError(f"it could not be run ({error})") from None
+        if not _is_whole_elf(cubin):
+            raise UnusableError("it wrote no whole cubin", "Check that the temporary folder has room.")
+        for line in messages.splitlines():
+            if "Performance Loss" in line:
+                log.warning("%s: %s", self.label, line)
+        return cubin
+
+    def _run(self, job: Job, ptx: str) -> tuple[bytes, str]:
+        with _scratch_files() as ((source, output), descriptors):
+            with open(source, "wb") as file:
+                file.write(ptx.encode())
+            result = subprocess.run(
+                [str(self.path), f"-arch={job.machine.sm}", *job.options, source, "-o", output],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=descriptors,
+            )
+            messages = result.stdout.decode(errors="replace").replace(source, "module.ptx").strip()
+            if result.returncode:
+                raise UnusableError(f"it failed with status {result.returncode}: {messages}")
+            with open(output, "rb") as file:
+                return file.read(), messages

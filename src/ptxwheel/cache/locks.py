@@ -1,0 +1,88 @@
+"""Advisory file locks that save work and guard nothing: without one, a module is just assembled twice.
+
+The system releases a lock when its holder dies. Waits poll, since a blocking lock has no time limit.
+"""
+
+import errno
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+log = logging.getLogger("ptxwheel")
+
+_FIRST_PAUSE_SECONDS = 0.002
+_LONGEST_PAUSE_SECONDS = 0.05
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _lock(descriptor: int) -> None:
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+
+    def _release(path: Path, descriptor: int) -> None:
+        try:
+            msvcrt.locking(descriptor, msvcrt.LK_UNLCK, 1)
+        finally:
+            os.close(descriptor)
+        path.unlink()  # fails while a waiter has it open; that one removes it later
+
+else:
+    import fcntl
+
+    def _lock(descriptor: int) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def _release(path: Path, descriptor: int) -> None:
+        try:
+            path.unlink()  # while it is still locked, or the next holder's file could be removed
+        finally:
+            os.close(descriptor)
+
+
+def _try_to_take(path: Path) -> int | None:
+    """Return the descriptor that holds the lock, or None while another has it."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        _lock(descriptor)
+        if os.path.samestat(os.fstat(descriptor), path.stat()):  # else the last holder has removed it
+            return descriptor
+    except OSError as error:
+        if error.errno not in (errno.EAGAIN, errno.EACCES, errno.ENOENT):
+            _release(path, descriptor)
+            raise
+    os.close(descriptor)
+    return None
+
+
+def _wait_for(path: Path, seconds: float, needless: Callable[[], bool]) -> int | None:
+    deadline = time.monotonic() + seconds
+    pause = _FIRST_PAUSE_SECONDS
+    while (descriptor := _try_to_take(path)) is None:
+        if time.monotonic() >= deadline:
+            log.warning("another process has held %s for %g s; assembling without it", path, seconds)
+            break
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        if needless():
+            break
+    return descriptor
+
+
+@contextmanager
+def locked(path: Path, seconds: float, needless: Callable[[], bool]) -> Iterator[None]:
+    """Run the block with the lock; or without, after `seconds`, once `needless()`, or if locks fail."""
+    try:
+        descriptor = _wait_for(path, seconds, needless)
+    except OSError as error:
+        log.debug("going on without the lock %s: %s", path, error)
+        descriptor = None
+    try:
+        yield
+    finally:
+        if descriptor is not None:
+            with suppress(OSError):
+                _release(path, descriptor)

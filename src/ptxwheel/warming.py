@@ -1,0 +1,88 @@
+"""Loads several modules at once, on threads: every assembler works outside the interpreter's lock."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ptxwheel.module import Module
+
+log = logging.getLogger("ptxwheel")
+
+# An assembler takes a few hundred MB, and every rank on a machine may be warming.
+_MOST_THREADS = 16
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Warming:
+    """The modules that `Kernel.warm` or `Kernel.assemble` is loading."""
+
+    def __init__(self, loads: Sequence[Callable[[], Module]], *, background: bool) -> None:
+        self._loads = loads
+        self._background = background
+        self._waiting = deque(range(len(loads)))
+        self._outcomes: dict[int, Module | Exception] = {}
+        count = min(len(loads), _cores(), _MOST_THREADS) if background or len(loads) > 1 else 0
+        self._threads = [threading.Thread(target=self._work, name="ptxwheel-warm") for _ in range(count)]
+        for thread in self._threads:
+            thread.start()
+        if not background:
+            try:
+                self.wait()
+            finally:
+                self.cancel()
+
+    @property
+    def total(self) -> int:
+        """How many modules were asked for."""
+        return len(self._loads)
+
+    @property
+    def finished(self) -> int:
+        """How many of them have loaded or failed."""
+        return len(self._outcomes)
+
+    def cancel(self) -> None:
+        """Start no further module in the background. `wait` would still load them."""
+        self._waiting.clear()
+
+    def wait(self, timeout: float | None = None) -> list[Module]:
+        """Return the modules in the order asked for, or raise the first one's error, or TimeoutError."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        for thread in self._threads:
+            thread.join(None if deadline is None else max(deadline - time.monotonic(), 0))
+            if thread.is_alive():
+                raise TimeoutError(f"{self.finished} of {self.total} modules were ready after {timeout} s")
+        modules = []
+        for index, load in enumerate(self._loads):
+            # What the threads left, after `cancel` or in a forked child, is loaded here.
+            if index not in self._outcomes:
+                self._outcomes[index] = load()
+            outcome = self._outcomes[index]
+            if isinstance(outcome, Exception):
+                raise outcome
+            modules.append(outcome)
+        return modules
+
+    def _work(self) -> None:
+        # Not a daemon, which could die inside a linker at exit: it ends after its current module instead.
+        while threading.main_thread().is_alive():
+            try:
+                index = self._waiting.popleft()
+            except IndexError:
+                return
+            try:
+                self._outcomes[index] = self._loads[index]()
+            except Exception as error:
+                self._outcomes[index] = error
+                if self._background:  # nobody may ever wait
+                    log.warning("warming failed: %s", error)
