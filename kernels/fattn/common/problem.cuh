@@ -1,0 +1,63 @@
+// The parameter block of one attention call. parameters.py packs it, field for field.
+#pragma once
+
+#include "elements.cuh"
+
+// Where the keys of a paged cache are.
+struct Paging {
+  i64 table_batch_stride, table_page_stride;
+  Divisor page_size;
+  int pages;
+
+  // The page that holds a key, or `pages` if the table names none that exists.
+  INLINE int page_of(const char* table, int batch, int key, int& row) const {
+    const int slot = page_size.divide(key);
+    row = key - slot * int(page_size.value);
+    return int(min(u32(load_index(table + batch * table_batch_stride, table_page_stride, slot)), u32(pages)));
+  }
+};
+
+// Optional arrays are null when absent. All strides are in bytes.
+struct Problem {
+  const char *q, *k, *v;
+  char *out, *lse;
+  char* partials;  // fp32: [split, output row, v_size] outputs, then [split, output row] log2-sum-exps
+  u32* next_work;  // the persistent scheduler's counter
+  const char *mask, *mask_classes, *sinks, *slopes;
+  const char *kv_lengths, *kv_starts, *kv_batch_index, *block_table, *cu_seqlens_q, *cu_seqlens_k;
+
+  Strides q_strides, k_strides, v_strides, out_strides, lse_strides, mask_strides, class_strides;
+  i64 sink_stride, slope_batch_stride, slope_head_stride;
+  i64 kv_lengths_stride, kv_starts_stride, kv_batch_index_stride, cu_seqlens_q_stride, cu_seqlens_k_stride;
+  i64 output_rows;  // tokens x heads
+  Paging paging;
+
+  int batch, heads, group, qk_size, v_size;
+  int q_rows, kv_rows, kv_batch;  // the tensors' extents
+  int max_queries, max_keys;      // bounds on one sequence
+  int window_left, window_right, sink_element;
+
+  // A logit is score x unit; the scores stay in that unit, so that scaling costs no instruction.
+  float unit, inverse_unit, score_factor;
+
+  Divisor packed_heads;  // query heads that share a tile's rows
+  int row_tiles, splits, streams, section_streams, works;
+  int tma_key_rows, ragged_keys, tma_output;
+};
+
+// JIT-time constants: the assembler removes the code of every option that is off.
+enum ScoreForm { PLAIN_SCORES, PRESCALED_SCORES, CAPPED_SCORES };
+INLINE int score_form() { return PTXWHEEL_CONSTANT(SCORE_FORM); }
+INLINE int mask_element() { return PTXWHEEL_CONSTANT(MASK); }
+INLINE bool has_alibi() { return PTXWHEEL_CONSTANT(ALIBI); }
+INLINE bool has_lower_bound() { return PTXWHEEL_CONSTANT(LOWER_BOUND); }  // a left window or left padding
+INLINE bool is_paged() { return PTXWHEEL_CONSTANT(PAGED); }
+INLINE bool is_strided() { return PTXWHEEL_CONSTANT(STRIDED); }  // rows cannot be read 16 bytes at a time
+
+INLINE float* partial_output(const Problem& p, int split, i64 row) {
+  return reinterpret_cast<float*>(p.partials) + (split * p.output_rows + row) * p.v_size;
+}
+
+INLINE float* partial_lse(const Problem& p, int split, i64 row) {
+  return partial_output(p, p.splits, 0) + split * p.output_rows + row;
+}

@@ -1,0 +1,43 @@
+// Plain types and constants. The kernels include no CUDA header, which keeps compiles short.
+#pragma once
+
+#define INLINE __device__ __forceinline__
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr u32 ALL_LANES = ~0u;
+constexpr float LOG2_E = 1.4426950408889634f;
+constexpr float LN_2 = 0.6931471805599453f;
+#define MINUS_INFINITY __int_as_float(0xFF800000)
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// Byte strides of a [batch, row, head, column] array. A paged array has its pages as the batch.
+struct Strides {
+  i64 batch, row, head, column;
+
+  INLINE i64 offset(int batch_index, int row_index, int head_index) const {
+    return batch_index * batch + row_index * row + head_index * head;
+  }
+};
+
+// Divides numbers below 2^31 by a multiplication and a shift.
+struct Divisor {
+  u32 value, multiplier, shift;
+
+  INLINE int divide(int x) const { return int(u64(u32(x)) * multiplier >> shift); }
+};
+
+INLINE int lane_index() { return threadIdx.x % 32; }
+INLINE int clamp(int x, int low, int high) { return min(max(x, low), high); }
+
+INLINE u32 round_to_bf16(float x) {
+  const u32 bits = __float_as_uint(x);
+  return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}

@@ -1,0 +1,167 @@
+// A consumer warpgroup: the main loop and the epilogue for its 64 rows.
+#pragma once
+
+#include "../common/epilogue.cuh"
+#include "../common/mask.cuh"
+#include "products.cuh"
+
+class Consumer {
+ public:
+  INLINE Consumer(const Problem& problem, const TensorMaps& tensor_maps, int consumer_index)
+      : p(problem), maps(tensor_maps), index(consumer_index) {}
+
+  INLINE void run() {
+    if (index == CONSUMERS - 1) pass_turn();
+#pragma unroll 1
+    for (;; ++works_done) {
+      storage.q_channel().wait_until_full(works_done);
+      const int order = broadcast(storage.order());
+      if (order == STOP) break;
+      Softmax softmax;
+      float output[OWN_V_COLUMNS / 2] = {};
+      if (order == WRITE_EMPTY_ROWS) storage.q_channel().release(works_done);
+      else if (row_group() * 64 < __shfl_sync(ALL_LANES, work().rows, 0)) attend(softmax, output);
+      else let_tiles_pass();
+      write_rows(softmax, output);
+    }
+    if (index == 0) take_turn();
+    if (STAGED_OUTPUT) tma_store_wait();
+  }
+
+ private:
+  static constexpr int FIRST_BARRIER = 1;  // 0 is __syncthreads'
+  const Problem& p;
+  const TensorMaps& maps;
+  const int index;
+  Storage storage;
+  u32 works_done = 0, tiles_done = 0;
+
+  INLINE int row_group() const { return COLUMN_GROUPS == 1 ? index : 0; }
+  INLINE int column_group() const { return COLUMN_GROUPS == 1 ? 0 : index; }
+  INLINE int warp() const { return index * 4 + threadIdx.x / 32 % 4; }
+  INLINE int first_row() const { return row_group() * 64 + threadIdx.x / 32 % 4 * 16; }
+  // Read again where it is needed, to leave the registers to the sums.
+  INLINE Work work() const { return load_shared<Work>(storage.work(works_done)); }
+  // The shuffle tells the assembler that branches on the value keep the warp together.
+  INLINE static u32 broadcast(u32 address) { return __shfl_sync(ALL_LANES, load_shared<u32>(address), 0); }
+
+  // Consumers issue their products in turn, so that one's softmax runs under another's products.
+  INLINE void take_turn() const {
+    if (COLUMN_GROUPS == 1) named_barrier_sync(FIRST_BARRIER + index, 2 * WARPGROUP);
+  }
+
+  INLINE void pass_turn() const {
+    if (COLUMN_GROUPS == 1) named_barrier_arrive(FIRST_BARRIER + (index + 1 == CONSUMERS ? 0 : index + 1), 2 * WARPGROUP);
+  }
+
+  // Within a consumer too, the softmax of one tile runs under the previous tile's sum.
+  INLINE void attend(Softmax& softmax, float (&output)[OWN_V_COLUMNS / 2]) {
+    float scores[TILE_KEYS / 2];
+    u32 weights[TILE_KEYS / 4];
+
+    storage.k_channel().wait_until_full(tiles_done);
+    u32 note = start_scores(scores);
+    wgmma_wait<0>();
+    finish_scores(note, softmax, scores);
+    pack_fragment(scores, weights);
+
+#pragma unroll 1
+    while (!(note & LAST_TILE)) {
+      ++tiles_done;
+      storage.k_channel().wait_until_full(tiles_done);
+      take_turn();
+      note = start_scores(scores);
+      start_sum(tiles_done - 1, weights, output);
+      pass_turn();
+      wgmma_wait<1>();
+      finish_scores(note, softmax, scores);
+      finish_sum(tiles_done - 1, output);
+      softmax.rescale_output(output);
+      pack_fragment(scores, weights);
+    }
+    start_sum(tiles_done, weights, output);
+    finish_sum(tiles_done++, output);
+  }
+
+  // A consumer with no rows in the work still takes its turns and releases every buffer.
+  INLINE void let_tiles_pass() {
+    storage.q_channel().release(works_done);
+#pragma unroll 1
+    for (bool last = false; !last; ++tiles_done) {
+      storage.k_channel().wait_until_full(tiles_done);
+      last = broadcast(storage.tile_note(tiles_done)) & LAST_TILE;
+      storage.k_channel().release(tiles_done);
+      if (!last) take_turn(), pass_turn();
+      storage.v_channel().wait_until_full(tiles_done);
+      __syncwarp();
+      storage.v_channel().release(tiles_done);
+    }
+  }
+
+  // Returns the producer's note on the tile.
+  INLINE u32 start_scores(float (&scores)[TILE_KEYS / 2]) const {
+    const int column = column_group() * OWN_QK_COLUMNS;
+    issue_scores(storage.q() + column * TILE_ROWS * 2 + row_group() * 64 * PANEL_ROW_BYTES,
+                 storage.k(tiles_done) + column * TILE_KEYS * 2, scores);
+    return broadcast(storage.tile_note(tiles_done));
+  }
+
+  INLINE void finish_scores(u32 note, Softmax& softmax, float (&scores)[TILE_KEYS / 2]) const {
+    pin(scores);
+    storage.k_channel().release(tiles_done);
+    if (note & LAST_TILE) storage.q_channel().release(works_done);
+    if constexpr (COLUMN_GROUPS > 1) add_other_half(scores);
+    if (score_form() != PLAIN_SCORES || has_alibi() || note & (EDGE_TILE | MIXED_TILE))
+      apply_mask(p, work(), first_row(), {int(note & ~TILE_FLAGS), bool(note & EDGE_TILE), bool(note & MIXED_TILE)}, scores);
+    softmax.weigh(p, scores);
+  }
+
+  // Two consumers that share rows each sum over half of the head. Addition commutes, so both get the same bits.
+  INLINE void add_other_half(float (&scores)[TILE_KEYS / 2]) const {
+    float other[TILE_KEYS / 2];
+    share_fragment(storage.scores(tiles_done, warp()) + 16 * lane_index(), scores);
+    named_barrier_sync(FIRST_BARRIER + warp() % 4, 64);
+    read_fragment(storage.scores(tiles_done, warp() ^ 4) + 16 * lane_index(), other);
+#pragma unroll
+    for (int i = 0; i < TILE_KEYS / 2; ++i) scores[i] += other[i];
+  }
+
+  INLINE void start_sum(u32 tile, u32 (&weights)[TILE_KEYS / 4], float (&output)[OWN_V_COLUMNS / 2]) const {
+    storage.v_channel().wait_until_full(tile);
+    issue_sum(weights, storage.v(tile) + column_group() * OWN_V_COLUMNS * TILE_KEYS * 2, output);
+  }
+
+  INLINE void finish_sum(u32 tile, float (&output)[OWN_V_COLUMNS / 2]) const {
+    wgmma_wait<0>();
+    pin(output);
+    storage.v_channel().release(tile);
+  }
+
+  INLINE void write_rows(const Softmax& softmax, float (&output)[OWN_V_COLUMNS / 2]) const {
+    const Work done = work();
+    normalise_rows(p, done, first_row(), column_group() == 0, softmax, output);
+    // TMA stops at the tensor's end, but not at a packed sequence's.
+    if (STAGED_OUTPUT && p.tma_output && first_row() + 16 <= done.rows) store_by_tma(done, output);
+    else store_rows(p, done, first_row(), column_group() * OWN_V_COLUMNS, output);
+  }
+
+  // Each warp stages and stores its own 16 rows, so the epilogue needs no barrier.
+  INLINE void store_by_tma(const Work& done, const float (&output)[OWN_V_COLUMNS / 2]) const {
+    const u32 staged = storage.output(warp());
+    const u32 rows = staged + swizzled_offset<16>(lane_index() % 16, lane_index() / 16);
+    tma_store_wait();
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < OWN_V_COLUMNS / 2; i += 8)
+      store_matrices(swizzled_step<16>(rows, 0, i / 4), {pack(output[i], output[i + 1]), pack(output[i + 2], output[i + 3]),
+                                                         pack(output[i + 4], output[i + 5]), pack(output[i + 6], output[i + 7])});
+    fence_async_proxy();
+    __syncwarp();
+    if (lane_index() != 0) return;
+#pragma unroll
+    for (int column = 0; column < OWN_V_COLUMNS; column += PANEL_COLUMNS)
+      tma_store(maps.out, staged + column_offset<16>(column), column, done.first_token + done.first_row + first_row(),
+                done.first_head, p.cu_seqlens_q ? 0 : done.batch);
+    tma_store_commit();
+  }
+};

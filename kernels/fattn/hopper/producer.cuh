@@ -1,0 +1,116 @@
+// The producer warp: claims works, and feeds their Q, K and V to the consumers by TMA.
+#pragma once
+
+#include "storage.cuh"
+
+class Producer {
+ public:
+  INLINE Producer(const Problem& problem, const TensorMaps& tensor_maps) : p(problem), maps(tensor_maps) {}
+
+  INLINE void run() {
+#pragma unroll 1
+    for (int index = blockIdx.x; index < p.works; index = next_index(index)) {
+      const Work work = locate_work<TILE_KEYS>(p, index, TILE_ROWS);
+      if (work.rows > 0) feed(work);
+    }
+    storage.q_channel().wait_until_free(works_sent);
+    if (lane_index() == 0) send_order(STOP);
+  }
+
+ private:
+  const Problem& p;
+  const TensorMaps& maps;
+  Storage storage;
+  u32 works_sent = 0, tiles_sent = 0, scrubs = 0;
+
+  // Works of equal length are dealt in turn; others go to whichever block is free first.
+  INLINE int next_index(int index) const {
+    if (!p.next_work) return index + gridDim.x;
+    return gridDim.x + __shfl_sync(ALL_LANES, lane_index() == 0 ? atomicAdd(p.next_work, 1u) : 0u, 0);
+  }
+
+  // The first K goes ahead of Q, whose buffer is free later. After it, K stays one tile ahead of V.
+  INLINE void feed(const Work& work) {
+    KeyWalk<TILE_KEYS> walk(p, work);
+    if (walk.done()) return send_work(work, WRITE_EMPTY_ROWS);
+    int first_key = send_keys(work, walk, tiles_sent);
+    send_work(work, ATTEND);
+#pragma unroll 1
+    for (bool last = false; !last; ++tiles_sent) {
+      last = walk.done();
+      const int next_key = last ? 0 : send_keys(work, walk, tiles_sent + 1);
+      send_values(work, first_key);
+      first_key = next_key;
+    }
+  }
+
+  INLINE void send_order(Order order) const {
+    store_shared(storage.order(), order);
+    if (order == ATTEND) mbarrier_arrive_expecting(storage.q_channel().full(0), Q_BYTES);
+    else mbarrier_arrive(storage.q_channel().full(0));
+  }
+
+  INLINE void send_work(const Work& work, Order order) {
+    storage.q_channel().wait_until_free(works_sent);
+    __syncwarp();  // a lane that is late to the wait could miss its phase
+    if (lane_index() == 0) {
+      store_shared(storage.work(works_sent), work);
+      send_order(order);
+      if (order == ATTEND)
+#pragma unroll
+        for (int column = 0; column < QK_SIZE; column += PANEL_COLUMNS)
+          tma_load(storage.q() + column * TILE_ROWS * 2, maps.q, storage.q_channel().full(0), column,
+                   work.first_token + work.first_row, work.first_head, p.cu_seqlens_q ? 0 : work.batch);
+    }
+    ++works_sent;
+  }
+
+  // Sends the walk's tile, moves on, and returns the tile's first key.
+  INLINE int send_keys(const Work& work, KeyWalk<TILE_KEYS>& walk, u32 use) const {
+    const KeyTile tile = walk.tile();
+    walk.advance(p, work);
+    storage.k_channel().wait_until_free(use);
+    if (lane_index() == 0)
+      store_shared<u32>(storage.tile_note(use),
+                        tile.first_key | tile.edge * EDGE_TILE | tile.mixed * MIXED_TILE | walk.done() * LAST_TILE);
+    load_tile<QK_SIZE>(work, maps.k, storage.k(use), storage.k_channel().full(use), tile.first_key);
+    return tile.first_key;
+  }
+
+  // TMA cannot stop at a length that only the device knows, and a weight of 0 does not cancel a NaN.
+  // So a V tile that overhangs the keys lands on a private barrier, and its overhang is zeroed first.
+  INLINE void send_values(const Work& work, int first_key) {
+    const u32 tile = storage.v(tiles_sent), full = storage.v_channel().full(tiles_sent);
+    const bool overhangs = p.ragged_keys && (first_key < work.key_begin || first_key + TILE_KEYS > work.key_end);
+    storage.v_channel().wait_until_free(tiles_sent);
+    load_tile<V_SIZE>(work, maps.v, tile, overhangs ? storage.scrub_barrier() : full, first_key);
+    if (!overhangs) return;
+    mbarrier_wait(storage.scrub_barrier(), scrubs++ % 2);
+#pragma unroll 1
+    for (int row = lane_index() / 8; row < TILE_KEYS; row += 4)
+      if (first_key + row < work.key_begin || first_key + row >= work.key_end)
+#pragma unroll
+        for (int column = 0; column < V_SIZE; column += PANEL_COLUMNS)
+          store_shared(tile + swizzled_offset<TILE_KEYS>(row, column / 8 + lane_index() % 8), uint4{});
+    fence_async_proxy();
+    __syncwarp();
+    if (lane_index() == 0) mbarrier_arrive(full);
+  }
+
+  // A paged tile comes in pieces that each lie within one page, a lane to a piece.
+  template <int COLUMNS>
+  INLINE void load_tile(const Work& work, const TensorMap& map, u32 tile, u32 barrier, int first_key) const {
+    __syncwarp();  // as in send_work
+    if (lane_index() == 0) mbarrier_arrive_expecting(barrier, TILE_KEYS * COLUMNS * 2);
+    const int first_row = lane_index() * (is_paged() ? p.tma_key_rows : TILE_KEYS), key = first_key + first_row;
+    if (first_row >= TILE_KEYS) return;
+    int row = work.kv_offset + key, batch = work.kv_batch;
+    if (is_paged()) {
+      row = 0, batch = p.paging.pages;  // outside the tensor, where TMA reads zeros
+      if (key < work.key_end) batch = p.paging.page_of(p.block_table, work.kv_batch, key, row);
+    }
+#pragma unroll
+    for (int column = 0; column < COLUMNS; column += PANEL_COLUMNS)
+      tma_load(tile + column * TILE_KEYS * 2 + first_row * PANEL_ROW_BYTES, map, barrier, column, row, work.kv_head, batch);
+  }
+};

@@ -1,0 +1,78 @@
+// The Hopper kernel's tile shape, and what its producer and consumers share.
+#pragma once
+
+#include "../common/key_walk.cuh"
+#include "../common/swizzle.cuh"
+#include "../ptx/hopper.cuh"
+
+constexpr int WARPGROUP = 128;
+constexpr int CONSUMERS = ROW_GROUPS * COLUMN_GROUPS;
+constexpr int THREADS = WARPGROUP * (1 + CONSUMERS);
+constexpr int TILE_ROWS = 64 * ROW_GROUPS;
+constexpr int STAGES = 2;
+static_assert(COLUMN_GROUPS == 1 || (COLUMN_GROUPS == 2 && ROW_GROUPS == 1));
+static_assert(QK_SIZE / COLUMN_GROUPS % PANEL_COLUMNS == 0 && V_SIZE / COLUMN_GROUPS % PANEL_COLUMNS == 0);
+
+constexpr u32 Q_BYTES = TILE_ROWS * QK_SIZE * 2;
+constexpr u32 K_BYTES = TILE_KEYS * QK_SIZE * 2;
+constexpr u32 V_BYTES = TILE_KEYS * V_SIZE * 2;
+constexpr u32 OUTPUT_BYTES = STAGED_OUTPUT ? TILE_ROWS * V_SIZE * 2 : 0;
+constexpr u32 WARP_SCORE_BYTES = 16 * TILE_KEYS * 4;
+constexpr u32 SCORE_BYTES = COLUMN_GROUPS > 1 ? 2 * 4 * CONSUMERS * WARP_SCORE_BYTES : 0;
+
+struct TensorMaps {
+  TensorMap q, k, v, out;
+};
+
+// What the producer says of a key tile, in one word beside it: its first key, whose low bits are free.
+constexpr u32 EDGE_TILE = 1, MIXED_TILE = 2, LAST_TILE = 4, TILE_FLAGS = 7;
+static_assert(TILE_KEYS % 16 == 0);
+
+// What it says of a work, beside Q.
+enum Order : int { ATTEND, WRITE_EMPTY_ROWS, STOP };
+
+// A buffer that the producer fills and the consumers empty, again and again. `use` counts the fills.
+template <int COPIES> struct Channel {
+  u32 barriers;
+
+  INLINE u32 full(u32 use) const { return barriers + use % COPIES * 16; }
+  INLINE u32 free(u32 use) const { return full(use) + 8; }
+  INLINE void wait_until_full(u32 use) const { mbarrier_wait(full(use), use / COPIES % 2); }
+  INLINE void wait_until_free(u32 use) const { mbarrier_wait(free(use), (use / COPIES + 1) % 2); }
+
+  INLINE void release(u32 use) const {
+    if (lane_index() == 0) mbarrier_arrive(free(use));
+  }
+
+  INLINE void init() const {
+#pragma unroll
+    for (int copy = 0; copy < COPIES; ++copy) mbarrier_init(full(copy), 1), mbarrier_init(free(copy), 4 * CONSUMERS);
+  }
+};
+
+struct Storage {
+  static constexpr u32 ALIGNMENT = 1024;  // the swizzle repeats every 8 rows
+  static constexpr u32 K = Q_BYTES, V = K + STAGES * K_BYTES, OUTPUT = V + STAGES * V_BYTES;
+  static constexpr u32 SCORES = OUTPUT + OUTPUT_BYTES, WORKS = SCORES + SCORE_BYTES;
+  static constexpr u32 BARRIERS = WORKS + 2 * sizeof(Work), SCRUB_BARRIER = BARRIERS + 16 * (1 + 2 * STAGES);
+  static constexpr u32 TILE_NOTES = SCRUB_BARRIER + 8, ORDER = TILE_NOTES + 4 * STAGES;
+  static constexpr u32 BYTES = ORDER + 4 + ALIGNMENT;
+
+  u32 base = (shared_base() + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+
+  INLINE u32 q() const { return base; }
+  INLINE u32 k(u32 use) const { return base + K + use % STAGES * K_BYTES; }
+  INLINE u32 v(u32 use) const { return base + V + use % STAGES * V_BYTES; }
+  INLINE u32 tile_note(u32 use) const { return base + TILE_NOTES + use % STAGES * 4; }
+  // Two of them, since a work's epilogue runs after its Q has been released.
+  INLINE u32 work(u32 use) const { return base + WORKS + use % 2 * sizeof(Work); }
+  INLINE u32 order() const { return base + ORDER; }
+  INLINE u32 output(int warp) const { return base + OUTPUT + warp * 16 * V_SIZE * 2; }
+  INLINE u32 scores(u32 use, int warp) const { return base + SCORES + (use % 2 * 4 * CONSUMERS + warp) * WARP_SCORE_BYTES; }
+  INLINE u32 scrub_barrier() const { return base + SCRUB_BARRIER; }
+
+  INLINE Channel<1> q_channel() const { return {base + BARRIERS}; }
+  INLINE Channel<STAGES> k_channel() const { return {base + BARRIERS + 16}; }
+  INLINE Channel<STAGES> v_channel() const { return {base + BARRIERS + 16 * (1 + STAGES)}; }
+};
+static_assert(Storage::BYTES <= 227 * 1024);

@@ -1,0 +1,60 @@
+// Classifies each cell of a mask and, for a prepared mask, casts it to fp16 in the same pass.
+//
+// A block owns one cell of 64 x 64; a thread owns one column of it, in every fourth row.
+#include "common/elements.cuh"
+
+constexpr int THREADS = 256, WARPS = THREADS / 32;
+
+PTXWHEEL_EXPORT(threads, THREADS);
+PTXWHEEL_EXPORT(shared_bytes, 4 * WARPS);
+
+// parameters.py packs this, field for field.
+struct MaskSource {
+  const char* mask;
+  u16* values;  // [batch, head, row, columns rounded up to whole cells], or null
+  u8* classes;  // [batch, head, cell row, cell column]
+  Strides strides;
+  u32 heads, rows, columns;
+};
+
+// A key that was visible stays so: rounding must not reach the value that hides it.
+INLINE u16 saturate_to_f16(float bias) {
+  constexpr float LOWEST_VISIBLE = -65472.0f;
+  if (bias > F16_MAX) bias = F16_MAX;
+  if (bias < LOWEST_VISIBLE && bias != MINUS_INFINITY) bias = LOWEST_VISIBLE;
+  return u16(pack_f16(bias, 0.0f));
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) prepare_mask(const GRID_CONSTANT MaskSource source) {
+  constexpr int ROW_STEP = THREADS / MASK_CELL, ROWS = MASK_CELL / ROW_STEP;
+  const u32 cell_columns = (source.columns + MASK_CELL - 1) / MASK_CELL, cell_rows = (source.rows + MASK_CELL - 1) / MASK_CELL;
+  const u32 plane = blockIdx.x / cell_columns / cell_rows;
+  const u32 column = blockIdx.x % cell_columns * MASK_CELL + threadIdx.x % MASK_CELL;
+  const u32 first_row = blockIdx.x / cell_columns % cell_rows * MASK_CELL + threadIdx.x / MASK_CELL;
+
+  // Past the mask's edge a thread repeats the cell's last row or column, which changes no class.
+  const char* mask = source.mask + source.strides.offset(plane / source.heads, 0, plane % source.heads) +
+                     min(column, source.columns - 1) * source.strides.column;
+  float biases[ROWS];
+#pragma unroll
+  for (int i = 0; i < ROWS; ++i)
+    biases[i] = load_mask_bias(mask + min(first_row + i * ROW_STEP, source.rows - 1) * source.strides.row, PTXWHEEL_CONSTANT(MASK));
+
+  bool visible = false, biased = false;
+#pragma unroll
+  for (int i = 0; i < ROWS; ++i) {
+    visible |= biases[i] != MINUS_INFINITY;
+    biased |= biases[i] != 0.0f;
+    const u32 row = first_row + i * ROW_STEP;
+    if (source.values && row < source.rows)
+      store_global(source.values + (u64(plane) * source.rows + row) * cell_columns * MASK_CELL + column, saturate_to_f16(biases[i]));
+  }
+
+  u32 cell_class = (__ballot_sync(ALL_LANES, visible) ? ANY_VISIBLE : 0) | (__ballot_sync(ALL_LANES, biased) ? ANY_BIAS : 0);
+  if (lane_index() == 0) store_shared(shared_base() + threadIdx.x / 32 * 4, cell_class);
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+#pragma unroll
+  for (int warp = 1; warp < WARPS; ++warp) cell_class |= load_shared<u32>(shared_base() + 4 * warp);
+  store_global(source.classes + blockIdx.x, u8(cell_class));
+}
