@@ -39,7 +39,7 @@ class Kernel:
         self._forced_target = forced_target
         self._loaded: dict[object, Module] = {}
         self._loading: dict[object, threading.Lock] = {}
-        self._by_device: dict[int | None, Self] = {device: self}
+        self._by_device: dict[int | None, Any] = {device: self}
 
     def __repr__(self) -> str:
         where = self.arch.sm if self.device is None else f"device {self.device}"
@@ -103,7 +103,8 @@ class Kernel:
             sibling._by_device = self._by_device
             select_target(self.bundle, sibling.arch, self._forced_target)
             self._by_device.setdefault(device, sibling)
-        return self._by_device[device]
+        kernel: Self = self._by_device[device]
+        return kernel
 
     def modules_for(self, *module_names: str, **options: Any) -> Iterable[Request]:
         """What `warm` loads: the named modules, or all, each with those of the constants that it declares.

@@ -19,7 +19,7 @@ from ptxwheel.module import Module
 from ptxwheel.targets import Target
 
 if TYPE_CHECKING:
-    from ptxwheel.assemblers import Assembler
+    from ptxwheel.assemblers import Assembler, Job
 
 log = logging.getLogger("ptxwheel")
 
@@ -38,9 +38,16 @@ def forced_assembler() -> str | None:
     return name or None
 
 
-def machine_for(target: Target, arch: Target) -> Target:
+def _machine(target: Target, arch: Target) -> Target:
     """Code is assembled for the exact device, with the features that the target's suffix opens."""
     return Target(arch.major, arch.minor, target.suffix)
+
+
+def job_for(info: ModuleInfo, target: Target, arch: Target, device: int | None, forced: str | None) -> Job:
+    from ptxwheel.assemblers import Job
+
+    may_link = forced in _LINKERS or not info.whole_program
+    return Job(info.ptx_version, _machine(target, arch), device, info.assembler_options, may_link)
 
 
 class Load:
@@ -56,9 +63,10 @@ class Load:
         device: int | None,
     ) -> None:
         self._bundle, self._target, self._info, self._constants = bundle, target, info, constants
-        self._machine, self._device = machine_for(target, arch), device
+        self._machine, self._device = _machine(target, arch), device
         self._forced = forced_assembler()
         self._slowed_by_linking = info.whole_program and self._forced in _LINKERS
+        self._ptx = ""
         self._refused: list[Entry] = []
         self._failures: list[str] = []
 
@@ -152,13 +160,11 @@ class Load:
         return None
 
     def _from_assembler(self, assembler: Assembler) -> Module:
-        from ptxwheel.assemblers import Job
         from ptxwheel.assemblers.in_driver import as_refusal
 
-        info = self._info
-        may_link = self._slowed_by_linking or not info.whole_program
-        job = Job(info.ptx_version, self._machine, self._device, info.assembler_options, may_link)
+        job = job_for(self._info, self._target, self._machine, self._device, self._forced)
         assembler.check(job)
+        self._ptx = self._ptx or self._bundle.ptx(self._target, self._info.name, self._constants)
         image = assembler.assemble(job, self._ptx)
         try:
             module = self._handed_over(image, "jit" if assembler.makes_cubin else "driver")
@@ -167,10 +173,6 @@ class Load:
         if assembler.makes_cubin:
             self._slot.store(Entry(image, assembler.name, assembler.cuda()))
         return module
-
-    @functools.cached_property
-    def _ptx(self) -> str:
-        return self._bundle.ptx(self._target, self._info.name, self._constants)
 
     def _handed_over(self, image: bytes, origin: str) -> Module:
         module = Module(self._info, image, origin, self._device)

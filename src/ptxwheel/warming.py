@@ -57,21 +57,24 @@ class Warming:
 
     def wait(self, timeout: float | None = None) -> list[Module]:
         """Return the modules in the order asked for, or raise the first one's error, or TimeoutError."""
+        modules = []
+        for outcome in self.outcomes(timeout):
+            if isinstance(outcome, Exception):
+                raise outcome
+            modules.append(outcome)
+        return modules
+
+    def outcomes(self, timeout: float | None = None) -> list[Module | Exception]:
+        """Like `wait`, but a module that failed is represented by its error."""
         deadline = None if timeout is None else time.monotonic() + timeout
         for thread in self._threads:
             thread.join(None if deadline is None else max(deadline - time.monotonic(), 0))
             if thread.is_alive():
                 raise TimeoutError(f"{self.finished} of {self.total} modules were ready after {timeout} s")
-        modules = []
-        for index, load in enumerate(self._loads):
-            # What the threads left, after `cancel` or in a forked child, is loaded here.
-            if index not in self._outcomes:
-                self._outcomes[index] = load()
-            outcome = self._outcomes[index]
-            if isinstance(outcome, Exception):
-                raise outcome
-            modules.append(outcome)
-        return modules
+        for index in range(self.total):
+            if index not in self._outcomes:  # left by the threads: after `cancel`, or in a forked child
+                self._load(index)
+        return [self._outcomes[index] for index in range(self.total)]
 
     def _work(self) -> None:
         # Not a daemon, which could die inside a linker at exit: it ends after its current module instead.
@@ -80,9 +83,12 @@ class Warming:
                 index = self._waiting.popleft()
             except IndexError:
                 return
-            try:
-                self._outcomes[index] = self._loads[index]()
-            except Exception as error:
-                self._outcomes[index] = error
-                if self._background:  # nobody may ever wait
-                    log.warning("warming failed: %s", error)
+            self._load(index)
+
+    def _load(self, index: int) -> None:
+        try:
+            self._outcomes[index] = self._loads[index]()
+        except Exception as error:
+            self._outcomes[index] = error
+            if self._background:  # nobody may ever wait
+                log.warning("warming failed: %s", error)

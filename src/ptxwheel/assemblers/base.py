@@ -53,10 +53,7 @@ class Assembler(ABC):
     def check(self, job: Job) -> None:
         """Raise UnusableError for whatever rules the job out beforehand."""
         if self.links and not job.may_link:
-            raise UnusableError(
-                "a linker would slow this module down",
-                f"Set PTXWHEEL_ASSEMBLER={self.name} to accept that.",
-            )
+            raise UnusableError(f"linking would slow the code down (PTXWHEEL_ASSEMBLER={self.name} insists)")
         self._check_release(job)
 
     @abstractmethod

@@ -86,3 +86,9 @@ def locked(path: Path, seconds: float, needless: Callable[[], bool]) -> Iterator
         if descriptor is not None:
             with suppress(OSError):
                 _release(path, descriptor)
+
+
+def try_out(path: Path) -> None:
+    """Take and release a lock. Raises OSError where the file system refuses."""
+    if (descriptor := _try_to_take(path)) is not None:
+        _release(path, descriptor)

@@ -47,13 +47,16 @@ def _files_in(folder: str) -> Iterator[CacheFile]:
                 yield CacheFile(child.path, status.st_size, status.st_mtime, is_entry)
 
 
-def scan(root: Path) -> list[CacheFile]:
-    """List our files of every release, least recently used first."""
-    files: list[CacheFile] = []
+def release_folders(root: Path) -> Iterator[str]:
     for child in _children(root):
         with suppress(OSError):
             if names.FOLDER.fullmatch(child.name) and child.is_dir(follow_symlinks=False):
-                files += _files_in(child.path)
+                yield child.path
+
+
+def scan(root: Path) -> list[CacheFile]:
+    """List our files of every release, least recently used first."""
+    files = [file for folder in release_folders(root) for file in _files_in(folder)]
     return sorted(files, key=lambda file: file.used)
 
 
