@@ -1,14 +1,14 @@
 """The CUDA driver, through cuda-bindings, which is imported at the first call and only here.
 
-Every call names its device and leaves the thread's current context as it found it. None waits for the
-GPU, and all are legal while a stream is being captured into a graph.
+Every call names its device and leaves the thread's current context as it found it. Apart from `read`,
+none waits for the GPU, and all are legal while a stream is being captured into a graph.
 """
 
 from ptxwheel.driver.api import version
 from ptxwheel.driver.context import relaxed_capture
 from ptxwheel.driver.devices import Device, current_device, device, device_count
 from ptxwheel.driver.linker import link
-from ptxwheel.driver.memory import Allocation, copy, pointer_device, release_unused, retain, zero
+from ptxwheel.driver.memory import Allocation, copy, pointer_device, read, release_unused, retain, zero
 from ptxwheel.driver.modules import EntryPoint, LoadedModule, load_module
 from ptxwheel.driver.streams import is_capturing, order, same_stream
 from ptxwheel.driver.tensor_map import TensorMap
@@ -28,6 +28,7 @@ __all__ = [
     "load_module",
     "order",
     "pointer_device",
+    "read",
     "relaxed_capture",
     "release_unused",
     "retain",

@@ -132,6 +132,14 @@ def copy(destination: int, source: int, nbytes: int, device: int, stream: int) -
             call(cuda().cuMemcpyDtoDAsync, destination, source, nbytes, stream)
 
 
+def read(pointer: int, nbytes: int, device: int) -> bytes:
+    """Copy device memory to the host. Unlike the rest of this package, it waits for the default stream."""
+    buffer = bytearray(nbytes)
+    with Activation(device):
+        call(cuda().cuMemcpyDtoH, buffer, pointer, nbytes)
+    return bytes(buffer)
+
+
 def pointer_device(pointer: int) -> int | None:
     """The device that a pointer was allocated on; None for memory that CUDA does not know."""
     cu = cuda()
