@@ -4,6 +4,12 @@
 
 #include "core.cuh"
 
+#if __CUDA_ARCH__ >= 800
+constexpr bool HAS_ASYNC_COPY = true;
+#else
+constexpr bool HAS_ASYNC_COPY = false;
+#endif
+
 // Copies 16 bytes, or writes zeros without reading. The bytes are there after copy_wait.
 INLINE void copy_async(u32 destination, const void* source, bool read) {
 #if __CUDA_ARCH__ >= 800

@@ -1,0 +1,103 @@
+"""Checks a call's plain Python options, and says which JIT-time constants they switch on."""
+
+import math
+import numbers
+from typing import Any, NamedTuple
+
+from ptxwheel.errors import ArgumentError, ArgumentTypeError
+from ptxwheel.fattn.parameters import Element, ScoreForm
+
+UNLIMITED = 2**30
+MAX_QK_SIZE, MAX_V_SIZE = 576, 512
+
+# Within this range, dividing a bias by the scale or the cap stays far from the ends of fp32.
+_SMALLEST_UNIT, _LARGEST_UNIT = 2.0**-20, 2.0**20
+
+
+class Scoring(NamedTuple):
+    """logit = unit * score, or unit * factor * score, or unit * tanh(factor * score), by `form`."""
+
+    form: ScoreForm
+    unit: float
+    factor: float
+
+
+class Features(NamedTuple):
+    """All that decides a call's machine code, but for its tile."""
+
+    dtype: str
+    score_form: ScoreForm = ScoreForm.PLAIN
+    mask: Element = Element.none
+    alibi: bool = False
+    lower_bound: bool = False
+    paged: bool = False
+    strided: bool = False
+    v_in_k: bool = False
+
+    def constants(self) -> dict[str, int]:
+        return {
+            "BFLOAT": self.dtype == "bfloat16",
+            "SCORE_FORM": self.score_form,
+            "MASK": self.mask,
+            "ALIBI": self.alibi,
+            "LOWER_BOUND": self.lower_bound,
+            "PAGED": self.paged,
+            "STRIDED": self.strided,
+            "V_IN_K": self.v_in_k,
+        }
+
+
+def check_scoring(scale: object, softcap: object, qk_size: int) -> Scoring:
+    factor = qk_size**-0.5 if scale is None else _real(scale, "scale")
+    cap = 0.0 if softcap is None else _real(softcap, "softcap")
+    if cap:
+        if not _SMALLEST_UNIT <= cap <= _LARGEST_UNIT:
+            raise ArgumentError(
+                f"softcap must be from {_SMALLEST_UNIT:g} to {_LARGEST_UNIT:g}, or None, not {softcap}."
+            )
+        return Scoring(ScoreForm.CAPPED, cap, factor / cap)
+    if _SMALLEST_UNIT <= factor <= _LARGEST_UNIT:
+        return Scoring(ScoreForm.PLAIN, factor, 1.0)
+    return Scoring(ScoreForm.PRESCALED, 1.0, factor)
+
+
+def check_window(window: object, causal: object) -> tuple[int, int]:
+    """How many keys a query sees to its left and to its right."""
+    if window is None:
+        window = (-1, -1)
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise ArgumentTypeError(f"window must be a pair (left, right), with -1 for no limit, not {window!r}.")
+    sides = [check_integer(side, "each side of window", -1) for side in window]
+    left, right = (UNLIMITED if side < 0 else min(side, UNLIMITED) for side in sides)
+    return left, 0 if check_flag(causal, "causal") else right
+
+
+def check_head_size(size: object, name: str, largest: int) -> int:
+    checked = check_integer(size, name, 0)
+    if checked % 8 or not 0 < checked <= largest:
+        remedy = "pad it with zeros and pass scale=" if 0 < checked < largest else "no kernel takes it"
+        raise ArgumentError(f"{name} is {size} and must be a multiple of 8, up to {largest}: {remedy}.")
+    return checked
+
+
+def check_flag(value: Any, name: str) -> bool:
+    is_numpy_bool = type(value).__module__ == "numpy" and type(value).__name__.startswith("bool")
+    if not (is_numpy_bool or (isinstance(value, int) and value in (0, 1))):
+        raise ArgumentTypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def check_integer(value: object, name: str, least: int) -> int:
+    if not isinstance(value, numbers.Integral):
+        raise ArgumentTypeError(f"{name} must be a Python int, not {type(value).__name__}.")
+    if int(value) < least:
+        raise ArgumentError(f"{name} must be {least} or more, not {value}.")
+    return int(value)
+
+
+def _real(value: object, name: str) -> float:
+    if not isinstance(value, numbers.Real):
+        raise ArgumentTypeError(f"{name} must be a Python number or None, not {type(value).__name__}.")
+    if not math.isfinite(value) or abs(float(value)) > 1e30:
+        raise ArgumentError(f"{name} must be finite and no larger than 1e30, not {value}.")
+    return float(value)

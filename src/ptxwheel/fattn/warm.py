@@ -1,0 +1,100 @@
+"""From what a user knows of a model to every module that its calls could load, whatever their shapes."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ptxwheel.driver import Device
+from ptxwheel.errors import ArgumentError
+from ptxwheel.fattn import masks, options
+from ptxwheel.fattn.append import append_request
+from ptxwheel.fattn.launch import merge_request
+from ptxwheel.fattn.layout import TENSOR_TYPES
+from ptxwheel.fattn.parameters import Element
+from ptxwheel.fattn.tiles import available_tiles
+from ptxwheel.kernel import Request
+
+_OTHER_SPELLINGS = {
+    "half": "float16", "fp16": "float16", "f16": "float16", "bf16": "bfloat16",
+    "float": "float32", "fp32": "float32", "f32": "float32", "boolean": "bool", "True": "prepared",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The options of `FlashAttention.warm`. `dtype`, `head_size` and `mask` may each be a list."""
+
+    dtype: object = TENSOR_TYPES
+    head_size: object = (64, 128, 256)
+    value_size: object = None
+    scale: object = None
+    causal: object = False
+    window: object = None
+    softcap: object = None
+    mask: object = None
+    sinks: object = False
+    alibi: object = False
+    left_padding: object = False
+    paged: object = False
+    strided: object = False
+
+    @classmethod
+    def named(cls, given: Mapping[str, object]) -> "Workload":
+        known = [field.name for field in fields(cls)]
+        for name in given:
+            if name not in known:
+                hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1))
+                raise ArgumentError(f"warm has no option {name!r}.{hint} Its options: {', '.join(known)}.")
+        return cls(**given)
+
+    def requests(self, exports: Mapping[str, Mapping[str, int]], device: Device) -> Iterator[Request]:
+        for dtype in (_type_name(each, "dtype", TENSOR_TYPES) for each in _each(self.dtype)):
+            for size in _each(self.head_size):
+                qk_size = options.check_head_size(size, "head_size", options.MAX_QK_SIZE)
+                v_size = min(qk_size, options.MAX_V_SIZE)
+                if self.value_size is not None:
+                    v_size = options.check_head_size(self.value_size, "value_size", options.MAX_V_SIZE)
+                families = available_tiles(exports, device, dtype, qk_size, v_size)
+                for features in self._features(dtype, qk_size, v_size):
+                    yield from (tiles[0].request(features) for tiles in families.values())
+            yield merge_request(dtype)
+            yield append_request(dtype)
+        for mask in self._masks():
+            if mask is not Element.none:
+                sources = masks.MASK_TYPES if mask is Element.prepared else [mask.name]
+                yield from map(masks.classifier_request, sources)
+
+    def _masks(self) -> list[Element]:
+        kinds = ("prepared", *masks.MASK_TYPES)
+        return [
+            Element.none if each is None or each is False else Element[_type_name(each, "mask", kinds)]
+            for each in _each(self.mask)
+        ]
+
+    def _features(self, dtype: str, qk_size: int, v_size: int) -> Iterator[options.Features]:
+        flags = {
+            name: options.check_flag(getattr(self, name), name)
+            for name in ("sinks", "alibi", "left_padding", "paged", "strided")
+        }
+        left, _ = options.check_window(self.window, self.causal)
+        form = options.check_scoring(self.scale, self.softcap, qk_size).form
+        lower_bound = left < options.UNLIMITED or flags["left_padding"]
+        for mask in self._masks():
+            for v_in_k in {False, v_size < qk_size}:
+                yield options.Features(
+                    dtype, form, mask, flags["alibi"], lower_bound, flags["paged"], flags["strided"], v_in_k
+                )
+
+
+def _each(value: object) -> list[object]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _type_name(value: Any, name: str, choices: tuple[str, ...]) -> str:
+    """Takes a name, or a type of NumPy, torch or JAX."""
+    text = str(getattr(value, "__name__", value)).removeprefix("torch.")
+    text = _OTHER_SPELLINGS.get(text, text)
+    if text not in choices:
+        raise ArgumentError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+    return text
