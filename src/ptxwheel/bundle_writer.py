@@ -21,6 +21,8 @@ class Entry(NamedTuple):
     info: ModuleInfo
     body: str
     """The PTX after its `.version` and `.target` lines."""
+    family: str = ""
+    """Only bodies of one family, such as one source file, share a block."""
 
 
 def write_bundle(
@@ -34,12 +36,12 @@ def write_bundle(
     sources: Mapping[str, Any] | None = None,
     pack_blocks: Callable[[list[list[str]]], Iterable[packing.Block]] | None = None,
 ) -> bytes:
-    """The bytes of a bundle. Neighbouring entries share a block, so similar ones should come together.
+    """The bytes of a bundle.
 
     `pack_blocks` stands in for mapping `packing.pack_block` over the groups, to cache it or spread it.
     """
     entries = list(entries)
-    groups = list(_group_bodies(dict.fromkeys(entry.body for entry in entries)))
+    groups = list(_group_bodies(entries))
     blocks = pack_blocks(groups) if pack_blocks else map(packing.pack_block, groups)
     payload = bytearray()
 
@@ -54,7 +56,7 @@ def write_bundle(
         places.update({body: (number, *span) for body, span in zip(bodies, block.spans, strict=True)})
 
     manifests: dict[Target, list[dict[str, Any]]] = {}
-    for target, info, body in entries:
+    for target, info, body, _ in entries:
         ptx = packing.with_header(body, info.ptx_version, target)
         info = info._replace(digest=packing.digest(ptx), ptx_bytes=len(ptx))
         _, start, size = places[body]
@@ -77,16 +79,20 @@ def write_bundle(
     return bundle.HEADER.pack(bundle.MAGIC, bundle.FORMAT, len(packed_index), size) + packed_index + payload
 
 
-def _group_bodies(bodies: Iterable[str]) -> Iterator[list[str]]:
-    group: list[str] = []
-    size = 0
-    for body in bodies:
-        if group and size + len(body) > _BLOCK_BYTES:
-            yield group
-            group, size = [], 0
-        group.append(body)
-        size += len(body)
-    if group:
+def _group_bodies(entries: list[Entry]) -> Iterator[list[str]]:
+    families: dict[str, list[str]] = {}
+    for body, family in {entry.body: entry.family for entry in entries}.items():
+        families.setdefault(family, []).append(body)
+    for bodies in families.values():
+        group: list[str] = []
+        size = 0
+        # Near twins, such as the fp16 and bf16 forms of a module, have nearly the same length.
+        for body in sorted(bodies, key=len):
+            if group and size + len(body) > _BLOCK_BYTES:
+                yield group
+                group, size = [], 0
+            group.append(body)
+            size += len(body)
         yield group
 
 

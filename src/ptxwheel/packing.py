@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ptxwheel.targets import Target, Version, format_version
 
+FILTER = {"id": lzma.FILTER_LZMA2, "preset": 6, "pb": 0}
 _DECODER_MEMORY = 128 << 20
 
 
@@ -25,11 +26,13 @@ class Block(NamedTuple):
 
 
 def pack_block(bodies: list[str]) -> Block:
-    encoded = [body.encode() for body in bodies]
-    sizes = [len(body) for body in encoded]
-    options = {"id": lzma.FILTER_LZMA2, "preset": 6, "dict_size": max(sum(sizes), 4096), "pb": 0}
-    starts = itertools.accumulate(sizes, initial=0)
-    return Block(lzma.compress(b"".join(encoded), filters=[options]), list(zip(starts, sizes, strict=False)))
+    text = "".join(bodies).encode()
+    return Block(lzma.compress(text, filters=[{**FILTER, "dict_size": max(len(text), 4096)}]), spans(bodies))
+
+
+def spans(bodies: list[str]) -> list[tuple[int, int]]:
+    sizes = [len(body.encode()) for body in bodies]
+    return list(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False))
 
 
 def unpack_body(block: bytes | memoryview, start: int, size: int) -> str:

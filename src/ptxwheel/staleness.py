@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import warnings
 
 from ptxwheel.bundle import Bundle
 from ptxwheel.errors import BundleError
@@ -39,12 +40,16 @@ def check_fresh(bundle: Bundle) -> None:
         ),
         *(name for name, names in bundle.sources["folders"].items() if cuda_files(f"{root}/{name}") != names),
     ]
-    if changed:
-        raise BundleError(
-            f"The PTX of kernel {bundle.kernel!r} is stale: {_some_of(changed)} changed since it was built. "
-            f'Refresh it with `pip install --no-deps -e "{root}"`, or more quickly with '
-            f'`python -m ptxwheel_build "{root}"` where ptxwheel[build] is installed.'
-        )
+    if not changed:
+        return
+    message = (
+        f"The PTX of kernel {bundle.kernel!r} is stale: {_some_of(changed)} changed since it was built. "
+        f'Refresh it with `pip install --no-deps -e "{root}"`, or more quickly with '
+        f'`python -m ptxwheel_build "{root}"` where ptxwheel[build] is installed.'
+    )
+    if os.environ.get("PTXWHEEL_ALLOW_STALE") != "1":
+        raise BundleError(f"{message} PTXWHEEL_ALLOW_STALE=1 loads it as it is.")
+    warnings.warn(message, stacklevel=4)
 
 
 def _some_of(names: list[str]) -> str:

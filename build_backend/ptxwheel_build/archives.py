@@ -1,0 +1,36 @@
+"""What wheels and sdists share: members with no trace of who built them or when, and atomic writing."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from ptxwheel_build.errors import BuildError
+
+_ZIP_EPOCH = 315532800  # 1980, before which a zip has no dates
+
+
+class Member(NamedTuple):
+    data: bytes
+    executable: bool = False
+
+    @property
+    def mode(self) -> int:
+        return 0o755 if self.executable else 0o644
+
+
+def timestamp() -> int:
+    text = os.environ.get("SOURCE_DATE_EPOCH", "").strip() or "0"
+    if not text.isdecimal() or int(text) >= 2**32:
+        raise BuildError(f"SOURCE_DATE_EPOCH={text} is not a time. Give seconds since 1970, or unset it.")
+    return max(int(text), _ZIP_EPOCH)
+
+
+def publish(path: Path, data: bytes) -> None:
+    """The file appears whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,78 @@
+"""The build cache: each tool's output, filed under a digest of all that went into it."""
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+MAX_BYTES = 512 << 20
+_SUFFIX = ".ptxwheel-build"
+_DIGEST_BYTES = 32
+
+
+class BuildCache:
+    """Damage is a miss, and a folder that cannot be written only costs time."""
+
+    def __init__(self, folder: Path | None) -> None:
+        if folder is None:
+            import platformdirs
+
+            folder = Path(platformdirs.user_cache_dir("ptxwheel-build", appauthor=False))
+        self.folder = folder
+        self.write_error: OSError | None = None
+        self._has_grown = False
+
+    def get(self, inputs: object, make: Callable[[], bytes]) -> bytes:
+        """What `make` returns, which must depend on nothing but the JSON value `inputs`."""
+        key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+        path = self.folder / f"{key}{_SUFFIX}"
+        with contextlib.suppress(OSError):
+            entry = path.read_bytes()
+            if entry[:_DIGEST_BYTES] == _checksum(key, entry[_DIGEST_BYTES:]):
+                with contextlib.suppress(OSError):
+                    os.utime(path)
+                return zlib.decompress(entry[_DIGEST_BYTES:])
+        value = make()
+        packed = zlib.compress(value, 1)
+        try:
+            self._publish(path, _checksum(key, packed) + packed)
+        except OSError as error:
+            self.write_error = error
+        return value
+
+    def trim(self, limit: int = MAX_BYTES) -> None:
+        """Drop the entries used longest ago, until the rest fit."""
+        if not self._has_grown:
+            return
+        entries = []
+        for path in self.folder.glob(f"*{_SUFFIX}"):
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                entries.append((status.st_mtime_ns, status.st_size, path))
+        kept = 0
+        for _, size, path in sorted(entries, reverse=True):
+            kept += size
+            if kept > limit:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+    def _publish(self, path: Path, entry: bytes) -> None:
+        if not self.folder.is_absolute():
+            raise OSError("there is no home folder")
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor, temporary = tempfile.mkstemp(_SUFFIX, "partial-", self.folder)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(entry)
+            os.replace(temporary, path)
+        finally:
+            Path(temporary).unlink(missing_ok=True)
+        self._has_grown = True
+
+
+def _checksum(key: str, packed: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + packed).digest()

@@ -1,0 +1,143 @@
+"""CUDA C++ to PTX, with NVRTC."""
+
+import ctypes
+import functools
+import os
+import re
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from ptxwheel.targets import Target
+from ptxwheel_build.cache import BuildCache
+from ptxwheel_build.errors import BuildError
+from ptxwheel_build.sources import Sources
+from ptxwheel_build.toolchain import INSTALL_ADVICE, Toolchain
+
+# Without the seed, the names of internal symbols differ from run to run.
+_FIXED_OPTIONS = ("--no-source-include", "-frandom-seed=ptxwheel")
+_HOST_CODE = (
+    "A module holds device code only. Move host functions and variables, <<<...>>> launches, bindings and "
+    "host headers to a file outside the kernel's folder, or put them under `#ifndef __CUDACC_RTC__`; Python "
+    "launches the kernel. If the GPU is to call the function, mark it __device__."
+)
+_ADVICE = {
+    r"host (function|variable)|__host__ function|execution space annotations|a __global__ function call"
+    r"|kernel launch from": _HOST_CODE,
+    r'open source file "(torch/|ATen/|c10/|pybind11/|Python\.h|thrust/(device|host)_vector|unistd\.h|sys/|'
+    r'(iostream|[fs]stream|vector|string|(unordered_)?(map|set)|memory|chrono|random|thread|stdexcept)")': _HOST_CODE,
+    r"open source file": (
+        "A header is found beside the file that includes it, in the `include` folders of kernel.toml, or "
+        "among CUDA's. For more of the C++ library, include <cuda/std/...>."
+    ),
+    r"nvrtc: error:": "Correct `options` in kernel.toml. They are NVRTC's.",
+}
+_loading = threading.Lock()
+
+
+class Compiled(NamedTuple):
+    ptx: str
+    log: str
+    was_cached: bool
+
+
+def compile_ptx(
+    toolchain: Toolchain, cache: BuildCache, sources: Sources, options: Sequence[str], target: Target
+) -> Compiled:
+    """A failure raises BuildError with the compiler's log, and is not cached."""
+    options = [f"-arch={target.compute}", *_FIXED_OPTIONS, *options]
+    was_cached = True
+
+    def run() -> bytes:
+        nonlocal was_cached
+        was_cached = False
+        ptx, log = _compile(toolchain, sources, options)
+        return f"{log}\0{_without_toolkit_paths(ptx, toolchain)}".encode()
+
+    log, _, ptx = (
+        cache.get(["nvrtc", toolchain.identity, sources.digest, options], run).decode().partition("\0")
+    )
+    return Compiled(ptx, log, was_cached)
+
+
+def check_targets(toolchain: Toolchain, cache: BuildCache, targets: Iterable[Target]) -> None:
+    def ask() -> bytes:
+        return bytes(_load(toolchain).nvrtcGetSupportedArchs()[1])
+
+    known = [Target(*divmod(number, 10)) for number in cache.get(["archs", toolchain.identity], ask)]
+    if lacking := [str(target) for target in targets if Target(*target.capability) not in known]:
+        raise BuildError(
+            f"NVRTC {toolchain.nvrtc_release} cannot compile for {', '.join(lacking)}. Choose from: "
+            f"{', '.join(map(str, known))}. Later GPUs run the PTX of an earlier target."
+        )
+
+
+def _compile(toolchain: Toolchain, sources: Sources, options: Sequence[str]) -> tuple[str, str]:
+    nvrtc = _load(toolchain)
+    headers = {name: text for name, text in sources.files.items() if name != sources.main}
+    arguments = [os.fsencode(word) for word in [*options, *(f"-I{path}" for path in toolchain.include)]]
+    status, program = nvrtc.nvrtcCreateProgram(
+        sources.files[sources.main].encode(),
+        os.fsencode(sources.main),
+        len(headers),
+        [text.encode() for text in headers.values()],
+        [os.fsencode(name) for name in headers],
+    )
+    if status:
+        raise BuildError(f"NVRTC did not start: {status.name}.")
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(arguments), arguments)
+        log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program).strip()
+        if status:
+            advice = next((text for pattern, text in _ADVICE.items() if re.search(pattern, log)), "")
+            raise BuildError(f"{log or status.name}\n\n{advice}".strip())
+        return _fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program), log
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _fetch(get_size: Any, get: Any, program: Any) -> str:
+    buffer = bytearray(get_size(program)[1])
+    get(program, buffer)
+    return buffer.rstrip(b"\0").decode(errors="replace")
+
+
+def _without_toolkit_paths(ptx: str, toolchain: Toolchain) -> str:
+    """Line information and `assert` name the toolkit's headers by where they happen to be installed."""
+    for folder in toolchain.include:
+        prefix = os.fsencode(folder) + b"/"
+        if (spelt := ", ".join(map(str, prefix))) in ptx:
+            ptx = re.sub(
+                rf"\[(\d+)\] = \{{{spelt}, ",
+                lambda match, cut=len(prefix): f"[{int(match[1]) - cut}] = {{",  # type: ignore[misc]
+                ptx,
+            )
+    return re.sub(r'(?m)^(\s*\.file\s+\d+\s+")(.*?)".*', _relative_file, ptx) if ".file" in ptx else ptx
+
+
+def _relative_file(match: re.Match[str]) -> str:
+    name = re.sub(r"^.*/(?:nvidia/\w+|ptxwheel_build)/include/", "", match[2])
+    return f'{match[1]}{name.removeprefix(os.getcwd() + os.sep)}"'
+
+
+def _load(toolchain: Toolchain) -> Any:
+    with _loading:
+        return _load_once(toolchain)
+
+
+@functools.cache
+def _load_once(toolchain: Toolchain) -> Any:
+    try:
+        # cuda-python then takes the copy that is already loaded.
+        ctypes.CDLL(str(toolchain.nvrtc))
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise BuildError(f"Cannot load NVRTC through cuda-python 12: {error}. {INSTALL_ADVICE}") from None
+    if not toolchain.nvrtc_release.startswith(f"{major}.{minor}."):
+        raise BuildError(
+            f"cuda-python loaded NVRTC {major}.{minor} in place of {toolchain.nvrtc}. Build with isolation, "
+            "or in an environment that has cuda-bindings 12."
+        )
+    return nvrtc

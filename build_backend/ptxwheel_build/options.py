@@ -1,0 +1,57 @@
+"""Sorts a module's options, which may be spelt as for nvcc, between the compiler and the assembler."""
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+_TAKE_A_VALUE = r"-[DU]|--?(Xptxas|ptxas-options|maxrregcount|std|diag-suppress|ftz|fmad|prec-div|prec-sqrt)"
+# NVRTC does these anyway and refuses to be told.
+_IMPLIED = r"-O[23]|--?(expt-)?extended-lambda|--?expt-relaxed-constexpr"
+_REFUSED = {
+    r"--?(arch|gpu-architecture|gencode|generate-code|code)\b.*": "Targets come from arch_matrix.toml",
+    r"-I.*|--?(include-path|isystem)\b.*": "List folders under `include`, so that their files are tracked",
+    r"--?(include|pre-include)\b.*": "Write an #include in the source, so that the file is tracked",
+    r"--?(rdc|relocatable-device-code)(=true)?|-dc|--device-c|-dlto|--dlink-time-opt|--?optix-ir": (
+        "A module is one whole translation unit of PTX"
+    ),
+    r"-G|--device-debug": "Use -lineinfo",
+    r"--?(Xcompiler|compiler-options)\b.*": "There is no host compiler",
+    r"--?(pch|create-pch|use-pch|time|fdevice-time-trace)\b.*": "It would read or write untracked files",
+}
+
+
+class Options(NamedTuple):
+    compiler: tuple[str, ...] = ()
+    assembler: tuple[str, ...] = ()
+    """Recorded in the bundle, and used again on the user's machine."""
+
+
+def sort_options(items: Iterable[str]) -> Options:
+    """Raises ValueError, with the remedy, for an option that a PTX wheel cannot honour."""
+    compiler, assembler = [], []
+    for option in _joined(word for item in items for word in shlex.split(item)):
+        for pattern, remedy in _REFUSED.items():
+            if re.fullmatch(pattern, option):
+                raise ValueError(f"{option} cannot be used. {remedy}.")
+        if match := re.fullmatch(r"--?(?:Xptxas|ptxas-options)=(.*)", option):
+            assembler += [part for part in match[1].split(",") if part not in ("", "-v", "--verbose")]
+        elif match := re.fullmatch(r"--?maxrregcount=(.*)", option):
+            assembler.append(f"--maxrregcount={match[1]}")
+        elif option in ("-lineinfo", "--generate-line-info"):
+            compiler.append("-lineinfo")
+            assembler.append("-lineinfo")
+        elif not re.fullmatch(_IMPLIED, option):
+            compiler.append(option)
+    return Options(tuple(compiler), tuple(assembler))
+
+
+def _joined(words: Iterator[str]) -> Iterator[str]:
+    """NVRTC wants an option and its value in one word."""
+    for word in words:
+        if not re.fullmatch(_TAKE_A_VALUE, word):
+            yield word
+        elif (value := next(words, None)) is None:
+            raise ValueError(f"{word} needs a value after it.")
+        else:
+            yield f"{word}{value}" if word in ("-D", "-U") else f"{word}={value}"
