@@ -1,8 +1,16 @@
 """One assembled module of a kernel."""
 
+import functools
+
 from ptxwheel import driver
 from ptxwheel.bundle import ModuleInfo
 from ptxwheel.function import Function
+
+
+@functools.cache
+def _load_once(image: bytes, device: int, options: tuple[str, ...]) -> driver.LoadedModule:
+    """Modules are never unloaded, so calling `load_kernel` in a loop must not load copies."""
+    return driver.load_module(image, device, options)
 
 
 class Module:
@@ -33,7 +41,7 @@ class Module:
             device = driver.current_device() if self.device is None else self.device
         if device not in self._loaded:
             options = self.info.assembler_options if self.cubin is None else ()
-            self._loaded.setdefault(device, driver.load_module(self._image, device, options))
+            self._loaded.setdefault(device, _load_once(self._image, device, options))
         return self._loaded[device]
 
     def function(self, name: str) -> Function:
