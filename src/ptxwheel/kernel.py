@@ -95,15 +95,16 @@ class Kernel:
         info = self.info(name)
         return Load(self.bundle, self._target, info, info.resolve(constants), self.arch, None).is_cached()
 
-    def on(self, device: int) -> Self:
+    def on(self, device: object) -> Self:
         """The same kernel for another GPU, with that GPU's own target."""
-        if type(device) is not int or device not in self._by_device:
-            device = _device_index(device)
-            sibling = type(self)(self.bundle, driver.device(device).arch, device, self._forced_target)
+        index = device if type(device) is int and device >= 0 else _device_index(device)
+        if index not in self._by_device:
+            arch = driver.device(index).arch
+            select_target(self.bundle, arch, self._forced_target)
+            sibling = type(self)(self.bundle, arch, index, self._forced_target)
             sibling._by_device = self._by_device
-            select_target(self.bundle, sibling.arch, self._forced_target)
-            self._by_device.setdefault(device, sibling)
-        kernel: Self = self._by_device[device]
+            self._by_device.setdefault(index, sibling)
+        kernel: Self = self._by_device[index]
         return kernel
 
     def modules_for(self, *module_names: str, **options: Any) -> Iterable[Request]:

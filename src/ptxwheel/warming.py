@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -32,9 +33,12 @@ class Warming:
         self._waiting = deque(range(len(loads)))
         self._outcomes: dict[int, Module | Exception] = {}
         count = min(len(loads), _cores(), _MOST_THREADS) if background or len(loads) > 1 else 0
-        self._threads = [threading.Thread(target=self._work, name="ptxwheel-warm") for _ in range(count)]
-        for thread in self._threads:
-            thread.start()
+        self._threads: list[threading.Thread] = []
+        with suppress(RuntimeError):  # at a container's limit of threads, `wait` does the work
+            for _ in range(count):
+                thread = threading.Thread(target=self._work, name="ptxwheel-warm")
+                thread.start()
+                self._threads.append(thread)
         if not background:
             try:
                 self.wait()

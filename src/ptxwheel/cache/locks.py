@@ -20,6 +20,8 @@ _LONGEST_PAUSE_SECONDS = 0.05
 if sys.platform == "win32":
     import msvcrt
 
+    _HELD = (errno.EACCES, errno.EDEADLOCK)
+
     def _lock(descriptor: int) -> None:
         msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
 
@@ -32,6 +34,8 @@ if sys.platform == "win32":
 
 else:
     import fcntl
+
+    _HELD = (errno.EWOULDBLOCK,)
 
     def _lock(descriptor: int) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -51,7 +55,7 @@ def _try_to_take(path: Path) -> int | None:
         if os.path.samestat(os.fstat(descriptor), path.stat()):  # else the last holder has removed it
             return descriptor
     except OSError as error:
-        if error.errno not in (errno.EAGAIN, errno.EACCES, errno.ENOENT):
+        if error.errno not in (*_HELD, errno.ENOENT):
             _release(path, descriptor)
             raise
     os.close(descriptor)

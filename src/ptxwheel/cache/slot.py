@@ -104,8 +104,12 @@ class Slot:
         if self.path is None:
             return False
         root = self.path.parent.parent
+        data = encode(self._key, entry)
         try:
-            publish(self.path, encode(self._key, entry))
+            try:
+                publish(self.path, data)
+            except FileNotFoundError:  # another process has just cleared the folder away
+                publish(self.path, data)
         except OSError as error:
             _warn_once(
                 root,

@@ -4,7 +4,7 @@ import random
 import struct
 
 from ptxwheel import driver
-from ptxwheel.assemblers import Assembler, Job, UnusableError
+from ptxwheel.assemblers import Assembler, Job
 from ptxwheel.assemblers.in_driver import as_refusal
 from ptxwheel.errors import DriverError
 from ptxwheel.targets import Target

@@ -1,0 +1,83 @@
+"""`Kernel.warm`."""
+
+import threading
+
+import pytest
+
+import ptxwheel
+from ptxwheel import load_kernel, warming
+from tests.loader import toys
+from tests.loader.helpers import files_in, load, warnings_in
+from tests.loader.processes import run_python, wait_until
+
+
+@pytest.fixture
+def kernel():
+    return load_kernel("toy", arch="9.0")
+
+
+def test_after_warming_nothing_is_assembled(kernel, ptxas):
+    modules = kernel.warm(VALUE=3).wait()
+    assert [module.info.name for module in modules] == ["store", "other", "hopper"]
+    assert kernel.module("store", VALUE=3) is modules[0]
+    assert load("hopper", "9.0").origin == "cache"
+    assert ptxas.assemblies == 3
+
+
+def test_only_chosen_modules_are_warmed(kernel):
+    kernel.warm("other")
+    assert [kernel.is_cached(name) for name in kernel.modules] == [False, True, False]
+
+
+def test_modules_assemble_in_parallel(kernel, ptxas, monkeypatch):
+    monkeypatch.setattr(warming, "_cores", lambda: 3)
+    ptxas.stall_until_more_than(2)
+    assert len(kernel.warm(background=True).wait(60)) == 3
+
+
+def test_a_call_during_a_background_warm_joins_it(kernel, ptxas):
+    ptxas.stall_until_more_than(1)
+    work = kernel.warm("store", background=True)
+    wait_until(lambda: ptxas.assemblies == 1)
+    with pytest.raises(TimeoutError, match="0 of 1"):
+        work.wait(0.01)
+    threading.Timer(0.05, ptxas.resume).start()
+    assert kernel.module("store") is work.wait()[0]
+    assert (work.finished, work.total, ptxas.assemblies) == (1, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("names", "options"), [(["stor"], {}), ([], {"VALVE": 1}), (["other"], {"VALUE": 1})]
+)
+def test_a_wrong_request_raises_at_once_even_in_the_background(kernel, cache, names, options):
+    with pytest.raises(ptxwheel.ArgumentError):
+        kernel.warm(*names, background=True, **options)
+    assert not cache.exists()
+
+
+def test_one_failure_is_reported_and_stops_no_other(site, caplog):
+    toys.install(site, [toys.module("bad", toys.storing("nonsense")), *toys.MODULES])
+    kernel = load_kernel("toy", arch="8.0")
+    with pytest.raises(ptxwheel.AssemblyError, match="toy/bad"):
+        kernel.warm()
+    assert kernel.is_cached("store") and warnings_in(caplog) == []
+    with pytest.raises(ptxwheel.AssemblyError, match="toy/bad"):
+        kernel.warm(background=True).wait()
+    assert "toy/bad" in warnings_in(caplog)[0]
+
+
+def test_warming_works_where_no_thread_can_start(kernel, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert len(kernel.warm().wait()) == 3
+
+
+def test_a_program_may_end_during_a_background_warm(cache):
+    run_python("""
+from ptxwheel import load_kernel
+load_kernel("toy", arch="8.0").assemble([("store", {"VALUE": n}) for n in range(2000)], background=True)
+""")
+    assert len(files_in(cache)) < 2000
+    assert {path.suffix for path in files_in(cache)} <= {".ptxcubin"}
