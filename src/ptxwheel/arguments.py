@@ -13,15 +13,24 @@ from ptxwheel.signature import Parameter
 _FLOAT_FORMATS = {2: "<e", 4: "<f", 8: "<d"}
 
 
-def takes_pointer(parameter: Parameter) -> bool:
+def is_array_for(parameter: Parameter, value: object) -> bool:
+    """Whether the value is an array whose address the parameter takes."""
+    return _takes_pointer(parameter) and _is_array(value)
+
+
+def _takes_pointer(parameter: Parameter) -> bool:
     return parameter.kind == "integer" and parameter.size == 8
+
+
+def _is_array(value: object) -> bool:
+    return not isinstance(value, (int, float, _numpy_type("generic"))) and arrays.is_array(value)
 
 
 def encode(value: object, parameter: Parameter, name: str) -> bytes:
     """The bytes of a value that is passed by copy."""
     if parameter.kind == "struct":
         return _encode_struct(value, parameter.size, name)
-    number = 0 if value is None and takes_pointer(parameter) else _plain_number(value)
+    number = 0 if value is None and _takes_pointer(parameter) else _plain_number(value)
     bits = 8 * parameter.size
     if parameter.kind == "float":
         if number is None:
@@ -32,7 +41,7 @@ def encode(value: object, parameter: Parameter, name: str) -> bytes:
             raise ArgumentError(f"{name} is too large for a {bits}-bit float") from None
     if not isinstance(number, int):
         wanted = (
-            "a GPU array or a 64-bit integer" if takes_pointer(parameter) else f"an integer of {bits} bits"
+            "a GPU array or a 64-bit integer" if _takes_pointer(parameter) else f"an integer of {bits} bits"
         )
         raise _wrong_type(value, name, wanted)
     # PTX does not say whether it is signed, so either range will do.
@@ -79,5 +88,5 @@ def _encode_struct(value: Any, size: int, name: str) -> bytes:
 
 
 def _wrong_type(value: object, name: str, wanted: str) -> ArgumentTypeError:
-    given = "an array" if arrays.is_array(value) else f"of type {type(value).__name__}"
+    given = "an array" if _is_array(value) else f"of type {type(value).__name__}"
     return ArgumentTypeError(f"{name} is {given}, but the kernel takes {wanted}")

@@ -52,7 +52,7 @@ class Function:
         scope = None
         views = []  # they may be all that holds an exported array until the launch
         for value, parameter, name in zip(args, parameters, self._argument_names, strict=True):
-            if arguments.takes_pointer(parameter) and arrays.is_array(value):
+            if arguments.is_array_for(parameter, value):
                 scope = scope or arrays.scope_for(value, name, stream)
                 views.append(scope.view(value, name))
                 value = views[-1].pointer

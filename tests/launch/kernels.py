@@ -1,10 +1,12 @@
 """A tiny module for launch tests. It needs ptxas alone, so the tests run with any cuda-bindings."""
 
 import functools
+import struct
 import subprocess
 import tempfile
 from pathlib import Path
 
+from ptxwheel import arrays, driver
 from ptxwheel.bundle import FunctionInfo, ModuleInfo
 from ptxwheel.module import Module
 from ptxwheel.signature import parse_signatures
@@ -40,7 +42,8 @@ PTX = """
     ret;
 }
 
-.visible .entry echo(.param .u32 n, .param .align 64 .b8 wide[128], .param .align 8 .b8 pair[16], .param .u64 out)
+.visible .entry echo(
+    .param .u32 n, .param .align 64 .b8 wide[128], .param .align 8 .b8 pair[16], .param .u64 out)
 {
     .reg .b32 %r; .reg .b64 %d;
     ld.param.u64 %d, [out];
@@ -50,7 +53,8 @@ PTX = """
     ret;
 }
 
-.visible .entry scalars(.param .u8 a, .param .u64 b, .param .u16 c, .param .f64 d, .param .align 2 .b8 e[2]) { ret; }
+.visible .entry scalars(
+    .param .u8 a, .param .u64 b, .param .u16 c, .param .f64 d, .param .align 2 .b8 e[2]) { ret; }
 .visible .entry nothing() { ret; }
 """
 
@@ -76,6 +80,17 @@ def tiny_module(device=0, arch=80):
 
 def run_saxpy(launch):
     """What a GPU would do, for the fake driver."""
+    if launch.function == "saxpy":
+        n, a, x, y = launch.unpack("IfQQ")
+        memory(y, n, "float32")[:] += a * memory(x, n, "float32")
 
-    n, a, x, y = launch.unpack("IfQQ")
-    memory(y, n, "float32")[:] += a * memory(x, n, "float32")
+
+def doubled(saxpy, x, stream=None):
+    """2 * x as x's kind of array, written as a kernel's interface class would."""
+    scope = arrays.scope_for(x, "x", stream)
+    source = scope.view(x, "x")
+    target, count = scope.empty(source.shape, "float32"), source.shape[0]
+    driver.zero(target.pointer, 4 * count, scope.device, scope.stream)
+    parameters = struct.pack("IfQQ", count, 2.0, source.pointer, target.pointer)
+    saxpy.launch(parameters, (-(-count // 256), 1, 1), (256, 1, 1), 0, scope.stream)
+    return scope.result(target)

@@ -8,7 +8,7 @@ from ptxwheel.driver.api import cuda, failure
 from ptxwheel.driver.context import Activation
 
 SIZE = 128
-_ALIGNMENT = 64
+_ALIGNMENT = 128  # CUDA 12 asks for 64, and CUDA 13 declares 128
 
 
 class TensorMap:

@@ -1,0 +1,102 @@
+"""Launching on a real GPU, with each array library that is installed."""
+
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from ptxwheel import ArgumentError, driver
+from ptxwheel.module import Module
+from tests.launch.kernels import INFO, PTX, doubled
+
+pytestmark = pytest.mark.gpu
+COUNT = 1 << 20
+VALUES = np.arange(COUNT, dtype=np.float32)
+
+
+def function(name, device=0):
+    return Module(INFO, driver.link(PTX, device), "jit", device).function(name)
+
+
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this build of torch has no CUDA")
+    return torch
+
+
+def test_torch_on_a_side_stream_and_in_a_graph(torch):
+    saxpy, x = function("saxpy"), torch.zeros(COUNT, device="cuda")
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(100_000_000)
+        x.fill_(3)
+        result = doubled(saxpy, x)
+        assert not side.query(), "the call waited for the GPU"
+        assert result.eq(6).all()
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = doubled(function("saxpy"), x)  # even the first load is legal here
+    x.fill_(5)
+    graph.replay()
+    assert result.eq(10).all()
+
+
+def test_a_named_stream_follows_the_current_one(torch):
+    saxpy, x, side = function("saxpy"), torch.zeros(COUNT, device="cuda"), torch.cuda.Stream()
+    doubled(saxpy, x, side)
+    torch.cuda._sleep(100_000_000)
+    result = doubled(saxpy, x + 1, side)
+    side.synchronize()
+    assert result.eq(2).all()
+
+
+def test_structs_and_large_shared_memory(torch):
+    out = torch.zeros(3, dtype=torch.int32, device="cuda")
+    function("echo")(3, struct.pack("I124x", 1), struct.pack("I12x", 2), out, grid=1, block=1)
+    assert out.tolist() == [1, 2, 3]
+    room = driver.device(0).shared_per_block - 400
+    function("stage")(out, 7, grid=1, block=1, shared=room)
+    assert out[0] == 7
+    with pytest.raises(ArgumentError, match="dynamic shared memory"):
+        function("stage")(out, 7, grid=1, block=1, shared=room + 1024)
+
+
+def test_the_last_device_from_a_new_thread(torch):
+    last = torch.cuda.device_count() - 1
+    saxpy = function("saxpy", last)
+    x, y = (torch.ones(5, device=f"cuda:{last}") for _ in "xy")
+    with ThreadPoolExecutor() as threads:
+        threads.submit(saxpy, 5, 2.0, x, y, grid=1, block=32).result()
+    saxpy(5, 2.0, x, y, grid=1, block=32)
+    assert (y.tolist(), torch.cuda.current_device()) == ([5] * 5, 0)
+    if last:
+        with pytest.raises(ArgumentError, match="move them to one device"):
+            saxpy(5, 2.0, x, y.to("cuda:0"), grid=1, block=32)
+
+
+def test_cupy():
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.Stream(non_blocking=True):
+        result = doubled(function("saxpy"), cupy.asarray(VALUES) + 1)
+        np.testing.assert_array_equal(result.get(), 2 * (VALUES + 1))
+
+
+def test_jax():
+    jax = pytest.importorskip("jax")
+    if jax.default_backend() != "gpu":
+        pytest.skip("this build of JAX has no CUDA")
+    result = doubled(function("saxpy"), jax.numpy.asarray(VALUES) + 1)
+    assert isinstance(result, jax.Array)
+    np.testing.assert_array_equal(result - 2, 2 * VALUES)
+
+
+def test_numba():
+    cuda = pytest.importorskip("numba.cuda")
+    result = doubled(function("saxpy"), cuda.to_device(VALUES, stream=cuda.stream()))
+    cuda.synchronize()
+    np.testing.assert_array_equal(result.copy_to_host(), 2 * VALUES)
