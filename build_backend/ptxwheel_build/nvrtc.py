@@ -11,11 +11,17 @@ from typing import Any, NamedTuple
 from ptxwheel.targets import Target
 from ptxwheel_build.cache import BuildCache
 from ptxwheel_build.errors import BuildError
-from ptxwheel_build.sources import Sources
+from ptxwheel_build.sources import Sources, in_memory
 from ptxwheel_build.toolchain import INSTALL_ADVICE, Toolchain
 
-# Without the seed, the names of internal symbols differ from run to run.
-_FIXED_OPTIONS = ("--no-source-include", "-frandom-seed=ptxwheel")
+_FIXED_OPTIONS = (
+    "-frandom-seed=ptxwheel",  # or the names of internal symbols would vary
+    "--pre-include=math.h",  # as nvcc does
+)
+# libcu++ defines these two without looking, to the values that our <math.h> gave them.
+_HARMLESS_WARNING = (
+    r'.*warning #47-D: .* macro "(INFINITY|NAN)".*\n.*\n.*\n*|Remark: The warnings can be .*\n*'
+)
 _HOST_CODE = (
     "A module holds device code only. Move host functions and variables, <<<...>>> launches, bindings and "
     "host headers to a file outside the kernel's folder, or put them under `#ifndef __CUDACC_RTC__`; Python "
@@ -30,6 +36,7 @@ _ADVICE = {
         "A header is found beside the file that includes it, in the `include` folders of kernel.toml, or "
         "among CUDA's. For more of the C++ library, include <cuda/std/...>."
     ),
+    r'identifier "u?int\d+_t" is undefined': "Add #include <cstdint>.",
     r"nvrtc: error:": "Correct `options` in kernel.toml. They are NVRTC's.",
 }
 _loading = threading.Lock()
@@ -51,7 +58,12 @@ def compile_ptx(
     def run() -> bytes:
         nonlocal was_cached
         was_cached = False
-        ptx, log = _compile(toolchain, sources, options)
+        try:
+            ptx, log = _compile(toolchain, sources, options)
+        except BuildError as error:
+            if not _only_constants_are_unannotated(str(error)):
+                raise
+            ptx, log = _compile(toolchain, sources, [*options, "-default-device"])
         return f"{log}\0{_without_toolkit_paths(ptx, toolchain)}".encode()
 
     log, _, ptx = (
@@ -74,11 +86,12 @@ def check_targets(toolchain: Toolchain, cache: BuildCache, targets: Iterable[Tar
 
 def _compile(toolchain: Toolchain, sources: Sources, options: Sequence[str]) -> tuple[str, str]:
     nvrtc = _load(toolchain)
-    headers = {name: text for name, text in sources.files.items() if name != sources.main}
+    main = in_memory(sources.main)
+    headers = {name: text for name, text in sources.files.items() if name != main}
     arguments = [os.fsencode(word) for word in [*options, *(f"-I{path}" for path in toolchain.include)]]
     status, program = nvrtc.nvrtcCreateProgram(
-        sources.files[sources.main].encode(),
-        os.fsencode(sources.main),
+        sources.files[main].encode(),
+        os.fsencode(main),
         len(headers),
         [text.encode() for text in headers.values()],
         [os.fsencode(name) for name in headers],
@@ -87,13 +100,20 @@ def _compile(toolchain: Toolchain, sources: Sources, options: Sequence[str]) -> 
         raise BuildError(f"NVRTC did not start: {status.name}.")
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(arguments), arguments)
-        log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program).strip()
+        log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
+        log = re.sub(_HARMLESS_WARNING, "", log).strip()
         if status:
             advice = next((text for pattern, text in _ADVICE.items() if re.search(pattern, log)), "")
             raise BuildError(f"{log or status.name}\n\n{advice}".strip())
         return _fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _only_constants_are_unannotated(log: str) -> bool:
+    """nvcc lets device code use plain `constexpr` functions. NVRTC calls them host code."""
+    lines = re.findall(r"error: A (?:function|namespace scope variable) without .*\n(.*)", log)
+    return bool(lines) and all(re.search(r"\bconst(expr|eval)\b", line) for line in lines)
 
 
 def _fetch(get_size: Any, get: Any, program: Any) -> str:

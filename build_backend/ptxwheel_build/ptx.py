@@ -17,6 +17,8 @@ _HEADER = re.compile(r"^\.version (\d+)\.(\d+)\n\.target .*\n", re.MULTILINE)
 _SCALAR = re.compile(
     r"\n(?:\.visible |\.weak )?\.global \.align \d+ \.[usbf]\d+ ([\w$]+)(?: = (\S+))?;(?=\n)"
 )
+# It only tells which bytes of a wide load go unused, and would raise the floor to CUDA 12.3.
+_LOAD_HINT = re.compile(r'\t\.pragma "used_bytes_mask \w+";\n')
 _EXPORT = "PTXWHEEL_EXPORT_"
 
 
@@ -51,6 +53,7 @@ def read_body(ptx: str) -> Body:
     if header is None:
         raise BuildError("The compiler gave no PTX. Remove from `options` whatever asks for other output.")
     text = ptx[header.end() :].replace("\t// begin inline asm\n", "").replace("\t// end inline asm\n", "")
+    text = _LOAD_HINT.sub("", text)
     exports = {}
 
     def prune(match: re.Match[str]) -> str:
@@ -58,7 +61,7 @@ def read_body(ptx: str) -> Body:
         name, value = match.groups()
         if name.startswith(_EXPORT):
             exports[name.removeprefix(_EXPORT)] = int(value or 0)
-        return match[0] if text.find(name, match.end()) >= 0 and not name.startswith(_EXPORT) else ""
+        return match[0] if re.compile(rf"{re.escape(name)}(?![\w$])").search(text, match.end()) else ""
 
     # ptxas refuses other characters even in comments.
     pruned = _SCALAR.sub(prune, text).encode("ascii", errors="replace").decode()

@@ -24,6 +24,11 @@ _INCLUDE = re.compile(rf"(?P<lead>{_DIRECTIVE}|\b__has_include[ \t]*\([ \t]*){_H
 _COMPUTED_INCLUDE = re.compile(rf"""{_DIRECTIVE}[^"<\s]""", re.MULTILINE)
 
 
+def in_memory(name: str) -> str:
+    """NVRTC looks on disk beside each file that it reads, so it is told of a folder that is not there."""
+    return f"ptxwheel.memory/{name}"
+
+
 @dataclass
 class _File:
     text: str = ""
@@ -71,10 +76,15 @@ class SourceTree:
                     reached[name] = self._file(name)
                     waiting += reached[name].includes
             files = reached.values()
-            stubs = {alias: f'#include "{name}"\n' for file in files for alias, name in file.aliases.items()}
+            stubs = {
+                alias: f'#include "{in_memory(name)}"\n'
+                for file in files
+                for alias, name in file.aliases.items()
+            }
             self._units[source] = Sources(
                 main,
-                stubs | {name: file.text for name, file in reached.items()},
+                stubs
+                | {in_memory(name): f'#line 1 "{name}"\n{file.text}\n' for name, file in reached.items()},
                 frozenset(name for file in files for name in file.foreign),
                 any(file.computes_includes for file in files),
             )
@@ -108,7 +118,7 @@ class SourceTree:
                     self.digests[name] = None
             elif not outside:
                 file.includes.append(name)
-                return f'{match["lead"]}"{name}"'
+                return f'{match["lead"]}"{in_memory(name)}"'
             elif "#" in match["lead"]:
                 # Left to the compiler, which knows whether this line is reached.
                 problem = "is outside the project or has an absolute path. Include a copy inside the project."

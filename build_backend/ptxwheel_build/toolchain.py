@@ -6,6 +6,7 @@ Under pip's build isolation a search of the usual places misses those wheels and
 import functools
 import hashlib
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,10 +59,13 @@ def find_toolchain() -> Toolchain:
 
 @functools.cache
 def self_contained_headers() -> frozenset[str]:
-    """Those of our headers that lead to none of the toolkit's, and so read the same on every target."""
-    return frozenset(name for name, text in _own_headers() if "<cuda" not in text)
+    """Those of our headers that read the same on every target: they lead to no more than integer types."""
+    return frozenset(
+        name for name, text in _own_headers() if not re.search(r"<cub/|<cuda/std/(?!cstdint|climits)", text)
+    )
 
 
 @functools.cache
 def _own_headers() -> list[tuple[str, str]]:
-    return sorted((path.name, path.read_text("utf-8")) for path in OWN_HEADERS.iterdir() if path.is_file())
+    files = (path for path in OWN_HEADERS.rglob("*") if path.is_file())
+    return sorted((path.relative_to(OWN_HEADERS).as_posix(), path.read_text("utf-8")) for path in files)

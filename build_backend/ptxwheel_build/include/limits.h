@@ -1,0 +1,4 @@
+// Stands in for <limits.h>, which NVRTC lacks.
+#pragma once
+
+#include <cuda/std/climits>

@@ -1,0 +1,4 @@
+// Stands in for <stdio.h>, which NVRTC lacks.
+#pragma once
+
+// printf is built in.

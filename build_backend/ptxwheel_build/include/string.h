@@ -1,0 +1,4 @@
+// Stands in for <string.h>, which NVRTC lacks.
+#pragma once
+
+// memcpy and memset are built in.
