@@ -1,0 +1,21 @@
+"""ptxwheel's attention in Hugging Face transformers.
+
+ptxwheel.transformers.register()
+model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="ptxwheel", dtype="bfloat16")
+"""
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from ptxwheel.transformers.attention import attention_forward
+from ptxwheel.transformers.masks import make_mask
+
+__all__ = ["NAME", "register"]
+
+NAME = "ptxwheel"  # transformers routes any name with "flash" in it to flash-attn
+
+
+def register() -> None:
+    """Make `attn_implementation="ptxwheel"` available. Calling it again does no harm."""
+    AttentionInterface.register(NAME, attention_forward)
+    # Without this, models would pass no mask at all, and padding would be attended to.
+    AttentionMaskInterface.register(NAME, make_mask)
