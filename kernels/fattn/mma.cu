@@ -10,7 +10,6 @@
 #include "common/epilogue.cuh"
 #include "common/mask.cuh"
 #include "common/swizzle.cuh"
-#include "ptx/mma.cuh"
 
 constexpr int GROUP_ROWS = 16 * ROW_BLOCKS;
 constexpr int GROUP_THREADS = 32 * COLUMN_WARPS;

@@ -3,7 +3,7 @@
 
 #include <ptxwheel.cuh>
 
-#include "../ptx/core.cuh"
+#include "older_gpus.cuh"
 
 // Mirrored by Element in parameters.py.
 enum Element { NO_ELEMENT, BOOLEAN, FLOAT16, BFLOAT16, FLOAT32, PREPARED };

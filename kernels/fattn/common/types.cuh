@@ -36,8 +36,3 @@ struct Divisor {
 
 INLINE int lane_index() { return threadIdx.x % 32; }
 INLINE int clamp(int x, int low, int high) { return min(max(x, low), high); }
-
-INLINE u32 round_to_bf16(float x) {
-  const u32 bits = __float_as_uint(x);
-  return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-}

@@ -1,4 +1,7 @@
-// Memory access, arithmetic and conversions for every target. All inline PTX lives in this folder.
+// Memory access, arithmetic and conversions.
+//
+// All inline PTX lives in this folder, one wrapper to an instruction, and no logic does. The guards are
+// named so that the CPU harness can put its own wrappers in their place.
 #ifndef FATTN_PTX_CORE
 #define FATTN_PTX_CORE
 
@@ -38,13 +41,10 @@ INLINE float reciprocal_fast(float x) {
   return x;
 }
 
-INLINE float tanh_fast(float x) {
-#if __CUDA_ARCH__ >= 750
+// From 7.5 on.
+INLINE float tanh_approx(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
-#else
-  return 1.0f - 2.0f * reciprocal_fast(exp2_fast(2.0f * LOG2_E * x) + 1.0f);
-#endif
 }
 
 INLINE float f16_to_float(u16 bits) {
@@ -64,14 +64,11 @@ INLINE u32 pack_f16(float low, float high) {
   return pair;
 }
 
-INLINE u32 pack_bf16(float low, float high) {
-#if __CUDA_ARCH__ >= 800
+// From 8.0 on.
+INLINE u32 convert_to_bf16(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   return pair;
-#else
-  return round_to_bf16(low) | round_to_bf16(high) << 16;
-#endif
 }
 
 #endif

@@ -1,35 +1,18 @@
-// Warp-level matrix instructions and asynchronous copies, with their stand-ins for 7.5.
+// Warp-level matrix instructions (7.5 on) and asynchronous copies (8.0 on).
 #ifndef FATTN_PTX_MMA
 #define FATTN_PTX_MMA
 
 #include "core.cuh"
 
-#if __CUDA_ARCH__ >= 800
-constexpr bool HAS_ASYNC_COPY = true;
-#else
-constexpr bool HAS_ASYNC_COPY = false;
-#endif
-
-// Copies 16 bytes, or writes zeros without reading. The bytes are there after copy_wait.
-INLINE void copy_async(u32 destination, const void* source, bool read) {
-#if __CUDA_ARCH__ >= 800
+INLINE void cp_async(u32 destination, const void* source, bool read) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                ::"r"(destination), "l"(source), "r"(read ? 16 : 0) : "memory");
-#else
-  store_shared(destination, read ? load_global<uint4>(source) : uint4{});
-#endif
 }
 
-INLINE void copy_commit() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.commit_group;" ::: "memory");
-#endif
-}
+INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-template <int PENDING> INLINE void copy_wait() {
-#if __CUDA_ARCH__ >= 800
+template <int PENDING> INLINE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-#endif
 }
 
 // Four 8x8 matrices; lanes 8i to 8i + 7 name the rows of matrix i.
@@ -54,16 +37,9 @@ INLINE void mma_k8(float* d, u32 a0, u32 a1, u32 b) {
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a0), "r"(a1), "r"(b));
 }
 
-// d (16x8) += a (16x16) * b (16x8)
-template <bool BFLOAT> INLINE void mma(float* d, const u32* a, u32 b0, u32 b1) {
-#if __CUDA_ARCH__ >= 800
+template <bool BFLOAT> INLINE void mma_k16(float* d, const u32* a, u32 b0, u32 b1) {
   if constexpr (BFLOAT) MMA_K16("bf16");
   else MMA_K16("f16");
-#else
-  static_assert(!BFLOAT, "tensor cores take bf16 from 8.0 on");
-  mma_k8(d, a[0], a[1], b0);
-  mma_k8(d, a[2], a[3], b1);
-#endif
 }
 
 #endif

@@ -1,4 +1,4 @@
-"""The kernels' parameter blocks, field for field. The addresses come first, so the rest can be packed once."""
+"""The kernels' parameter blocks, field for field. Addresses come first, so the rest is packed once."""
 
 from ctypes import Structure, c_float, c_int32, c_int64, c_uint32, c_uint64
 from enum import IntEnum

@@ -1,4 +1,4 @@
-"""Plans a checked call for a device: its module, splits, schedule and workspace. Nothing here touches a GPU."""
+"""Plans a checked call for a device: its module, splits, schedule and workspace. It touches no GPU."""
 
 import math
 from collections.abc import Mapping

@@ -1,0 +1,79 @@
+"""Each test that takes `attention` or `family` runs on the CPU harness, and under `-m gpu` on each target."""
+
+import tomllib
+
+import pytest
+
+from ptxwheel import driver
+from ptxwheel.fattn import plan, tiles
+from ptxwheel.targets import parse_target
+from tests.harness import compiler, host_attention
+from tests.harness.gpu import GpuAttention
+
+MATRIX = tomllib.loads((compiler.KERNELS.parents[1] / "arch_matrix.toml").read_text())["targets"]
+
+# One for each distinct set of sources or shared-memory limit. The others compile to the same code.
+HOST_TARGETS = ["5.0", "7.5", "8.0", "8.6", "9.0a"]
+HOST_FAMILIES = [
+    ("5.0", "simt"), ("7.5", "decode"), ("7.5", "prefill"),
+    ("8.0", "decode"), ("8.0", "prefill"), ("9.0a", "wgmma"),
+]  # fmt: skip
+
+
+def families_of(target):
+    if parse_target(target).capability < (7, 5):
+        return ["simt"]
+    return ["wgmma"] if target == "9.0a" else ["decode", "prefill"]
+
+
+def _on(machine, *case):
+    marks = [pytest.mark.gpu] if machine == "gpu" else []
+    return pytest.param((machine, *case), id="-".join((machine, *case)), marks=marks)
+
+
+def _load(monkeypatch, machine, target):
+    if machine == "cpu":
+        # So few that even small cases give each persistent block several works.
+        return host_attention(monkeypatch, target, multiprocessors=3)
+    if not parse_target(target).runs_on(driver.device(0).arch):
+        pytest.skip(f"{driver.device(0).name} cannot run target {target}")
+    monkeypatch.setenv("PTXWHEEL_TARGET", target)
+    return GpuAttention()
+
+
+@pytest.fixture(params=[_on("cpu", each) for each in HOST_TARGETS] + [_on("gpu", each) for each in MATRIX])
+def attention(request, monkeypatch):
+    """One target, with the planner's own choices."""
+    return _load(monkeypatch, *request.param)
+
+
+@pytest.fixture(
+    params=[_on("cpu", *each) for each in HOST_FAMILIES]
+    + [_on("gpu", target, name) for target in MATRIX for name in families_of(target)]
+)
+def family(request, monkeypatch):
+    """One kernel family, even for shapes that the planner would give to another, wherever it can run them."""
+    machine, target, name = request.param
+    own_choice = plan.choose_tile
+
+    def choose_tile(call, families):
+        if name in ("decode", "prefill") and name in families:
+            return tiles.smallest_tile_for(call.usual_queries * call.problem.group, families[name])
+        return own_choice(call, families)
+
+    monkeypatch.setattr(plan, "choose_tile", choose_tile)
+    monkeypatch.setattr(plan, "_WARPGROUP_ROWS", 0)
+    attention = _load(monkeypatch, machine, target)
+    attention.family = name
+    return attention
+
+
+@pytest.fixture(params=[1, 3], ids=["unsplit", "split"])
+def splits(request):
+    return request.param
+
+
+@pytest.fixture
+def host(monkeypatch):
+    """For tests of the host side alone."""
+    return host_attention(monkeypatch, "8.0")

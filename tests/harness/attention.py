@@ -1,0 +1,58 @@
+"""FlashAttention with its modules compiled for the CPU. All else is the product's own."""
+
+import functools
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+from ptxwheel.fattn import FlashAttention
+from ptxwheel.manifest import ModuleInfo
+from ptxwheel_build.kernel_spec import modules_for
+from tests.harness import compiler, scope
+from tests.harness.program import KernelFault, Program
+
+
+@functools.cache
+def programs(target):
+    """Each module of a target, as its ModuleInfo and its Program."""
+
+    def build(spec):
+        defines = {**spec.defines, "__CUDA_ARCH__": 100 * target.major + 10 * target.minor}
+        program = Program(spec.source, defines, spec.constants)
+        info = ModuleInfo(spec.name, "", (0, 0), constants=spec.constants, exports=program.exports)
+        return spec.name, (info, program)
+
+    compiler.machine()
+    with ThreadPoolExecutor(2) as pool:
+        return dict(pool.map(build, modules_for(compiler.KERNELS, target)))
+
+
+class HostAttention(FlashAttention):
+    """`launches` lists the name of each module launched, and `loaded` each (name, constants) asked for."""
+
+    def __init__(self, target, device):
+        super().__init__(None, device.arch, device.index)
+        self._programs = programs(target)
+        self.name, self.target, self.modules = "fattn", str(target), tuple(self._programs)
+        self.properties = device
+        self.launches, self.loaded = [], set()
+
+    def info(self, module):
+        return self._programs[module][0]
+
+    def module(self, name, /, **constants):
+        info, program = self._programs[name]
+        values = info.resolve(constants)
+        self.loaded.add((name, *values.items()))
+
+        def launch(kernel, parameters, grid, block, shared, stream):
+            if shared > self.properties.shared_per_block:
+                raise KernelFault(f"{name} asks for {shared} bytes of shared memory")
+            self.launches.append(name)
+            # The order of warps differs from launch to launch, and repeats from run to run.
+            seed = zlib.crc32(repr((grid, len(self.launches), values)).encode()) >> 1
+            program.launch(kernel, parameters, grid, block, shared, scope.current.scope.regions, values, seed)
+
+        return SimpleNamespace(
+            function=lambda kernel: SimpleNamespace(launch=functools.partial(launch, kernel))
+        )

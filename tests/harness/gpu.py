@@ -1,0 +1,82 @@
+"""Gives a real GPU's FlashAttention the harness's NumPy interface, so that one test serves both."""
+
+import ctypes
+import math
+
+import numpy as np
+
+from ptxwheel import driver, load_kernel
+from ptxwheel.arrays import ITEM_SIZES, DeviceArray
+from ptxwheel.driver.api import call, cuda
+from ptxwheel.driver.context import Activation
+from tests.harness.scope import numpy_type, numpy_view, region
+
+_ALIGNMENT = 256
+
+
+class _Mirror:
+    """A copy on the GPU of a NumPy array's whole memory, at the same alignment."""
+
+    def __init__(self, base, device):
+        self._base, self._device = base, device
+        self._begin, end, _ = region(numpy_view(base), False)
+        self._bytes = end - self._begin
+        self._memory = driver.Allocation(self._bytes + _ALIGNMENT, device, 0)
+        self._pointer = self._memory.pointer + self._begin % _ALIGNMENT
+        if self._bytes:
+            with Activation(device):
+                call(cuda().cuMemcpyHtoD, self._pointer, self._begin, self._bytes)
+
+    def array(self, view):
+        pointer = self._pointer + (view.ctypes.data - self._begin if view.size else 0)
+        return DeviceArray(numpy_view(view)._replace(pointer=pointer, device=self._device, owner=self), 0)
+
+    def copy_back(self):
+        if self._bytes and self._base.flags.writeable:
+            ctypes.memmove(self._begin, driver.read(self._pointer, self._bytes, self._device), self._bytes)
+
+
+class GpuAttention:
+    def __init__(self):
+        self._kernel = load_kernel("fattn")
+        self.properties = self._kernel.properties
+
+    def __call__(self, *args, **kwargs):
+        return self._run(self._kernel, args, kwargs)
+
+    def append(self, *args, **kwargs):
+        return self._run(self._kernel.append, args, kwargs)
+
+    def prepare_mask(self, *args, **kwargs):
+        return self._run(self._kernel.prepare_mask, args, kwargs)
+
+    def _run(self, function, args, kwargs):
+        mirrors, originals = {}, {}
+
+        def upload(value):
+            if not isinstance(value, np.ndarray):
+                return value
+            base = value
+            while isinstance(base.base, np.ndarray):
+                base = base.base
+            if id(base) not in mirrors:
+                mirrors[id(base)] = _Mirror(base, self._kernel.device)
+            array = mirrors[id(base)].array(value)
+            originals[id(array)] = value, array
+            return array
+
+        def download(value):
+            if isinstance(value, tuple):
+                return tuple(map(download, value))
+            if id(value) in originals:
+                return originals[id(value)][0]
+            if not isinstance(value, DeviceArray):
+                return value
+            size = math.prod(value.shape) * ITEM_SIZES[value.dtype]
+            data = driver.read(value.view.pointer, size, value.device) if size else b""
+            return np.frombuffer(data, numpy_type(value.dtype)).reshape(value.shape).copy()
+
+        result = function(*map(upload, args), **{name: upload(value) for name, value in kwargs.items()})
+        for mirror in mirrors.values():
+            mirror.copy_back()
+        return download(result)
