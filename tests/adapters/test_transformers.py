@@ -1,0 +1,226 @@
+"""Small models with random weights: ptxwheel in fp16 against eager attention in fp32."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+
+pytest.importorskip("torch", reason="the adapters need torch")
+pytest.importorskip("transformers", reason="this adapter needs transformers")
+
+import torch
+import transformers
+
+import ptxwheel.transformers
+from ptxwheel import ArgumentTypeError, UnsupportedError
+from ptxwheel.transformers import masks
+from ptxwheel.transformers.attention import attention_forward
+from tests.adapters.reference import assert_close, attend, int32, random
+
+SIZES = {
+    "vocab_size": 64,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "initializer_range": 0.15,  # large enough that what is attended to shows in the logits
+}
+DECODERS = {
+    "llama": {},
+    "mistral": {"sliding_window": 6},
+    "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9},
+    "gemma3_text": {"sliding_window": 14, "layer_types": ["sliding_attention", "full_attention"]},
+    # With every expert chosen, rounding cannot change the routing.
+    "gpt_oss": {"sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+
+
+def models(kind, auto=transformers.AutoModelForCausalLM, **settings):
+    ptxwheel.transformers.register()
+    config = transformers.AutoConfig.for_model(kind, **settings or SIZES | DECODERS[kind])
+    ours = auto.from_config(copy.deepcopy(config), attn_implementation="ptxwheel").eval()
+    for name, parameter in ours.named_parameters():
+        if name.endswith("sinks"):
+            parameter.data.normal_(1, 1)
+    eager = auto.from_config(config, attn_implementation="eager").eval()
+    for parameter in ours.parameters():
+        parameter.data = parameter.data.half()
+    eager.load_state_dict(ours.state_dict())
+    return ours, eager
+
+
+def assert_agree(actual, expected):
+    error = (actual.float() - expected).abs().max() / expected.std()
+    assert error < 0.04, f"the largest error is {error:.3f} of the logits' spread"
+
+
+def prompts(padding=4):
+    tokens, present = torch.randint(1, 64, (2, 11)), torch.ones(2, 11, dtype=torch.long)
+    present[1, :padding] = 0
+    return tokens * present, present
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def preparations(monkeypatch):
+    """The shape of each mask that is prepared."""
+    shapes, prepare = [], masks.prepare_mask
+    monkeypatch.setattr(masks, "prepare_mask", lambda mask: shapes.append(mask.shape) or prepare(mask))
+    return shapes
+
+
+@pytest.mark.parametrize("padding", [0, 4])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", DECODERS)
+def test_prefill_and_generation(device, kind, cache, padding):
+    ours, eager = models(kind)
+    tokens, present = prompts(padding)
+    generated = ours.generate(
+        tokens,
+        attention_mask=present,
+        max_new_tokens=6,
+        do_sample=False,
+        cache_implementation=cache,
+        disable_compile=True,
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
+    everything = torch.nn.functional.pad(present, (0, 5), value=1)
+    positions = (everything.cumsum(1) - 1).clamp(min=0)
+    expected = eager(generated.sequences[:, :-1], attention_mask=everything, position_ids=positions).logits
+    assert_agree(torch.stack(generated.logits, dim=1), expected[:, 10:])
+    prefill = ours(tokens, attention_mask=present, position_ids=positions[:, :11]).logits
+    assert_agree(prefill[present.bool()], expected[:, :11][present.bool()])
+
+
+@pytest.mark.parametrize(
+    ("kind", "ignored"), [("gemma2", "softcap"), ("gpt_oss", "s_aux"), ("llama", "mask")]
+)
+def test_the_comparison_notices_a_lost_option(device, monkeypatch, kind, ignored):
+    def careless(module, q, k, v, mask, **options):
+        options.pop(ignored, None)
+        return attention_forward(module, q, k, v, None if ignored == "mask" else mask, **options)
+
+    ours, eager = models(kind)
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "ptxwheel", careless)
+    tokens, present = prompts()
+    with pytest.raises(AssertionError, match="largest error"):
+        assert_agree(*(model(tokens, attention_mask=present).logits[:, 4:] for model in (ours, eager)))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_prefill_in_chunks_with_holes_in_the_mask(device, kind):
+    ours, eager = models(kind)
+    tokens, present = prompts(0)
+    present[0, 2], present[1, 5:7] = 0, 0
+    expected = eager(tokens, attention_mask=present).logits
+    for cache in (transformers.DynamicCache(config=ours.config), transformers.StaticCache(ours.config, 20)):
+        ours(tokens[:, :7], present[:, :7], None, cache)
+        assert_agree(ours(tokens[:, 7:], present, None, cache).logits, expected[:, 7:])
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+@pytest.mark.parametrize("told_by", ["position_ids", "cu_seq_lens"])
+def test_packed_batches(device, kind, told_by):
+    ours, eager = models(kind)
+    documents = torch.randint(1, 64, (1, 17)).split([9, 1, 7], dim=1)
+    options = {"position_ids": torch.cat([torch.arange(each.shape[1]) for each in documents])[None]}
+    if told_by == "position_ids":
+        options["use_cache"] = False
+    else:
+        starts = int32([0, 9, 10, 17])
+        options |= {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": 9, "max_length_k": 9}
+    expected = torch.cat([eager(each).logits for each in documents], dim=1)
+    assert_agree(ours(torch.cat(documents, dim=1), **options).logits, expected)
+
+
+def test_a_mask_is_prepared_once_per_pass_and_has_one_row(device, preparations):
+    ours, _ = models("llama")
+    tokens, present = prompts()
+    ours(tokens, attention_mask=torch.ones_like(present))
+    assert preparations == []
+    ours(tokens, attention_mask=present)
+    assert preparations == [(2, 1, 1, 11)]
+
+
+def test_a_users_own_mask_may_change_in_place(device, preparations):
+    ours, eager = models("llama")
+    tokens, _ = prompts(0)
+    with torch.inference_mode():
+        mask = torch.zeros(2, 1, 11, 11)
+        for hidden in (slice(0, 3), slice(5, 11)):
+            mask[..., hidden] = -torch.inf
+            assert_agree(ours(tokens, attention_mask=mask).logits, eager(tokens, attention_mask=mask).logits)
+    assert len(preparations) == 2
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_compiled_generation_has_no_graph_break(device, kind):
+    ours, _ = models(kind)
+    tokens, present = prompts()
+    options = {"max_new_tokens": 5, "do_sample": False, "cache_implementation": "static"}
+    expected = ours.generate(tokens, attention_mask=present, disable_compile=True, **options)
+    graphs = []
+    config = transformers.CompileConfig(
+        fullgraph=True, mode=None, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    config._compile_all_devices = True
+    assert torch.equal(
+        ours.generate(tokens, attention_mask=present, compile_config=config, **options), expected
+    )
+    # A sliding cache's own counter costs a second graph, with any attention.
+    assert [graph.code.count("ptxwheel.attention") for graph in graphs] in ([2], [2, 2])
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_a_compiled_forward_pass_makes_its_own_masks(device, kind):
+    ours, _ = models(kind)
+    tokens, present = prompts()
+    compiled = torch.compile(ours, fullgraph=True, backend="eager")
+    assert torch.equal(*(model(tokens, attention_mask=present).logits for model in (compiled, ours)))
+
+
+def test_an_encoder(device):
+    sizes = {name: SIZES[name] for name in list(SIZES)[:5]} | {"initializer_range": 0.15}
+    ours, eager = models("bert", transformers.AutoModel, **sizes)
+    tokens, present = prompts()
+    for mask in (None, present):
+        assert_agree(*(model(tokens, attention_mask=mask).last_hidden_state for model in (ours, eager)))
+
+
+def test_cross_attention_and_a_position_bias(device):
+    sizes = {"vocab_size": 64, "d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 2}
+    ours, eager = models("t5", transformers.AutoModelForSeq2SeqLM, **sizes)
+    (tokens, present), (answer, _) = prompts(), prompts(0)
+    assert_agree(*(model(tokens, present, decoder_input_ids=answer[:, :7]).logits for model in (ours, eager)))
+
+
+def test_without_a_mask_the_flags_count(device):
+    q, k, v = random(3, 1, 9, 2, 16)
+    tensors = [x.transpose(1, 2) for x in (q, k, v)]
+    for causal in (False, True):
+        out, _ = attention_forward(SimpleNamespace(is_causal=causal), *tensors, None, sliding_window=3)
+        assert_close(out, attend(q, k, v, causal=causal, window_size=(2, 2))[0])
+
+
+def test_refusals(device):
+    ours, _ = models("llama", **SIZES, attention_dropout=0.1)
+    tokens, _ = prompts()
+    with pytest.raises(UnsupportedError, match="no `block_indices`"):
+        ours(tokens, block_indices=tokens)
+    with pytest.raises(UnsupportedError, match="no backward pass"), torch.enable_grad():
+        ours(tokens, labels=tokens).loss.backward()
+    with pytest.raises(ArgumentTypeError, match=r"dtype=torch\.bfloat16"):
+        ours.float()(tokens)
+    with pytest.raises(UnsupportedError, match="eval mode"):
+        ours.half().train()(tokens)
