@@ -10,8 +10,8 @@ from tests.loader.processes import WatchedPtxas
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     """The root of an empty cache, with no other setting of ours in force, here or in child processes."""
-    for name in [name for name in os.environ if name.startswith("PTXWHEEL_")]:
-        monkeypatch.delenv(name)
+    for name in ("ASSEMBLER", "CACHE_PATH", "CACHE_SIZE", "LOCK_TIMEOUT", "PTXAS", "TARGET"):
+        monkeypatch.delenv(f"PTXWHEEL_{name}", raising=False)
     monkeypatch.setenv("PTXWHEEL_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(slot, "_warnings", {})
     umask = os.umask(0o022)

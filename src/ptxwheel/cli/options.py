@@ -2,8 +2,8 @@
 
 import argparse
 import itertools
-import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 from ptxwheel.errors import ArgumentError, TargetError
 from ptxwheel.targets import Target, parse_targets
@@ -36,9 +36,13 @@ def architectures(words: list[str], shipped: Iterable[Target]) -> list[Target]:
 
 
 def _value(text: str) -> object:
-    if re.fullmatch(r"[-+]?\d{1,30}", text):
-        return int(text)
-    return {"true": True, "false": False}.get(text.lower(), text)
+    """A number, true, false, none, a word, or several of them with commas between."""
+    if "," in text:
+        return tuple(_value(part.strip()) for part in text.split(","))
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return {"true": True, "false": False, "none": None}.get(text.lower(), text)
 
 
 def combinations(assignments: list[str]) -> list[dict[str, object]]:
