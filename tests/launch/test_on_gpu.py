@@ -6,13 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from ptxwheel import ArgumentError, driver
+from ptxwheel import ArgumentError, driver, load_kernel
 from ptxwheel.module import Module
+from tests.attention.reference import assert_right
 from tests.launch.kernels import INFO, PTX, doubled
 
 pytestmark = pytest.mark.gpu
 COUNT = 1 << 20
 VALUES = np.arange(COUNT, dtype=np.float32)
+QKV = np.random.default_rng(0).standard_normal((3, 2, 300, 4, 64)).astype(np.float16)
 
 
 def function(name, device=0):
@@ -84,6 +86,8 @@ def test_cupy():
     with cupy.cuda.Stream(non_blocking=True):
         result = doubled(function("saxpy"), cupy.asarray(VALUES) + 1)
         np.testing.assert_array_equal(result.get(), 2 * (VALUES + 1))
+        out = load_kernel("fattn")(*(-cupy.asarray(-x) for x in QKV), causal=True)
+        assert_right(out.get(), None, *QKV, causal=True)
 
 
 def test_jax():
@@ -93,6 +97,8 @@ def test_jax():
     result = doubled(function("saxpy"), jax.numpy.asarray(VALUES) + 1)
     assert isinstance(result, jax.Array)
     np.testing.assert_array_equal(result - 2, 2 * VALUES)
+    out = load_kernel("fattn")(*(-jax.numpy.asarray(-x) for x in QKV), causal=True)
+    assert_right(np.asarray(out), None, *QKV, causal=True)
 
 
 def test_numba():
@@ -100,3 +106,14 @@ def test_numba():
     result = doubled(function("saxpy"), cuda.to_device(VALUES, stream=cuda.stream()))
     cuda.synchronize()
     np.testing.assert_array_equal(result.copy_to_host(), 2 * VALUES)
+
+
+def test_a_steady_decode_loop_takes_no_more_memory(torch):
+    fattn, lengths = load_kernel("fattn"), torch.ones(1, dtype=torch.int32, device="cuda")
+    q, out, k = (torch.randn(1, n, 8, 128, device="cuda").half() for n in (1, 1, 32768))
+    segments = []
+    for _ in range(20):
+        fattn(q, k, k, kv_lengths=lengths.add_(1000), out=out)
+        torch.cuda.synchronize()
+        segments.append(torch.cuda.memory_stats()["segment.all.allocated"])
+    assert len(set(segments)) == 1

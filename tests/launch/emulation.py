@@ -1,0 +1,51 @@
+"""Gives the fake driver a GPU: each launch of an fattn cubin runs that module's source on the CPU harness."""
+
+import functools
+
+from ptxwheel.kernel import Kernel
+from ptxwheel.targets import parse_target
+from ptxwheel_build.kernel_spec import modules_for
+from tests.fake_driver import inside
+from tests.harness import compiler
+from tests.harness.program import Program
+from tests.harness.tensor_map import HostTensorMap
+
+_ALL_MEMORY = [(0, 2**63, True)]  # the harness's own tests see to bounds
+
+
+@functools.cache
+def _program(target, name):
+    target = parse_target(target)
+    spec = next(spec for spec in modules_for(compiler.KERNELS, target) if spec.name == name)
+    compiler.machine()
+    defines = {**spec.defines, "__CUDA_ARCH__": 100 * target.major + 10 * target.minor}
+    return Program(spec.source, defines, spec.constants)
+
+
+def _for_harness(descriptor):
+    if not any(descriptor):
+        return descriptor
+    layout = inside.read_tensor_map(descriptor)
+    return HostTensorMap(0, layout["shape"], layout["byte_strides"], layout["box"]).at(layout["address"])
+
+
+def run_launches():
+    """Returns the list of launches. Call it before any module is loaded."""
+    sources, load = {}, Kernel.module
+
+    def module(kernel, name, /, **constants):
+        loaded = load(kernel, name, **constants)
+        sources[loaded.cubin] = kernel.target, name, loaded.info.resolve(constants)
+        return loaded
+
+    def run(launch):
+        target, name, constants = sources[launch.image]
+        parameters = b"".join(launch.arguments)
+        if name.startswith("wgmma"):
+            maps = [_for_harness(parameters[start : start + 128]) for start in range(0, 512, 128)]
+            parameters = b"".join(maps) + parameters[512:]
+        sizes = launch.grid, launch.block, launch.shared
+        _program(target, name).launch(launch.function, parameters, *sizes, _ALL_MEMORY, constants)
+
+    Kernel.module = module
+    return inside.watch_launches(run)
