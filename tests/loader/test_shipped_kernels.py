@@ -1,8 +1,10 @@
 """The machine code that the loader makes of the attention kernels."""
 
+import numpy as np
 import pytest
 
 from ptxwheel import load_kernel
+from tests.fake_driver import inside, on_fake_driver
 from tests.loader.cubins import architecture, hopper_code
 from tests.loader.helpers import BINDINGS_MAJOR, command, warnings_in
 
@@ -55,3 +57,16 @@ def test_the_command_warms_attention_in_its_users_terms(capsys):
     modules = kernel.warm(dtype="float16", head_size=64, window=(128, 0), softcap=30.0).wait()
     assert {module.origin for module in modules} == {"cache"}
     assert kernel.is_cached("merge") and not kernel.is_cached("prefill_f16_64")  # that has no softcap
+
+
+@on_fake_driver(devices=["9.0"])
+def test_after_a_background_warm_attention_loads_nothing():
+    fattn = load_kernel("fattn")
+    fattn.warm(dtype="float16", head_size=64, causal=True, background=True).wait()
+    inside.forget_calls()
+    seen = inside.watch_launches()
+    for queries, keys in [(1024, 1024), (1, 8192), (40, 300)]:
+        q, k, v = (inside.InterfaceArray(np.zeros((1, n, 4, 64), np.float16)) for n in (queries, keys, keys))
+        fattn(q, k, v, causal=True)
+    assert len({launch.image for launch in seen}) >= 3  # prefill, decode and the merge of its splits
+    assert inside.calls("cuLinkCreate", "cuModuleLoadDataEx") == []
