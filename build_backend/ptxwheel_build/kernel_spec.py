@@ -55,8 +55,8 @@ class KernelSpec:
         for module in self.modules:
             if target in module.targets and chosen.setdefault(module.name, module) is not module:
                 raise BuildError(
-                    f"{self.spec_file}: two modules are named {module.name!r} on target {target}. Rename one, "
-                    f'or give them `targets` that do not overlap ("!={target}" leaves this one out).'
+                    f"{self.spec_file}: two modules are named {module.name!r} on target {target}. "
+                    f'Rename one, or give them `targets` that do not overlap ("!={target}" excludes it).'
                 )
         return list(chosen.values())
 

@@ -6,6 +6,7 @@ import os
 import re
 import threading
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ptxwheel.targets import Target
@@ -18,9 +19,10 @@ _FIXED_OPTIONS = (
     "-frandom-seed=ptxwheel",  # or the names of internal symbols would vary
     "--pre-include=math.h",  # as nvcc does
 )
-# libcu++ defines these two without looking, to the values that our <math.h> gave them.
-_HARMLESS_WARNING = (
-    r'.*warning #47-D: .* macro "(INFINITY|NAN)".*\n.*\n.*\n*|Remark: The warnings can be .*\n*'
+_NOISE = (
+    r".*nvidia.\w+.include.*\(\d+\): warning.*(\n.+)*",  # in the toolkit's headers, which no author can mend
+    r"nvrtc: warning: Architectures prior to .*",  # the compiler is pinned
+    r"Remark: The warnings can be suppressed .*",
 )
 _HOST_CODE = (
     "A module holds device code only. Move host functions and variables, <<<...>>> launches, bindings and "
@@ -31,7 +33,8 @@ _ADVICE = {
     r"host (function|variable)|__host__ function|execution space annotations|a __global__ function call"
     r"|kernel launch from": _HOST_CODE,
     r'open source file "(torch/|ATen/|c10/|pybind11/|Python\.h|thrust/(device|host)_vector|unistd\.h|sys/|'
-    r'(iostream|[fs]stream|vector|string|(unordered_)?(map|set)|memory|chrono|random|thread|stdexcept)")': _HOST_CODE,
+    r'(iostream|[fs]stream|vector|string|(unordered_)?(map|set)|memory|chrono|random|thread)"'
+    r"|stdexcept)": _HOST_CODE,
     r"open source file": (
         "A header is found beside the file that includes it, in the `include` folders of kernel.toml, or "
         "among CUDA's. For more of the C++ library, include <cuda/std/...>."
@@ -64,12 +67,12 @@ def compile_ptx(
             if not _only_constants_are_unannotated(str(error)):
                 raise
             ptx, log = _compile(toolchain, sources, [*options, "-default-device"])
-        return f"{log}\0{_without_toolkit_paths(ptx, toolchain)}".encode()
+        return f"{log}\0{_without_local_paths(ptx, toolchain)}".encode()
 
     log, _, ptx = (
         cache.get(["nvrtc", toolchain.identity, sources.digest, options], run).decode().partition("\0")
     )
-    return Compiled(ptx, log, was_cached)
+    return Compiled(ptx, _without_noise(log), was_cached)
 
 
 def check_targets(toolchain: Toolchain, cache: BuildCache, targets: Iterable[Target]) -> None:
@@ -101,9 +104,10 @@ def _compile(toolchain: Toolchain, sources: Sources, options: Sequence[str]) -> 
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(arguments), arguments)
         log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
-        log = re.sub(_HARMLESS_WARNING, "", log).strip()
+        log = _without_noise(log)
         if status:
             advice = next((text for pattern, text in _ADVICE.items() if re.search(pattern, log)), "")
+            log = log.replace(in_memory(""), "")
             raise BuildError(f"{log or status.name}\n\n{advice}".strip())
         return _fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program), log
     finally:
@@ -116,28 +120,36 @@ def _only_constants_are_unannotated(log: str) -> bool:
     return bool(lines) and all(re.search(r"\bconst(expr|eval)\b", line) for line in lines)
 
 
+def _without_noise(log: str) -> str:
+    return re.sub(rf"(?m)^(?:{'|'.join(_NOISE)})\n*", "", log).strip()
+
+
 def _fetch(get_size: Any, get: Any, program: Any) -> str:
     buffer = bytearray(get_size(program)[1])
     get(program, buffer)
     return buffer.rstrip(b"\0").decode(errors="replace")
 
 
-def _without_toolkit_paths(ptx: str, toolchain: Toolchain) -> str:
-    """Line information and `assert` name the toolkit's headers by where they happen to be installed."""
-    for folder in toolchain.include:
-        prefix = os.fsencode(folder) + b"/"
-        if (spelt := ", ".join(map(str, prefix))) in ptx:
-            ptx = re.sub(
-                rf"\[(\d+)\] = \{{{spelt}, ",
-                lambda match, cut=len(prefix): f"[{int(match[1]) - cut}] = {{",  # type: ignore[misc]
-                ptx,
-            )
-    return re.sub(r'(?m)^(\s*\.file\s+\d+\s+")(.*?)".*', _relative_file, ptx) if ".file" in ptx else ptx
+def _without_local_paths(ptx: str, toolchain: Toolchain) -> str:
+    """`assert` and line information name files by where they happen to be on this machine."""
+    prefixes = [os.fsencode(folder) + os.sep.encode() for folder in (*toolchain.include, Path.cwd())]
 
+    def shorten(path: bytes) -> bytes:
+        return next((path.removeprefix(prefix) for prefix in prefixes if path.startswith(prefix)), path)
 
-def _relative_file(match: re.Match[str]) -> str:
-    name = re.sub(r"^.*/(?:nvidia/\w+|ptxwheel_build)/include/", "", match[2])
-    return f'{match[1]}{name.removeprefix(os.getcwd() + os.sep)}"'
+    def as_array(match: re.Match[str]) -> str:
+        text = bytes(map(int, match[2].split(", ")))
+        short = shorten(text)
+        return (
+            f"{match[1]}[{len(short) + 1}] = {{{', '.join(map(str, short))}}}" if short != text else match[0]
+        )
+
+    def as_file(match: re.Match[str]) -> str:
+        path = shorten(match[2].encode().decode("unicode_escape").encode("latin-1"))
+        return match[1] + re.sub(rb'[^ -~]|["\\]', lambda byte: b"\\%03o" % ord(byte[0]), path).decode() + '"'
+
+    ptx = re.sub(r"(\.b8 \$str[\w$]*)\[\d+\] = \{([\d, ]+)\}", as_array, ptx)
+    return re.sub(r'(\t\.file\s+\d+\s+")(.*)".*', as_file, ptx)
 
 
 def _load(toolchain: Toolchain) -> Any:

@@ -1,4 +1,4 @@
-"""From a project's kernels to checked PTX: compile each distinct input, then assemble each distinct output."""
+"""From kernels to checked PTX: compile each distinct input, then assemble each distinct output."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

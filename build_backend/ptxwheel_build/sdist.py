@@ -12,6 +12,7 @@ from pathlib import Path
 from ptxwheel.bundle import FOLDER
 from ptxwheel_build.archives import Member, timestamp
 from ptxwheel_build.project import MATRIX_FILE, Project
+from ptxwheel_build.setuptools_bridge import FILE_LIST
 from ptxwheel_build.sources import SourceTree
 
 # Built in place, or left by tools. An egg-info lists paths of the building machine.
@@ -24,16 +25,18 @@ def complete_sdist(project: Project, path: Path) -> bytes:
         for info in archive:
             if not info.isdir() and (file := archive.extractfile(info)):
                 members[info.name.partition("/")[2]] = Member(file.read(), bool(info.mode & stat.S_IXUSR))
+    members = {name: member for name, member in members.items() if not re.search(_BY_PRODUCT, name)}
+    chosen = sorted(members.keys() - {"PKG-INFO", "setup.cfg", FILE_LIST})
+    members[FILE_LIST] = Member("".join(f"{name}\n" for name in chosen).encode())
     for name in _needed_files(project):
         members.setdefault(name, Member((project.root / name).read_bytes()))
 
     output = io.BytesIO()
     with gzip.GzipFile("", "wb", 9, output, 0) as packed, tarfile.open(fileobj=packed, mode="w") as archive:
         for name, member in sorted(members.items()):
-            if not re.search(_BY_PRODUCT, name):
-                info = tarfile.TarInfo(f"{path.name.removesuffix('.tar.gz')}/{name}")
-                info.size, info.mode, info.mtime = len(member.data), member.mode, timestamp()
-                archive.addfile(info, io.BytesIO(member.data))
+            info = tarfile.TarInfo(f"{path.name.removesuffix('.tar.gz')}/{name}")
+            info.size, info.mode, info.mtime = len(member.data), member.mode, timestamp()
+            archive.addfile(info, io.BytesIO(member.data))
     return output.getvalue()
 
 

@@ -18,12 +18,17 @@ from ptxwheel_build.toolchain import self_contained_headers
 # Independent thread scheduling, Ampere's instructions and a newer NVVM each change the code generated.
 _GENERATIONS = [(7, 0), (8, 0), (10, 0)]
 _COMPARISONS = {
-    ">=": operator.ge, "<=": operator.le, "==": operator.eq, "!=": operator.ne, ">": operator.gt, "<": operator.lt,
-}  # fmt: skip
+    ">=": operator.ge,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">": operator.gt,
+    "<": operator.lt,
+}
 # A whole operand of a condition, with no arithmetic on either side.
 _ARCH_TEST = re.compile(
     r"(?:\bif|\belif|\(|&&|\|\|)[ \t]*__CUDA_ARCH__[ \t]*(>=|<=|==|!=|>|<)[ \t]*([1-9]\d*)"
-    r"(?=[ \t]*(?:\)|&&|\|\||//|/\*.*\*/[ \t]*$|$))",
+    r"(?=[ \t]*(?:\)|&&|\|\||//|/\*[^*\n]*\*/[ \t]*$|$))",
     re.MULTILINE,
 )
 _IS_DEVICE_TEST = re.compile(r"\b(?:defined[ \t(]*|ifn?def[ \t]+)__CUDA_ARCH__\b")

@@ -1,0 +1,4 @@
+// Stands in for <stdbool.h>, which NVRTC lacks.
+#pragma once
+
+// bool is built in.

@@ -1,0 +1,55 @@
+import subprocess
+
+import pytest
+
+from ptxwheel_build import nvrtc
+from tests.backend.projects import Sample
+
+
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch, tmp_path):
+    for name in ("ARCHS", "BUILD_JOBS", "MAX_SIZE", "TARGET", "ASSEMBLER"):
+        monkeypatch.delenv(f"PTXWHEEL_{name}", raising=False)
+    monkeypatch.delenv("SOURCE_DATE_EPOCH", raising=False)
+    monkeypatch.setenv("PTXWHEEL_ALLOW_STALE", "0")
+    monkeypatch.setenv("PTXWHEEL_CACHE_DIR", str(tmp_path / "cubins"))
+
+
+@pytest.fixture
+def build_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("PTXWHEEL_BUILD_CACHE", str(tmp_path / "build-cache"))
+    return tmp_path / "build-cache"
+
+
+@pytest.fixture
+def sample(tmp_path, build_cache):
+    return Sample(tmp_path / "project")
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """The source file and `-arch` of each real run of the compiler."""
+    seen = []
+    real = nvrtc._compile
+
+    def spy(toolchain, sources, options):
+        seen.append((sources.main, options[0].removeprefix("-arch=compute_")))
+        return real(toolchain, sources, options)
+
+    monkeypatch.setattr(nvrtc, "_compile", spy)
+    return seen
+
+
+@pytest.fixture
+def assemblies(monkeypatch):
+    """The `-arch` of each real run of ptxas."""
+    seen = []
+    real = subprocess.run
+
+    def spy(command, **options):
+        if "ptxas" in str(command[0]):
+            seen.append(command[1].removeprefix("-arch="))
+        return real(command, **options)
+
+    monkeypatch.setattr(subprocess, "run", spy)
+    return seen

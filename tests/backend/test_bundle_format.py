@@ -1,0 +1,153 @@
+import json
+import zlib
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ptxwheel import bundle as format_
+from ptxwheel import load_kernel, packing
+from ptxwheel.bundle import Bundle, Constant, FunctionInfo, ModuleInfo
+from ptxwheel.bundle_writer import Entry, write_bundle
+from ptxwheel.errors import ArgumentError, BundleError
+from ptxwheel.signature import Parameter
+from ptxwheel.targets import Target
+from tests.backend.test_targets import seeded, targets
+
+FORMAT_1 = Path(__file__).with_name("format_1.hex")
+AMPERE, HOPPER = Target(8, 0), Target(9, 0, "a")
+
+names = st.text(min_size=1, max_size=8)
+counts = st.integers(0, 2**31 - 1)
+int32 = st.integers(-(2**31), 2**31 - 1)
+parameters = st.builds(Parameter, st.sampled_from(["integer", "float", "struct"]), counts, counts, counts)
+infos = st.builds(
+    ModuleInfo,
+    name=names,
+    digest=st.just(""),
+    ptx_version=st.tuples(st.integers(6, 9), st.integers(0, 9)),
+    whole_program=st.booleans(),
+    assembler_options=st.lists(names, max_size=2).map(tuple),
+    constants=st.dictionaries(
+        names, st.builds(Constant, int32, st.none() | st.tuples(int32, int32), st.booleans()), max_size=2
+    ),
+    exports=st.dictionaries(names, st.integers(-(2**63), 2**63 - 1), max_size=2),
+    functions=st.dictionaries(
+        names,
+        st.builds(FunctionInfo, names, st.lists(parameters, max_size=2).map(tuple), counts, counts, counts),
+        max_size=2,
+    ),
+    ptx_bytes=st.just(0),
+    measured_on=names,
+)
+entries = st.builds(Entry, targets(), infos, st.text("abc \n{};", max_size=30), st.sampled_from("xy"))
+
+
+def written(entries):
+    return write_bundle(entries, kernel="k", package="p", distribution="d", release="1")
+
+
+def frozen():
+    return bytes.fromhex("".join(line for line in FORMAT_1.read_text().splitlines() if line[0] != "#"))
+
+
+def read_everything(data):
+    bundle = Bundle(data, "some.ptxb")
+    return [
+        (bundle.kernel, bundle.release, target, info, bundle.ptx(target, name))
+        for target in bundle.targets
+        for name, info in bundle.modules(target).items()
+    ]
+
+
+@seeded
+@given(st.lists(entries, min_size=1, max_size=4, unique_by=lambda entry: (entry.target, entry.info.name)))
+def test_what_is_written_is_read(entries):
+    bundle = Bundle(written(entries), "k.ptxb")
+    assert set(bundle.targets) == {entry.target for entry in entries}
+    for target, info, body, _ in entries:
+        assert bundle.info(target, info.name)._replace(digest="", ptx_bytes=0) == info
+        assert bundle.ptx(target, info.name) == packing.with_header(body, info.ptx_version, target)
+
+
+@seeded
+@given(st.data())
+def test_a_changed_byte_is_an_error_or_changes_nothing(data):
+    damaged = bytearray(frozen())
+    damaged[data.draw(st.integers(0, len(damaged) - 1))] ^= data.draw(st.integers(1, 255))
+    try:
+        contents = read_everything(bytes(damaged))
+    except BundleError as error:
+        assert "some.ptxb" in str(error)
+    else:
+        assert contents == read_everything(frozen())
+
+
+@seeded
+@given(st.data())
+def test_a_manifest_of_the_wrong_shape_is_our_error(data):
+    record = ModuleInfo("m", "", (7, 0)).to_json() | {"body": [0, 0, 1]}
+    key = data.draw(st.sampled_from(["name", "ptx_version", "constants", "functions", "exports", "body"]))
+    record[key] = data.draw(st.recursive(st.none() | st.integers() | names, st.lists, max_leaves=4))
+    manifest = zlib.compress(json.dumps([record]).encode())
+    index = dict.fromkeys(["kernel", "package", "distribution", "release", "interface"], "x")
+    packed = zlib.compress(
+        json.dumps(index | {"blocks": [], "manifests": {"8.0": [0, len(manifest)]}}).encode()
+    )
+    header = format_.HEADER.pack(format_.MAGIC, 1, len(packed), format_.HEADER.size + len(packed + manifest))
+    with pytest.raises(BundleError, match="damaged"):
+        read_everything(header + packed + manifest)
+
+
+@pytest.mark.parametrize("size", [0, 7, 24, 100, -1])
+def test_a_file_cut_short(size):
+    with pytest.raises(BundleError, match=r"damaged.*Reinstall"):
+        Bundle(frozen()[:size], "some.ptxb")
+
+
+def test_a_later_format_asks_for_an_upgrade():
+    with pytest.raises(BundleError, match=r"format 2.*Upgrade ptxwheel"):
+        Bundle(frozen()[:8] + b"\2" + frozen()[9:], "some.ptxb")
+
+
+def test_fields_that_a_later_release_adds_are_ignored():
+    info = Bundle(frozen(), "").info("8.0", "scale")
+    record = json.loads(json.dumps(info.to_json())) | {"novelty": 1}
+    for value in [*record["constants"].values(), *record["functions"].values()]:
+        value.append("novelty")
+    assert ModuleInfo.from_json(record) == info
+
+
+def test_a_body_is_stored_once_and_a_load_unpacks_one_block(monkeypatch):
+    bodies = {family: "".join(f"{family}{i * i};\n" for i in range(5000)) for family in "ab"}
+    modules = [Entry(AMPERE, ModuleInfo(name, "", (7, 0)), body, name) for name, body in bodies.items()]
+    data = written(modules + [entry._replace(target=HOPPER) for entry in modules])
+    assert len(data) < len(written(modules)) + 400
+
+    unpacked = []
+    real = packing.unpack_body
+    monkeypatch.setattr(packing, "unpack_body", lambda *place: unpacked.append(place[1:]) or real(*place))
+    assert Bundle(data, "").ptx(HOPPER, "b").endswith(bodies["b"])
+    assert unpacked == [(0, len(bodies["b"]))]
+
+
+def test_a_wheel_of_the_first_release_still_loads(tmp_path, monkeypatch):
+    (tmp_path / "old/_ptx").mkdir(parents=True)
+    (tmp_path / "old/_ptx/frozen.ptxb").write_bytes(frozen())
+    (tmp_path / "old.ptxwheel.json").write_text('{"package": "old", "bundles": "old/_ptx"}\n')
+    monkeypatch.syspath_prepend(tmp_path)
+
+    kernel = load_kernel("frozen", arch="9.0")
+    assert (kernel.target, kernel.modules) == ("9.0a", ("scale",))
+    info = kernel.info("scale")
+    assert info.exports == {"threads": 64}
+    assert info.constants == {"NEGATE": Constant(0, (0, 1), True)}
+    assert info.function("scale<float>").parameters == (
+        Parameter("integer", 8, 8, 0),
+        Parameter("float", 4, 4, 8),
+    )
+    assert kernel.ptx("scale", NEGATE=True).startswith(".version 8.0\n.target sm_90a\n")
+    assert kernel.module("scale", NEGATE=True).cubin.startswith(b"\x7fELF")
+    with pytest.raises(ArgumentError, match="one of 0, 1"):
+        kernel.ptx("scale", NEGATE=2)
