@@ -1,9 +1,13 @@
 import functools
+import os
 
 import pytest
 
 from ptxwheel import driver
 from ptxwheel.errors import DriverError
+
+# The tests already use every core, and their matrices are small.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 @functools.cache

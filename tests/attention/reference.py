@@ -20,8 +20,12 @@ def plain_attention(q, k, v, bias, *, scale, softcap, sinks, rounded_to=None):
     logits = np.where(np.isneginf(bias), -np.inf, step(logits + bias))
     sink = np.full(len(q), -np.inf) if sinks is None else sinks.astype(np.float64)
     logits = np.concatenate([logits, np.broadcast_to(sink[:, None, None], (*logits.shape[:2], 1))], -1)
-    lse = np.logaddexp.reduce(logits, axis=-1)
-    weights = step(np.exp(logits[..., :-1] - np.where(np.isneginf(lse), 0, lse)[..., None]))
+    top = logits.max(-1, keepdims=True, initial=-1e300)
+    powers = np.exp(logits - top)
+    total = powers.sum(-1, keepdims=True)
+    with np.errstate(divide="ignore"):
+        lse = (top + np.log(total))[..., 0]
+    weights = step(powers[..., :-1] / np.maximum(total, 1))  # the total is 1 or more, unless it is 0
     return step(weights @ v.repeat(group, 0)).transpose(1, 0, 2), lse
 
 

@@ -30,6 +30,8 @@ def programs(target):
 class HostAttention(FlashAttention):
     """`launches` lists the name of each module launched, and `loaded` each (name, constants) asked for."""
 
+    block_step = 1  # above 1, blocks are left out
+
     def __init__(self, target, device):
         super().__init__(None, device.arch, device.index)
         self._programs = programs(target)
@@ -51,7 +53,8 @@ class HostAttention(FlashAttention):
             self.launches.append(name)
             # The order of warps differs from launch to launch, and repeats from run to run.
             seed = zlib.crc32(repr((grid, len(self.launches), values)).encode()) >> 1
-            program.launch(kernel, parameters, grid, block, shared, scope.current.scope.regions, values, seed)
+            regions = scope.current.scope.regions
+            program.launch(kernel, parameters, grid, block, shared, regions, values, seed, self.block_step)
 
         return SimpleNamespace(
             function=lambda kernel: SimpleNamespace(launch=functools.partial(launch, kernel))

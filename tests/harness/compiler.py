@@ -43,7 +43,10 @@ def machine():
     key = [
         path.read_text() for path in (*sources, HERE / "machine/internal.hpp", HERE / "include/machine.hpp")
     ]
-    return ctypes.CDLL(_library(key, "-O3", *sources), mode=ctypes.RTLD_GLOBAL)
+    return ctypes.CDLL(
+        _library(key, "-O3", "-flto", "-fno-semantic-interposition", "-Wl,-Bsymbolic-functions", *sources),
+        mode=ctypes.RTLD_GLOBAL,
+    )
 
 
 def compile_source(source, defines, constants=()):

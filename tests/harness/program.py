@@ -21,7 +21,7 @@ class Program:
         self.exports = {name: self._integer(f"export_{name}").value for name in exports}
         self.parameter_bytes = {name: self._integer(f"parameter_bytes_{name}").value for name in kernels}
 
-    def launch(self, kernel, parameters, grid, block, shared, regions, constants=None, seed=0):
+    def launch(self, kernel, parameters, grid, block, shared, regions, constants=None, seed=0, block_step=1):
         """`regions` holds the (begin, end, writable) of all the global memory that the kernel may touch."""
         if len(parameters) != self.parameter_bytes[kernel]:
             raise KernelFault(f"{kernel} takes {self.parameter_bytes[kernel]} bytes, not {len(parameters)}")
@@ -34,7 +34,7 @@ class Program:
         with _machine_is_busy:
             for name, value in (constants or {}).items():
                 self._integer(f"constant_{name}").value = value
-            sizes = *grid[:2], block[0], shared
+            sizes = *grid[:2], block_step, block[0], shared
             fault = self._launch(entry, parameters, len(parameters), *sizes, table, len(regions), seed)
         if fault:
             raise KernelFault(f"{kernel}, {fault.decode()}")

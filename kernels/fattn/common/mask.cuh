@@ -22,10 +22,13 @@ template <int N> INLINE void add_alibi(const Problem& p, const Work& work, Row r
 }
 
 // A prepared mask has slack behind it, so a tile that overhangs its rows needs no clamping.
+// One with a single column repeats it across a cell, and has a stride of 0.
 template <int N> INLINE void add_prepared_mask(const Problem& p, const char* row, int key, int half, float (&scores)[N]) {
 #pragma unroll
   for (int j = 0; j < N / 2; j += 2) {
-    const u32 pair = load_global<u32>(row + 2 * i64(key) + 2 * fragment_column(j));
+    const int within_cell = fragment_column(j) % MASK_CELL;
+    const char* cell = row + u32(key + fragment_column(j) - within_cell) * u32(p.mask_strides.column);
+    const u32 pair = load_global<u32>(cell + 2 * within_cell);
     scores[fragment_index(half, j)] += f16_to_float(u16(pair)) * p.inverse_unit;
     scores[fragment_index(half, j + 1)] += f16_to_float(u16(pair >> 16)) * p.inverse_unit;
   }

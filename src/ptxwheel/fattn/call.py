@@ -195,10 +195,9 @@ class Call:
         splits = settings.num_splits
         self.forced_splits = 0 if splits is None else options.check_integer(splits, "num_splits", 0)
 
-        mask_element = Element[self.mask.dtype] if self.mask else Element.none
-        # The quick way to read a prepared mask cannot repeat one column for every key.
-        if self.mask and self.prepared and self.mask.shape[3] >= p.max_keys:
-            mask_element = Element.prepared
+        mask_element = (
+            Element.prepared if self.prepared else Element[self.mask.dtype if self.mask else "none"]
+        )
         self.features = options.Features(
             dtype=self.q.dtype,
             score_form=scoring.form,

@@ -23,7 +23,7 @@ void fence_async_proxy();
 
 // numbers.cpp
 float widen(u16 bits, bool bfloat);
-u16 narrow(float value, bool bfloat);
+extern "C" u16 narrow(float value, bool bfloat);
 float exp2_approx(float x);
 float tanh_approx(float x);
 

@@ -2,14 +2,13 @@
 //
 // A warp runs until it can go no further, and the next is chosen at random. So one warp gets as far ahead
 // of another as the barriers let it, and a missing barrier shows as a wrong result.
-#undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
 #include <random>
+#include <utility>
 
 #include "internal.hpp"
 
@@ -20,15 +19,19 @@ namespace {
 
 constexpr size_t STACK_BYTES = 128 << 10;
 
+// The compiler's own jumps are several times faster than the C library's, and may change stacks.
+using Place = void* [5];
+[[noreturn]] __attribute__((noipa)) void jump(Place place) { __builtin_longjmp(place, 1); }
+
 struct Fiber {
-  jmp_buf start, resume;
+  Place start, resume;
   bool made, started, finished;
   const char* waiting_for;
 };
 
 Fiber fibers[MAX_THREADS];
 u32 runnable[MAX_WARPS];
-jmp_buf scheduler;
+Place scheduler;
 void (*kernel)(const char*);
 alignas(64) char parameters[4096];
 char fault[512];
@@ -37,11 +40,11 @@ bool coin, lanes_descend;
 
 // Never returns: every block restarts it at `start`, which is far cheaper than a new context.
 void fiber_main() {
-  if (_setjmp(fibers[threadIdx.x].start)) {
+  if (__builtin_setjmp(fibers[threadIdx.x].start)) {
     kernel(parameters);
     fibers[threadIdx.x].finished = true;
   }
-  _longjmp(scheduler, 1);
+  jump(scheduler);
 }
 
 void make_fiber(int thread) {
@@ -51,35 +54,26 @@ void make_fiber(int thread) {
   makecontext(&context, fiber_main, 0);
   threadIdx.x = thread;
   fibers[thread].made = true;
-  if (!_setjmp(scheduler)) setcontext(&context);
+  if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
-__attribute__((noinline)) void switch_to(int thread) {
-  if (_setjmp(scheduler)) return;
-  Fiber& fiber = fibers[threadIdx.x = thread];
-  const bool started = fiber.started;
-  fiber.started = true;
-  _longjmp(started ? fiber.resume : fiber.start, 1);
+// Goes on with a runnable lane of the warp, if it has one.
+void continue_warp(int index) {
+  if (!runnable[index]) return;
+  const int next = lanes_descend ? 31 - __builtin_clz(runnable[index]) : __builtin_ctz(runnable[index]);
+  runnable[index] &= ~(1u << next);
+  Fiber& fiber = fibers[threadIdx.x = 32 * index + next];
+  jump(std::exchange(fiber.started, true) ? fiber.resume : fiber.start);
 }
 
 void run_threads() {
-  const int warps = blockDim.x / 32;
-  for (int chosen = random_numbers() % warps, idle = 0; idle < warps && !*fault;) {
-    if (!runnable[chosen]) {
-      chosen = (chosen + 1) % warps, ++idle;
-      continue;
-    }
-    while (runnable[chosen] && !*fault) {
-      const int next = lanes_descend ? 31 - __builtin_clz(runnable[chosen]) : __builtin_ctz(runnable[chosen]);
-      runnable[chosen] &= ~(1u << next);
-      switch_to(32 * chosen + next);
-    }
-    chosen = random_numbers() % warps, idle = 0;
-  }
+  __builtin_setjmp(scheduler);  // back here whenever a warp can go no further
+  const int warps = blockDim.x / 32, first = random_numbers() % warps;
+  for (int i = 0; i < warps && !*fault; ++i) continue_warp((first + i) % warps);
 }
 
 void check_block_ended() {
-  if (_setjmp(scheduler)) return;
+  if (__builtin_setjmp(scheduler)) return;
   for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x)
     if (!fibers[threadIdx.x].finished) fail("deadlock: waits for %s", fibers[threadIdx.x].waiting_for);
   check_barriers_idle(), check_products_idle(), check_copies_idle();
@@ -105,13 +99,13 @@ void fail(const char* format, ...) {
   va_start(values, format);
   vsnprintf(fault + used, sizeof fault - used, format, values);
   va_end(values);
-  _longjmp(scheduler, 1);
+  jump(scheduler);
 }
 
 void suspend(const char* reason) {
   Fiber& fiber = fibers[threadIdx.x];
   fiber.waiting_for = reason;
-  if (!_setjmp(fiber.resume)) _longjmp(scheduler, 1);
+  if (!__builtin_setjmp(fiber.resume)) continue_warp(warp()), jump(scheduler);
 }
 
 void wake(int thread) { runnable[thread / 32] |= 1u << thread % 32; }
@@ -119,7 +113,8 @@ bool block_coin() { return coin; }
 
 // Returns the first fault, or an empty string.
 extern "C" const char* launch(void (*entry)(const char*), const char* block, int block_bytes, u32 grid_x, u32 grid_y,
-                              u32 threads, u32 shared_bytes, const Region* regions, int region_count, u32 seed) {
+                              u32 block_step, u32 threads, u32 shared_bytes, const Region* regions, int region_count,
+                              u32 seed) {
   kernel = entry;
   memcpy(parameters, block, block_bytes);
   gridDim = {grid_x, grid_y, 1}, blockDim = {threads, 1, 1};
@@ -128,7 +123,8 @@ extern "C" const char* launch(void (*entry)(const char*), const char* block, int
   *fault = 0;
   const bool backwards = random_numbers() & 256;
   for (blockIdx.y = 0; blockIdx.y < grid_y && !*fault; ++blockIdx.y)
-    for (u32 i = 0; i < grid_x && !*fault; ++i) blockIdx.x = backwards ? grid_x - 1 - i : i, run_block(shared_bytes);
+    for (u32 i = 0; i < grid_x && !*fault; i += block_step)
+      blockIdx.x = backwards ? grid_x - 1 - i : i, run_block(shared_bytes);
   return fault;
 }
 

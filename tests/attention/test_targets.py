@@ -1,0 +1,49 @@
+"""Sizes come from the loaded modules, whatever the GPU; and warming covers whatever a call then loads."""
+
+import numpy as np
+import pytest
+
+import ptxwheel
+from tests.attention.inputs import ints, paged, qkv
+from tests.attention.reference import BFLOAT16, FLOAT16, check
+from tests.harness import host_attention
+
+
+@pytest.mark.parametrize(
+    ("target", "arch"), [("7.5", "9.0"), ("8.0", "9.0"), ("8.0", "8.9"), ("10.0", "12.0")]
+)
+@pytest.mark.parametrize("size", [128, 512])
+def test_an_older_target_on_a_newer_gpu(monkeypatch, target, arch, size):
+    attention = host_attention(monkeypatch, target, arch)
+    for queries in (1, 70):
+        check(attention, *qkv(1, queries, 200, 2, 1, size), causal=True)
+
+
+@pytest.mark.parametrize("target", ["6.1", "7.5", "8.6", "9.0a"])
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+def test_calls_load_only_what_was_warmed(monkeypatch, target, dtype):
+    attention = host_attention(monkeypatch, target)
+    options = {"window": (100, 0), "softcap": 30.0}
+    attention.warm(dtype=dtype, head_size=48, mask=[None, "prepared", "bool"], paged=True, **options)
+    warmed = set(attention.loaded)
+    for queries, keys in [(1, 1), (1, 600), (40, 90), (70, 600)]:
+        q, k, v = qkv(1, queries, keys, 4, 1, 48, dtype=dtype)
+        *caches, table = paged(k, v, 16)
+        attention.append(*caches, k[:, :1], v[:, :1], ints(0), block_table=table)
+        mask = np.ones((queries, keys), bool)
+        for given in (None, mask, attention.prepare_mask(mask.astype(np.float32))):
+            attention(q, *caches, block_table=table, kv_lengths=ints(keys), mask=given, **options)
+    assert attention.loaded == warmed
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"head_dim": 128}, "no option 'head_dim'. Did you mean head_size"),
+        ({"dtype": "float32"}, "dtype must be one of float16, bfloat16"),
+        ({"head_size": 100}, "head_size is 100 and must be a multiple of 8"),
+    ],
+)
+def test_warm_refuses_what_no_call_could_use(host, options, message):
+    with pytest.raises(ptxwheel.Error, match=message):
+        host.warm(**options)
