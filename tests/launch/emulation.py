@@ -29,14 +29,21 @@ def _for_harness(descriptor):
     return HostTensorMap(0, layout["shape"], layout["byte_strides"], layout["box"]).at(layout["address"])
 
 
-def run_launches():
-    """Returns the list of launches. Call it before any module is loaded."""
-    sources, load = {}, Kernel.module
+def run_launches(*other_loaders):
+    """Returns the list of launches. Call it before any module is loaded.
 
-    def module(kernel, name, /, **constants):
-        loaded = load(kernel, name, **constants)
-        sources[loaded.cubin] = kernel.target, name, loaded.info.resolve(constants)
-        return loaded
+    `other_loaders` are subclasses of Kernel that have a `module` method of their own.
+    """
+    sources = {}
+
+    def noting(load):
+        def module(kernel, name, /, **constants):
+            loaded = load(kernel, name, **constants)
+            image = loaded.cubin or kernel.ptx(name, **constants).encode()
+            sources[image] = kernel.target, name, loaded.info.resolve(constants)
+            return loaded
+
+        return module
 
     def run(launch):
         target, name, constants = sources[launch.image]
@@ -47,5 +54,6 @@ def run_launches():
         sizes = launch.grid, launch.block, launch.shared
         _program(target, name).launch(launch.function, parameters, *sizes, _ALL_MEMORY, constants)
 
-    Kernel.module = module
+    for loader in (Kernel, *other_loaders):
+        loader.module = noting(loader.module)
     return inside.watch_launches(run)

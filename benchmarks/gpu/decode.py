@@ -1,0 +1,117 @@
+"""Decoding. One graph holds calls over distinct KV buffers, so many that the L2 cannot help."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.gpu import peers
+from benchmarks.gpu.checking import Expected, admit
+from benchmarks.gpu.results import OURS, Row, Table
+
+
+class Case(NamedTuple):
+    like: str
+    batch: int
+    queries: int
+    keys: int
+    heads: int
+    kv_heads: int
+    qk_size: int
+    v_size: int  # where it is smaller, V is a view of K
+
+    @property
+    def v_in_k(self):
+        return self.v_size < self.qk_size
+
+    @property
+    def kv_bytes(self):
+        return 2 * self.batch * self.keys * self.kv_heads * self.qk_size * (1 if self.v_in_k else 2)
+
+
+CASES = (
+    Case("Llama 3", 1, 1, 4096, 32, 8, 128, 128),
+    Case("Llama 3", 1, 1, 32768, 32, 8, 128, 128),
+    Case("Llama 3", 32, 1, 8192, 32, 8, 128, 128),
+    Case("gpt-oss", 1, 1, 32768, 64, 8, 64, 64),
+    Case("Gemma", 1, 1, 32768, 16, 8, 256, 256),
+    Case("Gemma", 1, 4, 32768, 16, 8, 256, 256),
+    Case("Gemma 4", 1, 1, 32768, 32, 4, 512, 512),
+    Case("Gemma 4", 1, 4, 32768, 32, 4, 512, 512),
+    Case("DeepSeek", 1, 1, 32768, 16, 1, 576, 512),
+    Case("DeepSeek", 32, 1, 8192, 16, 1, 576, 512),
+)
+ALL_BUFFERS_BYTES, LARGE_BYTES, PAGE_SIZE = 2 * 10**9, 10**8, 16
+PAGED, FLOOR = f"{OURS}, paged", "read only"
+PEERS = {
+    peers.CUDNN: partial(peers.sdpa, peers.CUDNN),
+    peers.FLASH: partial(peers.folded, partial(peers.sdpa, peers.FLASH)),
+    peers.MATMUL: partial(peers.folded, peers.matmul),
+}
+OVER_BEST, OVER_FLOOR, PAGED_OVER_OURS = "ours ÷ best peer", "ours ÷ read only", "paged ÷ contiguous"
+_AT_THE_FLOOR = 1.02
+
+
+def run(rig):
+    table, fattn, reader = Table("Decode", "µs per call"), rig.kernel(), rig.reader()
+    reader.check()
+    rows = {case: measure(rig, fattn, reader, case) for case in CASES}
+    table.rows = list(rows.values())
+    at_floor = [row for row in table.rows if _best_peer_is_at_the_floor(row)]
+    large = {case: row for case, row in rows.items() if case.kv_bytes >= LARGE_BYTES}
+    for ratio, most, among in (
+        (OVER_BEST, 1.0, [row for row in table.rows if row not in at_floor]),
+        (OVER_BEST, _AT_THE_FLOOR, at_floor),
+        (OVER_FLOOR, 1.10, [row for case, row in large.items() if not case.v_in_k]),
+        (OVER_FLOOR, 1.25, [row for case, row in large.items() if case.v_in_k]),
+        (PAGED_OVER_OURS, 1.10, table.rows),
+    ):
+        if among:
+            table.require(ratio, most=most, among=among)
+    return [table]
+
+
+def _best_peer_is_at_the_floor(row):
+    return row.values.get(row.best(PEERS, min), float("inf")) <= _AT_THE_FLOOR * row.values[FLOOR]
+
+
+def measure(rig, fattn, reader, case):
+    row = Row(
+        f"{case.like}, batch {case.batch}, {case.queries} x {case.keys:,}, {case.kv_bytes / 1e6:,.0f} MB"
+    )
+    q = rig.random(case.batch, case.queries, case.heads, case.qk_size)
+    # Heads before keys, which is the peers' own layout.
+    shape = (1 if case.v_in_k else 2, case.batch, case.kv_heads, case.keys, case.qk_size)
+    buffers = [rig.random(*shape) for _ in range(max(2, round(ALL_BUFFERS_BYTES / case.kv_bytes)))]
+    table = torch.randperm(case.batch * case.keys // PAGE_SIZE, device=rig.device).view(case.batch, -1).int()
+
+    def plain(buffer):
+        return buffer[0].transpose(1, 2), buffer[-1].transpose(1, 2)[..., : case.v_size]
+
+    def pages(buffer):
+        k, v = (buffer[i].view(-1, PAGE_SIZE, case.kv_heads, case.qk_size) for i in (0, -1))
+        return k, v[..., : case.v_size]
+
+    expected = Expected(q, *plain(buffers[0]))
+    gathered = Expected(q, *(x[table].flatten(1, 2) for x in pages(buffers[0])))
+    contenders = {
+        OURS: (fattn, plain, expected),
+        PAGED: (partial(fattn, block_table=table), pages, gathered),
+        **{name: (peer, plain, expected) for name, peer in PEERS.items()},
+    }
+    replays = {}
+    for name, (attend, layout, right) in contenders.items():
+        calls = [partial(attend, q, *layout(buffer)) for buffer in buffers]
+        if admit(row, name, calls[0], right):
+            replays[name] = rig.graphed(partial(_call_each, calls))
+    replays[FLOOR] = rig.graphed(partial(_call_each, [partial(reader, buffer) for buffer in buffers]))
+    row.values = {name: 1e6 * seconds / len(buffers) for name, seconds in rig.seconds(replays).items()}
+    row.compare(OVER_BEST, OURS, row.best(PEERS, min))
+    row.compare(OVER_FLOOR, OURS, FLOOR)
+    row.compare(PAGED_OVER_OURS, PAGED, OURS)
+    return row
+
+
+def _call_each(calls):
+    for call in calls:
+        call()

@@ -1,0 +1,60 @@
+"""Results as Markdown, JSON and a plot."""
+
+import dataclasses
+import json
+
+from matplotlib.figure import Figure
+
+
+def write(folder, setup, tables):
+    folder.mkdir(parents=True, exist_ok=True)
+    heading = "".join(f"- {name}: {value}\n" for name, value in setup.items())
+    (folder / "results.md").write_text("\n".join([heading, *map(markdown, tables)]), encoding="utf-8")
+    data = {"setup": setup, "tables": [dataclasses.asdict(table) for table in tables]}
+    (folder / "results.json").write_text(json.dumps(data, indent=1), encoding="utf-8")
+    _plot(tables, setup["GPU"]).savefig(folder / "results.png")
+
+
+def markdown(table):
+    contenders, ratios = _names(table, "values"), _names(table, "ratios")
+    lines = [f"### {table.title}, {table.unit}", "", _line("Case", *contenders, *ratios)]
+    lines.append("|---" + "|--:" * len(contenders + ratios) + "|")
+    for row in table.rows:
+        values = [_number(row.values.get(name)) for name in contenders]
+        lines.append(_line(row.case, *values, *(_number(row.ratios.get(name)) for name in ratios)))
+    lines.append("")
+    for target in table.targets:
+        outcome = "NOT MEASURED" if target.measured is None else "met" if target.met else "MISSED"
+        lines.append(f"- {target.text}: {_number(target.measured)}, {outcome}")
+    reasons = {name: reason for row in table.rows for name, reason in row.absent.items()}
+    lines += [f"- Where {name} has no figure: {reason}" for name, reason in reasons.items()]
+    return "\n".join(lines) + "\n"
+
+
+def _names(table, kind):
+    return list(dict.fromkeys(name for row in table.rows for name in getattr(row, kind)))
+
+
+def _line(*cells):
+    return f"| {' | '.join(cells)} |"
+
+
+def _number(value):
+    return "-" if value is None else f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def _plot(tables, gpu):
+    figure = Figure(figsize=(14, 4.5 * len(tables)), layout="constrained")
+    figure.suptitle(gpu)
+    for table, (axes,) in zip(tables, figure.subplots(len(tables), squeeze=False), strict=True):
+        contenders = _names(table, "values")
+        width = 0.8 / len(contenders)
+        for slot, name in enumerate(contenders):
+            places = [index - 0.4 + (slot + 0.5) * width for index in range(len(table.rows))]
+            axes.bar(places, [row.values.get(name, 0) for row in table.rows], width, label=name)
+        values = [value for row in table.rows for value in row.values.values() if value > 0]
+        axes.set(title=table.title, ylabel=table.unit)
+        axes.set_yscale("log" if values and max(values) > 20 * min(values) else "linear")
+        axes.set_xticks(range(len(table.rows)), [row.case for row in table.rows], rotation=30, ha="right")
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
