@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ptxwheel.targets import Target
 from ptxwheel_build.cache import BuildCache
+from ptxwheel_build.diagnostics import explain, without_noise
 from ptxwheel_build.errors import BuildError
 from ptxwheel_build.sources import Sources, in_memory
 from ptxwheel_build.toolchain import INSTALL_ADVICE, Toolchain
@@ -19,30 +20,11 @@ _FIXED_OPTIONS = (
     "-frandom-seed=ptxwheel",  # or the names of internal symbols would vary
     "--pre-include=math.h",  # as nvcc does
 )
-_NOISE = (
-    r".*nvidia.\w+.include.*\(\d+\): warning.*(\n.+)*",  # in the toolkit's headers, which no author can mend
-    r"nvrtc: warning: Architectures prior to .*",  # the compiler is pinned
-    r"Remark: The warnings can be suppressed .*",
-)
-_HOST_CODE = (
-    "A module holds device code only. Move host functions and variables, <<<...>>> launches, bindings and "
-    "host headers to a file outside the kernel's folder, or put them under `#ifndef __CUDACC_RTC__`; Python "
-    "launches the kernel. If the GPU is to call the function, mark it __device__."
-)
-_ADVICE = {
-    r"host (function|variable)|__host__ function|execution space annotations|a __global__ function call"
-    r"|kernel launch from": _HOST_CODE,
-    r'open source file "(torch/|ATen/|c10/|pybind11/|Python\.h|thrust/(device|host)_vector|unistd\.h|sys/|'
-    r'(iostream|[fs]stream|vector|string|(unordered_)?(map|set)|memory|chrono|random|thread)"'
-    r"|stdexcept)": _HOST_CODE,
-    r"open source file": (
-        "A header is found beside the file that includes it, in the `include` folders of kernel.toml, or "
-        "among CUDA's. For more of the C++ library, include <cuda/std/...>."
-    ),
-    r'identifier "u?int\d+_t" is undefined': "Add #include <cstdint>.",
-    r"nvrtc: error:": "Correct `options` in kernel.toml. They are NVRTC's.",
-}
 _loading = threading.Lock()
+
+
+class _Rejected(Exception):
+    """Holds the compiler's log."""
 
 
 class Compiled(NamedTuple):
@@ -62,17 +44,15 @@ def compile_ptx(
         nonlocal was_cached
         was_cached = False
         try:
-            ptx, log = _compile(toolchain, sources, options)
-        except BuildError as error:
-            if not _only_constants_are_unannotated(str(error)):
-                raise
-            ptx, log = _compile(toolchain, sources, [*options, "-default-device"])
+            ptx, log = _compile_as_nvcc_would(toolchain, sources, options)
+        except _Rejected as error:
+            raise BuildError(explain(str(error), options)) from None
         return f"{log}\0{_without_local_paths(ptx, toolchain)}".encode()
 
     log, _, ptx = (
         cache.get(["nvrtc", toolchain.identity, sources.digest, options], run).decode().partition("\0")
     )
-    return Compiled(ptx, _without_noise(log), was_cached)
+    return Compiled(ptx, log, was_cached)
 
 
 def check_targets(toolchain: Toolchain, cache: BuildCache, targets: Iterable[Target]) -> None:
@@ -85,6 +65,17 @@ def check_targets(toolchain: Toolchain, cache: BuildCache, targets: Iterable[Tar
             f"NVRTC {toolchain.nvrtc_release} cannot compile for {', '.join(lacking)}. Choose from: "
             f"{', '.join(map(str, known))}. Later GPUs run the PTX of an earlier target."
         )
+
+
+def _compile_as_nvcc_would(toolchain: Toolchain, sources: Sources, options: Sequence[str]) -> tuple[str, str]:
+    """nvcc lets device code use plain `constexpr` functions. NVRTC calls them host code unless it is told."""
+    try:
+        return _compile(toolchain, sources, options)
+    except _Rejected as error:
+        lines = re.findall(r"error: A (?:function|namespace scope variable) without .*\n(.*)", str(error))
+        if not lines or not all(re.search(r"\bconst(expr|eval)\b", line) for line in lines):
+            raise
+    return _compile(toolchain, sources, [*options, "-default-device"])
 
 
 def _compile(toolchain: Toolchain, sources: Sources, options: Sequence[str]) -> tuple[str, str]:
@@ -104,24 +95,12 @@ def _compile(toolchain: Toolchain, sources: Sources, options: Sequence[str]) -> 
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(arguments), arguments)
         log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
-        log = _without_noise(log)
+        log = without_noise(log)
         if status:
-            advice = next((text for pattern, text in _ADVICE.items() if re.search(pattern, log)), "")
-            log = log.replace(in_memory(""), "")
-            raise BuildError(f"{log or status.name}\n\n{advice}".strip())
+            raise _Rejected(log.replace(in_memory(""), "") or status.name)
         return _fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-
-
-def _only_constants_are_unannotated(log: str) -> bool:
-    """nvcc lets device code use plain `constexpr` functions. NVRTC calls them host code."""
-    lines = re.findall(r"error: A (?:function|namespace scope variable) without .*\n(.*)", log)
-    return bool(lines) and all(re.search(r"\bconst(expr|eval)\b", line) for line in lines)
-
-
-def _without_noise(log: str) -> str:
-    return re.sub(rf"(?m)^(?:{'|'.join(_NOISE)})\n*", "", log).strip()
 
 
 def _fetch(get_size: Any, get: Any, program: Any) -> str:

@@ -35,7 +35,7 @@ _IS_DEVICE_TEST = re.compile(r"\b(?:defined[ \t(]*|ifn?def[ \t]+)__CUDA_ARCH__\b
 _COMMENT_LINE = re.compile(r"^[ \t]*//.*", re.MULTILINE)
 # Other ways to learn the target, and built-in functions that are emulated on older targets.
 _OPAQUE = re.compile(
-    r"\b(?:__CUDA(?:_|\b)|NV_IF|NV_DISPATCH|__nvvm_|__nv_|__v[a-z]|__builtin_nv)|\\\n\w*ARCH"
+    r"\b(?:__CUDA(?:_|\b)|NV_|_CCCL_|__nvvm_|__nv_|__v(?!olatile)[a-z]|__builtin_nv)|\\\n\w*ARCH"
 )
 
 

@@ -74,6 +74,8 @@ def _advice(text: str, error: str) -> str:
     line = text.rstrip().split("\n")[-1] if place is None else text.split("\n")[int(place[1]) - 1]
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         remedy = "Use straight quotes."
+    elif line.lstrip().startswith("```"):
+        remedy = "Remove the Markdown fences."
     elif "\\" in line:
         remedy = "Write paths with forward slashes."
     else:

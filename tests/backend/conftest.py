@@ -1,3 +1,4 @@
+import logging
 import subprocess
 
 import pytest
@@ -13,6 +14,14 @@ def plain_environment(monkeypatch, tmp_path):
     monkeypatch.delenv("SOURCE_DATE_EPOCH", raising=False)
     monkeypatch.setenv("PTXWHEEL_ALLOW_STALE", "0")
     monkeypatch.setenv("PTXWHEEL_CACHE_DIR", str(tmp_path / "cubins"))
+
+
+@pytest.fixture(autouse=True)
+def root_logger_kept():
+    """setuptools, called in this process, sets the root logger's level."""
+    level = logging.root.level
+    yield
+    logging.root.setLevel(level)
 
 
 @pytest.fixture

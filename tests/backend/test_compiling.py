@@ -234,6 +234,12 @@ def test_host_code_may_stay_behind_a_guard(sample):
     assert stored(sample.bundle()) == 2
 
 
+def test_a_define_that_breaks_cudas_headers_is_named_briefly(sample):
+    error = sample.kernel(toml='defines = { ROWS = 1, T = "float" }').error()
+    assert_mentions(error, "The define T replaces", "more messages")
+    assert len(error.splitlines()) < 60
+
+
 def test_an_unknown_option(sample):
     assert_mentions(
         sample.kernel(toml='options = "--fastest"').error(), "--fastest", "`options` in kernel.toml"

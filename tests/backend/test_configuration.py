@@ -62,6 +62,7 @@ def test_the_backend_builds_itself_with_what_it_asks_of_others():
         ("", ["arch_matrix.toml: targets: missing"]),
         ("targets = [9.0a]", ["arch_matrix.toml is not valid TOML", "line 1", "has quotes"]),
         ("targets = [\u201c8.0\u201d]", ["straight quotes"]),
+        ('```toml\ntargets = ["8.0"]\n```', ["Markdown fences"]),
         ('targets = ["8.0"', ["not valid TOML", "closed"]),
     ],
 )

@@ -4,7 +4,7 @@
 
 #include <ptxwheel.cuh>
 
-using Element = T;
+using Element = ELEMENT;
 constexpr int WARPS = 8, THREADS = 32 * WARPS;
 PTXWHEEL_EXPORT(threads, THREADS);
 
