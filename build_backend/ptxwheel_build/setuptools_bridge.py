@@ -16,7 +16,7 @@ from ptxwheel_build.errors import BuildError
 from ptxwheel_build.project import Project
 from ptxwheel_build.toolchain import INSTALL_ADVICE
 
-FILE_LIST = "SOURCES.txt"
+FILE_LIST = "setuptools-sources.txt"
 """In an sdist, the files that setuptools chose, some of which only version control may have told it of."""
 
 _EXTRA_CONFIG = "DIST_EXTRA_CONFIG"
@@ -85,7 +85,7 @@ def _restore_file_list(root: Path, egg_base: Path) -> None:
         name = email.message_from_bytes((root / "PKG-INFO").read_bytes())["Name"]
         egg_info = egg_base / f"{re.sub(r'[^A-Za-z0-9.]+', '_', name)}.egg-info"
         egg_info.mkdir()
-        shutil.copyfile(root / FILE_LIST, egg_info / FILE_LIST)
+        shutil.copyfile(root / FILE_LIST, egg_info / "SOURCES.txt")
 
 
 @contextlib.contextmanager
