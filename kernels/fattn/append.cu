@@ -15,23 +15,28 @@ struct Append {
   const char *cos, *sin, *kv_lengths, *kv_batch_index, *block_table;
 
   Strides q_strides, k_strides, v_strides, rotated_q_strides, k_cache_strides, v_cache_strides;
-  i64 cos_row_stride, cos_column_stride, sin_row_stride, sin_column_stride, kv_lengths_stride, kv_batch_index_stride;
+  i64 cos_row_stride, cos_column_stride, sin_row_stride, sin_column_stride, kv_lengths_stride,
+      kv_batch_index_stride;
   Paging paging;
 
   int tokens, queries, new_keys, heads, kv_heads, qk_size, v_size, kv_batch, capacity;
   int rotary_pairs, rotary_positions, rotary_element, interleaved, queries_in_sequence;
 };
 
-INLINE void copy_row(const char* source, i64 source_stride, char* target, i64 target_stride, int first, int columns) {
+INLINE void copy_row(const char* source, i64 source_stride, char* target, i64 target_stride, int first,
+                     int columns) {
   for (int column = first + threadIdx.x; column < columns; column += THREADS)
     store_global(target + column * target_stride, load_global<u16>(source + column * source_stride));
 }
 
-INLINE void rotate_row(const Append& a, int position, const char* source, i64 source_stride, char* target, i64 target_stride) {
+INLINE void rotate_row(const Append& a, int position, const char* source, i64 source_stride, char* target,
+                       i64 target_stride) {
   position = min(position, a.rotary_positions - 1);
   for (int pair = threadIdx.x; pair < a.rotary_pairs; pair += THREADS) {
-    const float cos = load_float(a.cos + position * a.cos_row_stride + pair * a.cos_column_stride, a.rotary_element);
-    const float sin = load_float(a.sin + position * a.sin_row_stride + pair * a.sin_column_stride, a.rotary_element);
+    const float cos =
+        load_float(a.cos + position * a.cos_row_stride + pair * a.cos_column_stride, a.rotary_element);
+    const float sin =
+        load_float(a.sin + position * a.sin_row_stride + pair * a.sin_column_stride, a.rotary_element);
     const int first = a.interleaved ? 2 * pair : pair, second = first + (a.interleaved ? 1 : a.rotary_pairs);
     const float x = load_float(source + first * source_stride, tensor_element());
     const float y = load_float(source + second * source_stride, tensor_element());
@@ -44,7 +49,8 @@ INLINE void rotate_row(const Append& a, int position, const char* source, i64 so
 
 // A position, cache row or page out of range drops the token.
 INLINE void append_token(const Append& a, int batch, int token, int head, int position) {
-  int slot = a.kv_batch_index ? load_index(a.kv_batch_index, a.kv_batch_index_stride, batch) : batch, row = position;
+  int slot = a.kv_batch_index ? load_index(a.kv_batch_index, a.kv_batch_index_stride, batch) : batch,
+      row = position;
   if (position >= a.capacity || u32(slot) >= u32(a.kv_batch)) return;
   if (a.block_table) {
     slot = a.paging.page_of(a.block_table, slot, position, row);
@@ -59,13 +65,15 @@ INLINE void append_token(const Append& a, int batch, int token, int head, int po
 extern "C" __global__ void __launch_bounds__(THREADS) append(const GRID_CONSTANT Append a) {
   const int batch = blockIdx.x / a.tokens, token = blockIdx.x % a.tokens;
   const int length = clamp(load_index(a.kv_lengths, a.kv_lengths_stride, batch), 0, a.capacity);
-  if (token == 0 && blockIdx.y == 0 && threadIdx.x == 0) store_global(a.new_lengths + batch, min(length + a.new_keys, a.capacity));
+  if (token == 0 && blockIdx.y == 0 && threadIdx.x == 0)
+    store_global(a.new_lengths + batch, min(length + a.new_keys, a.capacity));
 
   for (int head = blockIdx.y; head < a.kv_heads + a.heads; head += gridDim.y) {
     const int q_head = head - a.kv_heads;
     if (q_head < 0 && token < a.new_keys) append_token(a, batch, token, head, length + token);
     if (q_head >= 0 && token < a.queries)
-      rotate_row(a, length + (a.queries_in_sequence ? token : 0), a.q + a.q_strides.offset(batch, token, q_head),
-                 a.q_strides.column, a.rotated_q + a.rotated_q_strides.offset(batch, token, q_head), a.rotated_q_strides.column);
+      rotate_row(a, length + (a.queries_in_sequence ? token : 0),
+                 a.q + a.q_strides.offset(batch, token, q_head), a.q_strides.column,
+                 a.rotated_q + a.rotated_q_strides.offset(batch, token, q_head), a.rotated_q_strides.column);
   }
 }

@@ -1,6 +1,8 @@
-// Merges the splits of one output row by their log-sum-exps, in a fixed order, so results repeat bit for bit.
+// Merges the splits of each output row by their log-sum-exps, in a fixed order, so results repeat bit for
+// bit.
 //
-// A block owns 32 columns of one row. Eight threads span them, and each such team takes every 16th split.
+// A block owns 32 columns, and eight threads make a team that spans them. With few splits each of the 16
+// teams has a row to itself; with many, several teams deal out the splits of one row.
 #include "common/softmax.cuh"
 #include "common/work.cuh"
 
@@ -22,18 +24,20 @@ struct alignas(16) Merged {
 };
 
 PTXWHEEL_EXPORT(threads, TEAM * TEAMS);
+PTXWHEEL_EXPORT(teams, TEAMS);
+PTXWHEEL_EXPORT(splits_in_flight, BATCH);
 PTXWHEEL_EXPORT(columns, COLUMNS);
 PTXWHEEL_EXPORT(shared_bytes, TEAM * TEAMS * sizeof(Merged));
 
-INLINE Merged merge_share(const Problem& p, u32 row, int column) {
+INLINE Merged merge_share(const Problem& p, u32 row, int column, int own_team) {
   Merged merged;
 #pragma unroll 1
-  for (int first = threadIdx.x / TEAM; first < p.splits; first += BATCH * TEAMS) {
+  for (int first = own_team; first < p.splits; first += BATCH * p.merge_teams) {
     float4 values[BATCH];
     float log2_sums[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      const int split = first + i * TEAMS;
+      const int split = first + i * p.merge_teams;
       values[i] = split < p.splits ? load_global<float4>(partial_output(p, split, row) + column) : float4{};
       log2_sums[i] = split < p.splits ? load_global<float>(partial_lse(p, split, row)) : MINUS_INFINITY;
     }
@@ -44,20 +48,24 @@ INLINE Merged merge_share(const Problem& p, u32 row, int column) {
 }
 
 extern "C" __global__ void __launch_bounds__(TEAM * TEAMS) merge(const GRID_CONSTANT Problem p) {
-  const u32 row = blockIdx.x, head = row % p.heads, token = row / p.heads;
+  const u32 team = threadIdx.x / TEAM, own_team = team % p.merge_teams;
+  const u32 row = blockIdx.x * (TEAMS / p.merge_teams) + team / p.merge_teams;
+  const u32 head = row % p.heads, token = row / p.heads;
   const int batch = token / p.q_rows, query = token % p.q_rows;
-  // Padding around packed sequences has no partial results.
-  if (p.cu_seqlens_q && (query < query_boundary(p, 0) || query >= query_boundary(p, p.batch))) return;
   const int column = blockIdx.y * COLUMNS + threadIdx.x % TEAM * 4;
+  // Padding around packed sequences has no partial results.
+  const bool padding =
+      p.cu_seqlens_q && (query < query_boundary(p, 0) || query >= query_boundary(p, p.batch));
+  const bool exists = row < p.output_rows && column < p.v_size && !padding;
 
   Merged merged;
-  if (column < p.v_size) merged = merge_share(p, row, column);
+  if (exists) merged = merge_share(p, row, column, own_team);
   store_shared(shared_base() + threadIdx.x * sizeof(Merged), merged);
   __syncthreads();
-  if (threadIdx.x >= TEAM || column >= p.v_size) return;
+  if (own_team != 0 || !exists) return;
 #pragma unroll 4
-  for (int team = 1; team < min(TEAMS, p.splits); ++team) {
-    const Merged other = load_shared<Merged>(shared_base() + (team * TEAM + threadIdx.x) * sizeof(Merged));
+  for (int step = 1; step < p.merge_teams; ++step) {
+    const Merged other = load_shared<Merged>(shared_base() + (threadIdx.x + step * TEAM) * sizeof(Merged));
     merged.add(other.output, other.top, other.sum);
   }
 
@@ -66,6 +74,8 @@ extern "C" __global__ void __launch_bounds__(TEAM * TEAMS) merge(const GRID_CONS
   const float values[4] = {merged.output.x, merged.output.y, merged.output.z, merged.output.w};
   char* out = p.out + p.out_strides.offset(batch, query, head);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) store_global(out + (column + i) * p.out_strides.column, u16(pack(values[i] * total.factor, 0.0f)));
-  if (p.lse && column == 0) store_global(p.lse + p.lse_strides.offset(batch, query, head), total.log2_sum * LN_2);
+  for (int i = 0; i < 4; ++i)
+    store_global(out + (column + i) * p.out_strides.column, u16(pack(values[i] * total.factor, 0.0f)));
+  if (p.lse && column == 0)
+    store_global(p.lse + p.lse_strides.offset(batch, query, head), total.log2_sum * LN_2);
 }

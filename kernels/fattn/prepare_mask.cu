@@ -27,7 +27,8 @@ INLINE u16 saturate_to_f16(float bias) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) prepare_mask(const GRID_CONSTANT MaskSource source) {
   constexpr int ROW_STEP = THREADS / MASK_CELL, ROWS = MASK_CELL / ROW_STEP;
-  const u32 cell_columns = (source.columns + MASK_CELL - 1) / MASK_CELL, cell_rows = (source.rows + MASK_CELL - 1) / MASK_CELL;
+  const u32 cell_columns = (source.columns + MASK_CELL - 1) / MASK_CELL,
+            cell_rows = (source.rows + MASK_CELL - 1) / MASK_CELL;
   const u32 plane = blockIdx.x / cell_columns / cell_rows;
   const u32 column = blockIdx.x % cell_columns * MASK_CELL + threadIdx.x % MASK_CELL;
   const u32 first_row = blockIdx.x / cell_columns % cell_rows * MASK_CELL + threadIdx.x / MASK_CELL;
@@ -38,7 +39,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_mask(const GRID_CO
   float biases[ROWS];
 #pragma unroll
   for (int i = 0; i < ROWS; ++i)
-    biases[i] = load_mask_bias(mask + min(first_row + i * ROW_STEP, source.rows - 1) * source.strides.row, PTXWHEEL_CONSTANT(MASK));
+    biases[i] = load_mask_bias(mask + min(first_row + i * ROW_STEP, source.rows - 1) * source.strides.row,
+                               PTXWHEEL_CONSTANT(MASK));
 
   bool visible = false, biased = false;
 #pragma unroll
@@ -47,10 +49,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_mask(const GRID_CO
     biased |= biases[i] != 0.0f;
     const u32 row = first_row + i * ROW_STEP;
     if (source.values && row < source.rows)
-      store_global(source.values + (u64(plane) * source.rows + row) * cell_columns * MASK_CELL + column, saturate_to_f16(biases[i]));
+      store_global(source.values + (u64(plane) * source.rows + row) * cell_columns * MASK_CELL + column,
+                   saturate_to_f16(biases[i]));
   }
 
-  u32 cell_class = (__ballot_sync(ALL_LANES, visible) ? ANY_VISIBLE : 0) | (__ballot_sync(ALL_LANES, biased) ? ANY_BIAS : 0);
+  u32 cell_class = (__ballot_sync(ALL_LANES, visible) ? ANY_VISIBLE : 0) |
+                   (__ballot_sync(ALL_LANES, biased) ? ANY_BIAS : 0);
   if (lane_index() == 0) store_shared(shared_base() + threadIdx.x / 32 * 4, cell_class);
   __syncthreads();
   if (threadIdx.x != 0) return;

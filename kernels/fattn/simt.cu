@@ -7,7 +7,7 @@
 #include "common/mask.cuh"
 
 constexpr int THREADS = 128;
-constexpr int SIDE = 64;               // of a panel: the tile's rows, its keys, and the columns staged at once
+constexpr int SIDE = 64;  // of a panel: the tile's rows, its keys, and the columns staged at once
 constexpr u32 PITCH = (SIDE + 4) * 4;  // padded, so that rows start in different banks
 constexpr u32 PANEL_BYTES = SIDE * PITCH;
 static_assert(V_SIZE % SIDE == 0);
@@ -18,16 +18,19 @@ PTXWHEEL_EXPORT(tile_rows, SIDE);
 PTXWHEEL_EXPORT(threads, THREADS);
 PTXWHEEL_EXPORT(shared_bytes, 2 * PANEL_BYTES);
 
-// `locate(row, address)` says whether a row may be read; the others, and columns from `columns` on, become zeros.
+// `locate(row, address)` says whether a row may be read; the others, and columns from `columns` on, become
+// zeros.
 template <class Locate>
-INLINE void stage_panel(u32 panel, int rows, int first_column, int columns, i64 column_stride, Locate locate) {
+INLINE void stage_panel(u32 panel, int rows, int first_column, int columns, i64 column_stride,
+                        Locate locate) {
   const int column = first_column + threadIdx.x % 8 * 8;
 #pragma unroll 2
   for (int row = threadIdx.x / 8; row < rows; row += THREADS / 8) {
     const char* source;
     uint4 chunk{};
     if (locate(row, source) && column < columns)
-      chunk = is_strided() ? gather_chunk(source + column * column_stride, column_stride) : load_global<uint4>(source + 2 * column);
+      chunk = is_strided() ? gather_chunk(source + column * column_stride, column_stride)
+                           : load_global<uint4>(source + 2 * column);
     const auto widen = [](u32 a, u32 b) {
       return float4{to_float(u16(a)), to_float(u16(a >> 16)), to_float(u16(b)), to_float(u16(b >> 16))};
     };
@@ -41,7 +44,8 @@ INLINE void stage_panel(u32 panel, int rows, int first_column, int columns, i64 
 INLINE void score_panel(u32 q_rows, u32 k_panel, float (&scores)[SIDE / 2]) {
 #pragma unroll 1
   for (u32 offset = 0; offset < 4 * SIDE; offset += 16) {
-    const float4 q[2] = {load_shared<float4>(q_rows + offset), load_shared<float4>(q_rows + 8 * PITCH + offset)};
+    const float4 q[2] = {load_shared<float4>(q_rows + offset),
+                         load_shared<float4>(q_rows + 8 * PITCH + offset)};
 #pragma unroll
     for (int j = 0; j < SIDE / 4; ++j) {
       const float4 k = load_shared<float4>(k_panel + (lane_column() + fragment_column(j)) * PITCH + offset);
@@ -57,7 +61,8 @@ INLINE void score_panel(u32 q_rows, u32 k_panel, float (&scores)[SIDE / 2]) {
 INLINE void sum_panel(u32 weight_rows, u32 v_panel, float* output) {
 #pragma unroll 2
   for (int key = 0; key < SIDE; ++key) {
-    const float upper = load_shared<float>(weight_rows + 4 * key), lower = load_shared<float>(weight_rows + 8 * PITCH + 4 * key);
+    const float upper = load_shared<float>(weight_rows + 4 * key),
+                lower = load_shared<float>(weight_rows + 8 * PITCH + 4 * key);
 #pragma unroll
     for (int i = 0; i < SIDE / 2; i += 4) {
       const float2 v = load_shared<float2>(v_panel + key * PITCH + 4 * (lane_column() + 2 * i));
@@ -100,11 +105,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention(const GRID_CO
     // The weights take Q's place, so that a lane can read those of its whole rows.
     if (has_rows) {
       apply_mask(p, work, first_row, tile, scores);
+      softmax.raise_top(p, scores);
       softmax.weigh(p, scores);
       softmax.rescale_output(output);
 #pragma unroll
       for (int i = 0; i < SIDE / 2; i += 2)
-        store_shared(own_rows + i / 2 % 2 * 8 * PITCH + 4 * (lane_column() + i / 4 * 8), float2{scores[i], scores[i + 1]});
+        store_shared(own_rows + i / 2 % 2 * 8 * PITCH + 4 * (lane_column() + i / 4 * 8),
+                     float2{scores[i], scores[i + 1]});
     }
 
 #pragma unroll

@@ -9,7 +9,8 @@
 // The block starts with an equal share of the 65,536 registers for each thread, and may only trade those.
 constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 56 : 32;
 constexpr int CONSUMER_REGISTERS = CONSUMERS == 2 ? 224 : 160;
-static_assert(PRODUCER_REGISTERS + CONSUMERS * CONSUMER_REGISTERS <= 65536 / THREADS / 8 * 8 * (1 + CONSUMERS));
+static_assert(PRODUCER_REGISTERS + CONSUMERS * CONSUMER_REGISTERS <=
+              65536 / THREADS / 8 * 8 * (1 + CONSUMERS));
 
 PTXWHEEL_EXPORT(qk_size, QK_SIZE);
 PTXWHEEL_EXPORT(v_size, V_SIZE);

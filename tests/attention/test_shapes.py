@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from ptxwheel.fattn import launch
 from tests.attention.inputs import ints, normal, qkv, same_bits
 from tests.attention.reference import BFLOAT16, FLOAT16, check
 
@@ -26,12 +27,13 @@ def test_head_sizes(family, size, v_size, dtype):
 
 
 def test_the_family_fixture_runs_its_family(monkeypatch, family):
-    from ptxwheel.fattn import launch
+    plans, plan_call = [], launch.plan_call
 
-    plans = []
-    monkeypatch.setattr(
-        launch, "plan_call", lambda *args, plan=launch.plan_call: plans.append(plan(*args)) or plans[-1]
-    )
+    def recording(*args):
+        plans.append(plan_call(*args))
+        return plans[-1]
+
+    monkeypatch.setattr(launch, "plan_call", recording)
     check(family, *qkv(1, 2, 5))
     check(family, *qkv(1, 200, 5))
     assert [each.tile.family for each in plans] == [family.family] * 2
@@ -80,6 +82,11 @@ def test_logits_far_from_zero(family, splits):
     # The largest logit grows from tile to tile, so earlier sums have to be rescaled.
     k = (k.astype(np.float32) * np.linspace(1, 40, 300)[:, None, None]).astype(BFLOAT16)
     check(family, q, k, v, num_splits=splits)
+
+
+@pytest.mark.parametrize("num_splits", [4, 5, 9, 17, 70])
+def test_any_number_of_splits_merges(attention, num_splits):
+    check(attention, *qkv(1, 1, 4500, 3, 1, 40), num_splits=num_splits)
 
 
 def test_results_repeat_bit_for_bit(family):

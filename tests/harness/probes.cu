@@ -82,7 +82,8 @@ __global__ void wgmma_rs_trans_b(Probe p) {
 
 __global__ void tma_load_128(Probe p) {
   p.fill();
-  if (threadIdx.x == 0) mbarrier_arrive_expecting(BARRIER, 2048), tma_load(BASE, p.map, BARRIER, p.a, p.b, 0, 0);
+  if (threadIdx.x == 0)
+    mbarrier_arrive_expecting(BARRIER, 2048), tma_load(BASE, p.map, BARRIER, p.a, p.b, 0, 0);
   mbarrier_wait(BARRIER, 0);
   p.dump(512);
 }

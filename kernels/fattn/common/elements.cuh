@@ -35,7 +35,8 @@ INLINE uint4 gather_chunk(const char* source, i64 stride) {
   u32 pairs[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    pairs[i] = load_global<u16>(source + 2 * i * stride) | u32(load_global<u16>(source + (2 * i + 1) * stride)) << 16;
+    pairs[i] = load_global<u16>(source + 2 * i * stride) |
+               u32(load_global<u16>(source + (2 * i + 1) * stride)) << 16;
   return {pairs[0], pairs[1], pairs[2], pairs[3]};
 }
 

@@ -11,8 +11,8 @@ INLINE i64 output_row_index(const Problem& p, const Work& work, Row row) {
 
 // Also writes the log-sum-exp, if `writes_lse`. Of split rows the merge adds the sink.
 template <int N>
-INLINE void normalise_rows(const Problem& p, const Work& work, int first_row, bool writes_lse, const Softmax& softmax,
-                           float (&output)[N]) {
+INLINE void normalise_rows(const Problem& p, const Work& work, int first_row, bool writes_lse,
+                           const Softmax& softmax, float (&output)[N]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const Row row = row_of(p, work, first_row + lane_row(half));
@@ -24,7 +24,8 @@ INLINE void normalise_rows(const Problem& p, const Work& work, int first_row, bo
     if (p.partials)
       store_global(partial_lse(p, work.split, output_row_index(p, work, row)), total.log2_sum);
     else if (p.lse)
-      store_global(p.lse + p.lse_strides.offset(work.batch, work.first_token + row.query, row.head), total.log2_sum * LN_2);
+      store_global(p.lse + p.lse_strides.offset(work.batch, work.first_token + row.query, row.head),
+                   total.log2_sum * LN_2);
   }
 }
 
@@ -47,18 +48,21 @@ template <int N> INLINE void store_final_row(char* row, int columns, int half, c
     const u32 right = pack(output[fragment_index(half, j + 2)], output[fragment_index(half, j + 3)]);
     const u32 traded = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
     if (fragment_column(j) < columns - column)
-      store_global(row + 2 * column + 2 * fragment_column(j), uint2{odd ? traded : left, odd ? right : traded});
+      store_global(row + 2 * column + 2 * fragment_column(j),
+                   uint2{odd ? traded : left, odd ? right : traded});
   }
 }
 
 template <int N>
-INLINE void store_rows(const Problem& p, const Work& work, int first_row, int first_column, const float (&output)[N]) {
+INLINE void store_rows(const Problem& p, const Work& work, int first_row, int first_column,
+                       const float (&output)[N]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const Row row = row_of(p, work, first_row + lane_row(half));
     const int columns = first_row + lane_row(half) < work.rows ? p.v_size - first_column : 0;
     if (p.partials) {
-      store_partial_row(partial_output(p, work.split, output_row_index(p, work, row)) + first_column, columns, half, output);
+      store_partial_row(partial_output(p, work.split, output_row_index(p, work, row)) + first_column, columns,
+                        half, output);
     } else {
       char* start = p.out + p.out_strides.offset(work.batch, work.first_token + row.query, row.head);
       store_final_row(start + 2 * first_column, columns, half, output);

@@ -53,7 +53,8 @@ template <int KEYS> class KeyWalk {
   INLINE void look_ahead(const Problem& p, const Work& work) {
     const int first_key = key + lane_index() * KEYS;
     u32 tile_class = 0;
-    if (first_key < end) tile_class = p.mask_classes ? read_class(p, work, first_key) : ANY_VISIBLE | ANY_BIAS;
+    if (first_key < end)
+      tile_class = p.mask_classes ? read_class(p, work, first_key) : ANY_VISIBLE | ANY_BIAS;
     visible = __ballot_sync(ALL_LANES, tile_class & ANY_VISIBLE);
     biased = __ballot_sync(ALL_LANES, tile_class & ANY_BIAS);
     unseen_key = key + 32 * KEYS;
@@ -71,7 +72,8 @@ template <int KEYS> class KeyWalk {
         const char* cells = p.mask_classes + p.class_strides.offset(work.batch, row, head);
 #pragma unroll
         for (int step = 0; step < KEYS + (KEYS % MASK_CELL ? MASK_CELL : 0); step += MASK_CELL)
-          tile_class |= load_global<u8>(cells + min(u32(first_key + step), last_key) / MASK_CELL * p.class_strides.column);
+          tile_class |= load_global<u8>(cells + min(u32(first_key + step), last_key) / MASK_CELL *
+                                                    p.class_strides.column);
       }
     return tile_class;
   }

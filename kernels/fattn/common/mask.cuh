@@ -13,17 +13,20 @@ template <int N> INLINE void reshape_scores(const Problem& p, float (&scores)[N]
   for (int i = 0; i < N; ++i) scores[i] = tanh_fast(scores[i]);
 }
 
-template <int N> INLINE void add_alibi(const Problem& p, const Work& work, Row row, int key, int half, float (&scores)[N]) {
+template <int N>
+INLINE void add_alibi(const Problem& p, const Work& work, Row row, int key, int half, float (&scores)[N]) {
   const char* slope = p.slopes + work.batch * p.slope_batch_stride + row.head * p.slope_head_stride;
   const float step = -load_global<float>(slope) * p.inverse_unit;
   const float distance = float(work.position + row.query - key);
 #pragma unroll
-  for (int j = 0; j < N / 2; ++j) scores[fragment_index(half, j)] += step * fabsf(distance - float(fragment_column(j)));
+  for (int j = 0; j < N / 2; ++j)
+    scores[fragment_index(half, j)] += step * fabsf(distance - float(fragment_column(j)));
 }
 
 // A prepared mask has slack behind it, so a tile that overhangs its rows needs no clamping.
 // One with a single column repeats it across a cell, and has a stride of 0.
-template <int N> INLINE void add_prepared_mask(const Problem& p, const char* row, int key, int half, float (&scores)[N]) {
+template <int N>
+INLINE void add_prepared_mask(const Problem& p, const char* row, int key, int half, float (&scores)[N]) {
 #pragma unroll
   for (int j = 0; j < N / 2; j += 2) {
     const int within_cell = fragment_column(j) % MASK_CELL;
@@ -35,7 +38,8 @@ template <int N> INLINE void add_prepared_mask(const Problem& p, const char* row
 }
 
 template <Element ELEMENT, int N>
-INLINE void add_raw_mask(const Problem& p, const char* row, int key, int last_key, int half, float (&scores)[N]) {
+INLINE void add_raw_mask(const Problem& p, const char* row, int key, int last_key, int half,
+                         float (&scores)[N]) {
 #pragma unroll
   for (int j = 0; j < N / 2; ++j) {
     const char* address = row + i64(min(key + fragment_column(j), last_key)) * int(p.mask_strides.column);
@@ -43,7 +47,8 @@ INLINE void add_raw_mask(const Problem& p, const char* row, int key, int last_ke
   }
 }
 
-template <int N> INLINE void add_mask(const Problem& p, const Work& work, Row row, int key, int half, float (&scores)[N]) {
+template <int N>
+INLINE void add_mask(const Problem& p, const Work& work, Row row, int key, int half, float (&scores)[N]) {
   const char* values = p.mask + p.mask_strides.offset(work.batch, row.query, row.head);
   const int last_key = work.key_end - 1;
   if (mask_element() == PREPARED) add_prepared_mask(p, values, key, half, scores);
@@ -54,7 +59,9 @@ template <int N> INLINE void add_mask(const Problem& p, const Work& work, Row ro
 }
 
 // Replaces, not adds: the score of a key outside the sequence may be NaN.
-template <int N> INLINE void hide_out_of_bounds(const Problem& p, const Work& work, Row row, int key, int half, float (&scores)[N]) {
+template <int N>
+INLINE void hide_out_of_bounds(const Problem& p, const Work& work, Row row, int key, int half,
+                               float (&scores)[N]) {
   const int position = work.position + row.query;
   const int end = min(work.key_end, position + p.window_right + 1) - key;
 #pragma unroll
@@ -67,12 +74,19 @@ template <int N> INLINE void hide_out_of_bounds(const Problem& p, const Work& wo
     if (fragment_column(j) < begin) scores[fragment_index(half, j)] = MINUS_INFINITY;
 }
 
+INLINE bool needs_mask(KeyTile tile) {
+  return score_form() != PLAIN_SCORES || has_alibi() || tile.edge || (mask_element() && tile.mixed);
+}
+
 // `scores` is a warp's fragment: 16 rows from `first_row` of the work, and keys from `tile.first_key`.
-template <int N> INLINE void apply_mask(const Problem& p, const Work& work, int first_row, KeyTile tile, float (&scores)[N]) {
+template <int N>
+INLINE void apply_mask(const Problem& p, const Work& work, int first_row, KeyTile tile, float (&scores)[N]) {
   const int key = tile.first_key + lane_column();
   const auto row = [&](int half) { return row_of(p, work, first_row + lane_row(half)); };
   reshape_scores(p, scores);
   if (has_alibi()) add_alibi(p, work, row(0), key, 0, scores), add_alibi(p, work, row(1), key, 1, scores);
-  if (mask_element() && tile.mixed) add_mask(p, work, row(0), key, 0, scores), add_mask(p, work, row(1), key, 1, scores);
-  if (tile.edge) hide_out_of_bounds(p, work, row(0), key, 0, scores), hide_out_of_bounds(p, work, row(1), key, 1, scores);
+  if (mask_element() && tile.mixed)
+    add_mask(p, work, row(0), key, 0, scores), add_mask(p, work, row(1), key, 1, scores);
+  if (tile.edge)
+    hide_out_of_bounds(p, work, row(0), key, 0, scores), hide_out_of_bounds(p, work, row(1), key, 1, scores);
 }

@@ -21,12 +21,16 @@ constexpr bool HAS_ASYNC_COPY = true;
 INLINE u32 pack_bf16(float low, float high) { return convert_to_bf16(low, high); }
 
 // Copies 16 bytes, or writes zeros without reading. The bytes are there after copy_wait.
-INLINE void copy_async(u32 destination, const void* source, bool read) { cp_async(destination, source, read); }
+INLINE void copy_async(u32 destination, const void* source, bool read) {
+  cp_async(destination, source, read);
+}
 INLINE void copy_commit() { cp_async_commit(); }
 template <int PENDING> INLINE void copy_wait() { cp_async_wait<PENDING>(); }
 
 // d (16x8) += a (16x16) * b (16x8)
-template <bool BFLOAT> INLINE void mma(float* d, const u32* a, u32 b0, u32 b1) { mma_k16<BFLOAT>(d, a, b0, b1); }
+template <bool BFLOAT> INLINE void mma(float* d, const u32* a, u32 b0, u32 b1) {
+  mma_k16<BFLOAT>(d, a, b0, b1);
+}
 
 #else
 

@@ -41,7 +41,7 @@ struct Problem {
   float unit, inverse_unit, score_factor;
 
   Divisor packed_heads;  // query heads that share a tile's rows
-  int row_tiles, splits, streams, section_streams, works;
+  int row_tiles, splits, streams, section_streams, works, merge_teams;
   int tma_key_rows, ragged_keys, tma_output;
 };
 

@@ -26,14 +26,17 @@ INLINE RowTotal total_row_with_sink(const Problem& p, int head, float top, float
   return total;
 }
 
+// A row's top follows its largest logit only once that is this far above, so that few tiles rescale the
+// output. Weights then reach 2^8, which every type holds.
+constexpr float TOP_SLACK = 8.0f;
+
+// For each tile: raise_top, then weigh and rescale_output in either order.
 struct Softmax {
   float top[2] = {LOWEST_LOGIT, LOWEST_LOGIT};
   float sum[2] = {};  // of this lane's columns only, until row_sum
   float rescale[2];
 
-  // Turns scores into weights. Earlier sums are then stale until rescale_output.
-  template <int N> INLINE void weigh(const Problem& p, float (&scores)[N]) {
-    const float factor = p.unit * LOG2_E;
+  template <int N> INLINE void raise_top(const Problem& p, const float (&scores)[N]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float largest = scores[fragment_index(half, 0)];
@@ -42,20 +45,25 @@ struct Softmax {
       largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
       largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 2));
       // Kept as it was rounded after scaling, so that all tiles agree on it even under a large bias.
-      const float new_top = fmaxf(top[half], largest * factor);
+      const float logit = largest * (p.unit * LOG2_E);
+      const float new_top = logit > top[half] + TOP_SLACK ? logit : top[half];
       rescale[half] = exp2_fast(top[half] - new_top);
       top[half] = new_top;
+      sum[half] *= rescale[half];
     }
-    sum[0] *= rescale[0];
-    sum[1] *= rescale[1];
+  }
+
+  // Turns scores into weights.
+  template <int N> INLINE void weigh(const Problem& p, float (&scores)[N]) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      scores[i] = exp2_fast(fmaf(scores[i], factor, -top[i / 2 % 2]));
+      scores[i] = exp2_fast(fmaf(scores[i], p.unit * LOG2_E, -top[i / 2 % 2]));
       sum[i / 2 % 2] += scores[i];
     }
   }
 
   template <int N> INLINE void rescale_output(float (&output)[N]) const {
+    if (!__any_sync(ALL_LANES, rescale[0] * rescale[1] != 1.0f)) return;
 #pragma unroll
     for (int i = 0; i < N; ++i) output[i] *= rescale[i / 2 % 2];
   }

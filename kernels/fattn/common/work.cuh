@@ -32,12 +32,13 @@ INLINE bool query_address(const Problem& p, const Work& work, int tile_row, cons
 }
 
 // The address of a key's row in K or V, and whether it may be read.
-INLINE bool key_address(const Problem& p, const Work& work, const char* tensor, const Strides& strides, int key,
-                        const char*& address) {
+INLINE bool key_address(const Problem& p, const Work& work, const char* tensor, const Strides& strides,
+                        int key, const char*& address) {
   const bool readable = key < work.key_end && (!has_lower_bound() || key >= work.key_begin);
   if (is_paged()) {
     int row;
-    const int page = p.paging.page_of(p.block_table, work.kv_batch, clamp(key, work.key_begin, work.key_end - 1), row);
+    const int page =
+        p.paging.page_of(p.block_table, work.kv_batch, clamp(key, work.key_begin, work.key_end - 1), row);
     address = tensor + strides.offset(page, row, work.kv_head);
     return readable && page < p.paging.pages;
   }
@@ -101,7 +102,8 @@ template <int KEYS> INLINE void take_split(const Problem& p, Work& work) {
 // A work with rows <= 0 is a gap between packed sequences.
 template <int KEYS> INLINE Work locate_work(const Problem& p, int index, int tile_rows) {
   const u32 from_end = p.works - 1 - index, section_works = p.section_streams * p.row_tiles;
-  const u32 first_stream = from_end / section_works * p.section_streams, in_section = from_end % section_works;
+  const u32 first_stream = from_end / section_works * p.section_streams,
+            in_section = from_end % section_works;
   const u32 width = min(u32(p.section_streams), p.streams - first_stream);
   const u32 stream = first_stream + in_section % width, head_tiles = p.packed_heads.divide(p.heads);
   int tile = in_section / width;
@@ -127,7 +129,8 @@ template <int KEYS> INLINE Work locate_work(const Problem& p, int index, int til
   work.key_begin = 0;
   if (has_lower_bound()) {
     const int padding = p.kv_starts ? load_index(p.kv_starts, p.kv_starts_stride, work.batch) : 0;
-    work.key_begin = clamp(max(padding, work.position + row_of(p, work, 0).query - p.window_left), 0, work.key_end);
+    work.key_begin =
+        clamp(max(padding, work.position + row_of(p, work, 0).query - p.window_left), 0, work.key_end);
   }
   if (p.splits > 1) take_split<KEYS>(p, work);
   return work;

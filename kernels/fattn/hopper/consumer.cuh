@@ -51,7 +51,8 @@ class Consumer {
   }
 
   INLINE void pass_turn() const {
-    if (COLUMN_GROUPS == 1) named_barrier_arrive(FIRST_BARRIER + (index + 1 == CONSUMERS ? 0 : index + 1), 2 * WARPGROUP);
+    if (COLUMN_GROUPS == 1)
+      named_barrier_arrive(FIRST_BARRIER + (index + 1 == CONSUMERS ? 0 : index + 1), 2 * WARPGROUP);
   }
 
   // Within a consumer too, the softmax of one tile runs under the previous tile's sum.
@@ -64,23 +65,29 @@ class Consumer {
     wgmma_wait<0>();
     finish_scores(note, softmax, scores);
     pack_fragment(scores, weights);
+    await_next_keys(note);
 
 #pragma unroll 1
     while (!(note & LAST_TILE)) {
       ++tiles_done;
-      storage.k_channel().wait_until_full(tiles_done);
       take_turn();
       note = start_scores(scores);
       start_sum(tiles_done - 1, weights, output);
       pass_turn();
       wgmma_wait<1>();
       finish_scores(note, softmax, scores);
+      // The assembler moves a wgmma wait up to the last branch, so this one keeps it below the softmax.
+      pin(scores), await_next_keys(note);
       finish_sum(tiles_done - 1, output);
       softmax.rescale_output(output);
       pack_fragment(scores, weights);
     }
     start_sum(tiles_done, weights, output);
     finish_sum(tiles_done++, output);
+  }
+
+  INLINE void await_next_keys(u32 note) const {
+    if (!(note & LAST_TILE)) storage.k_channel().wait_until_full(tiles_done + 1);
   }
 
   // A consumer with no rows in the work still takes its turns and releases every buffer.
@@ -111,12 +118,14 @@ class Consumer {
     storage.k_channel().release(tiles_done);
     if (note & LAST_TILE) storage.q_channel().release(works_done);
     if constexpr (COLUMN_GROUPS > 1) add_other_half(scores);
-    if (score_form() != PLAIN_SCORES || has_alibi() || note & (EDGE_TILE | MIXED_TILE))
-      apply_mask(p, work(), first_row(), {int(note & ~TILE_FLAGS), bool(note & EDGE_TILE), bool(note & MIXED_TILE)}, scores);
+    const KeyTile tile{int(note & ~TILE_FLAGS), bool(note & EDGE_TILE), bool(note & MIXED_TILE)};
+    if (needs_mask(tile)) apply_mask(p, work(), first_row(), tile, scores);
+    softmax.raise_top(p, scores);
     softmax.weigh(p, scores);
   }
 
-  // Two consumers that share rows each sum over half of the head. Addition commutes, so both get the same bits.
+  // Two consumers that share rows each sum over half of the head. Addition commutes, so both get the same
+  // bits.
   INLINE void add_other_half(float (&scores)[TILE_KEYS / 2]) const {
     float other[TILE_KEYS / 2];
     share_fragment(storage.scores(tiles_done, warp()) + 16 * lane_index(), scores);
@@ -140,8 +149,9 @@ class Consumer {
   INLINE void write_rows(const Softmax& softmax, float (&output)[OWN_V_COLUMNS / 2]) const {
     const Work done = work();
     normalise_rows(p, done, first_row(), column_group() == 0, softmax, output);
-    // TMA stops at the tensor's end, but not at a packed sequence's.
-    if (STAGED_OUTPUT && p.tma_output && first_row() + 16 <= done.rows) store_by_tma(done, output);
+    // TMA stops at the tensor's end, but not at a packed sequence's. The vote is as in broadcast.
+    if (STAGED_OUTPUT && p.tma_output && __any_sync(ALL_LANES, first_row() + 16 <= done.rows))
+      store_by_tma(done, output);
     else store_rows(p, done, first_row(), column_group() * OWN_V_COLUMNS, output);
   }
 
@@ -153,15 +163,17 @@ class Consumer {
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < OWN_V_COLUMNS / 2; i += 8)
-      store_matrices(swizzled_step<16>(rows, 0, i / 4), {pack(output[i], output[i + 1]), pack(output[i + 2], output[i + 3]),
-                                                         pack(output[i + 4], output[i + 5]), pack(output[i + 6], output[i + 7])});
+      store_matrices(swizzled_step<16>(rows, 0, i / 4),
+                     {pack(output[i], output[i + 1]), pack(output[i + 2], output[i + 3]),
+                      pack(output[i + 4], output[i + 5]), pack(output[i + 6], output[i + 7])});
     fence_async_proxy();
     __syncwarp();
-    if (lane_index() != 0) return;
+    if (!elect_one()) return;
 #pragma unroll
     for (int column = 0; column < OWN_V_COLUMNS; column += PANEL_COLUMNS)
-      tma_store(maps.out, staged + column_offset<16>(column), column, done.first_token + done.first_row + first_row(),
-                done.first_head, p.cu_seqlens_q ? 0 : done.batch);
+      tma_store(maps.out, staged + column_offset<16>(column), column,
+                done.first_token + done.first_row + first_row(), done.first_head,
+                p.cu_seqlens_q ? 0 : done.batch);
     tma_store_commit();
   }
 };

@@ -1,4 +1,7 @@
 // The producer warp: claims works, and feeds their Q, K and V to the consumers by TMA.
+//
+// Every lane waits on the barriers, and one acts. Electing it also gathers the warp, so that no lane can
+// be so late to a wait that it misses its phase.
 #pragma once
 
 #include "storage.cuh"
@@ -14,7 +17,7 @@ class Producer {
       if (work.rows > 0) feed(work);
     }
     storage.q_channel().wait_until_free(works_sent);
-    if (lane_index() == 0) send_order(STOP);
+    if (elect_one()) send_order(STOP);
   }
 
  private:
@@ -52,8 +55,7 @@ class Producer {
 
   INLINE void send_work(const Work& work, Order order) {
     storage.q_channel().wait_until_free(works_sent);
-    __syncwarp();  // a lane that is late to the wait could miss its phase
-    if (lane_index() == 0) {
+    if (elect_one()) {
       store_shared(storage.work(works_sent), work);
       send_order(order);
       if (order == ATTEND)
@@ -70,9 +72,9 @@ class Producer {
     const KeyTile tile = walk.tile();
     walk.advance(p, work);
     storage.k_channel().wait_until_free(use);
-    if (lane_index() == 0)
-      store_shared<u32>(storage.tile_note(use),
-                        tile.first_key | tile.edge * EDGE_TILE | tile.mixed * MIXED_TILE | walk.done() * LAST_TILE);
+    if (elect_one())
+      store_shared<u32>(storage.tile_note(use), tile.first_key | tile.edge * EDGE_TILE |
+                                                    tile.mixed * MIXED_TILE | walk.done() * LAST_TILE);
     load_tile<QK_SIZE>(work, maps.k, storage.k(use), storage.k_channel().full(use), tile.first_key);
     return tile.first_key;
   }
@@ -81,7 +83,8 @@ class Producer {
   // So a V tile that overhangs the keys lands on a private barrier, and its overhang is zeroed first.
   INLINE void send_values(const Work& work, int first_key) {
     const u32 tile = storage.v(tiles_sent), full = storage.v_channel().full(tiles_sent);
-    const bool overhangs = p.ragged_keys && (first_key < work.key_begin || first_key + TILE_KEYS > work.key_end);
+    const bool overhangs =
+        p.ragged_keys && (first_key < work.key_begin || first_key + TILE_KEYS > work.key_end);
     storage.v_channel().wait_until_free(tiles_sent);
     load_tile<V_SIZE>(work, maps.v, tile, overhangs ? storage.scrub_barrier() : full, first_key);
     if (!overhangs) return;
@@ -94,23 +97,33 @@ class Producer {
           store_shared(tile + swizzled_offset<TILE_KEYS>(row, column / 8 + lane_index() % 8), uint4{});
     fence_async_proxy();
     __syncwarp();
-    if (lane_index() == 0) mbarrier_arrive(full);
+    if (elect_one()) mbarrier_arrive(full);
   }
 
-  // A paged tile comes in pieces that each lie within one page, a lane to a piece.
+  // A paged tile comes in pieces that each lie within one page. Each lane looks up one piece.
   template <int COLUMNS>
   INLINE void load_tile(const Work& work, const TensorMap& map, u32 tile, u32 barrier, int first_key) const {
-    __syncwarp();  // as in send_work
-    if (lane_index() == 0) mbarrier_arrive_expecting(barrier, TILE_KEYS * COLUMNS * 2);
-    const int first_row = lane_index() * (is_paged() ? p.tma_key_rows : TILE_KEYS), key = first_key + first_row;
-    if (first_row >= TILE_KEYS) return;
-    int row = work.kv_offset + key, batch = work.kv_batch;
-    if (is_paged()) {
-      row = 0, batch = p.paging.pages;  // outside the tensor, where TMA reads zeros
-      if (key < work.key_end) batch = p.paging.page_of(p.block_table, work.kv_batch, key, row);
-    }
+    const auto load_rows = [&](int first_row, int row, int batch) {
 #pragma unroll
-    for (int column = 0; column < COLUMNS; column += PANEL_COLUMNS)
-      tma_load(tile + column * TILE_KEYS * 2 + first_row * PANEL_ROW_BYTES, map, barrier, column, row, work.kv_head, batch);
+      for (int column = 0; column < COLUMNS; column += PANEL_COLUMNS)
+        tma_load(tile + column * TILE_KEYS * 2 + first_row * PANEL_ROW_BYTES, map, barrier, column, row,
+                 work.kv_head, batch);
+    };
+    if (elect_one()) {
+      mbarrier_arrive_expecting(barrier, TILE_KEYS * COLUMNS * 2);
+      if (!is_paged()) load_rows(0, work.kv_offset + first_key, work.kv_batch);
+    }
+    if (!is_paged()) return;
+
+    const int own_key = first_key + lane_index() * p.tma_key_rows;
+    int row = 0, page = p.paging.pages;  // outside the tensor, where TMA reads zeros
+    if (own_key < min(work.key_end, first_key + TILE_KEYS))
+      page = p.paging.page_of(p.block_table, work.kv_batch, own_key, row);
+#pragma unroll 1
+    for (int piece = 0; piece * p.tma_key_rows < TILE_KEYS; ++piece) {
+      const int piece_row = __shfl_sync(ALL_LANES, row, piece),
+                piece_page = __shfl_sync(ALL_LANES, page, piece);
+      if (elect_one()) load_rows(piece * p.tma_key_rows, piece_row, piece_page);
+    }
   }
 };

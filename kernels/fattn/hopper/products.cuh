@@ -12,7 +12,9 @@ INLINE u64 matrix_descriptor(u32 address, u32 panel_bytes) {
 }
 
 // Only the low word moves, so no step needs a 64-bit addition.
-INLINE u64 advance_descriptor(u64 descriptor, u32 bytes) { return descriptor >> 32 << 32 | (u32(descriptor) + bytes / 16); }
+INLINE u64 advance_descriptor(u64 descriptor, u32 bytes) {
+  return descriptor >> 32 << 32 | (u32(descriptor) + bytes / 16);
+}
 
 template <int ROWS> INLINE constexpr u32 column_offset(int column) {
   return column / PANEL_COLUMNS * ROWS * PANEL_ROW_BYTES + column % PANEL_COLUMNS * 2;
@@ -40,7 +42,8 @@ INLINE void issue_sum(u32 (&weights)[TILE_KEYS / 4], u32 v_tile, float (&output)
   for (int key = 0; key < TILE_KEYS; key += 16)
 #pragma unroll
     for (int column = 0; column < OWN_V_COLUMNS; column += WIDTH)
-      wgmma_registers<BF16, WIDTH>(output + column / 2, weights + key / 4,
-                                   advance_descriptor(v, column_offset<TILE_KEYS>(column) + key * PANEL_ROW_BYTES));
+      wgmma_registers<BF16, WIDTH>(
+          output + column / 2, weights + key / 4,
+          advance_descriptor(v, column_offset<TILE_KEYS>(column) + key * PANEL_ROW_BYTES));
   wgmma_commit();
 }

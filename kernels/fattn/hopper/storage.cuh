@@ -46,7 +46,8 @@ template <int COPIES> struct Channel {
 
   INLINE void init() const {
 #pragma unroll
-    for (int copy = 0; copy < COPIES; ++copy) mbarrier_init(full(copy), 1), mbarrier_init(free(copy), 4 * CONSUMERS);
+    for (int copy = 0; copy < COPIES; ++copy)
+      mbarrier_init(full(copy), 1), mbarrier_init(free(copy), 4 * CONSUMERS);
   }
 };
 
@@ -68,7 +69,9 @@ struct Storage {
   INLINE u32 work(u32 use) const { return base + WORKS + use % 2 * sizeof(Work); }
   INLINE u32 order() const { return base + ORDER; }
   INLINE u32 output(int warp) const { return base + OUTPUT + warp * 16 * V_SIZE * 2; }
-  INLINE u32 scores(u32 use, int warp) const { return base + SCORES + (use % 2 * 4 * CONSUMERS + warp) * WARP_SCORE_BYTES; }
+  INLINE u32 scores(u32 use, int warp) const {
+    return base + SCORES + (use % 2 * 4 * CONSUMERS + warp) * WARP_SCORE_BYTES;
+  }
   INLINE u32 scrub_barrier() const { return base + SCRUB_BARRIER; }
 
   INLINE Channel<1> q_channel() const { return {base + BARRIERS}; }

@@ -17,7 +17,9 @@
 extern __shared__ __align__(128) char dynamic_shared[];
 INLINE u32 shared_base() { return u32(__cvta_generic_to_shared(dynamic_shared)); }
 
-template <class T> INLINE T load_shared(u32 address) { return *static_cast<T*>(__cvta_shared_to_generic(address)); }
+template <class T> INLINE T load_shared(u32 address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
 template <class T> INLINE void store_shared(u32 address, const T& value) {
   *static_cast<T*>(__cvta_shared_to_generic(address)) = value;
 }

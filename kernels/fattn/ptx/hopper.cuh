@@ -20,6 +20,14 @@ INLINE void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// True in one lane of the warp, the same each time. Unlike a test of the lane's index, it lets the
+// assembler keep a TMA copy's operands in uniform registers.
+INLINE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred one; elect.sync _|one, 0xFFFFFFFF; selp.u32 %0, 1, 0, one;}" : "=r"(elected));
+  return elected;
+}
+
 INLINE void mbarrier_init(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
@@ -29,22 +37,25 @@ INLINE void mbarrier_arrive(u32 barrier) {
 }
 
 INLINE void mbarrier_arrive_expecting(u32 barrier, u32 bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               ::"r"(barrier), "r"(bytes) : "memory");
 }
 
 // Returns once the phase with this parity is complete; on a new barrier, parity 1 is.
 INLINE void mbarrier_wait(u32 barrier, u32 parity) {
-  asm volatile("{.reg .pred done; WAIT: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra WAIT;}"
-               ::"r"(barrier), "r"(parity) : "memory");
+  asm volatile("{.reg .pred done; WAIT: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+               "@!done bra WAIT;}" ::"r"(barrier), "r"(parity) : "memory");
 }
 
 // Makes this thread's earlier stores to shared memory visible to TMA and wgmma.
 INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-INLINE void tma_load(u32 destination, const TensorMap& map, u32 barrier, int column, int row, int head, int batch) {
+INLINE void tma_load(u32 target, const TensorMap& map, u32 barrier, int column, int row, int head,
+                     int batch) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
                "[%0], [%1, {%3, %4, %5, %6}], [%2];"
-               ::"r"(destination), "l"(&map), "r"(barrier), "r"(column), "r"(row), "r"(head), "r"(batch) : "memory");
+               ::"r"(target), "l"(&map), "r"(barrier), "r"(column), "r"(row), "r"(head), "r"(batch)
+               : "memory");
 }
 
 INLINE void tma_store(const TensorMap& map, u32 source, int column, int row, int head, int batch) {
@@ -113,9 +124,11 @@ template <bool BFLOAT, int N, bool ADD> INLINE void wgmma_shared(float* d, u64 a
 template <bool BFLOAT, int N> INLINE void wgmma_registers(float* d, const u32* a, u64 b) {
   static_assert(N == 64 || N == 128);
   if constexpr (N == 64)
-    WGMMA(64, 32, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+    WGMMA(64, 32, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
+          "l"(b));
   if constexpr (N == 128)
-    WGMMA(128, 64, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+    WGMMA(128, 64, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
+          "l"(b));
 }
 
 #endif

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from ptxwheel import arrays, driver
 from ptxwheel.fattn import masks
 from ptxwheel.fattn.call import Call
-from ptxwheel.fattn.parameters import Problem, after_addresses, ceil_div
+from ptxwheel.fattn.parameters import Problem, after_addresses
 from ptxwheel.fattn.plan import plan_call
 from ptxwheel.kernel import Kernel, Request
 
@@ -33,7 +33,7 @@ class Launcher:
         self.plan = None if call.is_empty else plan_call(call, exports, kernel.properties)
         if self.plan is None:
             return
-        plan, problem = self.plan, self.plan.problem
+        plan = self.plan
         classified = call.mask if plan.classifies_mask else None
         requests = [plan.tile.request(call.features)]
         requests += [merge_request(self._dtype)] if plan.partial_floats else []
@@ -42,14 +42,13 @@ class Launcher:
 
         self._attend = modules[0].function("attention").launch
         self._geometry = plan.grid, (plan.tile.threads, 1, 1), plan.tile.shared_bytes
-        self._fields = after_addresses(problem)
+        self._fields = after_addresses(plan.problem)
         self._classifier = masks.Classifier(kernel, classified) if classified else None
         self._tensor_maps = [driver.TensorMap(kernel.properties.index, *each) for each in plan.tensor_maps]
         if plan.partial_floats:
             sizes = exports["merge"]
-            grid = (problem.output_rows, ceil_div(problem.v_size, sizes["columns"]), 1)
             self._merge = modules[1].function("merge").launch
-            self._merge_geometry = grid, (sizes["threads"], 1, 1), sizes["shared_bytes"]
+            self._merge_geometry = plan.merge_grid, (sizes["threads"], 1, 1), sizes["shared_bytes"]
 
     def run(self, scope: arrays.Scope, addresses: list[int], out: object) -> object:
         """`addresses` are those of ARRAYS, with 0 for each that is absent."""

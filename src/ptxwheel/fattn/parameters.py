@@ -66,7 +66,8 @@ class Problem(_Block):
         (c_int32, "window_left window_right sink_element"),
         (c_float, "unit inverse_unit score_factor"),
         (Divisor, "packed_heads"),
-        (c_int32, "row_tiles splits streams section_streams works tma_key_rows ragged_keys tma_output"),
+        (c_int32, "row_tiles splits streams section_streams works merge_teams"),
+        (c_int32, "tma_key_rows ragged_keys tma_output"),
     )
 
 

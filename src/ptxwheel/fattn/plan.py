@@ -32,6 +32,7 @@ class Plan(NamedTuple):
     grid: tuple[int, int, int]
     problem: Problem
     partial_floats: int  # 0 where the attention kernel writes the output itself, with no merge
+    merge_grid: tuple[int, int, int]
     classifies_mask: bool
     counts_works: bool
     tensor_maps: tuple[TensorMapLayout, ...]  # of q, k, v and, if TMA stores it, the output
@@ -73,6 +74,7 @@ def plan_call(call: Call, exports: Mapping[str, Mapping[str, int]], device: Devi
         grid=(blocks, passes, 1),
         problem=p,
         partial_floats=splits * p.output_rows * (p.v_size + 1) if merges else 0,
+        merge_grid=_plan_merge(p, exports["merge"]),
         classifies_mask=_classifying_pays(call),
         counts_works=blocks < p.works and _works_are_uneven(call),
         tensor_maps=tensor_maps,
@@ -112,6 +114,12 @@ def _split_count(call: Call, tile: Tile, works: int, device: Device) -> int:
         multiprocessors=device.multiprocessors,
         residents=tile.residents,
     )
+
+
+def _plan_merge(p: Problem, sizes: Mapping[str, int]) -> tuple[int, int, int]:
+    """Give each row enough teams, a power of two, to have all its splits in flight at once."""
+    p.merge_teams = min(1 << (ceil_div(p.splits, sizes["splits_in_flight"]) - 1).bit_length(), sizes["teams"])
+    return ceil_div(p.output_rows, sizes["teams"] // p.merge_teams), ceil_div(p.v_size, sizes["columns"]), 1
 
 
 def _classifying_pays(call: Call) -> bool:

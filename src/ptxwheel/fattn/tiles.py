@@ -90,7 +90,7 @@ def _fixed_launch(family: str, name: str, sizes: Mapping[str, int], device: Devi
 def _grouped_launches(family: str, name: str, sizes: Mapping[str, int], device: Device) -> list[Tile]:
     def launch(groups: int, slots: int) -> Tile:
         threads = groups * sizes["group_threads"]
-        shared = slots * sizes["slot_bytes"] + groups * sizes["group_bytes"]
+        shared = sizes["stash_bytes"] + slots * sizes["slot_bytes"] + groups * sizes["group_bytes"]
         residents = _residents(device, shared, threads, sizes["max_groups"] * sizes["group_threads"])
         shape = groups * sizes["group_rows"], sizes["tile_keys"], sizes["v_size"]
         return Tile(family, name, *shape, threads, shared, residents, slots)

@@ -20,7 +20,8 @@ template <class... Parameter> void call(void (*kernel)(Parameter...), const char
     Caller(void (*function)(Parameter...), const Parameter&... values) { function(values...); }
   };
   int end = 0;
-  Caller{kernel, *reinterpret_cast<const Parameter*>(block + place<Parameter>(end))...};  // braces keep the order
+  Caller{kernel,
+         *reinterpret_cast<const Parameter*>(block + place<Parameter>(end))...};  // braces keep the order
 }
 
 }  // namespace entry

@@ -65,6 +65,7 @@ using machine::fence_async_proxy, machine::mbarrier_init, machine::mbarrier_wait
 using machine::tma_store_commit, machine::tma_store_wait, machine::wgmma_commit, machine::wgmma_fence;
 template <int REGISTERS> void release_registers() { machine::sync_warp(); }
 template <int REGISTERS> void claim_registers() { machine::sync_warp(); }
+inline bool elect_one() { return machine::sync_warp(), lane_index() == 0; }
 inline void named_barrier_sync(int id, int threads) { machine::barrier(id, threads, true); }
 inline void named_barrier_arrive(int id, int threads) { machine::barrier(id, threads, false); }
 inline void mbarrier_arrive(u32 barrier) { machine::mbarrier_arrive(barrier, 0); }
@@ -73,7 +74,8 @@ inline void store_matrices(u32 row_address, const u32 (&r)[4]) { machine::store_
 template <int PENDING> void wgmma_wait() { machine::wgmma_wait(PENDING); }
 template <class T, int N> void pin(T (&)[N]) {}
 
-inline void tma_load(u32 shared, const TensorMap& map, u32 barrier, int column, int row, int head, int batch) {
+inline void tma_load(u32 shared, const TensorMap& map, u32 barrier, int column, int row, int head,
+                     int batch) {
   machine::tma_load({&map, shared, column, row, head, batch}, barrier);
 }
 

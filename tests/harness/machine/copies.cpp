@@ -33,7 +33,8 @@ struct TensorCopy {
       for (int column = 0; column < 64; column += 8) {
         char* global = map.address + 2 * (box.column + column) + (box.row + row) * map.byte_strides[0] +
                        box.head * map.byte_strides[1] + box.batch * map.byte_strides[2];
-        const bool exists = inside(box.column + column, 0) && inside(box.row + row, 1) && inside(box.head, 2) && inside(box.batch, 3);
+        const bool exists = inside(box.column + column, 0) && inside(box.row + row, 1) &&
+                            inside(box.head, 2) && inside(box.batch, 3);
         visit(swizzle(box.shared + row * 128 + column * 2), exists ? global : nullptr);
       }
   }
@@ -95,7 +96,8 @@ void cp_async_commit() { ++threads[threadIdx.x].groups; }
 void cp_async_wait(int pending) {
   ThreadCopies& own = threads[threadIdx.x];
   auto copy = own.small.begin();
-  for (; copy != own.small.end() && copy->group < own.groups - pending; ++copy) land(copy->destination, copy->source);
+  for (; copy != own.small.end() && copy->group < own.groups - pending; ++copy)
+    land(copy->destination, copy->source);
   own.small.erase(own.small.begin(), copy);
 }
 
@@ -151,12 +153,14 @@ void tma_store_wait() {
 
 void reset_copies() {
   mbarriers.clear();
-  for (u32 thread = 0; thread < blockDim.x; ++thread) threads[thread].small.clear(), threads[thread].stores.clear();
+  for (u32 thread = 0; thread < blockDim.x; ++thread)
+    threads[thread].small.clear(), threads[thread].stores.clear();
 }
 
 void check_copies_idle() {
   for (u32 thread = 0; thread < blockDim.x; ++thread)
-    if (!threads[thread].small.empty() || !threads[thread].stores.empty()) fail("thread %u ends with a copy in flight", thread);
+    if (!threads[thread].small.empty() || !threads[thread].stores.empty())
+      fail("thread %u ends with a copy in flight", thread);
   for (const auto& [address, barrier] : mbarriers)
     if (!barrier.loads.empty()) fail("the block ends with a copy in flight to the mbarrier at %u", address);
 }

@@ -29,8 +29,10 @@ void reset_barriers();
 void check_barriers_idle();
 constexpr int FIRST_INTERNAL_BARRIER = 16;
 
-template <class Operands, class Action> void as_warp(const char* instruction, Operands& operands, Action act) {
-  if (void* const* lanes = gather_warp(instruction, &operands)) act(reinterpret_cast<Operands* const*>(lanes));
+template <class Operands, class Action>
+void as_warp(const char* instruction, Operands& operands, Action act) {
+  if (void* const* lanes = gather_warp(instruction, &operands))
+    act(reinterpret_cast<Operands* const*>(lanes));
 }
 
 // memory.cpp
@@ -41,7 +43,8 @@ void set_regions(const Region* regions, int count);
 void reset_shared(u32 bytes);
 u64 now();  // advances with each write to shared memory
 void* shared_for_async_write(u32 address, u32 bytes);
-const void* shared_for_async_read(u32 address, u64 issued);  // 16 bytes, which must have been ready since then
+const void* shared_for_async_read(u32 address,
+                                  u64 issued);  // 16 bytes, which must have been ready since then
 
 inline u32 swizzle(u32 address) { return address ^ (address >> 7 & 7) << 4; }
 

@@ -17,7 +17,8 @@ constexpr int MAX_N = 256;
 using Left = float[16][16];
 
 // sums (16xN) += a (16 x depth) * b (depth x N), with the sums in the lanes' registers.
-template <int WIDTH, class Sums> void multiply(const Left& a, const float (*b)[WIDTH], int depth, int n, Sums sums) {
+template <int WIDTH, class Sums>
+void multiply(const Left& a, const float (*b)[WIDTH], int depth, int n, Sums sums) {
   float product[16][WIDTH];
   for (int row = 0; row < 16; ++row)
     for (int first = 0; first < n; first += 8) {
@@ -50,7 +51,8 @@ struct Descriptor {
   u32 start, leading, stride;
 
   explicit Descriptor(u64 bits) : start(field(bits)), leading(field(bits >> 16)), stride(field(bits >> 32)) {
-    if (bits >> 46 != 1 << 16) fail("only the 128-byte swizzle is emulated, and the descriptor is %llx", bits);
+    if (bits >> 46 != 1 << 16)
+      fail("only the 128-byte swizzle is emulated, and the descriptor is %llx", bits);
   }
 
   static u32 field(u64 bits) { return (bits & 0x3FFF) << 4; }
@@ -72,8 +74,10 @@ void read_operands(const Product& product, Left& a, float (*b)[MAX_N]) {
   const Descriptor right(operands.b_descriptor);
   if (operands.a_registers) {
     for (int lane = 0; lane < 32; ++lane) {
-      if (memcmp(product.a_registers[lane], product.a_at_issue[lane], 16)) fail("wgmma's A changed before its wait");
-      for (int i = 0; i < 8; ++i) a[row_of(lane, i)][column_of(lane, i)] = widened[element(product.a_at_issue[lane], i)];
+      if (memcmp(product.a_registers[lane], product.a_at_issue[lane], 16))
+        fail("wgmma's A changed before its wait");
+      for (int i = 0; i < 8; ++i)
+        a[row_of(lane, i)][column_of(lane, i)] = widened[element(product.a_at_issue[lane], i)];
     }
     for (int k = 0; k < 16; ++k)
       for (int n = 0; n < operands.n; n += 8) read(right.along_width(n, k), &b[k][n], 1);
@@ -91,7 +95,8 @@ void complete(const Product& product) {
   for (int lane = 0; lane < 32; ++lane) {
     float* sums = product.sums[lane];
     if (!product.sums_at_issue.empty()) {
-      if (!std::all_of(sums, sums + count, [](float x) { return x != x; })) fail("wgmma's sums changed before its wait");
+      if (!std::all_of(sums, sums + count, [](float x) { return x != x; }))
+        fail("wgmma's sums changed before its wait");
       std::copy_n(&product.sums_at_issue[lane * count], count, sums);
     }
     if (!product.operands.add) std::fill_n(sums, count, 0.0f);
@@ -105,7 +110,10 @@ void complete(const Product& product) {
 }  // namespace
 
 void load_matrices(u32* registers, u32 row_address, bool transposed) {
-  struct { u32* registers; const u16* row; } own{registers, static_cast<const u16*>(shared_for_read(row_address, 16))};
+  struct {
+    u32* registers;
+    const u16* row;
+  } own{registers, static_cast<const u16*>(shared_for_read(row_address, 16))};
   as_warp("ldmatrix", own, [=](auto lanes) {
     for (int lane = 0; lane < 32; ++lane)
       for (int matrix = 0; matrix < 4; ++matrix) {
@@ -118,10 +126,14 @@ void load_matrices(u32* registers, u32 row_address, bool transposed) {
 }
 
 void store_matrices(const u32* registers, u32 row_address) {
-  struct { const u32* registers; u32* row; } own{registers, static_cast<u32*>(shared_for_write(row_address, 16))};
+  struct {
+    const u32* registers;
+    u32* row;
+  } own{registers, static_cast<u32*>(shared_for_write(row_address, 16))};
   as_warp("stmatrix", own, [](auto lanes) {
     for (int lane = 0; lane < 32; ++lane)
-      for (int matrix = 0; matrix < 4; ++matrix) lanes[8 * matrix + lane / 4]->row[lane % 4] = lanes[lane]->registers[matrix];
+      for (int matrix = 0; matrix < 4; ++matrix)
+        lanes[8 * matrix + lane / 4]->row[lane % 4] = lanes[lane]->registers[matrix];
   });
 }
 
@@ -132,8 +144,10 @@ void mma(float* d, const u32* a, const u32* b, int depth, bool bfloat) {
     Left left;
     float right[16][8];
     for (int lane = 0; lane < 32; ++lane) {
-      for (int i = 0; i < depth / 2; ++i) left[row_of(lane, i)][column_of(lane, i)] = widened[element(lanes[lane]->a, i)];
-      for (int i = 0; i < depth / 4; ++i) right[lane % 4 * 2 + i % 2 + i / 2 * 8][lane / 4] = widened[element(lanes[lane]->b, i)];
+      for (int i = 0; i < depth / 2; ++i)
+        left[row_of(lane, i)][column_of(lane, i)] = widened[element(lanes[lane]->a, i)];
+      for (int i = 0; i < depth / 4; ++i)
+        right[lane % 4 * 2 + i % 2 + i / 2 * 8][lane / 4] = widened[element(lanes[lane]->b, i)];
     }
     multiply(left, right, depth, 8, [&](int lane) { return lanes[lane]->d; });
   });
@@ -173,13 +187,15 @@ void wgmma_commit() {
 void wgmma_wait(int pending) {
   if (!gather_warp("wgmma.wait_group", nullptr)) return;
   WarpProducts& state = products[warp()];
-  for (; !state.pending.empty() && state.pending.front().group < state.groups - pending; state.pending.pop_front())
+  for (; !state.pending.empty() && state.pending.front().group < state.groups - pending;
+       state.pending.pop_front())
     complete(state.pending.front());
   state.fenced = false;
 }
 
 void reset_products() {
-  for (u32 index = 0; index < blockDim.x / 32; ++index) products[index].pending.clear(), products[index].fenced = false;
+  for (u32 index = 0; index < blockDim.x / 32; ++index)
+    products[index].pending.clear(), products[index].fenced = false;
 }
 
 void check_products_idle() {

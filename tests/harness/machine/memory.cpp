@@ -24,7 +24,8 @@ bool is_misaligned(uintptr_t address, u32 bytes) { return address % std::min(byt
 
 void* checked_shared(u32 address, u32 bytes) {
   if (address < SHARED_BASE || u64(address) + bytes > shared_end)
-    fail("shared memory out of bounds: offset %d of %u", int(address - SHARED_BASE), shared_end - SHARED_BASE);
+    fail("shared memory out of bounds: offset %d of %u", int(address - SHARED_BASE),
+         shared_end - SHARED_BASE);
   if (is_misaligned(address, bytes)) fail("misaligned access of %u bytes to shared memory", bytes);
   return shared + address;
 }

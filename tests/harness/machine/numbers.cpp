@@ -18,7 +18,8 @@ struct Tables {
   Tables() {
     for (u32 bits = 0; bits < 1 << 16; ++bits) {
       const u32 magnitude = bits & 0x7FFF;
-      const float size = magnitude >= 0x7C00 ? from_bits(0x7F800000 | magnitude << 13) : from_bits(magnitude << 13) * 0x1p112f;
+      const float size = magnitude >= 0x7C00 ? from_bits(0x7F800000 | magnitude << 13)
+                                             : from_bits(magnitude << 13) * 0x1p112f;
       widened[false][bits] = bits >> 15 ? -size : size;
       widened[true][bits] = from_bits(bits << 16);
     }

@@ -94,7 +94,8 @@ void run_block(u32 shared_bytes) {
 }  // namespace
 
 void fail(const char* format, ...) {
-  const int used = snprintf(fault, sizeof fault, "block (%u, %u), thread %u: ", blockIdx.x, blockIdx.y, threadIdx.x);
+  const int used =
+      snprintf(fault, sizeof fault, "block (%u, %u), thread %u: ", blockIdx.x, blockIdx.y, threadIdx.x);
   va_list values;
   va_start(values, format);
   vsnprintf(fault + used, sizeof fault - used, format, values);
@@ -112,9 +113,9 @@ void wake(int thread) { runnable[thread / 32] |= 1u << thread % 32; }
 bool block_coin() { return coin; }
 
 // Returns the first fault, or an empty string.
-extern "C" const char* launch(void (*entry)(const char*), const char* block, int block_bytes, u32 grid_x, u32 grid_y,
-                              u32 block_step, u32 threads, u32 shared_bytes, const Region* regions, int region_count,
-                              u32 seed) {
+extern "C" const char* launch(void (*entry)(const char*), const char* block, int block_bytes, u32 grid_x,
+                              u32 grid_y, u32 block_step, u32 threads, u32 shared_bytes,
+                              const Region* regions, int region_count, u32 seed) {
   kernel = entry;
   memcpy(parameters, block, block_bytes);
   gridDim = {grid_x, grid_y, 1}, blockDim = {threads, 1, 1};
