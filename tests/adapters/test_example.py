@@ -22,7 +22,6 @@ def test_it_continues_a_prompt_as_eager_attention_does(device, tmp_path, capsys)
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
         model.save_pretrained(tmp_path)
         expected = model.generate(torch.tensor([[3, 4, 5]]), max_new_tokens=4, do_sample=False)[0, 3:]
-
-    answer = generate(str(tmp_path), "d e f", 4, device)
+        answer = generate(str(tmp_path), "d e f", 4, device)
     assert answer == words.decode(expected.tolist())
     assert answer in capsys.readouterr().out

@@ -224,3 +224,9 @@ def test_refusals(device):
         ours.float()(tokens)
     with pytest.raises(UnsupportedError, match="eval mode"):
         ours.half().train()(tokens)
+
+
+def test_an_older_mask_interface_is_refused(monkeypatch):
+    monkeypatch.setattr(transformers.masking_utils, "sdpa_mask", lambda batch_size, cache_position: None)
+    with pytest.raises(UnsupportedError, match="upgrade it"):
+        ptxwheel.transformers.register()

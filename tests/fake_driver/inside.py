@@ -20,7 +20,7 @@ def _library():
 
 def ok(result):
     """The value of a call to cuda-bindings, which must succeed."""
-    assert not result[0], result[0]
+    assert not result[0], result[0].name
     return result[-1]
 
 

@@ -8,6 +8,7 @@
 
 extern "C" int cuGetProcAddress_v2(const char* name, void** function, int, uint64_t, int* missing) {
   *function = entry_points().count(name) ? entry_points()[name] : nullptr;
+  if (!strcmp(name, "cuGetProcAddress")) *function = (void*)cuGetProcAddress_v2;  // early 12.9 bindings ask
   if (missing) *missing = !*function;
   return OK;
 }

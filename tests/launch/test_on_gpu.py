@@ -31,6 +31,7 @@ def torch():
 
 def test_torch_on_a_side_stream_and_in_a_graph(torch):
     saxpy, x = function("saxpy"), torch.zeros(COUNT, device="cuda")
+    doubled(saxpy, x.fill_(1))  # the driver may wait for the GPU when it first loads a kernel
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
