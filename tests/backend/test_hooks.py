@@ -5,6 +5,7 @@ import contextlib
 import csv
 import hashlib
 import os
+import shutil
 import tarfile
 import zipfile
 
@@ -31,8 +32,7 @@ NESTED = {
 
 
 def unpacked(sdist, folder):
-    with tarfile.open(sdist) as archive:
-        archive.extractall(folder, filter="data")
+    shutil.unpack_archive(sdist, folder)
     return folder / "my_project-1.0"
 
 
@@ -59,7 +59,12 @@ def test_what_a_wheel_holds(sample, capsys):
     )
     report = capsys.readouterr().err
     assert_mentions(
-        report, "[1/1] compiled k/k", "CUDA 11.0 (450)", "CUDA 12.0 (525)", "spill", "whl takes 2."
+        report,
+        "[1/1] compiled k/k",
+        "CUDA 11.0 (450)",
+        "CUDA 12.0 (525)",
+        "spill",
+        f"whl takes {wheel.stat().st_size / 1000:.1f} kB",
     )
     assert "ptxwheel: warning" not in report
 
