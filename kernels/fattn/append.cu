@@ -31,7 +31,7 @@ INLINE void copy_row(const char* source, i64 source_stride, char* target, i64 ta
 
 INLINE void rotate_row(const Append& a, int position, const char* source, i64 source_stride, char* target,
                        i64 target_stride) {
-  position = min(position, a.rotary_positions - 1);
+  position = min(position, a.rotary_positions - 1);  // only for a token that the cache has no room for
   for (int pair = threadIdx.x; pair < a.rotary_pairs; pair += THREADS) {
     const float cos =
         load_float(a.cos + position * a.cos_row_stride + pair * a.cos_column_stride, a.rotary_element);

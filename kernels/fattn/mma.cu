@@ -66,15 +66,15 @@ extern "C" __global__ void __launch_bounds__(MAX_GROUPS * GROUP_THREADS, 1)
     auto& row_scores = scores;
 #endif
 
-    // The branches come first, so that the assembler can interleave the exponentials with the products.
+    // The weights are packed before the rescaling branches, or two row blocks would spill registers.
     u32 weights[ROW_BLOCKS][TILE_KEYS / 4];
 #pragma unroll
     for (int m = 0; m < ROW_BLOCKS; ++m) softmax[m].raise_top(p, row_scores[m]);
 #pragma unroll
-    for (int m = 0; m < ROW_BLOCKS; ++m) softmax[m].rescale_output(output[m]);
-#pragma unroll
     for (int m = 0; m < ROW_BLOCKS; ++m)
       softmax[m].weigh(p, row_scores[m]), pack_fragment(row_scores[m], weights[m]);
+#pragma unroll
+    for (int m = 0; m < ROW_BLOCKS; ++m) softmax[m].rescale_output(output[m]);
     sum_values(v_tile, slice * WARP_COLUMNS, weights, output);
   }
   copy_wait<0>();  // Q is still in flight if there was no tile

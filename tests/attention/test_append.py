@@ -78,6 +78,7 @@ def test_tokens_with_no_place_are_dropped(attention):
         ({"v": normal(2, 1, 2, 64, dtype=BFLOAT16)}, "v is bfloat16 and must be float16, like k_cache"),
         ({"kv_lengths": np.zeros(2, np.int64)}, "kv_lengths is int64 and must be int32"),
         ({"kv_lengths": None}, "kv_lengths must be a GPU array"),
+        ({"rotary_cos": normal(8, 8), "rotary_sin": normal(8, 8)}, "each of the cache's 9 positions"),
         ({"rotary_cos": normal(9, 8)}, "pass both or neither"),
         ({"rotary_cos": normal(9, 40), "rotary_sin": normal(9, 40)}, "at most 32 columns"),
     ],

@@ -26,6 +26,12 @@ WRONG_VALUES = [
     ({"mask": np.ones((2, 3, 5), bool)}, "mask has shape .* does not broadcast"),
     ({"mask": np.ones((1, 1, 1, 3, 5), bool)}, "mask has shape"),
     ({**PACKED, "mask": np.ones((2, 2), bool), "max_seqlen_k": 3}, "mask has shape .* does not broadcast"),
+    ({**PACKED, "mask": np.ones((2, 5), bool)}, "pass that length as max_seqlen_q"),
+    (
+        {"block_table": ints([0, 1], [1, 0]), "mask": np.ones(9, bool), "max_seqlen_k": 9},
+        r"= \[2, 4, 3, 10\]",
+    ),
+    ({"kv_lengths": ints(4, 4), "mask": np.ones(4, bool)}, "pass that length as max_seqlen_k"),
     ({"sinks": normal(2)}, "sinks has shape .*heads = 4"),
     ({"alibi_slopes": normal(3, 4, dtype=np.float32)}, "alibi_slopes has shape .*batch = 2"),
     ({"kv_lengths": ints(5)}, "kv_lengths has shape .*batch = 2"),

@@ -76,6 +76,14 @@ def test_a_raw_mask_is_not_rounded(family):
     assert out[0, 0, 0, 0] == pytest.approx(1 / (1 + np.exp(-0.2)), abs=1e-3)
 
 
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.dtype(np.float32)], ids=str)
+def test_a_huge_bias_selects_its_key(family, splits, dtype):
+    q, k, v = qkv(1, 3, 300)
+    mask = np.zeros((3, 300), dtype)
+    mask[[0, 1, 2], [0, 150, 299]] = 1e9, 1e15, ml_dtypes.finfo(dtype).max
+    assert same_bits(family(q, k, v, mask=mask, num_splits=splits), v[:, [0, 150, 299]])
+
+
 def test_preparing_saturates_and_keeps_visible_keys_visible(family):
     mask = np.array([[1e9, 0], [-65500, -np.inf]], np.float32)
     out = family(*counting_values(2, 2, [3, 7]), mask=family.prepare_mask(mask))

@@ -104,6 +104,19 @@ def test_a_large_prefill_needs_no_workspace(length, size, target, causal):
     ).partial_floats
 
 
+def test_a_block_that_is_alone_on_its_multiprocessor_takes_the_deepest_pipeline():
+    tile = plan(1, 4, 32768, 32, 4, 512).tile
+    assert (tile.residents, tile.slots) == (1, 4)
+
+
+@pytest.mark.parametrize(("longest", "family"), [(4096, "wgmma"), (17, "decode")])
+def test_a_packed_batch_is_planned_for_a_sequence_that_is_most_of_it(longest, family):
+    layouts = [Layout.contiguous(name, (4351, 32, 128), "bfloat16") for name in "qkv"]
+    layouts += [Layout.contiguous(f"cu_seqlens_{name}", (257,), "int32") for name in "qk"]
+    call = Call({each.name: each for each in layouts}, Settings(max_seqlen_q=longest))
+    assert plan_call(call, exports("9.0a"), H100).tile.family == family
+
+
 def test_a_window_is_split_by_its_own_width():
     assert plan(1, 1, 131072, 64, 8, 64, window=(127, 0)).problem.splits <= 3
 

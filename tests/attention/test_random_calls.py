@@ -40,6 +40,7 @@ def random_call(seed):
         additive = np.where(mask, normal(*mask.shape), -np.inf).astype(pick(FLOAT16, np.float32))
         options |= {"mask": pick(mask, additive), "prepared": sometimes(0.5)}
 
+    options |= {"max_seqlen_q": queries, "max_seqlen_k": keys}
     lengths = random.integers(keys + 1, size=batch)
     storage = pick("dense", "ragged", "paged", "packed")
     if storage == "packed":

@@ -47,7 +47,7 @@ def test_whatever_lies_outside_a_sequence_is_ignored(family, splits, size):
     assert same_bits(family(q, k, v, **options), clean)
 
 
-@pytest.mark.parametrize("page_size", [1, 7, 16, 48, 256])
+@pytest.mark.parametrize("page_size", [1, 7, 16, 20, 48, 256])
 def test_pages(family, splits, page_size):
     q, k, v = qkv(3, 5, 300, 4, 2)
     options = {"kv_lengths": ints(300, 17, 128), "causal": True, "num_splits": splits}
@@ -63,7 +63,8 @@ def test_pages_under_a_window_and_a_mask(family, size):
     q, k, v = qkv(2, 66, 250, 2, 1, size)
     *caches, table = paged(k, v, 16)
     mask = np.random.default_rng(0).random((2, 1, 66, 250)) < 0.7
-    check(family, q, *caches, block_table=table, kv_lengths=ints(250, 99), window=(90, 3), mask=mask)
+    options = {"kv_lengths": ints(250, 99), "max_seqlen_k": 250, "window": (90, 3), "mask": mask}
+    check(family, q, *caches, block_table=table, **options)
 
 
 @pytest.mark.parametrize("causal", [False, True])

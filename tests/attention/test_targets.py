@@ -32,7 +32,9 @@ def test_calls_load_only_what_was_warmed(monkeypatch, target, dtype):
         attention.append(*caches, k[:, :1], v[:, :1], ints(0), block_table=table)
         mask = np.ones((queries, keys), bool)
         for given in (None, mask, attention.prepare_mask(mask.astype(np.float32))):
-            attention(q, *caches, block_table=table, kv_lengths=ints(keys), mask=given, **options)
+            attention(
+                q, *caches, block_table=table, kv_lengths=ints(keys), max_seqlen_k=keys, mask=given, **options
+            )
     assert attention.loaded == warmed
 
 

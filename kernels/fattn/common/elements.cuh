@@ -41,11 +41,13 @@ INLINE uint4 gather_chunk(const char* source, i64 stride) {
 }
 
 constexpr float F16_MAX = 65504.0f;
+constexpr float LARGEST_BIAS = 1e30f;  // still finite once divided by the smallest scale
 
 // What an element of a user's mask adds to a logit: -inf where it hides the key.
 INLINE float load_mask_bias(const char* address, int element) {
   if (element == BOOLEAN) return load_global<u8>(address) ? 0.0f : MINUS_INFINITY;
   const float bias = load_float(address, element);
+  if (element != FLOAT16 && bias > LARGEST_BIAS) return LARGEST_BIAS;
   return bias <= -F16_MAX ? MINUS_INFINITY : bias;
 }
 

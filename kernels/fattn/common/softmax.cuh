@@ -45,7 +45,7 @@ struct Softmax {
       largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
       largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 2));
       // Kept as it was rounded after scaling, so that all tiles agree on it even under a large bias.
-      const float logit = largest * (p.unit * LOG2_E);
+      const float logit = __fmul_rn(largest, p.unit * LOG2_E);
       const float new_top = logit > top[half] + TOP_SLACK ? logit : top[half];
       rescale[half] = exp2_fast(top[half] - new_top);
       top[half] = new_top;
@@ -55,9 +55,14 @@ struct Softmax {
 
   // Turns scores into weights.
   template <int N> INLINE void weigh(const Problem& p, float (&scores)[N]) {
+    // A fused product differs from the rounded top, by too much under a bias past fp16's range.
+    const bool fused = mask_element() != FLOAT32 && mask_element() != BFLOAT16;
+    const float factor = p.unit * LOG2_E;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      scores[i] = exp2_fast(fmaf(scores[i], p.unit * LOG2_E, -top[i / 2 % 2]));
+      const float row_top = top[i / 2 % 2];
+      scores[i] =
+          exp2_fast(fused ? fmaf(scores[i], factor, -row_top) : __fmul_rn(scores[i], factor) - row_top);
       sum[i / 2 % 2] += scores[i];
     }
   }

@@ -68,10 +68,10 @@ def _check_rotary(given: Mapping[str, Layout], block: Append) -> None:
     axes = "positions, half of the rotated columns"
     cos.require_type(*FLOAT_TYPES).require_shape(axes, [None, None])
     sin.require_type(cos.dtype, like="rotary_cos").require_shape(axes, cos.shape)
-    if 2 * cos.shape[1] > block.qk_size or not cos.shape[0]:
+    if 2 * cos.shape[1] > block.qk_size or cos.shape[0] < max(block.capacity, 1):
         raise ArgumentError(
-            f"rotary_cos has shape {list(cos.shape)}: it needs a row for each position, "
-            f"and at most {block.qk_size // 2} columns, half of the head size."
+            f"rotary_cos has shape {list(cos.shape)}: it needs a row for each of the cache's "
+            f"{block.capacity} positions, and at most {block.qk_size // 2} columns, half of a head."
         )
     block.rotary_positions, block.rotary_pairs = min(cos.shape[0], MAX_COUNT), cos.shape[1]
     block.rotary_element = Element[cos.dtype]

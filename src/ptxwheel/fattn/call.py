@@ -49,7 +49,10 @@ class Call:
         self._check_sequences()
         self._check_outputs(options.check_flag(settings.return_lse, "return_lse"))
         self._check_per_head_vectors()
-        self._check_mask(settings)
+        queries = options.check_optional_count(settings.max_seqlen_q, "max_seqlen_q")
+        keys = options.check_optional_count(settings.max_seqlen_k, "max_seqlen_k")
+        self._check_mask(settings.prepared_shape, queries, keys)
+        self._estimate_lengths(queries, keys)
         self._check_options(settings)
 
     @property
@@ -137,53 +140,50 @@ class Call:
                 slopes.require_shape("batch, heads", [self.batch, p.heads])
             p.slope_batch_stride, p.slope_head_stride = slopes.padded_to(2).strides
 
-    def _check_mask(self, settings: Settings) -> None:
-        """Also sets the bounds on a sequence's length that the mask and `max_seqlen_*` give."""
+    def _check_mask(
+        self, prepared_shape: tuple[int, ...] | None, queries: int | None, keys: int | None
+    ) -> None:
+        """`queries` and `keys` are the caller's word on the longest sequence."""
         p = self.problem
-        queries, keys = (
-            None if value is None else options.check_integer(value, name, 0)
-            for name, value in (
-                ("max_seqlen_q", settings.max_seqlen_q),
-                ("max_seqlen_k", settings.max_seqlen_k),
-            )
-        )
         self.mask: Layout | None = None
-        self.prepared = settings.prepared_shape is not None
-        if settings.prepared_shape is not None:
-            buffers = self._arrays["mask"], self._arrays["mask classes"]
-            self.mask = masks.prepared_values(settings.prepared_shape, *buffers)
+        self.prepared = prepared_shape is not None
+        if prepared_shape is not None:
+            mask = masks.prepared_values(prepared_shape, self._arrays["mask"], self._arrays["mask classes"])
         elif "mask" in self._arrays:
-            self.mask = masks.check_mask(self._arrays["mask"])
-        if self.mask:
-            # Where only the device knows the lengths, the mask need only cover the longest sequence.
-            open_keys = self.packed_k or self.paged or (self.ragged_keys and keys is not None)
-            least = (
-                None,
-                None,
-                (queries or 0) if self.packed_q else None,
-                (keys or 0) if open_keys else None,
-            )
-            full = (self.batch, p.heads, p.max_queries, p.max_keys)
-            for size, exact, lowest in zip(self.mask.shape, full, least, strict=True):
-                if size not in (1, exact) and (lowest is None or size < lowest):
-                    wanted = [
-                        exact if low is None else low or exact for exact, low in zip(full, least, strict=True)
-                    ]
-                    raise ArgumentError(
-                        f"mask has shape {list(self.mask.shape)}, which does not broadcast to "
-                        f"[batch, heads, queries, keys] = {wanted}."
-                    )
-            rows, columns = self.mask.shape[2:]
-            p.max_queries = p.max_queries if rows == 1 else min(p.max_queries, rows)
-            p.max_keys = p.max_keys if columns == 1 else min(p.max_keys, columns)
-            p.mask_strides = masks.mask_strides(self.mask)
-            if not self.prepared:
-                self.mask = masks.collapsed(self.mask)
-            p.class_strides = masks.mask_strides(masks.class_layout(self.mask))
+            mask = masks.check_mask(self._arrays["mask"])
+        else:
+            return
 
-        # What to plan for. These steer only speed, so a wrong max_seqlen_k changes no result.
-        sequences = max(self.batch, 1)
-        self.usual_queries: int = ceil_div(p.q_rows, sequences) if self.packed_q else p.q_rows
+        # Where only the device knows the lengths, a mask need only cover the longest that the caller names.
+        ragged = self.packed_q, self.packed_k or "kv_lengths" in self._arrays
+        wanted, hint = [self.batch, p.heads], ""
+        fits = [size in (1, full) for size, full in zip(mask.shape, wanted, strict=False)]
+        axes = zip(mask.shape[2:], (p.max_queries, p.max_keys), (queries, keys), ragged, "qk", strict=True)
+        for size, full, longest, is_ragged, letter in axes:
+            wanted.append(min(full, longest) if is_ragged and longest is not None else full)
+            fits.append(size in (1, full) or (is_ragged and size >= wanted[-1]))
+            if is_ragged and longest is None and not fits[-1]:
+                hint += f" If it covers the longest sequence, pass that length as max_seqlen_{letter}."
+        if not all(fits):
+            raise ArgumentError(
+                f"mask has shape {list(mask.shape)}, which does not broadcast to "
+                f"[batch, heads, queries, keys] = {wanted}.{hint}"
+            )
+        rows, columns = mask.shape[2:]
+        p.max_queries = p.max_queries if rows == 1 else min(p.max_queries, rows)
+        p.max_keys = p.max_keys if columns == 1 else min(p.max_keys, columns)
+        self.mask = mask if self.prepared else masks.collapsed(mask)
+        p.mask_strides = masks.mask_strides(mask)
+        p.class_strides = masks.mask_strides(masks.class_layout(self.mask))
+
+    def _estimate_lengths(self, queries: int | None, keys: int | None) -> None:
+        """What to plan for. It steers only speed, so a wrong estimate changes no result."""
+        p, sequences = self.problem, max(self.batch, 1)
+        self.usual_queries: int = p.q_rows
+        if self.packed_q:
+            # One long prefill among many decodes is most of the work.
+            dominates = queries is not None and 2 * queries >= p.q_rows
+            self.usual_queries = min(queries or 0, p.q_rows) if dominates else ceil_div(p.q_rows, sequences)
         usual_keys = ceil_div(p.kv_rows, sequences) if self.packed_k and not self.paged else p.max_keys
         self.usual_keys: int = min(keys or usual_keys, p.max_keys)
 
@@ -192,8 +192,7 @@ class Call:
         scoring = options.check_scoring(settings.scale, settings.softcap, p.qk_size)
         p.unit, p.inverse_unit, p.score_factor = scoring.unit, 1 / scoring.unit, scoring.factor
         p.window_left, p.window_right = options.check_window(settings.window, settings.causal)
-        splits = settings.num_splits
-        self.forced_splits = 0 if splits is None else options.check_integer(splits, "num_splits", 0)
+        self.forced_splits = options.check_optional_count(settings.num_splits, "num_splits")
 
         mask_element = (
             Element.prepared if self.prepared else Element[self.mask.dtype if self.mask else "none"]

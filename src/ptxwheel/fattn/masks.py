@@ -112,6 +112,7 @@ def prepare(kernel: Kernel, scope: arrays.Scope, mask: object, out: PreparedMask
         values_shape, classes_shape = prepared_layout(layout.shape)
         values, classes = scope.empty(values_shape, "float16"), scope.empty(classes_shape, "uint8")
     elif isinstance(out, PreparedMask):
+        # Not asked for as writable: the buffers are ours, even in a library whose arrays are immutable.
         values, classes = scope.view(out.values, "out"), scope.view(out.classes, "out")
         prepared_values(layout.shape, Layout.of(values, "out"), Layout.of(classes, "out"))
     else:

@@ -95,6 +95,10 @@ def check_integer(value: object, name: str, least: int) -> int:
     return int(value)
 
 
+def check_optional_count(value: object, name: str) -> int | None:
+    return None if value is None else check_integer(value, name, 0)
+
+
 def _real(value: object, name: str) -> float:
     if not isinstance(value, numbers.Real):
         raise ArgumentTypeError(f"{name} must be a Python number or None, not {type(value).__name__}.")

@@ -14,7 +14,7 @@ from ptxwheel.fattn.tiles import Tile, available_tiles, smallest_tile_for
 
 _WARPGROUP_ROWS = 64
 _TMA_COLUMNS = 64  # one swizzled panel
-_TMA_LEAST_ROWS = 16  # smaller pieces of a paged tile would keep the producer from running ahead
+_TMA_ROW_STEP = 16  # pieces of a paged tile must keep the swizzle's alignment, and not be too many
 _TMA_STRIDE_LIMIT = 2**40
 _CLASSIFY_FROM_QUERIES, _CLASSIFY_FROM_KEYS = 64, 512
 
@@ -46,7 +46,8 @@ def plan_call(call: Call, exports: Mapping[str, Mapping[str, int]], device: Devi
     p.packed_heads = Divisor.of(packed_heads)
     head_tiles, passes = p.heads // packed_heads, ceil_div(p.v_size, tile.v_size)
 
-    busy_row_tiles = call.batch * ceil_div(call.usual_queries * packed_heads, tile.rows)
+    mean_queries = ceil_div(p.q_rows, call.batch) if call.packed_q else p.q_rows
+    busy_row_tiles = call.batch * ceil_div(mean_queries * packed_heads, tile.rows)
     splits = _split_count(call, tile, busy_row_tiles * head_tiles * passes, device)
     if call.packed_q:
         row_tiles, streams = p.q_rows * packed_heads // tile.rows + call.batch, splits * head_tiles
@@ -86,7 +87,7 @@ def choose_tile(call: Call, families: Mapping[str, list[Tile]]) -> Tile:
         return families["simt"][0]
     if "wgmma" in families and call.usual_queries >= _WARPGROUP_ROWS:
         tile = families["wgmma"][0]
-        if all(map(_suits_tma, (call.q, call.k, call.v))) and _tma_key_rows(call, tile) >= _TMA_LEAST_ROWS:
+        if all(map(_suits_tma, (call.q, call.k, call.v))) and _tma_key_rows(call, tile) % _TMA_ROW_STEP == 0:
             return tile
     rows = call.usual_queries * call.problem.group
     if "prefill" in families and rows > families["decode"][-1].rows:

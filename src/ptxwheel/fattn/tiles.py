@@ -95,10 +95,12 @@ def _grouped_launches(family: str, name: str, sizes: Mapping[str, int], device: 
         shape = groups * sizes["group_rows"], sizes["tile_keys"], sizes["v_size"]
         return Tile(family, name, *shape, threads, shared, residents, slots)
 
-    # The deepest pipeline that costs no resident block. One depth for all shapes means one cubin to warm.
-    depths = _fitting((launch(sizes["min_groups"], n) for n in range(2, sizes["max_slots"] + 1)), device)
-    slots = max((tile.slots for tile in depths if tile.residents == depths[0].residents), default=2)
-    return [launch(groups, slots) for groups in range(sizes["min_groups"], sizes["max_groups"] + 1)]
+    def deepest(groups: int) -> Tile:
+        """The deepest pipeline that costs no resident block."""
+        depths = _fitting((launch(groups, slots) for slots in range(2, sizes["max_slots"] + 1)), device)
+        return [launch(groups, 2), *(tile for tile in depths if tile.residents == depths[0].residents)][-1]
+
+    return [deepest(groups) for groups in range(sizes["min_groups"], sizes["max_groups"] + 1)]
 
 
 def smallest_tile_for(rows: int, tiles: list[Tile]) -> Tile:

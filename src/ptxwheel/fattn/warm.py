@@ -57,7 +57,7 @@ class Workload:
                     v_size = options.check_head_size(self.value_size, "value_size", options.MAX_V_SIZE)
                 families = available_tiles(exports, device, dtype, qk_size, v_size)
                 for features in self._features(dtype, qk_size, v_size):
-                    yield from (tiles[0].request(features) for tiles in families.values())
+                    yield from (tile.request(features) for tiles in families.values() for tile in tiles)
             yield merge_request(dtype)
             yield append_request(dtype)
         for mask in self._masks():

@@ -20,6 +20,7 @@ template <class T> T max(T a, T b) { return a < b ? b : a; }
 inline float fabsf(float x) { return __builtin_fabsf(x); }
 inline float fmaxf(float a, float b) { return a < b || a != a ? b : a; }
 inline float fmaf(float a, float b, float c) { return float(double(a) * b + c); }
+inline float __fmul_rn(float a, float b) { return a * b; }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline float __int_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
