@@ -19,7 +19,8 @@ def _why_no_gpu():
     return None
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("gpu") and (reason := _why_no_gpu()):
-            item.add_marker(pytest.mark.skip(f"needs a GPU: {reason}"))
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    # Raised from this one place, so that the summary has one line for them all.
+    if item.get_closest_marker("gpu") and (reason := _why_no_gpu()):
+        pytest.skip(f"needs a GPU: {reason}")

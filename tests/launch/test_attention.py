@@ -13,9 +13,10 @@ import pytest
 from cuda.bindings import driver as cu
 
 from ptxwheel import ArgumentError, load_kernel
-from tests.attention.reference import BFLOAT16, assert_right
+from tests.attention.reference import BFLOAT16, assert_right, check
 from tests.fake_driver import SYNCHRONIZING, inside, on_fake_driver
 from tests.fake_driver.inside import DLPackArray, InterfaceArray, ok
+from tests.harness.gpu import GpuAttention
 from tests.launch import stand_ins
 from tests.launch.emulation import run_launches
 
@@ -161,3 +162,14 @@ def test_cupy_and_jax_need_no_torch():
         assert_right(out.host, lse.host, q, k, v)
         assert [launch.stream for launch in seen[-2:]] == [its_stream] * 2
     assert not inside.calls(*SYNCHRONIZING)
+
+
+@on_fake_driver(devices=["9.0"])
+def test_the_gpu_tests_own_way_to_the_device():
+    start()
+    attention = GpuAttention()
+    q, k, v = tensors(70, 90)
+    check(attention, q, k[:, ::-1], v, mask=RANDOM.random((70, 90)) < 0.5, prepared=True)
+    out = np.zeros_like(q)
+    assert attention(q, k, v, out=out) is out
+    assert_right(out, None, q, k, v)
