@@ -96,10 +96,11 @@ def test_results_repeat_bit_for_bit(family):
 
 
 def test_offsets_past_four_gigabytes(family):
-    stride = 2**31 + 64
-    memory = np.zeros((2, stride), FLOAT16)  # untouched pages cost the host nothing
-    q, k, v, out = (memory[:, n * 12800 : (n + 1) * 12800].reshape(2, 100, 2, 64) for n in range(4))
+    stride = 2**32 + 128
+    memory = np.zeros(stride + 4 * 25600, np.uint8)  # untouched pages cost the host nothing
+    q, k, v, out = (
+        np.ndarray((2, 100, 2, 64), FLOAT16, memory, n * 25600, (stride, 256, 128, 2)) for n in range(4)
+    )
     q[...], k[...], v[...] = (normal(2, 100, 2, 64, seed=seed) for seed in range(3))
-    assert q.strides[0] > 2**32
     family(q, k, v, out=out)
     assert same_bits(out, check(family, q.copy(), k.copy(), v.copy())[0])
