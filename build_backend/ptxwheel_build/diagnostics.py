@@ -14,7 +14,9 @@ _HOST_CODE = (
     "host headers to a file outside the kernel's folder, or put them under `#ifndef __CUDACC_RTC__`; Python "
     "launches the kernel. If the GPU is to call the function, mark it __device__."
 )
+# The first that matches is given. An unknown type also makes a kernel look like a host variable.
 _ADVICE = {
+    r'identifier "u?int\d+_t" is undefined': "Add #include <cstdint>.",
     r"host (function|variable)|__host__ function|execution space annotations|a __global__ function call"
     r"|kernel launch from": _HOST_CODE,
     r'open source file "(torch/|ATen/|c10/|pybind11/|Python\.h|thrust/(device|host)_vector|unistd\.h|sys/|'
@@ -24,7 +26,6 @@ _ADVICE = {
         "A header is found beside the file that includes it, in the `include` folders of kernel.toml, or "
         "among CUDA's. For more of the C++ library, include <cuda/std/...>."
     ),
-    r'identifier "u?int\d+_t" is undefined': "Add #include <cstdint>.",
     r"nvrtc: error:": "Correct `options` in kernel.toml. They are NVRTC's.",
 }
 

@@ -72,10 +72,21 @@ def _compile_as_nvcc_would(toolchain: Toolchain, sources: Sources, options: Sequ
     try:
         return _compile(toolchain, sources, options)
     except _Rejected as error:
-        lines = re.findall(r"error: A (?:function|namespace scope variable) without .*\n(.*)", str(error))
-        if not lines or not all(re.search(r"\bconst(expr|eval)\b", line) for line in lines):
+        pattern = r"(?m)^(.*)\((\d+)\): error: A (?:function|namespace scope variable) without .*\n(.*)"
+        declarations = [
+            _lines_leading_to(sources, name, int(number)) + line
+            for name, number, line in re.findall(pattern, str(error))
+        ]
+        if not declarations or not all(re.search(r"\bconst(expr|eval)\b", text) for text in declarations):
             raise
     return _compile(toolchain, sources, [*options, "-default-device"])
+
+
+def _lines_leading_to(sources: Sources, name: str, number: int) -> str:
+    """The part of a declaration that stands above the line that the compiler quotes."""
+    above = sources.files.get(in_memory(name), "").split("\n")[1:number]  # the first is our #line
+    code = "\n".join(re.sub(r"//.*|^\s*#.*", "", line) for line in above)
+    return re.split(r"[;{}]|\*/", code)[-1] + "\n"
 
 
 def _compile(toolchain: Toolchain, sources: Sources, options: Sequence[str]) -> tuple[str, str]:

@@ -1,24 +1,28 @@
 """From kernels to checked PTX: compile each distinct input, then assemble each distinct output."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ptxwheel.bundle_writer import Entry
 from ptxwheel.manifest import Constant, FunctionInfo, ModuleInfo
-from ptxwheel.targets import Target, Version
+from ptxwheel.targets import Target, Version, parse_targets
 from ptxwheel_build import nvrtc
 from ptxwheel_build.cache import BuildCache
 from ptxwheel_build.console import say, warn
 from ptxwheel_build.errors import BuildError
 from ptxwheel_build.kernel_spec import KernelSpec, ModuleSpec
-from ptxwheel_build.project import Project
+from ptxwheel_build.project import MATRIX_FILE, Project
 from ptxwheel_build.ptx import Body, read_body, source_names
 from ptxwheel_build.ptxas import Assembler, Assembly
 from ptxwheel_build.sharing import share_compiles
 from ptxwheel_build.sources import Sources, SourceTree
 from ptxwheel_build.toolchain import find_toolchain
 from ptxwheel_build.workers import run_all
+
+# Where device functions that ordinary code uses first appear.
+_FEATURE_STEPS = parse_targets("6.0 6.1 7.0 7.5 8.0 9.0")
 
 
 @dataclass
@@ -61,6 +65,7 @@ def build_kernels(project: Project, cache: BuildCache) -> list[BuiltKernel]:
             f"No module is built for {', '.join(map(str, project.targets))}. "
             "Add a target to the matrix, or widen `targets` in kernel.toml."
         )
+    _warn_of_unused_sources(project, kernels)
     bodies = _compile_all(units, cache, project.settings.jobs)
     results = run_all(lambda pair: _check(*pair, cache), bodies, project.settings.jobs)
     warnings = []
@@ -82,6 +87,13 @@ def _plan(kernel: BuiltKernel, matrix: tuple[Target, ...]) -> Iterator[_Unit]:
         options = [*module.options.compiler, *(f"-D{name}={text}" for name, text in module.defines.items())]
         for group in share_compiles(sources, options, targets):
             yield _Unit(kernel, module, sources, options, group)
+
+
+def _warn_of_unused_sources(project: Project, kernels: list[BuiltKernel]) -> None:
+    for path in sorted(kernels[0].spec.folder.parent.rglob("*.cu")):
+        name = path.relative_to(project.root).as_posix()
+        if "/." not in f"/{name}" and not any(name in kernel.tree.digests for kernel in kernels):
+            warn(f"{name} is in no module, so it is not shipped. Name it in a [[module]] of kernel.toml.")
 
 
 def _compile_all(units: list[_Unit], cache: BuildCache, jobs: int) -> list[tuple[_Unit, Body]]:
@@ -110,7 +122,8 @@ def _compile(unit: _Unit, cache: BuildCache) -> tuple[Body, str, bool]:
         )
         body = read_body(ptx)
     except BuildError as error:
-        raise unit.failure(f"does not compile for target {unit.targets[0]}:\n{error}") from None
+        advice = _later_target_advice(unit, cache)
+        raise unit.failure(f"does not compile for target {unit.targets[0]}:\n{error}{advice}") from None
     if not body.signatures:
         raise unit.failure(
             f"has no kernel for target {unit.targets[0]}. Add a __global__ function, instantiate a template "
@@ -123,6 +136,20 @@ def _compile(unit: _Unit, cache: BuildCache) -> tuple[Body, str, bool]:
             f"another value under [constants] in {unit.kernel.spec.spec_file}."
         )
     return body, log, was_cached
+
+
+def _later_target_advice(unit: _Unit, cache: BuildCache) -> str:
+    """The compiler calls a function that the target lacks undefined, which does not say what is wrong."""
+    for target in _FEATURE_STEPS:
+        if target > unit.targets[0]:
+            with suppress(BuildError):
+                nvrtc.compile_ptx(find_toolchain(), cache, unit.sources, unit.options, target)
+                return (
+                    f"\n\nIt does compile for {target}. If it needs a GPU that new, drop the older "
+                    f'targets from {MATRIX_FILE}, or give the module `targets = ">={target}"` '
+                    f"in {unit.kernel.spec.spec_file}."
+                )
+    return ""
 
 
 def _check(unit: _Unit, body: Body, cache: BuildCache) -> _Checked:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 from ptxwheel import arguments, arrays, driver
 from ptxwheel.bundle import FunctionInfo
@@ -29,6 +29,9 @@ class Function:
     def __repr__(self) -> str:
         return f"<Function {self.name}({self._signature()})>"
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
     def __call__(
         self,
         *args: object,
@@ -36,11 +39,12 @@ class Function:
         block: int | Sequence[int],
         shared: int = 0,
         stream: object = None,
+        cooperative: bool = False,
     ) -> None:
         """Launch on the arrays' device, and on `stream` or else the first array's current stream.
 
         `grid` and `block` are one to three sizes, and `shared` is bytes of dynamic shared memory.
-        An empty grid launches nothing.
+        An empty grid launches nothing. A kernel that synchronises its whole grid needs `cooperative`.
         """
         parameters = self.info.parameters
         if len(args) != len(parameters):
@@ -65,10 +69,16 @@ class Function:
             device = self._own_device()
             handle = arrays.default_stream(device) if stream is None else arrays.stream_handle(stream)
         if 0 not in sizes[0]:
-            self._entry(device).launch(bytes(packed), *sizes, handle)
+            self._entry(device).launch(bytes(packed), *sizes, handle, cooperative)
 
     def launch(
-        self, parameters: bytes, grid: Dimensions, block: Dimensions, shared: int, stream: int
+        self,
+        parameters: bytes,
+        grid: Dimensions,
+        block: Dimensions,
+        shared: int,
+        stream: int,
+        cooperative: bool = False,
     ) -> None:
         """Launch on the module's device, converting nothing. `info.parameters` gives the block's layout."""
         if len(parameters) != self.parameter_bytes:
@@ -76,7 +86,7 @@ class Function:
                 f"{self.name} takes {self.parameter_bytes} bytes of parameters, but got {len(parameters)}"
             )
         if 0 not in grid:
-            self._entry(self._own_device()).launch(parameters, grid, block, shared, stream)
+            self._entry(self._own_device()).launch(parameters, grid, block, shared, stream, cooperative)
 
     def _own_device(self) -> int:
         return driver.current_device() if self._device is None else self._device

@@ -45,6 +45,14 @@ class Kernel:
         where = self.arch.sm if self.device is None else f"device {self.device}"
         return f"<{type(self).__name__} {self.name!r}, target {self.target}, for {where}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process loads the kernel anew, for the same GPU or architecture."""
+        place = {"arch": str(self.arch)} if self.device is None else {"device": self.device}
+        return functools.partial(load_kernel, package=self.bundle.package, **place), (self.name,)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # as with a Python function, copies of a model share it
+
     @functools.cached_property
     def name(self) -> str:
         return self.bundle.kernel

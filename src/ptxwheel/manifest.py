@@ -14,6 +14,13 @@ INT32 = range(-(2**31), 2**31)
 PLACEHOLDER = r"PTXWHEEL_CONSTANT_(\w+)"
 """How a JIT-time constant appears in shipped PTX."""
 
+# As NVRTC defines them. A symbol holds only the type behind the name.
+_FIXED_WIDTH = {
+    "int8_t": "signed char", "int16_t": "short", "int32_t": "int", "int64_t": "long long",
+    "uint8_t": "unsigned char", "uint16_t": "unsigned short", "uint32_t": "unsigned",
+    "uint64_t": "unsigned long long", "size_t": "unsigned long",
+}  # fmt: skip
+
 
 class Constant(NamedTuple):
     """A JIT-time constant. `choices` is None for any int32, and (0, 1) for a flag."""
@@ -135,6 +142,7 @@ def _canonical(name: str) -> str:
     """One spelling for the several that C++ and CUDA allow."""
     name = re.sub(r"\b(?:__half|nv_half)\b", "half", name)
     name = re.sub(r"\b__nv_bfloat16\b", "nv_bfloat16", name)
+    name = re.sub(r"\b(?:std::)?(\w+_t)\b", lambda match: _FIXED_WIDTH.get(match[1], match[0]), name)
     name = re.sub(r"\bunsigned int\b", "unsigned", name)
     name = re.sub(r"\b(\d+)[uUlL]+\b", r"\1", name)
     return "".join(name.split()).removeprefix("::")

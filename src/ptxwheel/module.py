@@ -1,9 +1,11 @@
 """One assembled module of a kernel."""
 
 import functools
+from typing import Any, Self
 
-from ptxwheel import driver
+from ptxwheel import arrays, driver
 from ptxwheel.bundle import ModuleInfo
+from ptxwheel.errors import ArgumentTypeError
 from ptxwheel.function import Function
 
 
@@ -30,6 +32,9 @@ class Module:
     def __repr__(self) -> str:
         return f"<Module {self.info.name} from {self.origin}>"
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
     @property
     def cubin(self) -> bytes | None:
         """The machine code; None where the driver keeps it."""
@@ -49,3 +54,15 @@ class Module:
         if name not in self._functions:
             self._functions.setdefault(name, Function(name, self.info.function(name), self.device, self.load))
         return self._functions[name]
+
+    def write(self, name: str, value: Any, stream: object = None) -> None:
+        """Set a `__constant__` or `__device__` variable from bytes, or from a NumPy or ctypes object."""
+        try:
+            data = value.tobytes() if hasattr(value, "__array_interface__") else memoryview(value).tobytes()
+        except TypeError:
+            raise ArgumentTypeError(
+                f"{name} takes bytes, or a NumPy or ctypes object in host memory, not {type(value).__name__}."
+            ) from None
+        loaded = self.load()
+        handle = arrays.default_stream(loaded.device) if stream is None else arrays.stream_handle(stream)
+        loaded.write(name, data, handle)

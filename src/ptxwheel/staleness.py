@@ -44,8 +44,8 @@ def check_fresh(bundle: Bundle) -> None:
         return
     message = (
         f"The PTX of kernel {bundle.kernel!r} is stale: {_some_of(changed)} changed since it was built. "
-        f'Refresh it with `pip install --no-deps -e "{root}"`, or more quickly with '
-        f'`python -m ptxwheel_build "{root}"` where ptxwheel[build] is installed.'
+        f"Repeat the `pip install -e` that built it, or more quickly run "
+        f'`python -m ptxwheel_build "{root}"` from a separate environment that has ptxwheel[build].'
     )
     if os.environ.get("PTXWHEEL_ALLOW_STALE") != "1":
         raise BundleError(f"{message} PTXWHEEL_ALLOW_STALE=1 loads it as it is.")

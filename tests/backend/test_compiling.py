@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from ptxwheel import load_kernel
 from ptxwheel.errors import ArgumentError, TargetError
 from ptxwheel_build.toolchain import OWN_HEADERS
 from tests.backend.projects import SAXPY, Sample, assert_mentions, stored, storing
@@ -64,6 +65,57 @@ def test_the_usual_headers_compile_without_a_warning(sample, capsys, source):
 def test_what_nvcc_allows_without_being_asked(sample):
     helpers = "constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }\nstatic const int N = 9;\n"
     assert stored(sample.kernel(helpers + storing("ceil_div(N, 2) + (INFINITY > M_PI)")).bundle()) == 6
+
+
+def test_what_nvcc_gets_from_the_hosts_headers(sample):
+    source = """
+        #include <cmath>
+        #include <cstdint>
+        template <class T>
+        constexpr
+        T square(T x) { return x * x; }
+        static_assert(sizeof(std::sqrt(2)) == 8 && sizeof(floor(3u)) == 8 && sizeof(sqrt(2.0f)) == 4);
+    """
+    mixed = "min(int64_t(7), 9L) + max(sizeof(ushort), uint64_t(1)) + min(int64_t(7), size_t(8)) + uint(0)"
+    assert stored(sample.kernel(source + storing(f"square(10) + {mixed}")).bundle()) == 116
+
+
+def test_a_constant_array_keeps_its_name_through_the_linker(sample, monkeypatch):
+    sample.kernel("__constant__ int weights[9];\n" + storing("weights[threadIdx.x]")).hook("build_editable")
+    monkeypatch.syspath_prepend(sample.root / "src")
+    assert b"\0weights\0" in load_kernel("k", package="mypkg", arch="8.0").module("k").cubin
+
+
+def test_a_function_that_an_old_target_lacks_names_the_way_out(sample):
+    error = sample.kernel("__global__ void k(double* p) { atomicAdd(p, 1.0); }").error(archs="5.0;8.0")
+    assert_mentions(error, "target 5.0", "does compile for 6.0", "arch_matrix.toml", 'targets = ">=6.0"')
+    assert "does compile" not in sample.kernel(storing("oops")).error()
+
+
+def test_a_source_that_no_module_uses_is_not_dropped_silently(sample, capsys):
+    sample.write({"kernels/k/part.cu": "", "kernels/k/spare.cu": SAXPY, "kernels/gemm/src/g.cu": SAXPY})
+    sample.kernel('#include "part.cu"\n' + SAXPY, '[[module]]\nname = "k"').bundle()
+    unused = re.findall(r"(\S+) is in no module", capsys.readouterr().err)
+    assert unused == ["kernels/gemm/src/g.cu", "kernels/k/spare.cu"]
+
+
+def test_fixed_width_types_name_template_instances(sample):
+    types = [
+        "int8_t",
+        "uint8_t",
+        "int16_t",
+        "uint16_t",
+        "int32_t",
+        "uint32_t",
+        "int64_t",
+        "uint64_t",
+        "size_t",
+    ]
+    source = "#include <cstdint>\ntemplate <class T> __global__ void k(T* p) { *p = 1; }\n"
+    source += "".join(f"template __global__ void k<{name}>({name}*);" for name in types)
+    info = sample.kernel(source).bundle().info("8.0", "k")
+    assert "".join(info.function(f"k<{name}>").symbol[5] for name in types) == "ahstijxym"
+    assert info.function("k<std::uint8_t>") == info.function("k<unsigned char>")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -214,6 +266,8 @@ def test_a_compiler_warning_is_shown_once_and_again_from_the_cache(sample, capsy
         ("#include <torch/extension.h>\n" + SAXPY, ["k.cu(1)", "torch/extension.h", "Move host"]),
         ("#include <iostream>\n" + SAXPY, ["Move host"]),
         ('#include "absent.cuh"\n' + SAXPY, ["absent.cuh", "`include` folders"]),
+        ("__global__ void k(uint32_t* p) { *p = 1; }", ["#include <cstdint>"]),
+        (SAXPY + "// constexpr\nint f() { return 1; }", ["Move host"]),
         (storing("uint8_t(1)"), ["#include <cstdint>"]),
         ("__device__ int helper() { return 1; }", ["has no kernel", "__global__"]),
         ("template <class T> __global__ void k(T*) {}", ["has no kernel", "instantiate"]),

@@ -18,6 +18,7 @@ struct Cubin {
   size_t size = 0;  // 0: not a cubin
   int arch = 0;     // 90 for sm_90 and sm_90a
   std::map<std::string, KernelInfo> kernels;
+  std::map<std::string, size_t> variables;  // their sizes
 };
 
 template <class T> T read_at(const char* address) {
@@ -54,6 +55,11 @@ inline Cubin read_cubin(const char* image) {
     std::string name = image + section(header.e_shstrndx).sh_offset + part.sh_name;
     if (name.starts_with(".nv.info."))
       read_attributes(image + part.sh_offset, image + part.sh_offset + part.sh_size, cubin.kernels[name.substr(9)]);
+    for (size_t at = 0; part.sh_type == SHT_SYMTAB && at < part.sh_size; at += sizeof(Elf64_Sym)) {
+      auto symbol = read_at<Elf64_Sym>(image + part.sh_offset + at);
+      if (ELF64_ST_TYPE(symbol.st_info) == STT_OBJECT)
+        cubin.variables[image + section(part.sh_link).sh_offset + symbol.st_name] = symbol.st_size;
+    }
     // From 9.0 on, the section includes the kilobyte that the system reserves in each block.
     if (name.starts_with(".nv.shared.") && !name.starts_with(".nv.shared.reserved"))
       cubin.kernels[name.substr(11)].static_shared = std::max(0, int(part.sh_size) - (cubin.arch >= 90 ? 1024 : 0));

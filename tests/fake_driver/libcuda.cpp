@@ -172,8 +172,8 @@ API(cuFuncSetAttribute, (Function* function, int attribute, int value),
   require(attribute == 8 && value + owned(function).info.static_shared <= shared_per_block(arch_of(current().device)));
   function->max_dynamic = value)
 
-API(cuLaunchKernel, (Function* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
-                     unsigned shared, Stream* stream, char** parameters, void** extra),
+static void launch(Function* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
+                   unsigned shared, Stream* stream, char** parameters, void** extra) {
   const std::vector<size_t>& sizes = owned(function).info.parameter_sizes;
   note("function", function->name);
   require(!extra && (parameters || sizes.empty()));
@@ -192,7 +192,16 @@ API(cuLaunchKernel, (Function* function, unsigned gx, unsigned gy, unsigned gz, 
     if (state.hook) state.hook(&launch);
     state.mutex.lock();
     details = mine;
-  }))
+  });
+}
+
+API(cuLaunchKernel, (Function* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
+                     unsigned shared, Stream* stream, char** parameters, void** extra),
+  launch(function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra))
+API(cuLaunchCooperativeKernel, (Function* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                                unsigned bz, unsigned shared, Stream* stream, char** parameters),
+  require(uint64_t(gx) * gy * gz * bx * by * bz <= 108 * 2048, COOPERATIVE_LAUNCH_TOO_LARGE);
+  launch(function, gx, gy, gz, bx, by, bz, shared, stream, parameters, nullptr))
 
 // Streams, events and graphs. Work outside a capture is done at once.
 
@@ -287,6 +296,15 @@ API(cuMemcpyDtoDAsync, (char* to, char* from, size_t size, Stream* stream),
   enqueue(stream, [=] { memcpy(to, from, size); }))
 API(cuMemcpyDtoH, (char* to, char* from, size_t size), use(nullptr); memory_at(from, size); memcpy(to, from, size); synchronize())
 API(cuMemcpyHtoD, (char* to, char* from, size_t size), use(nullptr); memory_at(to, size); memcpy(to, from, size); synchronize())
+API(cuMemcpyHtoDAsync, (char* to, char* from, size_t size, Stream* stream),
+  note("pointer", uintptr_t(to));
+  memory_at(to, size);
+  enqueue(stream, [=] { memcpy(to, from, size); }))
+API(cuModuleGetGlobal, (char** pointer, size_t* size, Module* module, const char* name),
+  require(owned(module).cubin.variables.count(name), NOT_FOUND);
+  *size = module->cubin.variables[name];
+  if (!module->variables[name]) state.memory[module->variables[name] = fresh(*size)] = {*size, current().device};
+  *pointer = module->variables[name])
 API(cuPointerGetAttribute, (int* value, int attribute, char* pointer), require(attribute == 9); *value = memory_at(pointer, 1).device)
 
 // Tensor maps, with the checks that cuda.h lists. `inside.read_tensor_map` knows this layout.

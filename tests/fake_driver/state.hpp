@@ -16,7 +16,7 @@ enum Status {
   OK = 0, INVALID_VALUE = 1, NOT_INITIALIZED = 3, NO_DEVICE = 100, INVALID_DEVICE = 101, INVALID_IMAGE = 200,
   INVALID_CONTEXT = 201, NO_BINARY_FOR_GPU = 209, INVALID_PTX = 218, JIT_COMPILER_NOT_FOUND = 221,
   UNSUPPORTED_PTX_VERSION = 222, JIT_COMPILATION_DISABLED = 223, INVALID_HANDLE = 400, ILLEGAL_STATE = 401,
-  NOT_FOUND = 500, NOT_READY = 600, CONTEXT_IS_DESTROYED = 709, NOT_SUPPORTED = 801, CAPTURE_UNSUPPORTED = 900,
+  NOT_FOUND = 500, NOT_READY = 600, CONTEXT_IS_DESTROYED = 709, COOPERATIVE_LAUNCH_TOO_LARGE = 720, NOT_SUPPORTED = 801, CAPTURE_UNSUPPORTED = 900,
   CAPTURE_INVALIDATED = 901, CAPTURE_ISOLATION = 905, CAPTURE_IMPLICIT = 906,
   CAPTURED_EVENT = 907,
 };
@@ -28,7 +28,7 @@ struct Event { uint64_t context; Graph* capture = nullptr; };
 struct Pool { int device; uint64_t keeps = 0; std::multimap<size_t, char*> idle; };
 struct Memory { size_t size; int device; Pool* pool = nullptr; Graph* graph = nullptr; };
 struct Function { uint64_t context; std::string name; const std::string* image; KernelInfo info; int max_dynamic; };
-struct Module { uint64_t context; std::string image; Cubin cubin; };
+struct Module { uint64_t context; std::string image; Cubin cubin; std::map<std::string, char*> variables; };
 struct Launch { const char* name; const char* image; size_t image_size; unsigned grid[3], block[3], shared; int device;
                 void* stream; size_t count; const size_t* sizes; const char* arguments; };
 

@@ -14,7 +14,8 @@ from tests.fake_driver import find_ptxas
 from tests.fake_driver.inside import memory
 
 # saxpy: y[i] += a * x[i]. stage: *out = value, by way of the last word of dynamic shared memory.
-# echo: out = the first word of each struct, then the 32-bit integer. The others do nothing.
+# echo: out = the first word of each struct, then the 32-bit integer. weigh: *out = weights[1].
+# The others do nothing.
 PTX = """
 .version 7.8
 .target sm_50
@@ -50,6 +51,14 @@ PTX = """
     ld.param.u32 %r, [wide]; st.u32 [%d], %r;
     ld.param.u32 %r, [pair]; st.u32 [%d + 4], %r;
     ld.param.u32 %r, [n]; st.u32 [%d + 8], %r;
+    ret;
+}
+
+.const .align 4 .b8 weights[8];
+.visible .entry weigh(.param .u64 out)
+{
+    .reg .f32 %f; .reg .b64 %d;
+    ld.param.u64 %d, [out]; ld.const.f32 %f, [weights + 4]; st.f32 [%d], %f;
     ret;
 }
 

@@ -1,6 +1,8 @@
 """`load_kernel` and `Kernel`, with no GPU."""
 
+import copy
 import logging
+import pickle
 import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +22,16 @@ from tests.loader.helpers import files_in, load
 )
 def test_the_highest_target_that_runs_is_chosen(device, target):
     assert load_kernel("toy", arch=device).target == target
+
+
+def test_an_object_that_holds_a_kernel_can_be_copied_and_pickled():
+    kernel = load_kernel("toy", arch="8.9")
+    module = kernel.module("store")
+    held = [kernel, module, module.function(next(iter(module.info.functions)))]
+    assert copy.deepcopy(held) == held
+    restored = pickle.loads(pickle.dumps(kernel))
+    assert (restored.name, restored.arch, restored.target) == ("toy", kernel.arch, "8.0")
+    assert restored.module("store").cubin == module.cubin
 
 
 def test_a_device_older_than_every_target_gets_the_list():

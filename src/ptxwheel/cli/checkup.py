@@ -18,7 +18,7 @@ from ptxwheel.kernel import forced_target, select_target
 from ptxwheel.loading import forced_assembler, job_for
 from ptxwheel.targets import Target, format_version
 
-_PACKAGES = ("cuda-bindings", "cuda-core", "torch", "triton")
+_PACKAGES = ("cuda-bindings", "torch", "triton")
 _VARIABLE_PREFIXES = ("PTXWHEEL_", "CUDA_VISIBLE_DEVICES", "CUDA_DISABLE_", "CUDA_FORCE_", "CUDA_CACHE_")
 _STAND_IN = Target(8, 0)
 

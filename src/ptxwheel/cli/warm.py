@@ -18,8 +18,10 @@ _REDRAW_SECONDS = 0.2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("kernel", metavar="KERNEL")
-    parser.add_argument("modules", nargs="*", metavar="MODULE", help="default: the kernel's own choice")
+    parser.add_argument("kernel", metavar="KERNEL", help="give it before --arch, which takes a list")
+    parser.add_argument(
+        "modules", nargs="*", default=[], metavar="MODULE", help="default: the kernel's own choice"
+    )
     options.add_package(parser)
     options.add_arch(parser, "warm for these in place of this machine's GPUs")
     parser.add_argument("--device", type=int, help="warm for this GPU alone")

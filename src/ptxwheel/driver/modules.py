@@ -8,6 +8,7 @@ from ptxwheel.driver import devices
 from ptxwheel.driver.api import JitLog, call, creation_lock, cuda, failure
 from ptxwheel.driver.context import Activation, relaxed_capture
 from ptxwheel.driver.linker import jit_options
+from ptxwheel.driver.streams import is_capturing
 from ptxwheel.errors import ArgumentError, Error
 
 Dimensions = tuple[int, int, int]
@@ -40,6 +41,28 @@ class LoadedModule:
                 if self._handles.setdefault(context_id, handle) is not handle:
                     cu.cuModuleUnload(handle)
         return self._handles[context_id]
+
+    def write(self, symbol: str, data: bytes, stream: int) -> None:
+        """Set a variable in stream order. The driver has taken the bytes by the time this returns."""
+        cu = cuda()
+        if is_capturing(self.device, stream):
+            raise ArgumentError(
+                f"A graph cannot hold the host's value for {symbol}: write it before the capture."
+            )
+        with Activation(self.device) as context_id:
+            status, address, size = cu.cuModuleGetGlobal(self.handle(context_id), symbol.encode())
+            if status.name == "CUDA_ERROR_NOT_FOUND":
+                raise ArgumentError(
+                    f"The module has no variable {symbol!r}. Declare it __constant__ or __device__, "
+                    "outside any namespace, and use it in a kernel."
+                )
+            if status:
+                raise failure(status, f"looking up the variable {symbol}")
+            if len(data) != size:
+                raise ArgumentError(
+                    f"{symbol} has {size} bytes and the value {len(data)}: match its type and size."
+                )
+            call(cu.cuMemcpyHtoDAsync, address, data, size, stream)
 
 
 def load_module(image: bytes, device: int, options: Iterable[str] = ()) -> LoadedModule:
@@ -77,20 +100,29 @@ class EntryPoint:
         self._idle: list[_Staging] = []  # the GIL is released in a launch, so each takes its own
 
     def launch(
-        self, parameters: bytes, grid: Dimensions, block: Dimensions, shared: int, stream: int
+        self,
+        parameters: bytes,
+        grid: Dimensions,
+        block: Dimensions,
+        shared: int,
+        stream: int,
+        cooperative: bool = False,
     ) -> None:
         cu = cuda()
         handle = self._handles.get(cu.cuCtxGetId(None)[1])
         if handle is None:
             with Activation(self._module.device) as context_id:
                 self._resolve(context_id)
-                return self.launch(parameters, grid, block, shared, stream)
+                return self.launch(parameters, grid, block, shared, stream, cooperative)
         try:
             staging = self._idle.pop()
         except IndexError:
             staging = _Staging(self._offsets, self._size)
         staging.bytes[:] = parameters
-        (status,) = cu.cuLaunchKernel(handle, *grid, *block, shared, stream, staging.address, 0)
+        if cooperative:
+            (status,) = cu.cuLaunchCooperativeKernel(handle, *grid, *block, shared, stream, staging.address)
+        else:
+            (status,) = cu.cuLaunchKernel(handle, *grid, *block, shared, stream, staging.address, 0)
         self._idle.append(staging)
         if status:
             raise self._explain(status, handle, grid, block, shared)
@@ -112,6 +144,10 @@ class EntryPoint:
 
     def _explain(self, status: Any, handle: Any, grid: Dimensions, block: Dimensions, shared: int) -> Error:
         action = f"launching {self._symbol} with grid={grid}, block={block}, shared={shared}"
+        if status.name == "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE":
+            return ArgumentError(
+                f"{action}: a cooperative grid must fit on the GPU at once, so use fewer blocks"
+            )
         if status.name in ("CUDA_ERROR_INVALID_VALUE", "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
             threads, room = _attribute(handle, "MAX_THREADS_PER_BLOCK"), self._shared_limit(handle)
             if shared > room:
