@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ptxwheel.errors import TargetError
 from ptxwheel.targets import Target, parse_targets
+from ptxwheel.warming import usable_cores
 from ptxwheel_build.errors import BuildError, suggestion
 
 ConfigSettings = Mapping[str, str | list[str]]
@@ -64,7 +65,7 @@ def read_settings(config: ConfigSettings | None) -> Settings:
                 max_size = parse_size(last)
         except (TargetError, ValueError) as error:
             raise BuildError(f"{origin}: {error}") from None
-    return Settings(archs, jobs or min(_usable_cores(), _MOST_JOBS_UNASKED), build_cache, max_size, others)
+    return Settings(archs, jobs or min(usable_cores(), _MOST_JOBS_UNASKED), build_cache, max_size, others)
 
 
 def parse_size(value: object) -> int:
@@ -91,7 +92,3 @@ def _parse_jobs(text: str) -> int:
     if not re.fullmatch(r"0*[1-9][0-9]{0,3}", text):
         raise ValueError(f"{text!r} is not a number of jobs. Give a whole number from 1 to 9999.")
     return int(text)
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

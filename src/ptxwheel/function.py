@@ -6,10 +6,9 @@ from typing import Any, Self
 
 from ptxwheel import arguments, arrays, driver
 from ptxwheel.bundle import FunctionInfo
+from ptxwheel.driver.modules import Dimensions
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.signature import block_size
-
-Dimensions = tuple[int, int, int]
 
 
 class Function:

@@ -138,7 +138,8 @@ class Kernel:
         for name, constants in requests:
             key = (name, *self.info(name).resolve(constants).values())
             loads[key] = functools.partial(self.module, name, **constants)
-        return Warming(list(loads.values()), background=background)
+        ready = {index: self._loaded[key] for index, key in enumerate(loads) if key in self._loaded}
+        return Warming(list(loads.values()), ready, background=background)
 
     def warm(self, *module_names: str, background: bool = False, **options: Any) -> Warming:
         """Load ahead of time what `modules_for` chooses, so that later calls assemble nothing."""

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -20,19 +20,23 @@ log = logging.getLogger("ptxwheel")
 _MOST_THREADS = 16
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Warming:
     """The modules that `Kernel.warm` or `Kernel.assemble` is loading."""
 
-    def __init__(self, loads: Sequence[Callable[[], Module]], *, background: bool) -> None:
+    def __init__(
+        self, loads: Sequence[Callable[[], Module]], ready: Mapping[int, Module], *, background: bool
+    ) -> None:
+        """`ready` holds, by their place in `loads`, the modules that are in memory and need no thread."""
         self._loads = loads
         self._background = background
-        self._waiting = deque(range(len(loads)))
-        self._outcomes: dict[int, Module | Exception] = {}
-        count = min(len(loads), _cores(), _MOST_THREADS) if background or len(loads) > 1 else 0
+        self._waiting = deque(index for index in range(len(loads)) if index not in ready)
+        self._outcomes: dict[int, Module | Exception] = dict(ready)
+        missing = len(self._waiting)
+        count = min(missing, usable_cores(), _MOST_THREADS) if background or missing > 1 else 0
         self._threads: list[threading.Thread] = []
         with suppress(RuntimeError):  # at a container's limit of threads, `wait` does the work
             for _ in range(count):

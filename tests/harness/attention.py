@@ -12,13 +12,17 @@ from tests.harness import compiler, scope
 from tests.harness.program import KernelFault, Program
 
 
+def program_of(spec, target):
+    defines = {**spec.defines, "__CUDA_ARCH__": 100 * target.major + 10 * target.minor}
+    return Program(spec.source, defines, spec.constants)
+
+
 @functools.cache
 def programs(target):
     """Each module of a target, as its ModuleInfo and its Program."""
 
     def build(spec):
-        defines = {**spec.defines, "__CUDA_ARCH__": 100 * target.major + 10 * target.minor}
-        program = Program(spec.source, defines, spec.constants)
+        program = program_of(spec, target)
         info = ModuleInfo(spec.name, "", (0, 0), constants=spec.constants, exports=program.exports)
         return spec.name, (info, program)
 

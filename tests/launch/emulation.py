@@ -7,7 +7,7 @@ from ptxwheel.targets import parse_target
 from ptxwheel_build.kernel_spec import modules_for
 from tests.fake_driver import inside
 from tests.harness import compiler
-from tests.harness.program import Program
+from tests.harness.attention import program_of
 from tests.harness.tensor_map import HostTensorMap
 
 _ALL_MEMORY = [(0, 2**63, True)]  # the harness's own tests see to bounds
@@ -17,9 +17,7 @@ _ALL_MEMORY = [(0, 2**63, True)]  # the harness's own tests see to bounds
 def _program(target, name):
     target = parse_target(target)
     spec = next(spec for spec in modules_for(compiler.KERNELS, target) if spec.name == name)
-    compiler.machine()
-    defines = {**spec.defines, "__CUDA_ARCH__": 100 * target.major + 10 * target.minor}
-    return Program(spec.source, defines, spec.constants)
+    return program_of(spec, target)
 
 
 def _for_harness(descriptor):

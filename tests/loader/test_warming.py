@@ -30,7 +30,7 @@ def test_only_chosen_modules_are_warmed(kernel):
 
 
 def test_modules_assemble_in_parallel(kernel, ptxas, monkeypatch):
-    monkeypatch.setattr(warming, "_cores", lambda: 3)
+    monkeypatch.setattr(warming, "usable_cores", lambda: 3)
     ptxas.stall_until_more_than(2)
     assert len(kernel.warm(background=True).wait(60)) == 3
 
@@ -72,6 +72,12 @@ def test_warming_works_where_no_thread_can_start(kernel, monkeypatch):
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
     assert len(kernel.warm().wait()) == 3
+
+
+def test_modules_that_are_in_memory_start_no_thread(kernel, monkeypatch):
+    modules, started = kernel.warm().wait(), []
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: started.append(thread))
+    assert kernel.warm().wait() == modules and not started
 
 
 def test_a_program_may_end_during_a_background_warm(cache):

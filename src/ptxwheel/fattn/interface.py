@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from ptxwheel import arrays
 from ptxwheel.arrays import ArrayView
@@ -105,7 +105,7 @@ class FlashAttention(Kernel):
         `out` is an earlier result to refill in place, with a mask of any shape that is no larger.
         """
         scope = arrays.scope_for(mask, "mask", stream)
-        return masks.prepare(self._for(scope), scope, mask, out)
+        return masks.prepare(self.on(scope.device), scope, mask, out)
 
     def append(
         self,
@@ -156,13 +156,10 @@ class FlashAttention(Kernel):
     def _exports(self) -> Mapping[str, Mapping[str, int]]:
         return {name: self.info(name).exports for name in self.modules}
 
-    def _for(self, scope: arrays.Scope) -> Self:
-        return self if scope.device == self.device else self.on(scope.device)
-
     def _runner(
         self, scope: arrays.Scope, key: object, make: Callable[["FlashAttention"], _Runner]
     ) -> _Runner:
-        kernel = self._for(scope)
+        kernel = self.on(scope.device)
         try:
             runner: _Runner | None = kernel._runners.get(key)
         except TypeError:  # an option cannot be hashed, and its check will say what is wrong with it

@@ -1,13 +1,14 @@
 """Explicit masks: the prepared form, its class map, and the pass that makes both."""
 
 import math
+import struct
 from dataclasses import dataclass
 from typing import Any
 
 from ptxwheel import arrays
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.fattn.layout import FLOAT_TYPES, MAX_COUNT, Layout, require_at_most
-from ptxwheel.fattn.parameters import Element, MaskSource, Strides, ceil_div
+from ptxwheel.fattn.parameters import Element, MaskSource, Strides, after_addresses, ceil_div
 from ptxwheel.kernel import Kernel, Request
 
 MASK_TYPES = ("bool", *FLOAT_TYPES)
@@ -92,17 +93,16 @@ class Classifier:
         name, constants = classifier_request(mask.dtype)
         self.cells = math.prod(class_layout(mask).shape)
         require_at_most(self.cells, MAX_COUNT, f"The number of {CELL} x {CELL} cells in mask")
-        self._exports = kernel.info(name).exports
-        self._function = kernel.module(name, **constants).function(name)
-        self._mask = mask
+        sizes = kernel.info(name).exports
+        self._launch = kernel.module(name, **constants).function(name).launch
+        self._geometry = (self.cells, 1, 1), (sizes["threads"], 1, 1), sizes["shared_bytes"]
+        _, heads, rows, columns = mask.shape
+        source = MaskSource(strides=mask_strides(mask), heads=heads, rows=rows, columns=columns)
+        self._fields = after_addresses(source)
 
     def run(self, mask: int, values: int, classes: int, stream: int) -> None:
         """Takes addresses. With `values` 0, it only classifies."""
-        _, heads, rows, columns = self._mask.shape
-        source = MaskSource(mask=mask, values=values, classes=classes, strides=mask_strides(self._mask))
-        source.heads, source.rows, source.columns = heads, rows, columns
-        block = (self._exports["threads"], 1, 1)
-        self._function.launch(bytes(source), (self.cells, 1, 1), block, self._exports["shared_bytes"], stream)
+        self._launch(struct.pack("3Q", mask, values, classes) + self._fields, *self._geometry, stream)
 
 
 def prepare(kernel: Kernel, scope: arrays.Scope, mask: object, out: PreparedMask | None) -> PreparedMask:

@@ -26,14 +26,6 @@ def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
     return [(name, kind) for kind, names in groups for name in names.split()]
 
 
-class _Block(Structure):
-    def __init__(self, **values: object) -> None:
-        # ctypes would take a misspelt field as a new attribute.
-        if unknown := [name for name in values if not hasattr(type(self), name)]:
-            raise AttributeError(f"{type(self).__name__} has no field {unknown[0]}")
-        super().__init__(**values)
-
-
 class Strides(Structure):
     _fields_ = _fields((c_int64, "batch row head column"))
 
@@ -54,7 +46,8 @@ class Paging(Structure):
     )
 
 
-class Problem(_Block):
+class Problem(Structure):
+    __slots__ = ()  # or ctypes would take a misspelt field as a new attribute
     _fields_ = _fields(
         (c_uint64, "q k v out lse partials next_work mask mask_classes sinks slopes"),
         (c_uint64, "kv_lengths kv_starts kv_batch_index block_table cu_seqlens_q cu_seqlens_k"),
@@ -71,13 +64,15 @@ class Problem(_Block):
     )
 
 
-class MaskSource(_Block):
+class MaskSource(Structure):
+    __slots__ = ()
     _fields_ = _fields(
         (c_uint64, "mask values classes"), (Strides, "strides"), (c_uint32, "heads rows columns")
     )
 
 
-class Append(_Block):
+class Append(Structure):
+    __slots__ = ()
     _fields_ = _fields(
         (c_uint64, "q k v rotated_q k_cache v_cache new_lengths"),
         (c_uint64, "cos sin kv_lengths kv_batch_index block_table"),
