@@ -3,8 +3,8 @@
 import torch
 
 from ptxwheel import Module, driver
-from ptxwheel.manifest import FunctionInfo, ModuleInfo
-from ptxwheel.signature import parse_signatures
+from ptxwheel.bundle.manifest import FunctionInfo, ModuleInfo
+from ptxwheel.bundle.signature import parse_signatures
 
 THREADS, LOADS, VECTOR_BYTES = 256, 4, 16
 MARK = 0x5EED5EED

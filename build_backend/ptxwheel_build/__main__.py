@@ -2,9 +2,9 @@
 
 import argparse
 
+from ptxwheel_build.config.project import read_project
+from ptxwheel_build.dist.in_place import build_in_place
 from ptxwheel_build.errors import exit_on_error
-from ptxwheel_build.in_place import build_in_place
-from ptxwheel_build.project import read_project
 
 
 @exit_on_error()

@@ -3,18 +3,18 @@
 import tempfile
 from pathlib import Path
 
-from ptxwheel.bundle import FOLDER
-from ptxwheel_build import setuptools_bridge
-from ptxwheel_build.archives import Member, publish
-from ptxwheel_build.bundles import Release, build_bundles
+from ptxwheel.bundle.placement import FOLDER
+from ptxwheel_build.config.project import Project, read_project
+from ptxwheel_build.config.settings import ConfigSettings
 from ptxwheel_build.console import warn
+from ptxwheel_build.dist import setuptools_bridge
+from ptxwheel_build.dist.archives import Member, publish
+from ptxwheel_build.dist.bundles import Release, build_bundles
+from ptxwheel_build.dist.in_place import build_in_place
+from ptxwheel_build.dist.report import format_size, print_report
+from ptxwheel_build.dist.sdist import complete_sdist
+from ptxwheel_build.dist.wheel import Wheel
 from ptxwheel_build.errors import BuildError, exit_on_error
-from ptxwheel_build.in_place import build_in_place
-from ptxwheel_build.project import Project, read_project
-from ptxwheel_build.report import format_size, print_report
-from ptxwheel_build.sdist import complete_sdist
-from ptxwheel_build.settings import ConfigSettings
-from ptxwheel_build.wheel import Wheel
 
 
 @exit_on_error()

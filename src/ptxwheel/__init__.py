@@ -4,6 +4,8 @@
 >>> fattn = load_kernel("fattn")  # doctest: +SKIP
 """
 
+import sys
+
 # Importing typing alone would double the cost of importing this package.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,15 +16,16 @@ if TYPE_CHECKING:
         BundleError,
         DriverError,
         Error,
+        KernelFault,
         KernelNotFoundError,
         NoDeviceError,
         TargetError,
         UnsupportedError,
     )
-    from ptxwheel.function import Function
-    from ptxwheel.kernel import Kernel, load_kernel
-    from ptxwheel.module import Module
-    from ptxwheel.warming import Warming
+    from ptxwheel.launch.function import Function
+    from ptxwheel.launch.module import Module
+    from ptxwheel.loader.kernel import Kernel, load_kernel
+    from ptxwheel.loader.warming import Warming
 
     __version__: str
 
@@ -35,6 +38,7 @@ __all__ = [
     "Error",
     "Function",
     "Kernel",
+    "KernelFault",
     "KernelNotFoundError",
     "Module",
     "NoDeviceError",
@@ -45,12 +49,28 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Function": "function",
-    "Kernel": "kernel",
-    "Module": "module",
-    "Warming": "warming",
-    "load_kernel": "kernel",
+    "Function": "launch.function",
+    "Kernel": "loader.kernel",
+    "KernelFault": "errors",
+    "Module": "launch.module",
+    "Warming": "loader.warming",
+    "load_kernel": "loader.kernel",
 } | {name: "errors" for name in __all__ if name.endswith("Error")}
+
+
+class _OldPaths:
+    """The last import finder, asked only for what no other has found. `_moved` has the table."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> object:
+        if not name.startswith("ptxwheel.") or name == "ptxwheel._moved":
+            return None
+        from ptxwheel import _moved
+
+        return _moved.find_spec(name)
+
+
+sys.meta_path.append(_OldPaths)  # type: ignore[arg-type]
 
 
 def _installed_version() -> str:

@@ -41,5 +41,25 @@ class DriverError(Error):
         self.name = name
 
 
+class KernelFault(Error):
+    """A kernel on the CPU device did what a GPU would refuse, hang on, or get wrong only sometimes.
+
+    `kind` is one of the words in docs/cpu-device.md, such as "race". `block` and `thread` are (x, y, z).
+    `line` counts lines of the PTX, and `source` is "file:line" where the PTX has line information.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        kind: str = "",
+        block: tuple[int, ...] = (),
+        thread: tuple[int, ...] = (),
+        line: int = 0,
+        source: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.kind, self.block, self.thread, self.line, self.source = kind, block, thread, line, source
+
+
 class NoDeviceError(DriverError):
     """There is no usable GPU or driver."""

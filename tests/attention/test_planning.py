@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from ptxwheel.architectures import nominal_device
+from ptxwheel.devices.properties import nominal_device
 from ptxwheel.errors import UnsupportedError
 from ptxwheel.fattn.call import Call, Settings
 from ptxwheel.fattn.layout import Layout

@@ -3,7 +3,7 @@
 import pytest
 
 from ptxwheel import load_kernel
-from ptxwheel.signature import block_size
+from ptxwheel.bundle.signature import block_size
 from ptxwheel.targets import parse_target
 from tests.attention.conftest import MATRIX
 from tests.harness.attention import programs

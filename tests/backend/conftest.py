@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from ptxwheel_build import nvrtc
+from ptxwheel_build.compile import nvrtc
 from tests.backend.projects import Sample
 
 

@@ -10,9 +10,9 @@ import pytest
 
 import ptxwheel_build
 from ptxwheel.bundle import Bundle
-from ptxwheel_build.bundles import Release, build_bundles
+from ptxwheel_build.config.project import read_project
+from ptxwheel_build.dist.bundles import Release, build_bundles
 from ptxwheel_build.errors import BuildError
-from ptxwheel_build.project import read_project
 
 CHECKOUT = Path(__file__).parents[2]
 

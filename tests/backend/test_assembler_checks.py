@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from ptxwheel.targets import PTX_RELEASES, format_version
-from ptxwheel_build.project import DEFAULT_TARGETS
-from ptxwheel_build.toolchain import find_toolchain
+from ptxwheel_build.compile.toolchain import find_toolchain
+from ptxwheel_build.config.project import DEFAULT_TARGETS
 from tests.backend.projects import assert_mentions
 
 WGMMA = '__global__ void k() { asm volatile("wgmma.fence.sync.aligned;"); }'

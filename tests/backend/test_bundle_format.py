@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ptxwheel import bundle as format_
-from ptxwheel import load_kernel, packing
-from ptxwheel.bundle import Bundle, Constant, FunctionInfo, ModuleInfo
-from ptxwheel.bundle_writer import Entry, write_bundle
+from ptxwheel import load_kernel
+from ptxwheel.bundle import Bundle, Constant, FunctionInfo, ModuleInfo, packing
+from ptxwheel.bundle import reader as format_
+from ptxwheel.bundle.signature import Parameter
+from ptxwheel.bundle.writer import Entry, write_bundle
 from ptxwheel.errors import ArgumentError, BundleError
-from ptxwheel.signature import Parameter
 from ptxwheel.targets import Target
 from tests.backend.test_targets import seeded, targets
 

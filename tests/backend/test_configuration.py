@@ -5,8 +5,8 @@ import tomllib
 import pytest
 
 from ptxwheel.targets import parse_targets
-from ptxwheel_build.project import DEFAULT_TARGETS, read_matrix, read_project
-from ptxwheel_build.settings import parse_size
+from ptxwheel_build.config.project import DEFAULT_TARGETS, read_matrix, read_project
+from ptxwheel_build.config.settings import parse_size
 from tests.backend.projects import CHECKOUT, PYPROJECT, SAXPY, assert_mentions
 
 MATRIX = parse_targets(["8.0", "9.0a", "12.0"])

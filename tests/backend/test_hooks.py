@@ -13,7 +13,7 @@ import pytest
 
 import ptxwheel_build
 from ptxwheel.bundle import read_wheel
-from ptxwheel_build import toolchain
+from ptxwheel_build.compile import toolchain
 from tests.backend.projects import PYPROJECT, Sample, assert_mentions, call_hook, members, stored, storing
 
 NESTED = {

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from ptxwheel.manifest import Constant
-from ptxwheel_build.kernel_spec import modules_for
-from ptxwheel_build.options import Options, sort_options
+from ptxwheel.bundle.manifest import Constant
+from ptxwheel_build.config.kernel_spec import modules_for
+from ptxwheel_build.config.options import Options, sort_options
 from tests.backend.projects import SAXPY, assert_mentions
 
 
@@ -124,7 +124,7 @@ def test_a_mistake_names_file_key_and_remedy(sample, compiles, toml, parts):
 def test_expanding_needs_neither_cuda_nor_setuptools(sample):
     script = f"""
 import sys
-from ptxwheel_build.kernel_spec import modules_for
+from ptxwheel_build.config.kernel_spec import modules_for
 assert modules_for({str(sample.kernel().root / "kernels/k")!r}, "8.0")
 print([name for name in sys.modules if name.startswith(("cuda.bindings", "setuptools"))])
 """

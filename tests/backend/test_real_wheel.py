@@ -12,7 +12,7 @@ import sys
 import pytest
 
 from ptxwheel.bundle import read_wheel
-from ptxwheel_build.project import DEFAULT_TARGETS
+from ptxwheel_build.config.project import DEFAULT_TARGETS
 from tests.backend.commands import fresh_python, run, tool
 from tests.backend.projects import CHECKOUT, call_hook, members
 

@@ -6,13 +6,13 @@ import subprocess
 import pytest
 
 from ptxwheel.targets import parse_targets
-from ptxwheel_build import nvrtc, sharing
-from ptxwheel_build.cache import BuildCache
-from ptxwheel_build.kernel_spec import read_kernel
-from ptxwheel_build.project import DEFAULT_TARGETS
-from ptxwheel_build.ptx import read_body
-from ptxwheel_build.sources import SourceTree
-from ptxwheel_build.toolchain import find_toolchain
+from ptxwheel_build.compile import nvrtc, sharing
+from ptxwheel_build.compile.cache import BuildCache
+from ptxwheel_build.compile.ptx import read_body
+from ptxwheel_build.compile.sources import SourceTree
+from ptxwheel_build.compile.toolchain import find_toolchain
+from ptxwheel_build.config.kernel_spec import read_kernel
+from ptxwheel_build.config.project import DEFAULT_TARGETS
 from tests.backend.projects import CHECKOUT, assert_mentions, stored, storing
 
 

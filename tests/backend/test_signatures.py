@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ptxwheel.bundle.signature import Parameter, block_size, parse_signatures
 from ptxwheel.errors import BundleError
-from ptxwheel.signature import Parameter, block_size, parse_signatures
 from tests.backend.test_targets import seeded
 
 SCALARS = {

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from ptxwheel.errors import TargetError
 from ptxwheel.targets import Target, choose_target, oldest_cuda, parse_target, parse_targets
-from ptxwheel_build.target_ranges import parse_ranges
+from ptxwheel_build.config.target_ranges import parse_ranges
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 

@@ -5,11 +5,12 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+from ptxwheel.bundle.manifest import ModuleInfo
 from ptxwheel.fattn import FlashAttention
-from ptxwheel.manifest import ModuleInfo
-from ptxwheel_build.kernel_spec import modules_for
+from ptxwheel_build.config.kernel_spec import modules_for
 from tests.harness import compiler, scope
 from tests.harness.program import KernelFault, Program
+from tests.harness.tensor_map import HostTensorMap
 
 
 def program_of(spec, target):
@@ -41,6 +42,11 @@ class HostAttention(FlashAttention):
         self._programs = programs(target)
         self.name, self.target, self.modules = "fattn", str(target), tuple(self._programs)
         self.properties = device
+        self.scope_for = scope.HostScope
+        self.compute_device = SimpleNamespace(
+            zero=lambda pointer, nbytes, stream: scope.zero(pointer, nbytes, 0, stream),
+            tensor_map=functools.partial(HostTensorMap, 0),
+        )
         self.launches, self.loaded = [], set()
 
     def info(self, module):

@@ -49,6 +49,15 @@ class HostScope:
         self._describe(array, name)
         current.scope = self
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def close(self):
+        pass
+
     def view(self, array, name, writable=False):
         view = self._describe(array, name)
         if writable and isinstance(array, np.ndarray) and not array.flags.writeable:

@@ -2,9 +2,9 @@
 
 import functools
 
-from ptxwheel.kernel import Kernel
+from ptxwheel.loader.kernel import Kernel
 from ptxwheel.targets import parse_target
-from ptxwheel_build.kernel_spec import modules_for
+from ptxwheel_build.config.kernel_spec import modules_for
 from tests.fake_driver import inside
 from tests.harness import compiler
 from tests.harness.attention import program_of

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ptxwheel import arrays, driver
 from ptxwheel.bundle import FunctionInfo, ModuleInfo
-from ptxwheel.module import Module
-from ptxwheel.signature import parse_signatures
+from ptxwheel.bundle.signature import parse_signatures
+from ptxwheel.launch.module import Module
 from tests.fake_driver import find_ptxas
 from tests.fake_driver.inside import memory
 

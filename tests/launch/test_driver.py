@@ -11,7 +11,7 @@ from cuda.bindings import driver as cu
 
 from ptxwheel import driver
 from ptxwheel.errors import ArgumentError, DriverError, NoDeviceError
-from ptxwheel.module import Module
+from ptxwheel.launch.module import Module
 from ptxwheel.targets import Target
 from tests.fake_driver import SYNCHRONIZING, FakeDriver, inside, on_fake_driver
 from tests.fake_driver.inside import InterfaceArray, ok

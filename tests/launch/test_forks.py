@@ -5,7 +5,7 @@ import sys
 
 PROGRAM = """
 import os, threading, time
-from ptxwheel import forks
+from ptxwheel.loader import forks
 
 held, started = threading.Lock(), threading.Event()
 

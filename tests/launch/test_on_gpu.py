@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ptxwheel import ArgumentError, driver, load_kernel
-from ptxwheel.module import Module
+from ptxwheel.launch.module import Module
 from tests.attention.reference import assert_right
 from tests.launch.kernels import INFO, PTX, doubled
 

@@ -40,7 +40,9 @@ def test_a_hit_imports_no_compiler_and_unpacks_no_ptx():
     load()
     result = load_afresh()
     assert result.origin == "cache"
-    assert not {"cuda.bindings.nvjitlink", "ptxwheel.assemblers", "ptxwheel.packing"} & set(result.imported)
+    assert not {"cuda.bindings.nvjitlink", "ptxwheel.assemblers", "ptxwheel.bundle.packing"} & set(
+        result.imported
+    )
 
 
 def test_every_public_name_exists():

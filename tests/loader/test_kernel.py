@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ptxwheel
-from ptxwheel import bundle, load_kernel
+from ptxwheel import load_kernel
+from ptxwheel.bundle import reader
 from tests.loader import toys
 from tests.loader.cubins import architecture
 from tests.loader.helpers import files_in, load
@@ -158,8 +159,8 @@ def test_a_wrong_interface_is_named(site, interface, message):
 
 
 def _bomb(_):
-    index = zlib.compress(bytes(bundle.MAX_MANIFEST_BYTES + 1), 1)
-    return bundle.HEADER.pack(bundle.MAGIC, 1, len(index), bundle.HEADER.size + len(index)) + index
+    index = zlib.compress(bytes(reader.MAX_MANIFEST_BYTES + 1), 1)
+    return reader.HEADER.pack(reader.MAGIC, 1, len(index), reader.HEADER.size + len(index)) + index
 
 
 def _with_damaged_ptx(data):

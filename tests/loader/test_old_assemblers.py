@@ -13,7 +13,7 @@ import pytest
 
 from ptxwheel import load_kernel
 from ptxwheel.assemblers.ptxas import Ptxas
-from ptxwheel.discovery import find_bundle
+from ptxwheel.loader.discovery import find_bundle
 from ptxwheel.targets import parse_target
 from tests.loader.cubins import architecture
 

@@ -5,7 +5,8 @@ import threading
 import pytest
 
 import ptxwheel
-from ptxwheel import load_kernel, warming
+from ptxwheel import load_kernel
+from ptxwheel.loader import warming
 from tests.loader import toys
 from tests.loader.helpers import files_in, load, warnings_in
 from tests.loader.processes import run_python, wait_until

@@ -3,8 +3,8 @@
 import json
 
 from ptxwheel.bundle import Constant, FunctionInfo, ModuleInfo
-from ptxwheel.bundle_writer import Entry, write_bundle
-from ptxwheel.signature import parse_signatures
+from ptxwheel.bundle.signature import parse_signatures
+from ptxwheel.bundle.writer import Entry, write_bundle
 from ptxwheel.targets import first_ptx_version, parse_targets
 
 TARGETS = "7.5 8.0 9.0a 10.0"

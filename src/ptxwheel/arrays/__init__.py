@@ -2,17 +2,18 @@
 
 A kernel's Python interface makes one scope for each call:
 
-    scope = arrays.scope_for(x, "x", stream)
-    source = scope.view(x, "x")
-    target = scope.empty(source.shape, source.dtype)
-    function.launch(pack(source.pointer, target.pointer), grid, block, 0, scope.stream)
-    return scope.result(target)
+    with kernel.scope_for(x, "x", stream) as scope:
+        source = scope.view(x, "x")
+        target = scope.empty(source.shape, source.dtype)
+        function.launch(pack(source.pointer, target.pointer), grid, block, 0, scope.stream)
+        return scope.result(target)
 
 No library is imported here: one is only used when its arrays turn up.
 """
 
 from ptxwheel.arrays.device_array import DeviceArray
-from ptxwheel.arrays.scope import Scope, default_stream, is_array, scope_for
+from ptxwheel.arrays.host import HostScope
+from ptxwheel.arrays.scope import Scope, default_stream, gpu_scope_for, is_array, scope_for
 from ptxwheel.arrays.stream import stream_handle
 from ptxwheel.arrays.view import ITEM_SIZES, ArrayView, contiguous_strides
 
@@ -20,9 +21,11 @@ __all__ = [
     "ITEM_SIZES",
     "ArrayView",
     "DeviceArray",
+    "HostScope",
     "Scope",
     "contiguous_strides",
     "default_stream",
+    "gpu_scope_for",
     "is_array",
     "scope_for",
     "stream_handle",

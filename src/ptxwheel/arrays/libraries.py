@@ -20,7 +20,10 @@ class Queue(NamedTuple):
 
 
 def host_array_error(name: str, where: str) -> ArgumentError:
-    return ArgumentError(f"{name} is in {where} memory, not on an NVIDIA GPU: move it there first")
+    message = f"{name} is in {where} memory, not on an NVIDIA GPU: move it there first"
+    if where == "host":
+        message += ', or run on the CPU device with PTXWHEEL_DEVICE=cpu or load_kernel(..., device="cpu")'
+    return ArgumentError(message)
 
 
 def pool_array(shape: tuple[int, ...], dtype: str, queue: Queue, *, lasting: bool) -> ArrayView:

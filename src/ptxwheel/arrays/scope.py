@@ -3,23 +3,36 @@
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from ptxwheel import driver
 from ptxwheel.arrays import libraries
 from ptxwheel.arrays.device_array import DeviceArray
+from ptxwheel.arrays.host import HostScope, is_host_array
 from ptxwheel.arrays.libraries import Library, Queue
 from ptxwheel.arrays.stream import stream_handle
 from ptxwheel.arrays.torch_tensors import Torch
 from ptxwheel.arrays.view import ArrayView, byte_count
+from ptxwheel.devices import CPU, DeviceId
+from ptxwheel.devices.default import cpu_is_default
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, DriverError
 
 
 class Scope(Protocol):
-    """Keep it, and its views, until the call's last launch has been made."""
+    """One call. Use it in a `with` block, or close it after the call's last launch."""
 
-    device: int
-    stream: int
+    @property
+    def device(self) -> DeviceId: ...
+
+    @property
+    def stream(self) -> int: ...
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, *_: object) -> None: ...
+
+    def close(self) -> None:
+        """End the call. Its arrays are let go as soon as the device no longer needs them."""
 
     def view(self, array: object, name: str, writable: bool = False) -> ArrayView:
         """Describe an argument, and order the call after the work that makes it. Errors use `name`."""
@@ -67,8 +80,10 @@ def is_array(value: object) -> bool:
     return _library(value) is not None
 
 
-def default_stream(device: int) -> int:
+def default_stream(device: DeviceId) -> int:
     """The stream for a call with no array: the current one of torch or CuPy, if either is in use."""
+    if device == CPU:
+        return 0
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch is not None and torch.cuda.is_initialized():
         return stream_handle(torch.cuda.current_stream(device))
@@ -76,7 +91,16 @@ def default_stream(device: int) -> int:
 
 
 def scope_for(array: object, name: str, stream: object = None) -> Scope:
-    """Begin a call on an array's device, and on `stream`, or else its library's current one."""
+    """Begin a call on an array's device, and on `stream`, or else its library's current one.
+
+    A host array is refused unless `PTXWHEEL_DEVICE=cpu`. `Kernel.scope_for` goes by the kernel's device.
+    """
+    if is_host_array(array) and cpu_is_default():
+        return HostScope(array, name)
+    return gpu_scope_for(array, name, stream)
+
+
+def gpu_scope_for(array: object, name: str, stream: object = None) -> Scope:
     library = _by_type.get(type(array)) or _require_library(array, name)
     device = library.device(array, name)
     if device is None:
@@ -152,11 +176,22 @@ class _GeneralScope:
                 driver.order(self.device, first=theirs[0], then=self.stream)
         self._borrowed = (*self._borrowed, view.owner)
 
-    def __del__(self, exiting: Any = sys.is_finalizing) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        borrowed, self._borrowed = self._borrowed, ()
         # What a graph uses is its author's to keep alive, as with any captured work.
-        if self._borrowed and not self._queue.capturing and not exiting():
+        if borrowed and not self._queue.capturing:
             with suppress(DriverError):  # then the launch failed too
-                driver.retain(self._borrowed, self.device, self.stream)
+                driver.retain(borrowed, self.device, self.stream)
+
+    def __del__(self, exiting: Any = sys.is_finalizing) -> None:
+        if not exiting():
+            self.close()
 
 
 class _TorchScope:
@@ -168,6 +203,16 @@ class _TorchScope:
         self.device, self.stream = device, stream
         self._torch, self._first, self._name = torch, first, name
         self._others: _GeneralScope | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._others is not None:
+            self._others.close()
 
     def view(self, array: Any, name: str, writable: bool = False) -> ArrayView:
         if type(_by_type.get(type(array))) is Torch and array.is_cuda and array.get_device() == self.device:

@@ -12,10 +12,10 @@ from ptxwheel.assemblers import Assembler, Job, UnusableError
 from ptxwheel.bundle import Bundle
 from ptxwheel.cache import Settings, health
 from ptxwheel.cli import cache, options, probe
-from ptxwheel.discovery import find_bundle, installed_kernels
 from ptxwheel.errors import Error, NoDeviceError
-from ptxwheel.kernel import forced_target, select_target
-from ptxwheel.loading import forced_assembler, job_for
+from ptxwheel.loader.discovery import find_bundle, installed_kernels
+from ptxwheel.loader.kernel import forced_target, select_target
+from ptxwheel.loader.loading import forced_assembler, job_for
 from ptxwheel.targets import Target, format_version
 
 _PACKAGES = ("cuda-bindings", "torch", "triton")

@@ -7,8 +7,8 @@ from typing import Any
 from ptxwheel.bundle import Bundle, ModuleInfo, read_wheel
 from ptxwheel.cli import options
 from ptxwheel.cli.report import Report, counted, format_size, oldest_driver, table
-from ptxwheel.discovery import find_bundle, installed_bundles
 from ptxwheel.errors import ArgumentError, KernelNotFoundError, TargetError
+from ptxwheel.loader.discovery import find_bundle, installed_bundles
 from ptxwheel.targets import Target, format_version, parse_target
 
 

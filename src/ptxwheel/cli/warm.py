@@ -10,9 +10,9 @@ from ptxwheel.cache import Settings
 from ptxwheel.cli import options
 from ptxwheel.cli.progress import Progress
 from ptxwheel.cli.report import FAILED, SUCCEEDED, Report, counted
-from ptxwheel.discovery import find_bundle
 from ptxwheel.errors import ArgumentError, NoDeviceError
-from ptxwheel.kernel import Kernel, Request, load_kernel
+from ptxwheel.loader.discovery import find_bundle
+from ptxwheel.loader.kernel import Kernel, Request, load_kernel
 
 _REDRAW_SECONDS = 0.2
 

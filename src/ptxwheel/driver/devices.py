@@ -2,22 +2,11 @@
 
 import functools
 import sys
-from dataclasses import dataclass
 
+from ptxwheel.devices import Device
 from ptxwheel.driver.api import call, cuda
 from ptxwheel.errors import NoDeviceError
 from ptxwheel.targets import Target
-
-
-@dataclass(frozen=True)
-class Device:
-    index: int
-    name: str
-    arch: Target
-    multiprocessors: int
-    shared_per_block: int  # the most that a kernel can opt in to
-    shared_per_multiprocessor: int
-    l2_bytes: int
 
 
 def device_count() -> int:

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ptxwheel.devices import Dimensions
 from ptxwheel.driver import devices
 from ptxwheel.driver.api import JitLog, call, creation_lock, cuda, failure
 from ptxwheel.driver.context import Activation, relaxed_capture
@@ -11,7 +12,6 @@ from ptxwheel.driver.linker import jit_options
 from ptxwheel.driver.streams import is_capturing
 from ptxwheel.errors import ArgumentError, Error
 
-Dimensions = tuple[int, int, int]
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 
 
@@ -41,6 +41,9 @@ class LoadedModule:
                 if self._handles.setdefault(context_id, handle) is not handle:
                     cu.cuModuleUnload(handle)
         return self._handles[context_id]
+
+    def entry(self, symbol: str, offsets: Sequence[int], size: int) -> "EntryPoint":
+        return EntryPoint(self, symbol, offsets, size)
 
     def write(self, symbol: str, data: bytes, stream: int) -> None:
         """Set a variable in stream order. The driver has taken the bytes by the time this returns."""

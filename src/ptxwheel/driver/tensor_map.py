@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
+from ptxwheel.devices.tensor_maps import element_type_code, swizzle_code
 from ptxwheel.driver.api import cuda, failure
 from ptxwheel.driver.context import Activation
 
@@ -12,25 +13,33 @@ _ALIGNMENT = 128  # CUDA 12 asks for 64, and CUDA 13 declares 128
 
 
 class TensorMap:
-    """A tiled view of 16-bit elements with the 128-byte swizzle, which reads zeros out of bounds.
+    """A tiled view of a tensor, which reads zeros out of bounds.
 
     `shape` and `box` go from the innermost dimension outwards. `byte_strides` has one entry fewer, as the
     innermost dimension is dense. Only the address changes between calls, so make one per layout and keep it.
     """
 
     def __init__(
-        self, device: int, shape: Sequence[int], byte_strides: Sequence[int], box: Sequence[int]
+        self,
+        device: int,
+        shape: Sequence[int],
+        byte_strides: Sequence[int],
+        box: Sequence[int],
+        *,
+        dtype: str = "float16",
+        swizzle: int = 128,
     ) -> None:
         self._device = device
         self._layout = f"shape={tuple(shape)}, byte_strides={tuple(byte_strides)}, box={tuple(box)}"
         cu = cuda()
+        self._kind = cu.CUtensorMapDataType(element_type_code(dtype))
         self._arguments = (
             [cu.cuuint64_t(size) for size in shape],
             [cu.cuuint64_t(stride) for stride in byte_strides],
             [cu.cuuint32_t(size) for size in box],
             [cu.cuuint32_t(1)] * len(shape),
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cu.CUtensorMapSwizzle(swizzle_code(swizzle)),
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
@@ -52,9 +61,10 @@ class TensorMap:
 
     def _encode(self, pointer: int) -> tuple[Any, memoryview]:
         cu = cuda()
-        kind = cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16  # copies treat all 16-bit types alike
         with Activation(self._device):
-            status, made = cu.cuTensorMapEncodeTiled(kind, len(self._arguments[0]), pointer, *self._arguments)
+            status, made = cu.cuTensorMapEncodeTiled(
+                self._kind, len(self._arguments[0]), pointer, *self._arguments
+            )
         self._check(status, pointer)
         # The driver wants an alignment that the bindings' own objects only have by luck.
         storage = bytearray(SIZE + _ALIGNMENT)

@@ -17,7 +17,7 @@ from ptxwheel.fattn.layout import (
 )
 from ptxwheel.fattn.options import check_flag
 from ptxwheel.fattn.parameters import Append, Element, Strides, after_addresses
-from ptxwheel.kernel import Kernel, Request
+from ptxwheel.loader.kernel import Kernel, Request
 
 # In the order of Append's addresses. None is memory that the appender allocates.
 ARRAYS = (

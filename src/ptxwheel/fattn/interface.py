@@ -12,7 +12,7 @@ from ptxwheel.fattn.call import Call, Settings
 from ptxwheel.fattn.layout import VECTOR_BYTES, Layout
 from ptxwheel.fattn.masks import PreparedMask
 from ptxwheel.fattn.warm import Workload
-from ptxwheel.kernel import Kernel, Request
+from ptxwheel.loader.kernel import Kernel, Request
 
 # A cache that is sliced to its length brings a new shape with every token.
 _MOST_RUNNERS = 1024
@@ -72,7 +72,7 @@ class FlashAttention(Kernel):
         max_seqlen_q, max_seqlen_k: the longest sequence, if known; a mask need then be no larger.
         num_splits: how many ways to split the keys; chosen from the shapes by default.
         """
-        scope = arrays.scope_for(q, "q", stream)
+        scope = self.scope_for(q, "q", stream)
         classes = prepared_shape = None
         if type(mask) is PreparedMask:
             mask, classes, prepared_shape = mask.values, mask.classes, tuple(mask.shape)
@@ -104,7 +104,7 @@ class FlashAttention(Kernel):
 
         `out` is an earlier result to refill in place, with a mask of any shape that is no larger.
         """
-        scope = arrays.scope_for(mask, "mask", stream)
+        scope = self.scope_for(mask, "mask", stream)
         return masks.prepare(self.on(scope.device), scope, mask, out)
 
     def append(
@@ -133,7 +133,7 @@ class FlashAttention(Kernel):
         for name, array in (("v_cache", v_cache), ("k", k), ("v", v), ("kv_lengths", kv_lengths)):
             if array is None:
                 raise ArgumentTypeError(f"{name} must be a GPU array, not None.")
-        scope = arrays.scope_for(k_cache, "k_cache", stream)
+        scope = self.scope_for(k_cache, "k_cache", stream)
         given = (
             q, k, v, None, k_cache, v_cache, None,
             rotary_cos, rotary_sin, kv_lengths, kv_batch_index, block_table,

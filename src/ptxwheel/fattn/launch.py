@@ -3,12 +3,12 @@
 import struct
 from collections.abc import Mapping, Sequence
 
-from ptxwheel import arrays, driver
+from ptxwheel import arrays
 from ptxwheel.fattn import masks
 from ptxwheel.fattn.call import Call
 from ptxwheel.fattn.parameters import Problem, after_addresses
 from ptxwheel.fattn.plan import plan_call
-from ptxwheel.kernel import Kernel, Request
+from ptxwheel.loader.kernel import Kernel, Request
 
 # The arrays of a call, in the order of Problem's addresses. None is memory that the launcher allocates.
 ARRAYS = (
@@ -41,10 +41,11 @@ class Launcher:
         modules = kernel.assemble(requests).wait()
 
         self._attend = modules[0].function("attention").launch
+        self._zero = kernel.compute_device.zero
         self._geometry = plan.grid, (plan.tile.threads, 1, 1), plan.tile.shared_bytes
         self._fields = after_addresses(plan.problem)
         self._classifier = masks.Classifier(kernel, classified) if classified else None
-        self._tensor_maps = [driver.TensorMap(kernel.properties.index, *each) for each in plan.tensor_maps]
+        self._tensor_maps = [kernel.compute_device.tensor_map(*each) for each in plan.tensor_maps]
         if plan.partial_floats:
             sizes = exports["merge"]
             self._merge = modules[1].function("merge").launch
@@ -68,7 +69,7 @@ class Launcher:
             if plan.counts_works:
                 counter = scope.empty((1,), "int32")
                 addresses[_NEXT_WORK] = counter.pointer
-                driver.zero(counter.pointer, 4, scope.device, stream)
+                self._zero(counter.pointer, 4, stream)
             if self._classifier:
                 classes = scope.empty((self._classifier.cells,), "uint8")
                 addresses[_MASK_CLASSES] = classes.pointer

@@ -9,7 +9,7 @@ from ptxwheel import arrays
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.fattn.layout import FLOAT_TYPES, MAX_COUNT, Layout, require_at_most
 from ptxwheel.fattn.parameters import Element, MaskSource, Strides, after_addresses, ceil_div
-from ptxwheel.kernel import Kernel, Request
+from ptxwheel.loader.kernel import Kernel, Request
 
 MASK_TYPES = ("bool", *FLOAT_TYPES)
 CELL = 64  # MASK_CELL in common/elements.cuh

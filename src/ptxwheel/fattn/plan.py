@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ptxwheel.driver import Device
+from ptxwheel.devices import Device
 from ptxwheel.fattn.call import Call
 from ptxwheel.fattn.layout import MAX_COUNT, Layout, require_at_most
 from ptxwheel.fattn.options import UNLIMITED

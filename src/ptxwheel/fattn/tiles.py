@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ptxwheel.driver import Device
+from ptxwheel.devices import Device
 from ptxwheel.errors import UnsupportedError
 from ptxwheel.fattn.options import Features
 from ptxwheel.fattn.parameters import ceil_div
-from ptxwheel.kernel import Request
+from ptxwheel.loader.kernel import Request
 
 _TYPE_LABELS = {"float16": "f16", "bfloat16": "bf16"}
 _REGISTERS_PER_MULTIPROCESSOR = 65536

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ptxwheel.driver import Device
+from ptxwheel.devices import Device
 from ptxwheel.errors import ArgumentError
 from ptxwheel.fattn import masks, options
 from ptxwheel.fattn.append import append_request
@@ -13,7 +13,7 @@ from ptxwheel.fattn.launch import merge_request
 from ptxwheel.fattn.layout import TENSOR_TYPES
 from ptxwheel.fattn.parameters import Element
 from ptxwheel.fattn.tiles import available_tiles
-from ptxwheel.kernel import Request
+from ptxwheel.loader.kernel import Request
 
 _OTHER_SPELLINGS = {
     "half": "float16", "fp16": "float16", "f16": "float16", "bf16": "bfloat16",

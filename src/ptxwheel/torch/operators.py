@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ptxwheel.arrays.libraries import host_array_error
+from ptxwheel.devices.default import cpu_is_default
 from ptxwheel.errors import UnsupportedError
 from ptxwheel.fattn import FlashAttention, PreparedMask, prepared_layout
-from ptxwheel.kernel import load_kernel
+from ptxwheel.loader.kernel import load_kernel
 
 _kernels: dict[int, FlashAttention] = {}  # by `Tensor.get_device()`
 
@@ -17,8 +18,7 @@ _kernels: dict[int, FlashAttention] = {}  # by `Tensor.get_device()`
 def kernel(device: object = None) -> FlashAttention:
     """The fattn kernel that the adapters use on a GPU, by default the current one. It can be warmed."""
     loaded: FlashAttention = load_kernel("fattn", package="ptxwheel", device=device)
-    assert loaded.device is not None
-    return _kernels.setdefault(loaded.device, loaded)
+    return _kernels.setdefault(loaded.properties.index, loaded)
 
 
 def kernel_for(tensor: Tensor, name: str) -> FlashAttention:
@@ -26,6 +26,8 @@ def kernel_for(tensor: Tensor, name: str) -> FlashAttention:
         return _kernels[tensor.get_device()]
     except KeyError:
         if not tensor.is_cuda:
+            if tensor.is_cpu and cpu_is_default():
+                return kernel()
             raise host_array_error(name, "host" if tensor.is_cpu else str(tensor.device)) from None
     return kernel(tensor.device)
 

@@ -1,0 +1,1 @@
+"""Benchmarks of loading and of the cache. They need no GPU."""

@@ -1,0 +1,120 @@
+"""Checks PTX with the assembler: how old a `.version` it can claim, and what its machine code uses."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ptxwheel.bundle import packing
+from ptxwheel.bundle.manifest import put_constants
+from ptxwheel.targets import PTX_RELEASES, Target, Version, first_ptx_version
+from ptxwheel_build.compile.cache import BuildCache
+from ptxwheel_build.compile.ptx import Body
+from ptxwheel_build.compile.toolchain import Toolchain
+from ptxwheel_build.errors import BuildError
+
+# CUDA 9, which no supported driver predates. Before it, some instructions meant other things.
+_OLDEST_VERSION = (6, 0)
+_MOST_ERROR_LINES = 12
+
+
+class Usage(NamedTuple):
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+
+
+class Assembly(NamedTuple):
+    usage: dict[str, Usage]
+    """By symbol."""
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Assembler:
+    toolchain: Toolchain
+    cache: BuildCache
+    body: Body
+    options: Sequence[str]
+
+    def floors(self, targets: Iterable[Target], constants: Mapping[str, int]) -> dict[Target, Version]:
+        """For each target, the oldest `.version` under which the body passes the assembler's quick check."""
+        floors = {}
+        needed = _OLDEST_VERSION
+        for target in targets:
+            newest = self.body.stamped_version
+            version = min(max(needed, first_ptx_version(target)), newest)
+            while True:
+                passed, log = self._run(version, target, constants, target.compute)
+                if passed:
+                    break
+                if version >= newest:
+                    raise BuildError(f"for target {target}:\n{_explained(log)}")
+                asked = [
+                    (int(a), int(b)) for a, b in re.findall(r"requires PTX ISA \.version (\d+)\.(\d+)", log)
+                ]
+                following = min((known for known in PTX_RELEASES if known > version), default=newest)
+                # What an instruction needs on one target, it needs on the next.
+                version = needed = min(max([following, *asked]), newest)
+            floors[target] = version
+        return floors
+
+    def assemble(self, version: Version, target: Target, constants: Mapping[str, int]) -> Assembly:
+        """Only this finds unresolved symbols and oversized shared memory."""
+        passed, log = self._run(version, target, constants, target.sm)
+        if not passed:
+            values = ", ".join(f"{name}={value}" for name, value in constants.items())
+            raise BuildError(f"for target {target}{values and f' with {values}'}:\n{_explained(log)}")
+        return read_log(log)
+
+    def _run(
+        self, version: Version, target: Target, constants: Mapping[str, int], arch: str
+    ) -> tuple[bool, str]:
+        arguments = [f"-arch={arch}", "-v", *self.options]
+
+        def run() -> bytes:
+            ptx = put_constants(packing.with_header(self.body.text, version, target), constants)
+            with tempfile.TemporaryDirectory(prefix="ptxwheel-") as folder:
+                Path(folder, "module.ptx").write_text(ptx, "ascii")
+                done = subprocess.run(
+                    [self.toolchain.ptxas, *arguments, "module.ptx", "-o", "module.cubin"],
+                    cwd=folder,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    check=False,
+                )
+            log = done.stdout.decode(errors="replace")
+            # Only a verdict on the PTX may be cached: not a kill, nor a full disk.
+            if done.returncode and not re.search(r"line \d+; (error|fatal)", log):
+                status = f"ptxas ended with status {done.returncode}."
+                raise BuildError(f"for target {target}:\n{_explained(log) or status}")
+            return f"{int(done.returncode == 0)}{log}".encode()
+
+        inputs = ["ptxas", self.toolchain.identity, self.body.digest, version, arguments, dict(constants)]
+        verdict = self.cache.get(inputs, run).decode()
+        return verdict[0] == "1", verdict[1:]
+
+
+def read_log(log: str) -> Assembly:
+    """Read what `ptxas -v` printed."""
+    usage = {}
+    for symbol, report in re.findall(
+        r"(?s)Compiling entry function '(.+?)'(.*?Used \d+ registers[^\n]*)", log
+    ):
+        figures = (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes smem")
+        usage[symbol] = Usage(*(max(map(int, re.findall(figure, report)), default=0) for figure in figures))
+    # Serialised wgmma and an ignored setmaxnreg are mere "info".
+    warnings = re.findall(r"(?m)^ptxas.*?(?:warning\s*:|Potential Performance Loss:)\s*(.*\S)", log)
+    return Assembly(usage, list(dict.fromkeys(warnings)))
+
+
+def _explained(log: str) -> str:
+    lines = [line for line in log.splitlines() if not re.match(r"ptxas info|\s+\d+ bytes stack", line)]
+    if len(lines) > _MOST_ERROR_LINES:
+        lines[_MOST_ERROR_LINES:] = [f"... and {len(lines) - _MOST_ERROR_LINES} more lines"]
+    if re.search(r"not supported on \.target|requires \.target", log):
+        lines.append("Give the module `targets` in kernel.toml, or guard that code with #if __CUDA_ARCH__.")
+    return "\n".join(lines)

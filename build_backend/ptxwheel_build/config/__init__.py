@@ -1,0 +1,1 @@
+"""Reads and checks what a project asks for. Nothing here needs a CUDA library."""

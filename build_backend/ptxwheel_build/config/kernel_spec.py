@@ -1,0 +1,212 @@
+"""Expands a kernel's folder, and its kernel.toml if it has one, into modules. Needs no CUDA library."""
+
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ptxwheel.bundle.manifest import INT32, Constant
+from ptxwheel.bundle.staleness import cuda_files
+from ptxwheel.errors import TargetError
+from ptxwheel.targets import Target, parse_target
+from ptxwheel_build.config.options import Options, sort_options
+from ptxwheel_build.config.tables import Table, read_toml
+from ptxwheel_build.config.target_ranges import TargetRanges, parse_ranges
+from ptxwheel_build.errors import BuildError, suggestion
+
+SPEC_FILE = "kernel.toml"
+MAX_VARIANTS = 512
+"""The most modules that one `[[module]]` may expand to."""
+
+_IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
+_PLACEHOLDER = r"\{([^{}]*)\}"
+
+
+@dataclass(frozen=True)
+class ModuleSpec:
+    """One variant of one source file."""
+
+    name: str
+    source: Path
+    defines: Mapping[str, str] = field(default_factory=dict)
+    constants: Mapping[str, Constant] = field(default_factory=dict)
+    options: Options = field(default_factory=Options)
+    targets: TargetRanges = field(default_factory=TargetRanges)
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    name: str
+    folder: Path
+    modules: tuple[ModuleSpec, ...]
+    spec_file: str
+    """How messages name kernel.toml, which need not exist."""
+    include: tuple[Path, ...] = ()
+    interface: str | None = None
+    lists_modules: bool = False
+    """False where each `.cu` file is a module."""
+
+    def modules_for(self, target: Target | str) -> list[ModuleSpec]:
+        target = parse_target(target)
+        chosen: dict[str, ModuleSpec] = {}
+        for module in self.modules:
+            if target in module.targets and chosen.setdefault(module.name, module) is not module:
+                raise BuildError(
+                    f"{self.spec_file}: two modules are named {module.name!r} on target {target}. "
+                    f'Rename one, or give them `targets` that do not overlap ("!={target}" excludes it).'
+                )
+        return list(chosen.values())
+
+
+def modules_for(folder: str | os.PathLike[str], target: Target | str) -> list[ModuleSpec]:
+    """The modules that the kernel in `folder` has for one target."""
+    return read_kernel(folder).modules_for(target)
+
+
+def read_kernel(folder: str | os.PathLike[str], root: Path | None = None) -> KernelSpec:
+    """Messages name files relative to `root`, where it is given."""
+    folder = Path(os.path.abspath(folder))
+    path = folder / SPEC_FILE
+    spec_file = (path.relative_to(root) if root else path).as_posix()
+    top = read_toml(path, spec_file) if path.exists() else Table({}, spec_file)
+    top.allow_only("interface", "include", "options", "defines", "constants", "module")
+    shared = _with_settings(ModuleSpec("", folder), top)
+    modules = [module for table in top.tables("module") for module in _expand(table, shared, folder)]
+    by_file = [replace(shared, name=name[:-3], source=folder / name) for name in cuda_files(folder)]
+    if not modules and not by_file:
+        raise top.error("module", "the kernel has no modules. Add a .cu file beside this file.")
+    include = tuple(_include_folders(top, folder))
+    interface = top.string("interface")
+    if interface is not None and not re.fullmatch(r"[\w.]+:[\w.]+", interface):
+        raise top.error("interface", f'expected "package.module:Class", not {interface!r}.')
+    return KernelSpec(
+        folder.name, folder, tuple(modules or by_file), spec_file, include, interface, bool(modules)
+    )
+
+
+def _expand(table: Table, shared: ModuleSpec, folder: Path) -> Iterator[ModuleSpec]:
+    table.allow_only("name", "source", "targets", "options", "defines", "constants", "variants")
+    base = replace(_with_settings(shared, table), source=_source(table, folder))
+    if "targets" in table.values:
+        try:
+            base = replace(base, targets=parse_ranges(table.values["targets"]))
+        except TargetError as error:
+            raise table.error("targets", str(error)) from None
+    variants = table.table("variants")
+    axes = {axis: _axis(variants, axis) for axis in variants.values}
+    if (count := math.prod(map(len, axes.values()))) > MAX_VARIANTS:
+        raise table.error(
+            "variants",
+            f"{count} combinations are past the limit of {MAX_VARIANTS}. "
+            "Move the axes that change no type or tile shape to [constants].",
+        )
+    pieces = re.split(_PLACEHOLDER, _name_pattern(table, base.source, axes))
+    for labels in itertools.product(*axes.values()):
+        chosen = dict(zip(axes, labels, strict=True))
+        name = "".join(chosen[piece] if index % 2 else piece for index, piece in enumerate(pieces))
+        defines = dict(base.defines)
+        for axis, label in chosen.items():
+            defines.update(axes[axis][label])
+        yield replace(base, name=name, defines=defines)
+
+
+def _with_settings(module: ModuleSpec, table: Table) -> ModuleSpec:
+    """Add the keys that both the top level and a `[[module]]` may have."""
+    try:
+        compiler, assembler = sort_options(table.strings("options"))
+    except ValueError as error:
+        raise table.error("options", str(error)) from None
+    constants = table.table("constants")
+    return replace(
+        module,
+        defines={**module.defines, **_defines(table, "defines")},
+        constants={**module.constants, **{name: _constant(constants, name) for name in constants.values}},
+        options=Options(module.options.compiler + compiler, module.options.assembler + assembler),
+    )
+
+
+def _source(table: Table, folder: Path) -> Path:
+    name, source = table.string("name"), table.string("source")
+    if source is None and (name is None or "{" in name):
+        raise table.error("source", 'missing. Name the file to compile, as in source = "kernel.cu".')
+    source = source or f"{name}.cu"
+    path = _beside(folder, source)
+    if not os.path.isfile(path):
+        others = cuda_files(folder)
+        remedy = suggestion(source, others) if others else "Paths start at the kernel's folder."
+        raise table.error("source", f"there is no file {source!r}. {remedy}")
+    return path
+
+
+def _include_folders(top: Table, folder: Path) -> Iterator[Path]:
+    for name in top.strings("include"):
+        if not os.path.isdir(_beside(folder, name)):
+            raise top.error("include", f"there is no folder {name!r}. Paths start at the kernel's folder.")
+        yield _beside(folder, name)
+
+
+def _beside(folder: Path, name: str) -> Path:
+    return Path(os.path.normpath(folder / name.replace("\\", "/")))
+
+
+def _name_pattern(table: Table, source: Path, axes: Mapping[str, Mapping[str, object]]) -> str:
+    pattern = table.string("name") or "".join([source.stem, *(f"_{{{axis}}}" for axis in axes)])
+    named = re.findall(_PLACEHOLDER, pattern)
+    for axis in named:
+        if axis not in axes:
+            remedy = suggestion(axis, axes) if axes else "Add it to `variants`."
+            raise table.error("name", f"{{{axis}}} is not an axis of `variants`. {remedy}")
+    for axis, labels in axes.items():
+        if axis not in named and len(labels) > 1:
+            raise table.error("name", f"{pattern!r} would name several variants. Put {{{axis}}} in it.")
+    return pattern
+
+
+def _axis(variants: Table, axis: str) -> dict[str, dict[str, str]]:
+    """For each label, the defines that it stands for."""
+    values = variants.values[axis]
+    if values in ([], {}):
+        raise variants.error(axis, "it has no values, so nothing would be built. Give it at least one.")
+    if isinstance(values, dict):
+        return {label: _defines(variants.table(axis), label) for label in values}
+    texts = [_define(variants, axis, value) for value in (values if isinstance(values, list) else [values])]
+    labels = {re.sub(r"[^\w.-]+", "_", text): {axis: text} for text in texts}
+    if len(labels) < len(texts):
+        raise variants.error(axis, f"{values!r} repeats a value. Give each once.")
+    return labels
+
+
+def _defines(table: Table, key: str) -> dict[str, str]:
+    """A table, or a list such as ["N=4", "FAST"]."""
+    if isinstance(table.values.get(key), list | str):
+        pairs = (item.removeprefix("-D").partition("=") for item in table.strings(key))
+        values = {name.strip(): value.strip() if equals else "1" for name, equals, value in pairs}
+        table = Table({key: values}, table.file, table.prefix)
+    defines = table.table(key)
+    return {name: _define(defines, name, value) for name, value in defines.values.items()}
+
+
+def _define(table: Table, name: str, value: object) -> str:
+    _check_identifier(table, name)
+    if not isinstance(value, int | float | str) or re.search(r"[\n\0]", str(value)):
+        raise table.error(name, f"a define is a number, a boolean or one line of text, not {value!r}.")
+    return str(int(value) if isinstance(value, bool) else value)
+
+
+def _constant(table: Table, name: str) -> Constant:
+    _check_identifier(table, name)
+    value = table.values[name]
+    numbers = value if isinstance(value, list) else [value]
+    if not numbers or not all(isinstance(number, int) and number in INT32 for number in numbers):
+        raise table.error(name, f"a constant is false, true, an int32 or a list of int32, not {value!r}.")
+    if isinstance(value, list):
+        return Constant(int(value[0]), tuple(dict.fromkeys(map(int, value))))
+    return Constant(int(value), (0, 1) if isinstance(value, bool) else None)
+
+
+def _check_identifier(table: Table, name: str) -> None:
+    if not re.fullmatch(_IDENTIFIER, name):
+        raise table.error(name, "this is not a C identifier. Use letters, digits and underscores.")

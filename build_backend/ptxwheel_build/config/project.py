@@ -1,0 +1,108 @@
+"""A project's configuration, read and checked before anything is compiled."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from ptxwheel.bundle.staleness import cuda_files
+from ptxwheel.errors import TargetError
+from ptxwheel.targets import Target, parse_targets
+from ptxwheel_build.config.kernel_spec import SPEC_FILE, KernelSpec, read_kernel
+from ptxwheel_build.config.settings import ConfigSettings, Settings, parse_size, read_settings
+from ptxwheel_build.config.tables import Table, read_toml
+from ptxwheel_build.errors import BuildError
+
+MATRIX_FILE = "arch_matrix.toml"
+DEFAULT_TARGETS = parse_targets("5.0 6.0 6.1 7.0 7.5 8.0 8.6 8.9 9.0 9.0a 10.0 12.0")
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+    package: str
+    """The import package that carries the bundles."""
+    targets: tuple[Target, ...]
+    kernels: tuple[KernelSpec, ...]
+    max_size: int | None
+    backend_path: tuple[str, ...]
+    settings: Settings
+
+
+def read_project(root: str | os.PathLike[str], config: ConfigSettings | None = None) -> Project:
+    root = Path(os.path.abspath(root))
+    settings = read_settings(config)
+    pyproject = read_toml(root / "pyproject.toml", "pyproject.toml")
+    ours = pyproject.table("tool").table("ptxwheel")
+    ours.allow_only("package", "kernels", "max-size")
+    package = ours.string("package")
+    if package is None or not all(part.isidentifier() for part in package.split(".")):
+        problem = "missing" if package is None else f"{package!r} cannot be imported"
+        raise ours.error(
+            "package", f'{problem}. Name the import package that carries the PTX, as in package = "mypkg".'
+        )
+    try:
+        max_size = parse_size(ours.values["max-size"]) if "max-size" in ours.values else None
+    except ValueError as error:
+        raise ours.error("max-size", str(error)) from None
+    targets = settings.archs or read_matrix(root / MATRIX_FILE)
+    kernels = _read_kernels(root, ours)
+    for kernel in kernels:
+        _check_inside(kernel, root)
+        for target in targets:
+            kernel.modules_for(target)
+    return Project(
+        root=root,
+        package=package,
+        targets=targets,
+        kernels=kernels,
+        max_size=max_size if settings.max_size is None else settings.max_size,
+        backend_path=tuple(pyproject.table("build-system").strings("backend-path")),
+        settings=settings,
+    )
+
+
+def read_matrix(path: Path) -> tuple[Target, ...]:
+    if not os.path.lexists(path):
+        return DEFAULT_TARGETS
+    matrix = read_toml(path, path.name)
+    matrix.allow_only("targets")
+    if "targets" not in matrix.values:
+        raise matrix.error("targets", 'missing. List them, as in targets = ["8.0", "9.0a"].')
+    try:
+        return parse_targets(matrix.values["targets"])
+    except TargetError as error:
+        raise matrix.error("targets", str(error)) from None
+
+
+def _read_kernels(root: Path, ours: Table) -> tuple[KernelSpec, ...]:
+    name = (ours.string("kernels") or "kernels").replace("\\", "/").rstrip("/")
+    folder = Path(os.path.normpath(root / name))
+    if not folder.is_relative_to(root):
+        raise ours.error("kernels", f"{name!r} is outside the project, so an sdist could not hold it.")
+    if loose := cuda_files(folder):
+        raise BuildError(
+            f"{name}/{loose[0]} belongs to no kernel. Each kernel is a folder: "
+            f"move it to {name}/{loose[0][:-3]}/{loose[0]}."
+        )
+    # A folder of headers alone is no kernel.
+    kernels = tuple(
+        read_kernel(child, root)
+        for child in sorted(folder.glob("[!.]*"), key=lambda path: path.name)
+        if cuda_files(child) or (child / SPEC_FILE).is_file()
+    )
+    if not kernels:
+        raise BuildError(
+            f"There are no kernels in {name}/. Put each in a folder of its own, as in {name}/saxpy/saxpy.cu, "
+            "or name another place with `kernels` in [tool.ptxwheel] of pyproject.toml."
+        )
+    return kernels
+
+
+def _check_inside(kernel: KernelSpec, root: Path) -> None:
+    paths = [("include", path) for path in kernel.include] + [("source", m.source) for m in kernel.modules]
+    for key, path in paths:
+        if not path.is_relative_to(root):
+            raise BuildError(
+                f"{kernel.spec_file}: {key}: {path} is outside the project, so an sdist could not hold it. "
+                "Copy it, or link to it, from inside."
+            )

@@ -1,0 +1,1 @@
+"""Packs bundles into wheels, sdists and editable installs."""

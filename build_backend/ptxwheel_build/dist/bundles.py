@@ -1,0 +1,67 @@
+"""Builds a project's kernels and packs each into a bundle."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ptxwheel.bundle import packing
+from ptxwheel.bundle.placement import SUFFIX
+from ptxwheel.bundle.staleness import cuda_files, file_digest
+from ptxwheel.bundle.writer import write_bundle
+from ptxwheel_build.compile.cache import BuildCache
+from ptxwheel_build.compile.pipeline import build_kernels
+from ptxwheel_build.compile.workers import run_all
+from ptxwheel_build.config.kernel_spec import KernelSpec
+from ptxwheel_build.config.project import MATRIX_FILE, Project
+from ptxwheel_build.console import warn
+
+
+class Release(NamedTuple):
+    distribution: str
+    version: str
+
+
+def build_bundles(project: Project, release: Release, in_place: Path | None = None) -> dict[str, bytes]:
+    """Each bundle by its file name. Those meant for the folder `in_place` record what they were made from."""
+    cache = BuildCache(project.settings.build_cache)
+
+    def pack(bodies: list[str]) -> packing.Block:
+        inputs = ["xz", packing.FILTER, [packing.digest(body) for body in bodies]]
+        return packing.Block(
+            cache.get(inputs, lambda: packing.pack_block(bodies).data), packing.spans(bodies)
+        )
+
+    # Taken first, so that an edit during the build shows as stale.
+    records = {spec.name: _record(project, spec, in_place) for spec in project.kernels} if in_place else {}
+    bundles = {}
+    for kernel in build_kernels(project, cache):
+        if record := records.get(kernel.spec.name):
+            record["files"].update(kernel.tree.digests)
+        bundles[kernel.spec.name + SUFFIX] = write_bundle(
+            kernel.entries,
+            kernel=kernel.spec.name,
+            package=project.package,
+            distribution=release.distribution,
+            release=release.version,
+            interface=kernel.spec.interface,
+            sources=record,
+            pack_blocks=lambda groups: run_all(pack, groups, project.settings.jobs),
+        )
+    cache.trim()
+    if cache.write_error:
+        warn(
+            f"cannot write to the build cache {cache.folder} ({cache.write_error}), so the next build will "
+            "compile again. Name another folder with PTXWHEEL_BUILD_CACHE."
+        )
+    return bundles
+
+
+def _record(project: Project, kernel: KernelSpec, in_place: Path) -> dict[str, Any]:
+    """What `ptxwheel.bundle.staleness` compares, less the sources themselves."""
+    configuration = [kernel.spec_file] if project.settings.archs else [kernel.spec_file, MATRIX_FILE]
+    folder = kernel.folder.relative_to(project.root).as_posix()
+    return {
+        "root": Path(os.path.relpath(project.root.resolve(), in_place.resolve())).as_posix(),
+        "files": {name: file_digest(project.root / name) for name in configuration},
+        "folders": {} if kernel.lists_modules else {folder: cuda_files(kernel.folder)},
+    }

@@ -1,0 +1,73 @@
+"""Adds to setuptools' sdist all that the kernels need, and writes it again reproducibly."""
+
+import gzip
+import io
+import os
+import re
+import stat
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from ptxwheel.bundle.placement import FOLDER
+from ptxwheel_build.compile.sources import SourceTree
+from ptxwheel_build.config.project import MATRIX_FILE, Project
+from ptxwheel_build.dist.archives import Member, timestamp
+from ptxwheel_build.dist.setuptools_bridge import FILE_LIST
+
+# Built in place, or left by tools. An egg-info lists paths of the building machine.
+_BY_PRODUCT = rf"(^|/)({FOLDER}|__pycache__|[^/]*\.egg-info)/"
+
+
+def complete_sdist(project: Project, path: Path) -> bytes:
+    members = {}
+    with tarfile.open(path) as archive:
+        for info in archive:
+            if not info.isdir() and (file := archive.extractfile(info)):
+                members[info.name.partition("/")[2]] = Member(file.read(), bool(info.mode & stat.S_IXUSR))
+    members = {name: member for name, member in members.items() if not re.search(_BY_PRODUCT, name)}
+    chosen = sorted(members.keys() - {"PKG-INFO", "setup.cfg", FILE_LIST})
+    members[FILE_LIST] = Member("".join(f"{name}\n" for name in chosen).encode())
+    for name in _needed_files(project):
+        members.setdefault(name, Member((project.root / name).read_bytes()))
+
+    output = io.BytesIO()
+    with gzip.GzipFile("", "wb", 9, output, 0) as packed, tarfile.open(fileobj=packed, mode="w") as archive:
+        for name, member in sorted(members.items()):
+            info = tarfile.TarInfo(f"{path.name.removesuffix('.tar.gz')}/{name}")
+            info.size, info.mode, info.mtime = len(member.data), member.mode, timestamp()
+            archive.addfile(info, io.BytesIO(member.data))
+    return output.getvalue()
+
+
+def _needed_files(project: Project) -> Iterator[str]:
+    """For every target, not only those of this build's matrix."""
+    yield from (
+        name
+        for name in [MATRIX_FILE, *(k.spec_file for k in project.kernels)]
+        if (project.root / name).is_file()
+    )
+    for kernel in project.kernels:
+        tree = SourceTree(project.root, kernel)
+        for module in kernel.modules:
+            tree.sources(module.source)
+        used = [name for name, digest in tree.digests.items() if digest]
+        yield from used
+        for folder in kernel.include:
+            # An include folder must exist, used or not. A library's licence goes with its headers.
+            files = list(_files_under(project, folder))
+            yield from files[:1] if set(used).isdisjoint(files) else ()
+            yield from (
+                name for name in files if re.search(r"(?i)(^|/)(licen[cs]e|copying|notice)[^/]*$", name)
+            )
+    for name in project.backend_path:
+        if (project.root / name).resolve() != project.root.resolve():
+            yield from (file for file in _files_under(project, project.root / name) if file.endswith(".py"))
+
+
+def _files_under(project: Project, folder: Path) -> Iterator[str]:
+    for parent, children, names in os.walk(folder):
+        children[:] = sorted(child for child in children if child[0] != ".")
+        for name in sorted(names):
+            if name[0] != "." and Path(parent, name).is_file():
+                yield Path(os.path.relpath(Path(parent, name), project.root)).as_posix()

@@ -1,0 +1,112 @@
+"""Everything that is asked of setuptools."""
+
+import configparser
+import contextlib
+import email
+import importlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ptxwheel_build.compile.toolchain import INSTALL_ADVICE
+from ptxwheel_build.config.project import Project
+from ptxwheel_build.errors import BuildError
+
+FILE_LIST = "setuptools-sources.txt"
+"""In an sdist, the files that setuptools chose, some of which only version control may have told it of."""
+
+_EXTRA_CONFIG = "DIST_EXTRA_CONFIG"
+
+
+class Layout(NamedTuple):
+    distribution: str
+    version: str
+    package_folder: Path
+
+
+def call(project: Project, hook: str, *arguments: str) -> Any:
+    """Run one of setuptools' own hooks."""
+    build_meta = _import("setuptools.build_meta")
+    with _scratch_folders(project), _kernels_are_no_packages(project):
+        return getattr(build_meta, hook)(*arguments, project.settings.for_setuptools or None)
+
+
+def read_layout(project: Project) -> Layout:
+    """Where setuptools finds the package that carries the PTX, however it was told."""
+    with contextlib.chdir(project.root), _kernels_are_no_packages(project):
+        if Path("setup.py").exists():
+            distribution = _import("distutils.core").run_setup("setup.py", [], stop_after="config")
+        else:
+            distribution = _import("setuptools").Distribution({"script_name": "setup.py"})
+            distribution.parse_config_files()
+        distribution.set_defaults()
+        build_py = distribution.get_command_obj("build_py")
+        build_py.ensure_finalized()
+        folder = project.root / build_py.get_package_dir(project.package)
+    if not folder.is_dir():
+        raise missing_package(project)
+    return Layout(distribution.get_name(), distribution.get_version(), folder)
+
+
+def missing_package(project: Project) -> BuildError:
+    return BuildError(
+        f"pyproject.toml: tool.ptxwheel.package: setuptools finds no package {project.package!r}. Create "
+        f"src/{project.package.replace('.', '/')}/__init__.py, or correct the name or [tool.setuptools]."
+    )
+
+
+@contextlib.contextmanager
+def _scratch_folders(project: Project) -> Iterator[None]:
+    """Left to itself, setuptools works in the project and ships what earlier builds left there."""
+    previous = os.environ.get(_EXTRA_CONFIG)
+    with tempfile.TemporaryDirectory(prefix="ptxwheel-") as folder:
+        _restore_file_list(project.root, Path(folder))
+        config = configparser.RawConfigParser()
+        config.read(previous or [], "utf-8")
+        escaped = folder.replace("%", "%%")
+        config.read_dict({"build": {"build_base": f"{escaped}/build"}, "egg_info": {"egg_base": escaped}})
+        with open(f"{folder}/extra.cfg", "w", encoding="utf-8") as file:
+            config.write(file)
+        os.environ[_EXTRA_CONFIG] = file.name
+        try:
+            yield
+        finally:
+            del os.environ[_EXTRA_CONFIG]
+            if previous is not None:
+                os.environ[_EXTRA_CONFIG] = previous
+
+
+def _restore_file_list(root: Path, egg_base: Path) -> None:
+    if (root / "PKG-INFO").is_file() and (root / FILE_LIST).is_file():
+        name = email.message_from_bytes((root / "PKG-INFO").read_bytes())["Name"]
+        egg_info = egg_base / f"{re.sub(r'[^A-Za-z0-9.]+', '_', name)}.egg-info"
+        egg_info.mkdir()
+        shutil.copyfile(root / FILE_LIST, egg_info / "SOURCES.txt")
+
+
+@contextlib.contextmanager
+def _kernels_are_no_packages(project: Project) -> Iterator[None]:
+    """In a flat layout, setuptools takes kernels/ for a second package, and refuses to go on."""
+    finder = _import("setuptools.discovery").FlatLayoutPackageFinder
+    folders = [folder for kernel in project.kernels for folder in (kernel.folder, *kernel.include)]
+    names = {part for folder in folders for part in folder.relative_to(project.root).parts[:1]}
+    names |= {path.name for path in project.root.glob("[!._]*/") if not any(path.rglob("*.py"))}
+    names.discard(project.package.partition(".")[0])
+    usual = finder.DEFAULT_EXCLUDE
+    finder.DEFAULT_EXCLUDE = (*usual, *names, *(f"{name}.*" for name in names))
+    try:
+        yield
+    finally:
+        finder.DEFAULT_EXCLUDE = usual
+
+
+def _import(module: str) -> Any:
+    """Late, so that reading a kernel.toml does not need setuptools."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise BuildError(f"setuptools is not installed. {INSTALL_ADVICE}") from None

@@ -1,0 +1,74 @@
+"""A wheel from setuptools, held in memory to be added to and written again reproducibly."""
+
+import base64
+import csv
+import email
+import hashlib
+import io
+import json
+import re
+import stat
+import time
+import zipfile
+from pathlib import Path
+
+from ptxwheel.bundle.placement import REGISTRATION_SUFFIX, normalize_name
+from ptxwheel_build.dist.archives import Member, timestamp
+
+
+class Wheel:
+    def __init__(self, path: Path) -> None:
+        self.filename = path.name
+        with zipfile.ZipFile(path) as archive:
+            self.members = {
+                info.filename: Member(archive.read(info), bool(info.external_attr >> 16 & stat.S_IXUSR))
+                for info in archive.infolist()
+                if not info.is_dir()
+            }
+        (self._dist_info,) = (n[:-6] for n in self.members if re.fullmatch(r"[^/]+\.dist-info/WHEEL", n))
+        metadata = email.message_from_bytes(self.members[f"{self._dist_info}/METADATA"].data)
+        self.distribution: str = metadata["Name"]
+        self.version: str = metadata["Version"]
+        self._requirements: list[str] = metadata.get_all("Requires-Dist", [])
+
+    def has_runtime(self) -> bool:
+        """Whether installing this wheel installs ptxwheel."""
+        names = [re.split(r"[^\w.-]", item)[0] for item in self._requirements if "extra ==" not in item]
+        return "ptxwheel" in map(normalize_name, [self.distribution, *names])
+
+    def register(self, package: str, bundles: str) -> None:
+        """Tell `ptxwheel.bundle.placement` of the folder `bundles`, absolute or relative to site-packages."""
+        record = json.dumps({"package": package, "bundles": bundles})
+        self.members[normalize_name(self.distribution) + REGISTRATION_SUFFIX] = Member(f"{record}\n".encode())
+
+    def to_bytes(self) -> bytes:
+        members = dict(self.members)
+        about, record = f"{self._dist_info}/WHEEL", f"{self._dist_info}/RECORD"
+        # Otherwise each release of setuptools would change the bytes.
+        members[about] = Member(
+            re.sub(rb"(?m)^Generator: .*", b"Generator: ptxwheel_build", members[about].data)
+        )
+        members.pop(record, None)
+        names = sorted(members, key=lambda name: (name.startswith(f"{self._dist_info}/"), name))
+        rows = io.StringIO()
+        csv.writer(rows, lineterminator="\n").writerows(
+            [
+                *((name, _hash(members[name].data), len(members[name].data)) for name in names),
+                (record, "", ""),
+            ]
+        )
+        members[record] = Member(rows.getvalue().encode())
+
+        output = io.BytesIO()
+        date = time.gmtime(timestamp())[:6]
+        with zipfile.ZipFile(output, "w") as archive:
+            for name in [*names, record]:
+                info = zipfile.ZipInfo(name, date)
+                info.create_system = 3  # Unix, wherever it is built
+                info.external_attr = (stat.S_IFREG | members[name].mode) << 16
+                archive.writestr(info, members[name].data, zipfile.ZIP_DEFLATED, 9)
+        return output.getvalue()
+
+
+def _hash(data: bytes) -> str:
+    return "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")

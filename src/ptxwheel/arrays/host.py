@@ -1,0 +1,114 @@
+"""NumPy arrays and CPU torch tensors, for kernels on the CPU device."""
+
+import ctypes
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Any, Self
+
+from ptxwheel.arrays.torch_tensors import Torch
+from ptxwheel.arrays.view import ArrayView, byte_count, element_strides
+from ptxwheel.cpu.memory import ALIGNMENT, POISON, Grant, Region
+from ptxwheel.devices import CPU, DeviceId
+from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+
+_NO_GPU = -1  # the index in a view of host memory
+
+
+def _is_tensor(array: object) -> bool:
+    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_host_array(array: Any) -> bool:
+    return (
+        array.is_cpu
+        if _is_tensor(array)
+        else isinstance(array, getattr(sys.modules.get("numpy"), "ndarray", ()))
+    )
+
+
+def numpy_type(name: str) -> Any:
+    """NumPy's type for one of ITEM_SIZES. bfloat16 and the 8-bit floats come from ml_dtypes."""
+    numpy = importlib.import_module("numpy")
+    if hasattr(numpy, name) or name == "bool":
+        return numpy.dtype(name)
+    try:
+        return numpy.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+    except ImportError:
+        raise UnsupportedError(f"NumPy arrays of {name} need ml_dtypes: install ptxwheel[cpu]") from None
+
+
+def _describe(array: Any, name: str) -> tuple[ArrayView, int, bool]:
+    """The view, the size of an element, and whether the array may be written."""
+    if not is_host_array(array):
+        given = f"on {array.device}" if _is_tensor(array) else f"of type {type(array).__name__}"
+        raise ArgumentTypeError(
+            f"{name} is {given}, but a kernel on the CPU device takes a NumPy array or a CPU torch tensor"
+        )
+    if _is_tensor(array):
+        return Torch(sys.modules["torch"]).read(array, name, _NO_GPU), array.element_size(), True
+    if array.dtype.hasobject or not array.dtype.isnative:
+        raise ArgumentTypeError(f"{name} has dtype {array.dtype}, which a kernel cannot read: cast it")
+    if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        raise ArgumentTypeError(f"{name} is a masked array: pass its data")
+    strides = element_strides(array.strides, array.itemsize or 1, name)
+    pointer, read_only = array.__array_interface__["data"]
+    return (
+        ArrayView(pointer, array.shape, strides, array.dtype.name, _NO_GPU, array),
+        array.itemsize,
+        not read_only,
+    )
+
+
+def _region(view: ArrayView, item_size: int, writable: bool, name: str) -> Region:
+    """From an array's lowest byte to its highest."""
+    if 0 in view.shape:
+        return Region(0, 0, False, name)
+    reaches = [(size - 1) * stride * item_size for size, stride in zip(view.shape, view.strides, strict=True)]
+    below, above = sum(min(each, 0) for each in reaches), sum(max(each, 0) for each in reaches)
+    return Region(view.pointer + below, view.pointer + above + item_size, writable, name)
+
+
+class HostScope:
+    """One call on the CPU device. Its kernels may touch the arrays that it has viewed or made."""
+
+    device: DeviceId = CPU
+    stream = 0  # a launch has finished when it returns
+
+    def __init__(self, array: object, name: str, stream: object = None) -> None:
+        if not is_host_array(array):
+            _describe(array, name)
+        self._first: Any = array
+        self._grant = Grant()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._grant.close()
+
+    def view(self, array: object, name: str, writable: bool = False) -> ArrayView:
+        view, item_size, may_write = _describe(array, name)
+        if writable and not may_write:
+            raise ArgumentError(f"{name} is written in place, but it is read-only")
+        self._grant.add(_region(view, item_size, may_write, name), array)
+        return view
+
+    def empty(self, shape: Sequence[int], dtype: str) -> ArrayView:
+        """Full of NaN, so that a kernel that relies on new memory gives a result that shows it."""
+        nbytes = byte_count(shape, dtype)
+        if _is_tensor(self._first):
+            array = self._first.new_empty(tuple(shape), dtype=getattr(sys.modules["torch"], dtype))
+        else:
+            raw = sys.modules["numpy"].empty(nbytes + ALIGNMENT, "uint8")
+            start = -raw.ctypes.data % ALIGNMENT
+            array = raw[start : start + nbytes].view(numpy_type(dtype)).reshape(shape)
+        view = self.view(array, f"a new array of {list(shape)} {dtype}")
+        ctypes.memset(view.pointer, POISON, nbytes)
+        return view
+
+    def result(self, view: ArrayView) -> object:
+        return view.owner

@@ -1,0 +1,9 @@
+"""The bundle: one file that holds a kernel's manifest and compressed PTX for every target.
+
+The build backend writes it and the loader reads it. docs/bundle-format.md describes the bytes.
+"""
+
+from ptxwheel.bundle.manifest import Constant, FunctionInfo, ModuleInfo
+from ptxwheel.bundle.reader import Bundle, read_bundle, read_wheel
+
+__all__ = ["Bundle", "Constant", "FunctionInfo", "ModuleInfo", "read_bundle", "read_wheel"]

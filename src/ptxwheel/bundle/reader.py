@@ -1,0 +1,206 @@
+"""Reads a bundle, unpacking and checking each part when it is first needed."""
+
+import contextlib
+import json
+import os
+import struct
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+from ptxwheel.bundle.manifest import ModuleInfo, put_constants
+from ptxwheel.bundle.placement import FOLDER, SUFFIX
+from ptxwheel.errors import ArgumentError, BundleError, TargetError
+from ptxwheel.targets import Target, Version, oldest_cuda, parse_target
+
+MAGIC = b"\x89PTXB\r\n\x1a"
+FORMAT = 1
+HEADER = struct.Struct("<8sIIQ")  # magic, format, packed size of the index, size of the file
+
+MAX_FILE_BYTES = 256 << 20
+MAX_MANIFEST_BYTES = 32 << 20
+MAX_BLOCK_BYTES = 64 << 20
+
+
+class Bundle:
+    """A kernel's modules for every target. Each part is unpacked and checked when first needed."""
+
+    def __init__(self, data: bytes, path: str) -> None:
+        self.path = path
+        self.size = len(data)
+        index_size = _check_header(data, len(data), path)
+        self._payload = memoryview(data)[HEADER.size + index_size :]
+        self._modules: dict[Target, _Modules] = {}
+        with _blamed_on(path):
+            index = self._unpack_json(data[HEADER.size : HEADER.size + index_size])
+            self.kernel: str = index["kernel"]
+            self.package: str = index["package"]
+            self.distribution: str = index["distribution"]
+            self.release: str = index["release"]
+            self.interface: str | None = index["interface"]
+            self.sources: dict[str, Any] | None = index.get("sources")
+            """What an in-place build was made from, for `ptxwheel.bundle.staleness`; None in a wheel."""
+            self._blocks: list[list[int]] = index["blocks"]
+            self._manifests = {parse_target(name): span for name, span in index["manifests"].items()}
+        self.targets = tuple(sorted(self._manifests))
+
+    def __repr__(self) -> str:
+        return f"<Bundle {self.kernel!r} of {self.distribution} {self.release}>"
+
+    def modules(self, target: Target | str) -> Mapping[str, ModuleInfo]:
+        """The modules of one of `targets`, by name."""
+        return self._modules_of(parse_target(target))
+
+    def info(self, target: Target | str, name: str) -> ModuleInfo:
+        """One module, or an error that lists the others."""
+        modules = self.modules(target)
+        if name not in modules:
+            raise ArgumentError(
+                f"Kernel {self.kernel!r} has no module {name!r} for target {target}. "
+                f"Choose from: {', '.join(modules)}."
+            )
+        return modules[name]
+
+    def ptx(self, target: Target | str, name: str, constants: Mapping[str, object] | None = None) -> str:
+        """A module's PTX, ready to assemble."""
+        from ptxwheel.bundle import packing  # A cache hit never gets here, so it need not import lzma.
+
+        target = parse_target(target)
+        info = self.info(target, name)
+        values = info.resolve(constants or {})
+        with _blamed_on(self.path):
+            block, start, size = self._modules_of(target).records[name]["body"]
+            if max(start + size, info.ptx_bytes) > MAX_BLOCK_BYTES:
+                raise _too_large(self.path, f"module {name!r} unpacks to", MAX_BLOCK_BYTES)
+            body = packing.unpack_body(self._slice(self._blocks[block]), start, size)
+            text = packing.with_header(body, info.ptx_version, target)
+            if packing.digest(text) != info.digest:
+                raise ValueError(f"the PTX of module {name!r} fails its checksum")
+            return put_constants(text, values)
+
+    def oldest_cuda(self, target: Target | str) -> Version:
+        """The oldest CUDA release that assembles every module of `target`."""
+        newest_ptx = max((info.ptx_version for info in self.modules(target).values()), default=(0, 0))
+        return oldest_cuda(newest_ptx, parse_target(target))
+
+    def _modules_of(self, target: Target) -> "_Modules":
+        if target not in self._modules:
+            if target not in self._manifests:
+                raise TargetError(
+                    f"Kernel {self.kernel!r} was not built for target {target}. "
+                    f"The shipped targets are {', '.join(map(str, self.targets))}."
+                )
+            with _blamed_on(self.path):
+                records = self._unpack_json(self._slice(self._manifests[target]))
+                self._modules[target] = _Modules({record["name"]: record for record in records}, self.path)
+        return self._modules[target]
+
+    def _slice(self, span: list[int]) -> memoryview:
+        offset, size = span
+        return self._payload[offset : offset + size]
+
+    def _unpack_json(self, packed: bytes | memoryview) -> Any:
+        decompressor = zlib.decompressobj()
+        text = decompressor.decompress(packed, MAX_MANIFEST_BYTES + 1)
+        if len(text) > MAX_MANIFEST_BYTES:
+            raise _too_large(self.path, "its manifest unpacks to", MAX_MANIFEST_BYTES)
+        if not decompressor.eof or decompressor.unused_data:
+            raise ValueError("a manifest has the wrong length")
+        return json.loads(text)
+
+
+class _Modules(Mapping[str, ModuleInfo]):
+    """Decodes a record only when asked, since a load wants one module of many."""
+
+    def __init__(self, records: dict[str, Any], path: str) -> None:
+        self.records = records
+        self._path = path
+        self._decoded: dict[str, ModuleInfo] = {}
+
+    def __getitem__(self, name: str) -> ModuleInfo:
+        if name not in self._decoded:
+            record = self.records[name]
+            with _blamed_on(self._path):
+                self._decoded[name] = ModuleInfo.from_json(record)
+        return self._decoded[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.records)
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+
+def read_bundle(path: str | os.PathLike[str]) -> Bundle:
+    """Read a bundle file whole, so that upgrading its package cannot disturb a running process."""
+    name = os.fspath(path)
+    try:
+        with open(name, "rb", buffering=0) as file:
+            return _read(file, os.fstat(file.fileno()).st_size, name)
+    except OSError as error:
+        raise BundleError(f"Cannot read the bundle {name}: {error.strerror}.") from None
+
+
+def read_wheel(path: str | os.PathLike[str]) -> list[Bundle]:
+    """The bundles in a wheel file, which need not be installed."""
+    import zipfile
+
+    name = os.fspath(path)
+    bundles = []
+    try:
+        with zipfile.ZipFile(name) as wheel:
+            for member in wheel.infolist():
+                folder, _, filename = member.filename.rpartition("/")
+                if folder.endswith(f"/{FOLDER}") and filename.endswith(SUFFIX):
+                    with wheel.open(member) as file:
+                        bundles.append(_read(file, member.file_size, f"{name}/{member.filename}"))
+    except (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise BundleError(f"Cannot read the wheel {name}: {error}. Fetch or build it again.") from None
+    return bundles
+
+
+def _read(file: IO[bytes], size: int, path: str) -> Bundle:
+    _check_header(file.read(HEADER.size), size, path)
+    file.seek(0)
+    return Bundle(file.read(size), path)
+
+
+def _check_header(data: bytes, file_size: int, path: str) -> int:
+    """Refuse what the first bytes already rule out, and return the packed size of the index."""
+    if len(data) < HEADER.size or not data.startswith(MAGIC):
+        raise _damaged(path, "it does not start like a bundle")
+    _, version, index_size, stated_size = HEADER.unpack_from(data)
+    if version > FORMAT:
+        raise BundleError(
+            f"The bundle {path} has format {version}, and this ptxwheel reads up to format {FORMAT}. "
+            "Upgrade ptxwheel."
+        )
+    if version < 1:
+        raise _damaged(path, "it states no format")
+    if file_size > MAX_FILE_BYTES:
+        raise _too_large(path, "it holds", MAX_FILE_BYTES)
+    if file_size != stated_size:
+        raise _damaged(path, f"it has {file_size} bytes and should have {stated_size}")
+    return int(index_size)
+
+
+@contextlib.contextmanager
+def _blamed_on(path: str) -> Iterator[None]:
+    """Whatever goes wrong in decoding a bundle's contents is damage to that bundle."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise _damaged(path, f"{type(error).__name__}: {error}") from None
+    except zlib.error:
+        raise _damaged(path, "a manifest fails its checksum") from None
+
+
+def _damaged(path: str, reason: str) -> BundleError:
+    return BundleError(f"The bundle {path} is damaged ({reason}). Reinstall its package.")
+
+
+def _too_large(path: str, what: str, limit: int) -> BundleError:
+    return BundleError(
+        f"The bundle {path} is too large: {what} more than the limit of {limit >> 20} MiB. "
+        "Reinstall its package, or split the kernel if it is yours."
+    )

@@ -1,0 +1,56 @@
+"""Tells whether a bundle built in place, for an editable install, still matches its sources."""
+
+import hashlib
+import os
+import warnings
+
+from ptxwheel.bundle.reader import Bundle
+from ptxwheel.errors import BundleError
+
+
+def file_digest(path: str | os.PathLike[str]) -> str | None:
+    """None stands for a file that is absent, which is recorded where its arrival would change the build."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return hashlib.sha256(file.readall()).hexdigest()
+    except OSError:
+        return None
+
+
+def cuda_files(folder: str | os.PathLike[str]) -> list[str]:
+    """The names of the `.cu` files in a folder, less editors' hidden files."""
+    try:
+        return sorted(name for name in os.listdir(folder) if name.endswith(".cu") and name[0] != ".")
+    except OSError:
+        return []
+
+
+def check_fresh(bundle: Bundle) -> None:
+    """Compare contents, never times: a checkout or a copy sets those as it likes."""
+    if bundle.sources is None:
+        return
+    root = os.path.normpath(
+        os.path.join(os.path.dirname(os.path.realpath(bundle.path)), bundle.sources["root"])
+    )
+    changed = [
+        *(
+            name
+            for name, digest in bundle.sources["files"].items()
+            if file_digest(f"{root}/{name}") != digest
+        ),
+        *(name for name, names in bundle.sources["folders"].items() if cuda_files(f"{root}/{name}") != names),
+    ]
+    if not changed:
+        return
+    message = (
+        f"The PTX of kernel {bundle.kernel!r} is stale: {_some_of(changed)} changed since it was built. "
+        f"Repeat the `pip install -e` that built it, or more quickly run "
+        f'`python -m ptxwheel_build "{root}"` from a separate environment that has ptxwheel[build].'
+    )
+    if os.environ.get("PTXWHEEL_ALLOW_STALE") != "1":
+        raise BundleError(f"{message} PTXWHEEL_ALLOW_STALE=1 loads it as it is.")
+    warnings.warn(message, stacklevel=4)
+
+
+def _some_of(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

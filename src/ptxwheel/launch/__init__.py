@@ -1,0 +1,1 @@
+"""Calling the functions of a loaded module with Python values."""

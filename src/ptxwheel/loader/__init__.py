@@ -1,0 +1,1 @@
+"""From the name of a kernel to its loaded modules: discovery, target selection, the cache and warming."""

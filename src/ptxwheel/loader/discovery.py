@@ -1,0 +1,123 @@
+"""Finds the bundles of installed packages, without importing those packages.
+
+Each wheel puts a small registration file beside its package. Listing the folders of `sys.path` finds them,
+where entry points would cost a file read for every installed distribution.
+"""
+
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ptxwheel.bundle import Bundle, read_bundle
+from ptxwheel.bundle.placement import FOLDER, REGISTRATION_SUFFIX, SUFFIX, normalize_name
+from ptxwheel.bundle.staleness import check_fresh
+from ptxwheel.errors import ArgumentTypeError, KernelNotFoundError
+
+
+class InstalledKernel(NamedTuple):
+    name: str
+    package: str
+    path: str
+
+
+class _Carrier(NamedTuple):
+    """An import package that carries bundles."""
+
+    package: str
+    distribution: str
+    folder: str
+
+    def kernels(self) -> list[InstalledKernel]:
+        return [
+            InstalledKernel(filename.removesuffix(SUFFIX), self.package, os.path.join(self.folder, filename))
+            for filename in _files_ending(self.folder, SUFFIX)
+        ]
+
+
+_OWN = _Carrier("ptxwheel", "ptxwheel", os.path.join(os.path.dirname(os.path.dirname(__file__)), FOLDER))
+
+
+def find_bundle(name: str, package: str | None = None) -> Bundle:
+    """The bundle of kernel `name`. `package` is an import package or a distribution, and settles a clash."""
+    if not isinstance(name, str) or not isinstance(package, str | None):
+        raise ArgumentTypeError(f"A kernel and its package are named by str, not {name!r} and {package!r}.")
+    unreadable: list[str] = []
+    carriers = _registered_carriers(unreadable) if package is None else _carrier_named(package, unreadable)
+    kernels = [kernel for carrier in carriers for kernel in carrier.kernels()]
+    matches = [kernel for kernel in kernels if kernel.name == name]
+    if len(matches) > 1:
+        choices = " or ".join(f"package={kernel.package!r}" for kernel in matches)
+        raise KernelNotFoundError(f"Several installed packages have a kernel {name!r}. Pass {choices}.")
+    if not matches:
+        raise _not_found(name, package, kernels, unreadable)
+    bundle = read_bundle(matches[0].path)
+    check_fresh(bundle)
+    return bundle
+
+
+def installed_kernels() -> list[InstalledKernel]:
+    """Every registered kernel. No bundle is opened, so a damaged one is listed like the others."""
+    return [kernel for carrier in _registered_carriers([]) for kernel in carrier.kernels()]
+
+
+def installed_bundles() -> list[Bundle]:
+    """The bundle of every registered kernel, stale or not."""
+    return [read_bundle(kernel.path) for kernel in installed_kernels()]
+
+
+def _registered_carriers(unreadable: list[str]) -> Iterator[_Carrier]:
+    """As with imports, the first copy of a package on `sys.path` hides the others."""
+    yield _OWN
+    seen = {_OWN.package}
+    for folder in dict.fromkeys(sys.path):
+        for filename in _files_ending(folder or ".", REGISTRATION_SUFFIX):
+            path = os.path.abspath(os.path.join(folder, filename))
+            try:
+                with open(path, "rb") as file:
+                    record = json.load(file)
+                package = str(record["package"])
+                bundles = os.path.join(os.path.dirname(path), record["bundles"])
+            except (OSError, ValueError, LookupError, TypeError):
+                # One package's broken install must not hide the kernels of the others.
+                unreadable.append(path)
+                continue
+            if package not in seen:
+                seen.add(package)
+                yield _Carrier(package, filename.removesuffix(REGISTRATION_SUFFIX), bundles)
+
+
+def _carrier_named(package: str, unreadable: list[str]) -> Iterator[_Carrier]:
+    for carrier in _registered_carriers(unreadable):
+        if package == carrier.package or normalize_name(package) == carrier.distribution:
+            yield carrier
+            return
+    # A package that was vendored, or built in place and put on the path, has no registration.
+    try:
+        spec = importlib.util.find_spec(package)
+    except (ImportError, ValueError):
+        return
+    for folder in (spec and spec.submodule_search_locations) or ():
+        yield _Carrier(package, package, os.path.join(folder, FOLDER))
+
+
+def _files_ending(folder: str, suffix: str) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(folder) if name.endswith(suffix))
+    except (OSError, TypeError, ValueError):
+        return []
+
+
+def _not_found(
+    name: str, package: str | None, kernels: list[InstalledKernel], unreadable: list[str]
+) -> KernelNotFoundError:
+    message = f"No installed package has a kernel {name!r}."
+    if package is not None:
+        message = f"Package {package!r} is not installed, or has no kernel {name!r}."
+    if kernels:
+        message += f" Found: {', '.join(f'{kernel.name} (in {kernel.package})' for kernel in kernels)}."
+    if unreadable:
+        message += f" Cannot read {', '.join(unreadable)}: reinstall that package."
+    return KernelNotFoundError(f"{message} In a source checkout, `pip install -e .` builds the kernels.")

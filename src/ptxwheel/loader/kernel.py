@@ -1,0 +1,234 @@
+"""`load_kernel`, and the `Kernel` that it returns."""
+
+import functools
+import importlib
+import operator
+import os
+import re
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+from ptxwheel import arrays, driver
+from ptxwheel.bundle import Bundle, ModuleInfo
+from ptxwheel.devices import CPU, ComputeDevice, nominal_device
+from ptxwheel.errors import ArgumentError, ArgumentTypeError, BundleError, NoDeviceError, TargetError
+from ptxwheel.launch.module import Module
+from ptxwheel.loader import forks
+from ptxwheel.loader.discovery import find_bundle
+from ptxwheel.loader.loading import Load
+from ptxwheel.loader.warming import Warming
+from ptxwheel.targets import Target, choose_target, parse_target
+
+Request = tuple[str, Mapping[str, int]]
+"""A module's name and its JIT-time constants."""
+
+
+class Kernel:
+    """A kernel's modules for one GPU or architecture. Each is assembled when first asked for.
+
+    A kernel's interface class derives from this one. If it needs state of its own, it defines
+    `__init__(self, *args, **kwargs)` and passes them on.
+    """
+
+    def __init__(
+        self, bundle: Bundle, arch: Target, device: Any = None, forced_target: Target | None = None
+    ) -> None:
+        self.bundle = bundle
+        self.arch = arch
+        self.device = device
+        self._forced_target = forced_target
+        self._loaded: dict[object, Module] = {}
+        self._loading: dict[object, threading.Lock] = {}
+        self._by_device: dict[int | None, Any] = {device: self}
+
+    def __repr__(self) -> str:
+        where = self.arch.sm if self.device is None else f"device {self.device}"
+        return f"<{type(self).__name__} {self.name!r}, target {self.target}, for {where}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process loads the kernel anew, for the same GPU or architecture."""
+        place = {"arch": str(self.arch)} if self.device is None else {"device": self.device}
+        return functools.partial(load_kernel, package=self.bundle.package, **place), (self.name,)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # as with a Python function, copies of a model share it
+
+    @functools.cached_property
+    def name(self) -> str:
+        return self.bundle.kernel
+
+    @functools.cached_property
+    def target(self) -> str:
+        """The matrix entry whose PTX is used, such as "9.0a"."""
+        return str(self._target)
+
+    @functools.cached_property
+    def modules(self) -> tuple[str, ...]:
+        """The names of the target's modules."""
+        return tuple(self.bundle.modules(self._target))
+
+    @functools.cached_property
+    def properties(self) -> driver.Device:
+        """The GPU's limits; with `arch=`, those of a typical GPU of that architecture."""
+        return nominal_device(self.arch) if self.device is None else driver.device(self.device)
+
+    @functools.cached_property
+    def compute_device(self) -> ComputeDevice:
+        """The device that the kernel runs on, for an interface class that needs memory or tensor maps."""
+        return driver.Gpu(driver.current_device() if self.device is None else self.device)
+
+    @functools.cached_property
+    def _target(self) -> Target:
+        return select_target(self.bundle, self.arch, self._forced_target)
+
+    def info(self, module: str) -> ModuleInfo:
+        """What the build recorded about a module. Nothing is unpacked or assembled."""
+        if not isinstance(module, str):
+            raise ArgumentTypeError(f"A module's name is a str, not {module!r}.")
+        return self.bundle.info(self._target, module)
+
+    def ptx(self, name: str, /, **constants: int) -> str:
+        """A module's PTX, ready to assemble."""
+        return self.bundle.ptx(self._target, self.info(name).name, constants)
+
+    def module(self, name: str, /, **constants: int) -> Module:
+        """Load one module: from memory, else from the cache, else by assembling it."""
+        info = self.info(name)
+        values = info.resolve(constants)
+        key = (name, *values.values())
+        if key not in self._loaded:
+            with forks.postponed(), self._loading.setdefault(key, threading.Lock()):
+                if key not in self._loaded:
+                    load = Load(self.bundle, self._target, info, values, self.arch, self.device)
+                    self._loaded[key] = load.run()
+        return self._loaded[key]
+
+    def is_cached(self, name: str, /, **constants: int) -> bool:
+        """Whether another process would find the module in the cache."""
+        info = self.info(name)
+        return Load(self.bundle, self._target, info, info.resolve(constants), self.arch, None).is_cached()
+
+    @functools.cached_property
+    def scope_for(self) -> Callable[..., arrays.Scope]:
+        """`scope_for(array, name, stream=None)` begins a call on arrays that suit this kernel's device."""
+        return arrays.HostScope if self.device == CPU else arrays.gpu_scope_for
+
+    def on(self, device: object) -> Self:
+        """The same kernel for another GPU, with that GPU's own target."""
+        if device == self.device:
+            return self
+        index = device if type(device) is int and device >= 0 else _device_index(device)
+        if index not in self._by_device:
+            arch = driver.device(index).arch
+            select_target(self.bundle, arch, self._forced_target)
+            sibling = type(self)(self.bundle, arch, index, self._forced_target)
+            sibling._by_device = self._by_device
+            self._by_device.setdefault(index, sibling)
+        kernel: Self = self._by_device[index]
+        return kernel
+
+    def modules_for(self, *module_names: str, **options: Any) -> Iterable[Request]:
+        """What `warm` loads: the named modules, or all, each with those of the constants that it declares.
+
+        An interface class overrides this to take options in its users' terms.
+        """
+        infos = [self.info(name) for name in module_names or self.modules]
+        known = sorted({constant for info in infos for constant in info.constants})
+        if unknown := [option for option in options if option not in known]:
+            raise ArgumentError(
+                f"No chosen module of kernel {self.name!r} has a constant {unknown[0]!r}. "
+                f"Their constants: {', '.join(known) or 'none'}."
+            )
+        return [
+            (info.name, {name: value for name, value in options.items() if name in info.constants})
+            for info in infos
+        ]
+
+    def assemble(self, requests: Iterable[Request], background: bool = False) -> Warming:
+        """Load modules in parallel. A wrong name or constant raises at once, even in the background."""
+        loads = {}
+        for name, constants in requests:
+            key = (name, *self.info(name).resolve(constants).values())
+            loads[key] = functools.partial(self.module, name, **constants)
+        ready = {index: self._loaded[key] for index, key in enumerate(loads) if key in self._loaded}
+        return Warming(list(loads.values()), ready, background=background)
+
+    def warm(self, *module_names: str, background: bool = False, **options: Any) -> Warming:
+        """Load ahead of time what `modules_for` chooses, so that later calls assemble nothing."""
+        return self.assemble(self.modules_for(*module_names, **options), background=background)
+
+
+def load_kernel(name: str, *, package: str | None = None, device: object = None, arch: object = None) -> Any:
+    """Find an installed kernel and choose its target. Returns a `Kernel`, of its interface class if any.
+
+    `device` is an index, "cuda:1" or a torch device; the default is the current GPU. `arch="9.0"` names a
+    compute capability in its place, and needs no GPU. `package` settles a clash of names.
+    """
+    if device is not None and arch is not None:
+        raise ArgumentError("Pass device= for a GPU of this machine or arch= for an absent one, not both.")
+    bundle = find_bundle(name, package)
+    if arch is not None:
+        index, capability = None, Target(*parse_target(arch).capability)
+    else:
+        try:
+            index = _device_index("cuda" if device is None else device)
+            capability = driver.device(index).arch
+        except NoDeviceError as error:
+            error.args = (
+                f"{error}\nTo assemble or inspect with no GPU, name an architecture: "
+                f'load_kernel({name!r}, arch="9.0"). `ptxwheel doctor` reports on the whole setup.',
+            )
+            raise
+    forced = forced_target()
+    select_target(bundle, capability, forced)
+    return _interface(bundle)(bundle, capability, index, forced)
+
+
+def forced_target() -> Target | None:
+    """The matrix entry that `PTXWHEEL_TARGET` names."""
+    text = os.environ.get("PTXWHEEL_TARGET", "").strip()
+    try:
+        return parse_target(text) if text else None
+    except TargetError as error:
+        raise TargetError(f"PTXWHEEL_TARGET: {error}") from None
+
+
+def select_target(bundle: Bundle, arch: Target, forced: Target | None) -> Target:
+    if forced is None:
+        return choose_target(bundle.targets, arch)
+    usable = [target for target in bundle.targets if target.runs_on(arch)]
+    if forced not in usable:
+        problem = (
+            f"does not run on compute capability {arch}"
+            if forced in bundle.targets
+            else f"is not among the targets of kernel {bundle.kernel!r}"
+        )
+        choices = f", or choose from: {', '.join(map(str, usable))}" if usable else ""
+        raise TargetError(f"PTXWHEEL_TARGET={forced} {problem}. Unset it{choices}.")
+    return forced
+
+
+def _device_index(device: Any) -> int:
+    if match := re.fullmatch(r"cuda(?::(\d+))?", str(device)):
+        return driver.current_device() if match[1] is None else int(match[1])
+    message = f'device must be a GPU\'s index or a name like "cuda:1", not {device!r}.'
+    if isinstance(device, bool) or not hasattr(device, "__index__"):
+        raise (ArgumentError if isinstance(device, str) else ArgumentTypeError)(message)
+    if (index := operator.index(device)) < 0:
+        raise ArgumentError(message)
+    return index
+
+
+def _interface(bundle: Bundle) -> type[Kernel]:
+    if bundle.interface is None:
+        return Kernel
+    module, _, attribute = bundle.interface.partition(":")
+    where = f"The interface {bundle.interface!r} of kernel {bundle.kernel!r}"
+    try:
+        interface = operator.attrgetter(attribute)(importlib.import_module(module))
+    except (ImportError, AttributeError) as error:
+        raise BundleError(f"{where} cannot be imported: {error}. Reinstall {bundle.distribution}.") from error
+    if not (isinstance(interface, type) and issubclass(interface, Kernel)):
+        raise BundleError(f"{where} is not a subclass of ptxwheel.Kernel. Correct it in kernel.toml.")
+    return interface
