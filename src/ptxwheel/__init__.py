@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     )
     from ptxwheel.launch.function import Function
     from ptxwheel.launch.module import Module
+    from ptxwheel.loader.foreign import load_ptx
     from ptxwheel.loader.kernel import Kernel, load_kernel
     from ptxwheel.loader.warming import Warming
 
@@ -46,6 +47,7 @@ __all__ = [
     "UnsupportedError",
     "Warming",
     "load_kernel",
+    "load_ptx",
 ]
 
 _HOMES = {
@@ -55,6 +57,7 @@ _HOMES = {
     "Module": "launch.module",
     "Warming": "loader.warming",
     "load_kernel": "loader.kernel",
+    "load_ptx": "loader.foreign",
 } | {name: "errors" for name in __all__ if name.endswith("Error")}
 
 
@@ -87,6 +90,10 @@ if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt 
     def __getattr__(name: str) -> object:
         if name == "__version__":
             value = _installed_version()
+        elif name == "cpu":
+            from importlib import import_module
+
+            value = import_module("ptxwheel.cpu")
         elif name in _HOMES:
             from importlib import import_module
 

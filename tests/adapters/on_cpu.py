@@ -7,6 +7,7 @@ CPU = -1  # what `Tensor.get_device()` gives there
 
 
 def route_to_harness(monkeypatch):
+    monkeypatch.setenv("PTXWHEEL_DEVICE", "cpu")
     kernel = host_attention(monkeypatch)
     monkeypatch.setitem(operators._kernels, CPU, kernel)
     return kernel

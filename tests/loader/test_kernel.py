@@ -98,7 +98,7 @@ def test_constants_reach_the_code_and_the_key():
         (lambda: load_kernel("tyo", arch="8.0"), LookupError, "Found: .*toy"),
         (lambda: load_kernel("toy", arch="8.0", device=0), ValueError, "not both"),
         (lambda: load_kernel("toy", arch="H100"), ValueError, "'H100' is not a target"),
-        (lambda: load_kernel("toy", device="cpu"), ValueError, "device must be"),
+        (lambda: load_kernel("toy", device="tpu"), ValueError, "device must be"),
         (lambda: load_kernel("toy", device=-1), ValueError, "device must be"),
         (lambda: load_kernel("toy", device=True), TypeError, "device must be"),
         (lambda: load_kernel("toy", device=0.0), TypeError, "device must be"),

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from ptxwheel.arrays.torch_tensors import Torch
 from ptxwheel.arrays.view import ArrayView, byte_count, element_strides
-from ptxwheel.cpu.memory import ALIGNMENT, POISON, Grant, Region
+from ptxwheel.cpu.memory import ALIGNMENT, POISON, Grant, region_of
 from ptxwheel.devices import CPU, DeviceId
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 
@@ -60,15 +60,6 @@ def _describe(array: Any, name: str) -> tuple[ArrayView, int, bool]:
     )
 
 
-def _region(view: ArrayView, item_size: int, writable: bool, name: str) -> Region:
-    """From an array's lowest byte to its highest."""
-    if 0 in view.shape:
-        return Region(0, 0, False, name)
-    reaches = [(size - 1) * stride * item_size for size, stride in zip(view.shape, view.strides, strict=True)]
-    below, above = sum(min(each, 0) for each in reaches), sum(max(each, 0) for each in reaches)
-    return Region(view.pointer + below, view.pointer + above + item_size, writable, name)
-
-
 class HostScope:
     """One call on the CPU device. Its kernels may touch the arrays that it has viewed or made."""
 
@@ -94,7 +85,12 @@ class HostScope:
         view, item_size, may_write = _describe(array, name)
         if writable and not may_write:
             raise ArgumentError(f"{name} is written in place, but it is read-only")
-        self._grant.add(_region(view, item_size, may_write, name), array)
+        self._grant.add(
+            region_of(
+                view.pointer, view.shape, [item_size * n for n in view.strides], item_size, may_write, name
+            ),
+            array,
+        )
         return view
 
     def empty(self, shape: Sequence[int], dtype: str) -> ArrayView:

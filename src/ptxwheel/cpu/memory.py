@@ -3,11 +3,16 @@
 import ctypes
 import threading
 import weakref
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from ptxwheel.errors import ArgumentError, ArgumentTypeError
 
 # Read as a float of any width, this byte gives NaN.
 POISON = 0xFF
 ALIGNMENT = 256  # as cuMemAlloc promises
+_NEAR_BYTES = 1 << 16
 
 
 class Region(NamedTuple):
@@ -15,6 +20,17 @@ class Region(NamedTuple):
     end: int
     writable: bool
     name: str
+
+
+def region_of(
+    pointer: int, shape: Sequence[int], byte_strides: Sequence[int], item_size: int, writable: bool, name: str
+) -> Region:
+    """From an array's lowest byte to its highest."""
+    if 0 in shape:
+        return Region(0, 0, False, name)
+    reaches = [(size - 1) * stride for size, stride in zip(shape, byte_strides, strict=True)]
+    below, above = sum(min(each, 0) for each in reaches), sum(max(each, 0) for each in reaches)
+    return Region(pointer + below, pointer + above + item_size, writable, name)
 
 
 class Grant:
@@ -45,6 +61,52 @@ def granted() -> tuple[list[Region], list[object]]:
         grants = list(_grants)
     owners = [owner for grant in grants for owner in grant._owners]
     return [region for grant in grants for region in grant.regions], owners
+
+
+@contextmanager
+def accessible(*arrays: Any) -> Iterator[None]:
+    """Let kernels touch NumPy arrays or CPU tensors that reach them only as addresses, as in a struct."""
+    grant = Grant()
+    for number, array in enumerate(arrays, 1):
+        name = f"accessible array {number}"
+        if getattr(array, "is_cpu", False):
+            size = array.element_size()
+            region = region_of(
+                array.data_ptr(), array.shape, [size * n for n in array.stride()], size, True, name
+            )
+        elif hasattr(array, "__array_interface__") and hasattr(array, "strides"):
+            pointer, read_only = array.__array_interface__["data"]
+            region = region_of(pointer, array.shape, array.strides, array.itemsize, not read_only, name)
+        else:
+            raise ArgumentTypeError(
+                f"accessible takes NumPy arrays and CPU tensors, not {type(array).__name__}."
+            )
+        grant.add(region, array)
+    try:
+        yield
+    finally:
+        grant.close()
+
+
+def require_granted(pointer: int, nbytes: int, *, writable: bool) -> None:
+    regions = [each for each in granted()[0] if each.writable or not writable]
+    if nbytes and not any(each.begin <= pointer <= pointer + nbytes <= each.end for each in regions):
+        raise ArgumentError(
+            f"{nbytes} bytes at {pointer:#x} are out of bounds. {explain(pointer, granted()[0])}."
+        )
+
+
+def explain(address: int, regions: list[Region]) -> str:
+    """Where a faulting address lies among the arrays."""
+    near = min(regions, key=lambda each: max(each.begin - address, address + 1 - each.end), default=None)
+    if near is None or not near.begin - _NEAR_BYTES < address < near.end + _NEAR_BYTES:
+        return (
+            "It is in none of the call's arrays. If it is in an array that was passed as a bare address, "
+            "launch inside `with ptxwheel.cpu.accessible(array)`"
+        )
+    access = "" if near.writable else " and is read-only"
+    offset, size = address - near.begin, near.end - near.begin
+    return f"That is byte {offset} of {near.name}, which spans {size} bytes{access}"
 
 
 class Allocation:

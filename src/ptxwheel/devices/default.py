@@ -18,11 +18,11 @@ def cpu_is_default() -> bool:
     return choice == "cpu"
 
 
-def cpu_arch(arch: object = None) -> Target:
+def cpu_arch(arch: object = None, usual: Target = DEFAULT_CPU_ARCH) -> Target:
     """The compute capability that the CPU device acts as: `arch`, else `PTXWHEEL_CPU_ARCH`, else 8.0."""
     if arch is not None:
         return Target(*parse_target(arch).capability)
     try:
-        return cpu_arch(os.environ.get("PTXWHEEL_CPU_ARCH", "").strip() or DEFAULT_CPU_ARCH)
+        return cpu_arch(os.environ.get("PTXWHEEL_CPU_ARCH", "").strip() or usual)
     except TargetError as error:
         raise TargetError(f"PTXWHEEL_CPU_ARCH: {error}") from None

@@ -28,6 +28,9 @@ class Launchable(Protocol):
 class LoadedCode(Protocol):
     """A module on one device."""
 
+    @property
+    def device(self) -> DeviceId: ...
+
     def entry(self, symbol: str, offsets: Sequence[int], size: int) -> Launchable:
         """The kernel `symbol`, whose parameters lie at `offsets` in a block of `size` bytes."""
 
@@ -48,6 +51,8 @@ class TensorDescriptor(Protocol):
 
 class ComputeDevice(Protocol):
     """One GPU, or the CPU device acting as one."""
+
+    def __hash__(self) -> int: ...
 
     @property
     def id(self) -> DeviceId: ...

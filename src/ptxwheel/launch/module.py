@@ -5,28 +5,37 @@ from typing import Any, Self
 
 from ptxwheel import arrays, driver
 from ptxwheel.bundle import ModuleInfo
-from ptxwheel.errors import ArgumentTypeError
+from ptxwheel.devices import CPU, ComputeDevice, DeviceId, LoadedCode
+from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.launch.function import Function
 
 
 @functools.cache
-def _load_once(image: bytes, device: int, options: tuple[str, ...]) -> driver.LoadedModule:
+def _load_once(image: bytes, device: ComputeDevice, options: tuple[str, ...]) -> LoadedCode:
     """Modules are never unloaded, so calling `load_kernel` in a loop must not load copies."""
-    return driver.load_module(image, device, options)
+    return device.load(image, options)
 
 
 class Module:
     """Machine code, or PTX for the driver to compile, that reaches a GPU at its first launch.
 
-    `origin` is "jit", "cache" or "driver". `device` is None for a module made for `arch=`.
+    `origin` is "jit", "cache" or "driver". `device` is a GPU's index, "cpu", or None with `arch=`.
     """
 
-    def __init__(self, info: ModuleInfo, image: bytes, origin: str, device: int | None) -> None:
+    def __init__(
+        self,
+        info: ModuleInfo,
+        image: bytes,
+        origin: str,
+        device: DeviceId | None,
+        cpu: ComputeDevice | None = None,
+    ) -> None:
         self.info = info
         self.origin = origin
         self.device = device
         self._image = image
-        self._loaded: dict[int, driver.LoadedModule] = {}
+        self._loaded: dict[DeviceId, LoadedCode] = {}
+        self._cpu = cpu
         self._functions: dict[str, Function] = {}
 
     def __repr__(self) -> str:
@@ -37,16 +46,18 @@ class Module:
 
     @property
     def cubin(self) -> bytes | None:
-        """The machine code; None where the driver keeps it."""
-        return None if self.origin == "driver" else self._image
+        """The machine code; None where the driver keeps it, and on the CPU device."""
+        return None if self.origin == "driver" or self._cpu else self._image
 
-    def load(self, device: Any = None) -> driver.LoadedModule:
+    def load(self, device: Any = None) -> LoadedCode:
         """Hand the module to the driver now, by default for its own device. Raises DriverError if refused."""
         if device is None:
             device = driver.current_device() if self.device is None else self.device
         if device not in self._loaded:
+            if (device == CPU) != (self.device == CPU):
+                raise ArgumentError(f"{self} was not loaded for device {device!r}: use `kernel.on(device)`.")
             options = self.info.assembler_options if self.cubin is None else ()
-            self._loaded.setdefault(device, _load_once(self._image, device, options))
+            self._loaded.setdefault(device, _load_once(self._image, self._cpu or driver.Gpu(device), options))
         return self._loaded[device]
 
     def function(self, name: str) -> Function:

@@ -4,19 +4,21 @@ import functools
 import importlib
 import operator
 import os
-import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from ptxwheel import arrays, driver
 from ptxwheel.bundle import Bundle, ModuleInfo
-from ptxwheel.devices import CPU, ComputeDevice, nominal_device
-from ptxwheel.errors import ArgumentError, ArgumentTypeError, BundleError, NoDeviceError, TargetError
+from ptxwheel.cpu import CpuDevice
+from ptxwheel.devices import CPU, ComputeDevice, DeviceId, nominal_device
+from ptxwheel.errors import ArgumentError, ArgumentTypeError, BundleError, TargetError
 from ptxwheel.launch.module import Module
 from ptxwheel.loader import forks
+from ptxwheel.loader.cpu_loading import CpuLoad
 from ptxwheel.loader.discovery import find_bundle
 from ptxwheel.loader.loading import Load
+from ptxwheel.loader.placement import choose_place, gpu_index
 from ptxwheel.loader.warming import Warming
 from ptxwheel.targets import Target, choose_target, parse_target
 
@@ -40,15 +42,19 @@ class Kernel:
         self._forced_target = forced_target
         self._loaded: dict[object, Module] = {}
         self._loading: dict[object, threading.Lock] = {}
-        self._by_device: dict[int | None, Any] = {device: self}
+        self._by_device: dict[DeviceId | None, Any] = {device: self}
+        if device == CPU:  # now, since it depends on the environment
+            self.compute_device = CpuDevice.acting_as(arch)
 
     def __repr__(self) -> str:
         where = self.arch.sm if self.device is None else f"device {self.device}"
+        where = self.properties.name if self.device == CPU else where
         return f"<{type(self).__name__} {self.name!r}, target {self.target}, for {where}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process loads the kernel anew, for the same GPU or architecture."""
-        place = {"arch": str(self.arch)} if self.device is None else {"device": self.device}
+        place = {"arch": str(self.arch)} if self.device in (None, CPU) else {}
+        place |= {} if self.device is None else {"device": self.device}
         return functools.partial(load_kernel, package=self.bundle.package, **place), (self.name,)
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -71,7 +77,7 @@ class Kernel:
     @functools.cached_property
     def properties(self) -> driver.Device:
         """The GPU's limits; with `arch=`, those of a typical GPU of that architecture."""
-        return nominal_device(self.arch) if self.device is None else driver.device(self.device)
+        return nominal_device(self.arch) if self.device is None else self.compute_device.properties
 
     @functools.cached_property
     def compute_device(self) -> ComputeDevice:
@@ -100,14 +106,18 @@ class Kernel:
         if key not in self._loaded:
             with forks.postponed(), self._loading.setdefault(key, threading.Lock()):
                 if key not in self._loaded:
-                    load = Load(self.bundle, self._target, info, values, self.arch, self.device)
-                    self._loaded[key] = load.run()
+                    self._loaded[key] = self._load(info, values).run()
         return self._loaded[key]
 
     def is_cached(self, name: str, /, **constants: int) -> bool:
         """Whether another process would find the module in the cache."""
         info = self.info(name)
-        return Load(self.bundle, self._target, info, info.resolve(constants), self.arch, None).is_cached()
+        return self._load(info, info.resolve(constants)).is_cached()
+
+    def _load(self, info: ModuleInfo, values: Mapping[str, int]) -> Load:
+        if self.device == CPU:
+            return CpuLoad(self.bundle, self._target, info, values, self.compute_device)
+        return Load(self.bundle, self._target, info, values, self.arch, self.device)
 
     @functools.cached_property
     def scope_for(self) -> Callable[..., arrays.Scope]:
@@ -118,9 +128,15 @@ class Kernel:
         """The same kernel for another GPU, with that GPU's own target."""
         if device == self.device:
             return self
-        index = device if type(device) is int and device >= 0 else _device_index(device)
+        index = (
+            device
+            if type(device) is int and device >= 0
+            else CPU
+            if str(device) == CPU
+            else gpu_index(device)
+        )
         if index not in self._by_device:
-            arch = driver.device(index).arch
+            _, arch = choose_place(index, None, f"load_kernel({self.name!r}, {{}})")
             select_target(self.bundle, arch, self._forced_target)
             sibling = type(self)(self.bundle, arch, index, self._forced_target)
             sibling._by_device = self._by_device
@@ -163,23 +179,11 @@ def load_kernel(name: str, *, package: str | None = None, device: object = None,
     """Find an installed kernel and choose its target. Returns a `Kernel`, of its interface class if any.
 
     `device` is an index, "cuda:1" or a torch device; the default is the current GPU. `arch="9.0"` names a
-    compute capability in its place, and needs no GPU. `package` settles a clash of names.
+    compute capability in its place, and needs no GPU. With `device="cpu"`, the CPU device runs the kernel
+    and acts as a GPU of `arch`. `package` settles a clash of names.
     """
-    if device is not None and arch is not None:
-        raise ArgumentError("Pass device= for a GPU of this machine or arch= for an absent one, not both.")
     bundle = find_bundle(name, package)
-    if arch is not None:
-        index, capability = None, Target(*parse_target(arch).capability)
-    else:
-        try:
-            index = _device_index("cuda" if device is None else device)
-            capability = driver.device(index).arch
-        except NoDeviceError as error:
-            error.args = (
-                f"{error}\nTo assemble or inspect with no GPU, name an architecture: "
-                f'load_kernel({name!r}, arch="9.0"). `ptxwheel doctor` reports on the whole setup.',
-            )
-            raise
+    index, capability = choose_place(device, arch, f"load_kernel({name!r}, {{}})")
     forced = forced_target()
     select_target(bundle, capability, forced)
     return _interface(bundle)(bundle, capability, index, forced)
@@ -207,17 +211,6 @@ def select_target(bundle: Bundle, arch: Target, forced: Target | None) -> Target
         choices = f", or choose from: {', '.join(map(str, usable))}" if usable else ""
         raise TargetError(f"PTXWHEEL_TARGET={forced} {problem}. Unset it{choices}.")
     return forced
-
-
-def _device_index(device: Any) -> int:
-    if match := re.fullmatch(r"cuda(?::(\d+))?", str(device)):
-        return driver.current_device() if match[1] is None else int(match[1])
-    message = f'device must be a GPU\'s index or a name like "cuda:1", not {device!r}.'
-    if isinstance(device, bool) or not hasattr(device, "__index__"):
-        raise (ArgumentError if isinstance(device, str) else ArgumentTypeError)(message)
-    if (index := operator.index(device)) < 0:
-        raise ArgumentError(message)
-    return index
 
 
 def _interface(bundle: Bundle) -> type[Kernel]:

@@ -8,10 +8,10 @@ import os
 import textwrap
 import time
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from ptxwheel import driver
-from ptxwheel.bundle import Bundle, ModuleInfo
+from ptxwheel.bundle import ModuleInfo
 from ptxwheel.cache import Entry, Settings, Slot
 from ptxwheel.cache.entry import make_key
 from ptxwheel.errors import ArgumentError, AssemblyError, DriverError
@@ -50,12 +50,22 @@ def job_for(info: ModuleInfo, target: Target, arch: Target, device: int | None, 
     return Job(info.ptx_version, _machine(target, arch), device, info.assembler_options, may_link)
 
 
+class PtxSource(Protocol):
+    """A bundle, or a text that `load_ptx` was given."""
+
+    kernel: str
+    distribution: str
+    release: str
+
+    def ptx(self, target: Target, name: str, constants: Mapping[str, object] | None = None) -> str: ...
+
+
 class Load:
     """One attempt to load one module. With `device` None, the driver is never asked."""
 
     def __init__(
         self,
-        bundle: Bundle,
+        bundle: PtxSource,
         target: Target,
         info: ModuleInfo,
         constants: Mapping[str, int],
@@ -97,23 +107,29 @@ class Load:
     def is_cached(self) -> bool:
         return any(self._forced in (None, entry.assembler) for entry in self._slot.entries())
 
-    @functools.cached_property
-    def _slot(self) -> Slot:
-        key = make_key(
+    def _key(self) -> bytes:
+        return make_key(
             ptx=self._info.digest,
             constants=self._constants,
             options=self._info.assembler_options,
             machine=self._machine.sm,
             linked=self._slowed_by_linking,
         )
+
+    @functools.cached_property
+    def _slot(self) -> Slot:
         return Slot(
             Settings.from_environment(),
             distribution=self._bundle.distribution,
             release=self._bundle.release,
             module=self._info.name,
             machine=self._machine.sm,
-            key=key,
+            key=self._key(),
         )
+
+    def _text(self) -> str:
+        """The PTX as an assembler, or the CPU device, gets it."""
+        return self._bundle.ptx(self._target, self._info.name, self._constants)
 
     def _obtain(self) -> tuple[Module, str]:
         if self._forced != "driver" and (hit := self._from_cache()):
@@ -164,7 +180,7 @@ class Load:
 
         job = job_for(self._info, self._target, self._machine, self._device, self._forced)
         assembler.check(job)
-        self._ptx = self._ptx or self._bundle.ptx(self._target, self._info.name, self._constants)
+        self._ptx = self._ptx or self._text()
         image = assembler.assemble(job, self._ptx)
         try:
             module = self._handed_over(image, "jit" if assembler.makes_cubin else "driver")

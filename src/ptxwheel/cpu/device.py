@@ -1,0 +1,56 @@
+"""The CPU device, as a `ComputeDevice`."""
+
+import ctypes
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+from ptxwheel.cpu import memory, settings
+from ptxwheel.cpu.tensor_map import TensorMap
+from ptxwheel.devices import CPU, Device, DeviceId, LoadedCode, nominal_device
+from ptxwheel.targets import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuDevice:
+    """It has no streams: each operation is complete when it returns."""
+
+    properties: Device
+    id: DeviceId = CPU
+
+    @classmethod
+    def acting_as(cls, arch: Target) -> Self:
+        """With the limits of a typical GPU of that compute capability."""
+        typical = nominal_device(Target(*arch.capability))
+        count = settings.count_from("PTXWHEEL_CPU_MULTIPROCESSORS") or typical.multiprocessors
+        return cls(
+            dataclasses.replace(typical, name=f"CPU device as {typical.arch.sm}", multiprocessors=count)
+        )
+
+    def load(self, image: bytes, options: Iterable[str] = ()) -> LoadedCode:
+        """Takes PTX or the decoder's image. An assembler's options mean nothing here."""
+        from ptxwheel.cpu.modules import LoadedModule
+
+        return LoadedModule(image, self.properties)
+
+    def allocate(self, nbytes: int, stream: int = 0) -> memory.Allocation:
+        return memory.Allocation(nbytes)
+
+    def zero(self, pointer: int, nbytes: int, stream: int = 0) -> None:
+        memory.require_granted(pointer, nbytes, writable=True)
+        ctypes.memset(pointer, 0, nbytes)
+
+    def read(self, pointer: int, nbytes: int) -> bytes:
+        memory.require_granted(pointer, nbytes, writable=False)
+        return ctypes.string_at(pointer, nbytes)
+
+    def tensor_map(
+        self,
+        shape: Sequence[int],
+        byte_strides: Sequence[int],
+        box: Sequence[int],
+        *,
+        dtype: str = "float16",
+        swizzle: int = 128,
+    ) -> TensorMap:
+        return TensorMap(shape, byte_strides, box, dtype, swizzle)

@@ -1,0 +1,122 @@
+"""Runs one launch to its end on the host's cores, and reports its output, counts and fault."""
+
+import ctypes
+import math
+import sys
+import threading
+from contextlib import suppress
+
+from ptxwheel.cpu import counts, memory, settings
+from ptxwheel.cpu.decoder import Image
+from ptxwheel.cpu.library import Problem, Request, core
+from ptxwheel.errors import KernelFault, UnsupportedError
+
+# The core returns to Python after this long, which is where Ctrl-C takes effect.
+_SLICE_MICROSECONDS = 50_000
+# A launch that is shorter than this is not worth a thread.
+_ALONE_MICROSECONDS = 1_000
+
+
+def run(symbol: str, module: int, kernel: int, image: Image, request: Request) -> None:
+    regions, _owners = memory.granted()
+    request.regions = (ctypes.c_uint64 * (3 * len(regions)))(*(n for each in regions for n in each[:3]))
+    request.region_count = len(regions)
+    request.strict, request.counting = settings.is_strict.get(), bool(counts.active.get())
+    library = core()
+    launch = library.begin_launch(module, kernel, request)
+    if not launch:
+        raise MemoryError(f"There is no memory left to launch {symbol} on the CPU device.")
+    try:
+        _work(launch, math.prod(request.grid) // math.prod(request.cluster))
+        if library.launch_problem(launch, problem := Problem()):
+            raise _error(symbol, problem, image, regions)
+        if request.counting:
+            counted = _counts(symbol, module, launch)
+            for each in counts.active.get():
+                each.add(counted)
+    finally:
+        library.end_launch(launch)
+
+
+def _work(launch: int, clusters: int) -> None:
+    """Returns only when no thread is inside the launch any more, even if it is interrupted."""
+    library = core()
+
+    def help_out(worker: int) -> None:
+        while not library.run_worker(worker, _SLICE_MICROSECONDS):
+            pass
+
+    helpers: list[threading.Thread] = []
+    try:
+        own = library.add_worker(launch)
+        if not library.run_worker(own, _ALONE_MICROSECONDS):
+            with suppress(RuntimeError):  # at a limit of threads, fewer do the work
+                for _ in range(min(settings.host_threads(), clusters) - 1):
+                    helpers.append(
+                        threading.Thread(target=help_out, args=[library.add_worker(launch)], daemon=True)
+                    )
+                    helpers[-1].start()
+            while not library.run_worker(own, _SLICE_MICROSECONDS):
+                _print_output(launch)
+        for helper in helpers:
+            while helper.is_alive():
+                helper.join(_SLICE_MICROSECONDS / 1e6)
+    finally:
+        library.cancel_launch(launch)
+        for helper in helpers:
+            while helper.is_alive():
+                with suppress(KeyboardInterrupt):
+                    helper.join()
+        _print_output(launch)
+
+
+def _print_output(launch: int) -> None:
+    if size := core().take_output(launch, None, 0):
+        buffer = ctypes.create_string_buffer(size)
+        core().take_output(launch, buffer, size)
+        print(buffer.raw.decode(errors="replace"), end="", file=sys.stdout, flush=True)
+
+
+def _counts(symbol: str, module: int, launch: int) -> counts.Counts:
+    length, number = ctypes.c_uint64(), ctypes.c_uint32()
+    read, written, *by_instruction = core().launch_counts(launch, length)[: length.value]
+    result = counts.Counts(1, sum(by_instruction[::2]), sum(by_instruction[1::2]), read, written)
+    for index, (executed, conflicts) in enumerate(
+        zip(by_instruction[::2], by_instruction[1::2], strict=True)
+    ):
+        if executed:
+            opcode = core().describe_instruction(module, index, number).decode()
+            line = counts.Line(symbol, number.value, opcode)
+            result.instructions_by_line[line] += executed
+            if conflicts:
+                result.bank_conflicts_by_line[line] += conflicts
+    return result
+
+
+def _place(image: Image, line: int) -> str:
+    sources = ", inlined at ".join(image.sources(line))
+    return f"PTX line {line}" + (f" ({sources})" if sources else "")
+
+
+def _error(symbol: str, problem: Problem, image: Image, regions: list[memory.Region]) -> Exception:
+    kind, message = problem.kind.decode(), problem.message.decode(errors="replace")
+    if kind == "host memory":
+        return MemoryError(f"The CPU device ran out of memory in {symbol}.")
+    where = f"`{problem.opcode.decode()}` at {_place(image, problem.line)}"
+    if kind == "unsupported":
+        return UnsupportedError(
+            f"{symbol}, {where}: the CPU device does not support {message}. Run it on a GPU."
+        )
+    block, thread = tuple(problem.block), tuple(problem.thread)
+    if problem.other_line:
+        message += f" at {_place(image, problem.other_line)}"
+    if problem.address:
+        message += f". {memory.explain(problem.address, regions)}"
+    return KernelFault(
+        f"{symbol}, block {block}, thread {thread}, {where}: {message}.",
+        kind,
+        block,
+        thread,
+        problem.line,
+        next(iter(image.sources(problem.line)), None),
+    )

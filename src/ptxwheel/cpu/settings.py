@@ -1,0 +1,36 @@
+"""How the CPU device runs its launches."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from ptxwheel.errors import ArgumentError
+
+is_strict = ContextVar("is_strict", default=False)
+
+
+@contextmanager
+def strict() -> Iterator[None]:
+    """Also fault on what a GPU forgives, but is seldom meant.
+
+    That is a warp that exits while others wait for it at a barrier, and a block that ends with arrivals at
+    a barrier or with `cp.async` copies that nobody has waited for.
+    """
+    token = is_strict.set(True)
+    try:
+        yield
+    finally:
+        is_strict.reset(token)
+
+
+def count_from(variable: str) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    if text and not (text.isdecimal() and len(text) < 5 and int(text)):
+        raise ArgumentError(f"{variable} is {text!r}. Set it to a number from 1 to 9999, or unset it.")
+    return int(text) if text else None
+
+
+def host_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return count_from("PTXWHEEL_CPU_THREADS") or cores

@@ -1,0 +1,56 @@
+"""A module's way to the CPU device: the cache first, then the decoder in an assembler's place."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+
+from ptxwheel import cpu
+from ptxwheel.bundle import ModuleInfo
+from ptxwheel.cache import Entry
+from ptxwheel.cache.entry import make_key
+from ptxwheel.devices import CPU, ComputeDevice
+from ptxwheel.errors import AssemblyError, UnsupportedError
+from ptxwheel.launch.module import Module
+from ptxwheel.loader.loading import Load, PtxSource
+from ptxwheel.targets import Target
+
+_DECODER = "cpu"
+
+
+@functools.cache
+def _decoder_digest() -> str:
+    """An image is private to the decoder that made it, so it has no format version to keep."""
+    from ptxwheel.cpu.toolchain import digest_of
+
+    return digest_of(Path(cpu.__file__).parent / "decoder", "*.py")
+
+
+class CpuLoad(Load):
+    def __init__(
+        self,
+        bundle: PtxSource,
+        target: Target,
+        info: ModuleInfo,
+        constants: Mapping[str, int],
+        device: ComputeDevice,
+    ) -> None:
+        super().__init__(bundle, target, info, constants, device.properties.arch, None)
+        self._cpu = device
+        self._forced, self._slowed_by_linking = None, False  # no assembler takes part
+
+    def _key(self) -> bytes:
+        return make_key(ptx=self._info.digest, constants=self._constants, decoder=_decoder_digest())
+
+    def _obtain(self) -> tuple[Module, str]:
+        from ptxwheel.cpu import decoder
+
+        entry = next(self._slot.entries(), None)
+        try:
+            image = decoder.decode(self._text()) if entry is None else entry[0]
+            module = Module(self._info, image, "jit" if entry is None else "cache", CPU, self._cpu)
+            module.load()
+        except (AssemblyError, UnsupportedError) as error:
+            raise type(error)(f"Cannot load {self}. {error}") from None
+        if entry is None:
+            self._slot.store(Entry(image, _DECODER, (0, 0)))
+        return module, _DECODER

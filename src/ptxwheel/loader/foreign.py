@@ -1,0 +1,96 @@
+"""`load_ptx`: PTX that no wheel shipped, through the same assemblers and cache."""
+
+import collections
+import hashlib
+import re
+from collections.abc import Mapping
+
+from ptxwheel.bundle import FunctionInfo, ModuleInfo
+from ptxwheel.bundle.signature import parse_signatures
+from ptxwheel.cpu import CpuDevice
+from ptxwheel.devices import CPU
+from ptxwheel.devices.default import DEFAULT_CPU_ARCH
+from ptxwheel.errors import ArgumentError, ArgumentTypeError, TargetError
+from ptxwheel.launch.module import Module
+from ptxwheel.loader import forks
+from ptxwheel.loader.cpu_loading import CpuLoad
+from ptxwheel.loader.loading import Load
+from ptxwheel.loader.placement import choose_place
+from ptxwheel.targets import Target, parse_target
+
+_HEADER = re.compile(
+    r"(?:\s|//[^\n]*+|/\*(?s:.*?)\*/)*+\.version\s+(\d{1,3})\.(\d{1,3})"
+    r"(?:\s|//[^\n]*+|/\*(?s:.*?)\*/)*+\.target\s+(\w+)"
+)
+
+
+class _Text:
+    """What a load needs of a bundle."""
+
+    kernel, distribution, release = "load_ptx", "load_ptx", "any"
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def ptx(self, target: Target, name: str, constants: Mapping[str, object] | None = None) -> str:
+        return self._text
+
+
+def load_ptx(text: str | bytes, device: object = None, arch: object = None) -> Module:
+    """Load a module from any compiler's PTX. `device` and `arch` are as for `load_kernel`.
+
+    Unless it is told otherwise, the CPU device acts as 8.0, or as the PTX's target if that needs more.
+    """
+    if isinstance(text, bytes | bytearray):
+        text = text.decode(errors="replace")
+    if not isinstance(text, str):
+        raise ArgumentTypeError(f"load_ptx takes the text of PTX, not {type(text).__name__}: read the file.")
+    text = text.rstrip("\0").removeprefix("\ufeff")
+    header = _HEADER.match(text)
+    if not header:
+        raise ArgumentError(
+            f"PTX begins with .version and .target, and this text begins with {text.lstrip()[:30]!r}. "
+            "Pass the text itself, not a path or CUDA source."
+        )
+    target = parse_target(header[3])
+    usual = DEFAULT_CPU_ARCH if target.runs_on(DEFAULT_CPU_ARCH) else Target(*target.capability)
+    index, capability = choose_place(device, arch, "load_ptx(text, {})", usual)
+    if not target.runs_on(capability):
+        remedy = f'Pass arch="{target}"' if index in (None, CPU) else f"Compile it for {capability.sm}"
+        raise TargetError(f"PTX for {target.sm} does not run on compute capability {capability}. {remedy}.")
+    functions = _functions(text)
+    info = ModuleInfo(
+        name=next(iter(functions), "module"),
+        digest=hashlib.sha256(text.encode(errors="replace")).hexdigest(),
+        ptx_version=(int(header[1]), int(header[2])),
+        whole_program="setmaxnreg" in text,
+        functions=functions,
+        ptx_bytes=len(text),
+    )
+    with forks.postponed():
+        if index == CPU:
+            return CpuLoad(_Text(text), target, info, {}, CpuDevice.acting_as(capability)).run()
+        return Load(_Text(text), target, info, {}, capability, index).run()
+
+
+def _functions(text: str) -> dict[str, FunctionInfo]:
+    """Each kernel by its name in the source, or by its symbol where several share that name."""
+    signatures = parse_signatures(text)
+    names = {symbol: _source_name(symbol) for symbol in signatures}
+    uses = collections.Counter(names.values())
+    return {
+        name if uses[name] == 1 else symbol: FunctionInfo(symbol, signatures[symbol])
+        for symbol, name in names.items()
+    }
+
+
+def _source_name(symbol: str) -> str:
+    """The namespaces and the name at the start of a C++ symbol."""
+    start = re.match(r"_Z(N?)L?", symbol)
+    parts: list[str] = []
+    rest = symbol[start.end() :] if start else ""
+    while (length := re.match(r"\d{1,4}", rest)) and start and (start[1] or not parts):
+        end = length.end() + int(length[0])
+        parts.append(rest[length.end() : end])
+        rest = rest[end:]
+    return "::".join(parts) or symbol
