@@ -9,6 +9,9 @@ from ptxwheel.errors import TargetError
 Version = tuple[int, int]
 """A PTX ISA version or a CUDA release, as (major, minor)."""
 
+OLDEST_SUPPORTED_CUDA: Version = (12, 0)
+"""cuda-bindings needs a driver this new, however old the PTX is."""
+
 # For each capability, the first PTX version that can name it.
 _FIRST_PTX: dict[Version, Version] = {
     (5, 0): (4, 0), (5, 2): (4, 1), (5, 3): (4, 2), (6, 0): (5, 0), (6, 1): (5, 0), (6, 2): (5, 0),
@@ -138,6 +141,12 @@ def oldest_cuda(ptx_version: Version, device: Target) -> Version:
     needed = max(ptx_version, first_ptx_version(device))
     # Since CUDA 12.0 and PTX 8.0, the two have been four majors apart.
     return PTX_RELEASES.get(needed, (needed[0] + 4, needed[1]))
+
+
+def oldest_driver(cuda: Version) -> tuple[Version, int | None]:
+    """The CUDA release and Linux branch of the oldest driver that loads PTX which needs release `cuda`."""
+    cuda = max(cuda, OLDEST_SUPPORTED_CUDA)
+    return cuda, driver_branch(cuda)
 
 
 def driver_branch(cuda: Version) -> int | None:

@@ -10,7 +10,7 @@ from ptxwheel import load_kernel
 from ptxwheel.bundle import Bundle, Constant, FunctionInfo, ModuleInfo, packing
 from ptxwheel.bundle import reader as format_
 from ptxwheel.bundle.signature import Parameter
-from ptxwheel.bundle.writer import Entry, write_bundle
+from ptxwheel.bundle.writer import ShippedModule, write_bundle
 from ptxwheel.errors import ArgumentError, BundleError
 from ptxwheel.targets import Target
 from tests.backend.test_targets import seeded, targets
@@ -41,7 +41,7 @@ infos = st.builds(
     ptx_bytes=st.just(0),
     measured_on=names,
 )
-entries = st.builds(Entry, targets(), infos, st.text("abc \n{};", max_size=30), st.sampled_from("xy"))
+entries = st.builds(ShippedModule, targets(), infos, st.text("abc \n{};", max_size=30), st.sampled_from("xy"))
 
 
 def written(entries):
@@ -121,7 +121,9 @@ def test_fields_that_a_later_release_adds_are_ignored():
 
 def test_a_body_is_stored_once_and_a_load_unpacks_one_block(monkeypatch):
     bodies = {family: "".join(f"{family}{i * i};\n" for i in range(5000)) for family in "ab"}
-    modules = [Entry(AMPERE, ModuleInfo(name, "", (7, 0)), body, name) for name, body in bodies.items()]
+    modules = [
+        ShippedModule(AMPERE, ModuleInfo(name, "", (7, 0)), body, name) for name, body in bodies.items()
+    ]
     data = written(modules + [entry._replace(target=HOPPER) for entry in modules])
     assert len(data) < len(written(modules)) + 400
 

@@ -61,8 +61,7 @@ def test_what_a_wheel_holds(sample, capsys):
     assert_mentions(
         report,
         "[1/1] compiled k/k",
-        "CUDA 11.0 (450)",
-        "CUDA 12.0 (525)",
+        "8.0     1        CUDA 12.0 (525)",
         "spill",
         f"whl takes {wheel.stat().st_size / 1000:.1f} kB",
     )

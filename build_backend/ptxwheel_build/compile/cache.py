@@ -4,10 +4,11 @@ import contextlib
 import hashlib
 import json
 import os
-import tempfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
+
+from ptxwheel.bundle.atomic import write_atomically
 
 MAX_BYTES = 512 << 20
 _SUFFIX = ".ptxwheel-build"
@@ -64,13 +65,8 @@ class BuildCache:
         if not self.folder.is_absolute():
             raise OSError("there is no home folder")
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, temporary = tempfile.mkstemp(_SUFFIX, "partial-", self.folder)
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(entry)
-            os.replace(temporary, path)
-        finally:
-            Path(temporary).unlink(missing_ok=True)
+        # With our suffix, so that `trim` also removes what a killed build left.
+        write_atomically(path, entry, mode=0o600, temporary=path.with_stem(f"partial-{os.urandom(8).hex()}"))
         self._has_grown = True
 
 

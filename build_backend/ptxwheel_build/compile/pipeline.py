@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ptxwheel.bundle.manifest import Constant, FunctionInfo, ModuleInfo
-from ptxwheel.bundle.writer import Entry
+from ptxwheel.bundle.writer import ShippedModule
 from ptxwheel.targets import Target, Version, parse_targets
 from ptxwheel_build.compile import nvrtc
 from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.ptx import Body, read_body, source_names
-from ptxwheel_build.compile.ptxas import Assembler, Assembly
+from ptxwheel_build.compile.ptxas import Assembly, PtxasCheck
 from ptxwheel_build.compile.sharing import share_compiles
 from ptxwheel_build.compile.sources import Sources, SourceTree
 from ptxwheel_build.compile.toolchain import find_toolchain
@@ -29,7 +29,7 @@ _FEATURE_STEPS = parse_targets("6.0 6.1 7.0 7.5 8.0 9.0")
 class BuiltKernel:
     spec: KernelSpec
     tree: SourceTree
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[ShippedModule] = field(default_factory=list)
 
 
 @dataclass
@@ -154,7 +154,7 @@ def _later_target_advice(unit: _Unit, cache: BuildCache) -> str:
 
 def _check(unit: _Unit, body: Body, cache: BuildCache) -> _Checked:
     """The quick check for every target, and a full assembly for the oldest, which allows the least."""
-    assembler = Assembler(find_toolchain(), cache, body, unit.module.options.assembler)
+    assembler = PtxasCheck(find_toolchain(), cache, body, unit.module.options.assembler)
     used = {name: unit.module.constants[name] for name in sorted(body.placeholders)}
     defaults = {name: constant.default for name, constant in used.items()}
     all_on = {name: _switched_on(constant) for name, constant in used.items()}
@@ -185,7 +185,7 @@ def _troubles(assembly: Assembly) -> list[str]:
     ]
 
 
-def _entries(unit: _Unit, body: Body, checked: _Checked) -> Iterator[Entry]:
+def _entries(unit: _Unit, body: Body, checked: _Checked) -> Iterator[ShippedModule]:
     functions = {
         name: FunctionInfo(symbol, body.signatures[symbol], *checked.assembly.usage[symbol])
         for symbol, name in source_names(body.signatures).items()
@@ -205,4 +205,4 @@ def _entries(unit: _Unit, body: Body, checked: _Checked) -> Iterator[Entry]:
             functions=functions,
             measured_on=str(unit.targets[0]),
         )
-        yield Entry(target, info, body.text, family=unit.sources.main)
+        yield ShippedModule(target, info, body.text, family=unit.sources.main)

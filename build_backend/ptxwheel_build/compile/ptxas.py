@@ -34,7 +34,7 @@ class Assembly(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Assembler:
+class PtxasCheck:
     toolchain: Toolchain
     cache: BuildCache
     body: Body

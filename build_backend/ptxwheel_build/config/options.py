@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from ptxwheel.bundle.assembler_options import first_unknown_option
+
 _TAKE_A_VALUE = r"-[DU]|--?(Xptxas|ptxas-options|maxrregcount|std|diag-suppress|ftz|fmad|prec-div|prec-sqrt)"
 # NVRTC does these anyway and refuses to be told.
 _IMPLIED = r"-O[23]|--?(expt-)?extended-lambda|--?expt-relaxed-constexpr"
@@ -43,6 +45,11 @@ def sort_options(items: Iterable[str]) -> Options:
             assembler.append("-lineinfo")
         elif not re.fullmatch(_IMPLIED, option):
             compiler.append(option)
+    if (unknown := first_unknown_option(assembler)) is not None:
+        raise ValueError(
+            f"-Xptxas={unknown} cannot be used. The assembler runs on the user's machine, and takes "
+            "only options that tune code or warnings, such as -O2, -dlcm=cg or --maxrregcount=64."
+        )
     return Options(tuple(compiler), tuple(assembler))
 
 

@@ -8,7 +8,7 @@ from ptxwheel.bundle.staleness import cuda_files
 from ptxwheel.errors import TargetError
 from ptxwheel.targets import Target, parse_targets
 from ptxwheel_build.config.kernel_spec import SPEC_FILE, KernelSpec, read_kernel
-from ptxwheel_build.config.settings import ConfigSettings, Settings, parse_size, read_settings
+from ptxwheel_build.config.settings import BuildSettings, ConfigSettings, parse_size, read_settings
 from ptxwheel_build.config.tables import Table, read_toml
 from ptxwheel_build.errors import BuildError
 
@@ -25,7 +25,7 @@ class Project:
     kernels: tuple[KernelSpec, ...]
     max_size: int | None
     backend_path: tuple[str, ...]
-    settings: Settings
+    settings: BuildSettings
 
 
 def read_project(root: str | os.PathLike[str], config: ConfigSettings | None = None) -> Project:

@@ -28,7 +28,7 @@ _MOST_JOBS_UNASKED = 16  # each compile may hold a few hundred megabytes
 
 
 @dataclass(frozen=True)
-class Settings:
+class BuildSettings:
     archs: tuple[Target, ...] | None
     jobs: int
     build_cache: Path | None
@@ -42,7 +42,7 @@ def _default_jobs() -> int:
     return min(cores, _MOST_JOBS_UNASKED)
 
 
-def read_settings(config: ConfigSettings | None) -> Settings:
+def read_settings(config: ConfigSettings | None) -> BuildSettings:
     given: dict[str, tuple[str, list[str]]] = {
         name: (variable, [os.environ[variable]])
         for name, variable in _VARIABLES.items()
@@ -69,7 +69,7 @@ def read_settings(config: ConfigSettings | None) -> Settings:
                 max_size = parse_size(last)
         except (TargetError, ValueError) as error:
             raise BuildError(f"{origin}: {error}") from None
-    return Settings(archs, jobs or _default_jobs(), build_cache, max_size, others)
+    return BuildSettings(archs, jobs or _default_jobs(), build_cache, max_size, others)
 
 
 def parse_size(value: object) -> int:

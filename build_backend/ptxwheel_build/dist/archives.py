@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from ptxwheel.bundle.atomic import write_atomically
 from ptxwheel_build.errors import BuildError
 
 _ZIP_EPOCH = 315532800  # 1980, before which a zip has no dates
@@ -28,9 +29,4 @@ def timestamp() -> int:
 def publish(path: Path, data: bytes) -> None:
     """The file appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_atomically(path, data)

@@ -7,12 +7,12 @@ from ptxwheel_build.config.project import Project
 from ptxwheel_build.dist.archives import publish
 from ptxwheel_build.dist.bundles import Release, build_bundles
 from ptxwheel_build.dist.report import print_report
-from ptxwheel_build.dist.setuptools_bridge import read_layout
+from ptxwheel_build.dist.setuptools_bridge import locate_package
 
 
 def build_in_place(project: Project) -> Path:
     """Returns the folder of the bundles. A failed build leaves it as it was."""
-    layout = read_layout(project)
+    layout = locate_package(project)
     folder = layout.package_folder / FOLDER
     bundles = build_bundles(project, Release(layout.distribution, layout.version), in_place=folder)
     publish(folder / ".gitignore", b"*\n")

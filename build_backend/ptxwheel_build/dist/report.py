@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from ptxwheel.bundle import Bundle
-from ptxwheel.targets import driver_branch, format_version
+from ptxwheel.targets import format_version, oldest_driver
 from ptxwheel_build.console import say
 
 
@@ -22,8 +22,7 @@ def _describe(bundle: Bundle) -> Iterator[str]:
     yield f"  {'target':<8}{'modules':<9}{'oldest driver':<18}modules that spill"
     for target in bundle.targets:
         modules = bundle.modules(target).values()
-        cuda = bundle.oldest_cuda(target)
-        branch = driver_branch(cuda)
+        cuda, branch = oldest_driver(bundle.oldest_cuda(target))
         driver = f"CUDA {format_version(cuda)}" + (f" ({branch})" if branch else "")
         spilling = [info for info in modules if any(f.spill_bytes for f in info.functions.values())]
         elsewhere = sorted({info.measured_on for info in spilling} - {str(target)})

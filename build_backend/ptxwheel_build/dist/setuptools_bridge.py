@@ -22,7 +22,7 @@ FILE_LIST = "setuptools-sources.txt"
 _EXTRA_CONFIG = "DIST_EXTRA_CONFIG"
 
 
-class Layout(NamedTuple):
+class PackageLocation(NamedTuple):
     distribution: str
     version: str
     package_folder: Path
@@ -35,7 +35,7 @@ def call(project: Project, hook: str, *arguments: str) -> Any:
         return getattr(build_meta, hook)(*arguments, project.settings.for_setuptools or None)
 
 
-def read_layout(project: Project) -> Layout:
+def locate_package(project: Project) -> PackageLocation:
     """Where setuptools finds the package that carries the PTX, however it was told."""
     with contextlib.chdir(project.root), _kernels_are_no_packages(project):
         if Path("setup.py").exists():
@@ -49,7 +49,7 @@ def read_layout(project: Project) -> Layout:
         folder = project.root / build_py.get_package_dir(project.package)
     if not folder.is_dir():
         raise missing_package(project)
-    return Layout(distribution.get_name(), distribution.get_version(), folder)
+    return PackageLocation(distribution.get_name(), distribution.get_version(), folder)
 
 
 def missing_package(project: Project) -> BuildError:

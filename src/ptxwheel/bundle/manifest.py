@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ptxwheel.bundle.signature import Parameter
-from ptxwheel.errors import ArgumentError, ArgumentTypeError
+from ptxwheel.errors import ArgumentError, ArgumentTypeError, BundleError
 from ptxwheel.targets import Version
 
 INT32 = range(-(2**31), 2**31)
@@ -14,11 +14,12 @@ INT32 = range(-(2**31), 2**31)
 PLACEHOLDER = r"PTXWHEEL_CONSTANT_(\w+)"
 """How a JIT-time constant appears in shipped PTX."""
 
-# As NVRTC defines them. A symbol holds only the type behind the name.
-_FIXED_WIDTH = {
-    "int8_t": "signed char", "int16_t": "short", "int32_t": "int", "int64_t": "long long",
+# A symbol holds only the type behind each of these names. {} is the type behind int64_t.
+_TYPEDEFS = {
+    "int8_t": "signed char", "int16_t": "short", "int32_t": "int", "int64_t": "{}",
     "uint8_t": "unsigned char", "uint16_t": "unsigned short", "uint32_t": "unsigned",
-    "uint64_t": "unsigned long long", "size_t": "unsigned long",
+    "uint64_t": "unsigned {}", "size_t": "unsigned long", "ptrdiff_t": "long",
+    "intptr_t": "{}", "uintptr_t": "unsigned {}",
 }  # fmt: skip
 
 
@@ -31,6 +32,21 @@ class Constant(NamedTuple):
     """False where the module declares the constant and its PTX does not mention it."""
 
 
+class SourceParameter(NamedTuple):
+    """A kernel parameter as its C++ source declares it."""
+
+    name: str
+    """Empty where the source gives none."""
+    type: str
+    """With typedefs resolved, such as "const float*"."""
+    element: str | None = None
+    """For a pointer to numbers, their type as NumPy names it, such as "float32" or "bfloat16".
+
+    A vector such as `float4` counts as its members. It is None for a value, and for a pointer to `void`,
+    `char` or a struct, which may stand for anything.
+    """
+
+
 class FunctionInfo(NamedTuple):
     """One kernel. The figures are the assembler's, with default constants; shared memory is static only."""
 
@@ -39,6 +55,25 @@ class FunctionInfo(NamedTuple):
     registers: int = 0
     spill_bytes: int = 0
     shared_bytes: int = 0
+    source_parameters: tuple[SourceParameter, ...] = ()
+    """One for each of `parameters`. Empty for a `.ptx` source, and in bundles that ptxwheel 0.1.0 wrote."""
+    source_name: str = ""
+    """The C++ name, such as "gemm<__half, 128>", of a kernel that `instantiate` gave a short name."""
+
+    def declaration(self, name: str) -> str:
+        """Such as "saxpy(int n, const float* x)". Where the source's types are unknown, it has the PTX's."""
+        declared = [f"{p.type} {p.name}".rstrip() for p in self.source_parameters] or [
+            f"{p.kind}[{p.size} bytes]" for p in self.parameters
+        ]
+        return f"{self.source_name or name}({', '.join(declared)})"
+
+    @classmethod
+    def from_json(cls, record: list[Any]) -> "FunctionInfo":
+        symbol, parameters, *rest = record[: len(cls._fields)]
+        info = cls(symbol, tuple(Parameter(*item[:4]) for item in parameters), *rest)
+        return info._replace(
+            source_parameters=tuple(SourceParameter(*item[:3]) for item in info.source_parameters)
+        )
 
 
 class ModuleInfo(NamedTuple):
@@ -59,6 +94,8 @@ class ModuleInfo(NamedTuple):
     ptx_bytes: int = 0
     measured_on: str = ""
     """The target that the functions' registers and spills were measured for."""
+    int64_type: str = "long long"
+    """What `int64_t` stood for in the source. It was always `long long` in release 0.1.0."""
 
     def resolve(self, constants: Mapping[str, object]) -> dict[str, int]:
         """Check `constants`, fill in the defaults, and drop those that the PTX does not use."""
@@ -78,15 +115,40 @@ class ModuleInfo(NamedTuple):
             return self.functions[name]
         if not isinstance(name, str):
             raise ArgumentTypeError(f"A kernel's name is a str, not {name!r}.")
-        wanted = _canonical(name)
-        matches = [
-            key for key, info in self.functions.items() if name == info.symbol or wanted == _canonical(key)
-        ] or [key for key in self.functions if wanted in _abbreviations(key)]
+        matches = (
+            [key for key, info in self.functions.items() if name == info.symbol]
+            or self._named(name)
+            # Programs written for release 0.1.0 may spell an instance for int64_t with `long long`.
+            or self._named(name.replace("long long", self.int64_type))
+        )
         if len(matches) == 1:
             return self.functions[matches[0]]
         problem = "several kernels" if matches else "no kernel"
         choices = ", ".join(map(repr, matches or self.functions))
         raise ArgumentError(f"Module {self.name!r} has {problem} named {name!r}. Choose from: {choices}.")
+
+    def check_assembler_options(self) -> None:
+        """Release 0.1.0 built wheels with any option, so a loader checks them before it uses a cache."""
+        if not self.assembler_options:
+            return
+        from ptxwheel.bundle.assembler_options import first_unknown_option
+
+        if (option := first_unknown_option(self.assembler_options)) is not None:
+            raise BundleError(
+                f"Module {self.name!r} was built with the assembler option {option}, which ptxwheel does not "
+                "pass on. Its author must remove it from `options` in kernel.toml and build the wheel again, "
+                "unless a later ptxwheel knows it."
+            )
+
+    def _named(self, name: str) -> list[str]:
+        wanted = _canonical(re.sub(r"\b(?:std::)?(\w+_t)\b", self._type_behind, name))
+        spelt = {key: _canonical(info.source_name or key) for key, info in self.functions.items()}
+        return [key for key, full in spelt.items() if wanted == full] or [
+            key for key, full in spelt.items() if wanted in _abbreviations(full)
+        ]
+
+    def _type_behind(self, typedef: re.Match[str]) -> str:
+        return _TYPEDEFS[typedef[1]].format(self.int64_type) if typedef[1] in _TYPEDEFS else typedef[0]
 
     def _checked(self, name: str, value: Any) -> int:
         where = f"Constant {name} of module {self.name!r}"
@@ -124,12 +186,10 @@ class ModuleInfo(NamedTuple):
                 for name, (default, choices, used, *_) in record["constants"].items()
             },
             exports=dict(record["exports"]),
-            functions={
-                name: FunctionInfo(symbol, tuple(Parameter(*item[:4]) for item in parameters), *figures[:3])
-                for name, (symbol, parameters, *figures) in record["functions"].items()
-            },
+            functions={name: FunctionInfo.from_json(item) for name, item in record["functions"].items()},
             ptx_bytes=record["ptx_bytes"],
             measured_on=record["measured_on"],
+            int64_type=record.get("int64_type", "long long"),
         )
 
 
@@ -142,15 +202,13 @@ def _canonical(name: str) -> str:
     """One spelling for the several that C++ and CUDA allow."""
     name = re.sub(r"\b(?:__half|nv_half)\b", "half", name)
     name = re.sub(r"\b__nv_bfloat16\b", "nv_bfloat16", name)
-    name = re.sub(r"\b(?:std::)?(\w+_t)\b", lambda match: _FIXED_WIDTH.get(match[1], match[0]), name)
     name = re.sub(r"\bunsigned int\b", "unsigned", name)
     name = re.sub(r"\b(\d+)[uUlL]+\b", r"\1", name)
     return "".join(name.split()).removeprefix("::")
 
 
-def _abbreviations(name: str) -> set[str]:
+def _abbreviations(full: str) -> set[str]:
     """`a::k<int>(float*)` is also `a::k<int>`, `a::k`, `k<int>(float*)`, `k<int>` and `k`."""
-    full = _canonical(name)
     bare = re.split(r"[<(]", full)[0]
     endings = {"", full[len(bare) :], re.sub(r"\([^()]*\)$", "", full[len(bare) :])}
     scopes = bare.split("::")

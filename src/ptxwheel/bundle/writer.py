@@ -14,7 +14,7 @@ from ptxwheel.targets import Target
 _BLOCK_BYTES = 2 << 20
 
 
-class Entry(NamedTuple):
+class ShippedModule(NamedTuple):
     """One module on one target. The writer fills in `info.digest` and `info.ptx_bytes`."""
 
     target: Target
@@ -25,8 +25,11 @@ class Entry(NamedTuple):
     """Only bodies of one family, such as one source file, share a block."""
 
 
+Entry = ShippedModule  # its name in release 0.1.0
+
+
 def write_bundle(
-    entries: Iterable[Entry],
+    entries: Iterable[ShippedModule],
     *,
     kernel: str,
     package: str,
@@ -79,7 +82,7 @@ def write_bundle(
     return reader.HEADER.pack(reader.MAGIC, reader.FORMAT, len(packed_index), size) + packed_index + payload
 
 
-def _group_bodies(entries: list[Entry]) -> Iterator[list[str]]:
+def _group_bodies(entries: list[ShippedModule]) -> Iterator[list[str]]:
     families: dict[str, list[str]] = {}
     for body, family in {entry.body: entry.family for entry in entries}.items():
         families.setdefault(family, []).append(body)
