@@ -12,11 +12,13 @@ struct KernelInfo {
   std::vector<size_t> parameter_sizes;
   int static_shared = 0;
   int max_threads = 1024;
+  int registers = 0;
 };
 
 struct Cubin {
   size_t size = 0;  // 0: not a cubin
   int arch = 0;     // 90 for sm_90 and sm_90a
+  int ptx_arch = 0;  // the PTX's own target
   std::map<std::string, KernelInfo> kernels;
   std::map<std::string, size_t> variables;  // their sizes
 };
@@ -47,6 +49,7 @@ inline Cubin read_cubin(const char* image) {
   auto header = read_at<Elf64_Ehdr>(image);
   if (header.e_machine != EM_CUDA) return cubin;
   cubin.arch = (header.e_ident[EI_ABIVERSION] >= 8 ? header.e_flags >> 8 : header.e_flags) & 0xff;
+  cubin.ptx_arch = header.e_flags >> 16 & 0xff;  // from ABI 8 on, a note has it
   cubin.size = std::max(header.e_shoff + header.e_shnum * header.e_shentsize,
                         header.e_phoff + header.e_phnum * header.e_phentsize);
   auto section = [&](int index) { return read_at<Elf64_Shdr>(image + header.e_shoff + index * sizeof(Elf64_Shdr)); };
@@ -55,6 +58,16 @@ inline Cubin read_cubin(const char* image) {
     std::string name = image + section(header.e_shstrndx).sh_offset + part.sh_name;
     if (name.starts_with(".nv.info."))
       read_attributes(image + part.sh_offset, image + part.sh_offset + part.sh_size, cubin.kernels[name.substr(9)]);
+    if (header.e_ident[EI_ABIVERSION] >= 8 && (name == ".note.nv.cuver" || name == ".note.nv.cuinfo"))
+      cubin.ptx_arch = read_at<uint16_t>(image + part.sh_offset + 26);
+    // The module's own list has {symbol, count} for each kernel's registers.
+    for (const char *at = image + part.sh_offset, *end = at + part.sh_size; name == ".nv.info" && at < end;
+         at += 4 + (at[0] == 4 ? read_at<uint16_t>(at + 2) : 0)) {
+      if (at[1] != 0x2f) continue;
+      Elf64_Shdr symbols = section(part.sh_link);
+      auto symbol = read_at<Elf64_Sym>(image + symbols.sh_offset + read_at<uint32_t>(at + 4) * sizeof(Elf64_Sym));
+      cubin.kernels[image + section(symbols.sh_link).sh_offset + symbol.st_name].registers = read_at<uint32_t>(at + 8);
+    }
     for (size_t at = 0; part.sh_type == SHT_SYMTAB && at < part.sh_size; at += sizeof(Elf64_Sym)) {
       auto symbol = read_at<Elf64_Sym>(image + part.sh_offset + at);
       if (ELF64_ST_TYPE(symbol.st_info) == STT_OBJECT)

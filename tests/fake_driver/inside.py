@@ -47,6 +47,9 @@ class Launch(NamedTuple):
     stream: int
     device: int
     arguments: list  # each parameter's bytes, by the sizes that the cubin declares
+    cluster: tuple | None = None
+    cooperative: bool = False
+    dependent: bool = False
 
     def unpack(self, layout):
         """The arguments by a `struct` format that has no padding between them."""
@@ -66,6 +69,9 @@ class _Launch(ctypes.Structure):
         ("count", ctypes.c_size_t),
         ("sizes", ctypes.POINTER(ctypes.c_size_t)),
         ("arguments", ctypes.c_size_t),
+        ("cluster", ctypes.c_uint * 3),
+        ("cooperative", ctypes.c_int),
+        ("dependent", ctypes.c_int),
     )
 
 
@@ -94,6 +100,9 @@ def watch_launches(run=None):
             raw.stream,
             raw.device,
             arguments,
+            (*raw.cluster,) if raw.cluster[0] else None,
+            bool(raw.cooperative),
+            bool(raw.dependent),
         )
         seen.append(launch)
         if run:
@@ -116,6 +125,7 @@ def adopt(pointer, nbytes, device):
 
 def read_tensor_map(descriptor):
     address, rank, *fields = struct.unpack_from("<11Q7H", descriptor)
+    rank &= 0xFF  # the rest of its word is flags
     return {
         "address": address,
         "shape": tuple(fields[:rank]),
@@ -138,6 +148,13 @@ def push_new_context(device):
 
 def current_context():
     return int(ok(cu.cuCtxGetCurrent()))
+
+
+def capture_mode():
+    """The calling thread's: 0 is the default, and 2 is relaxed."""
+    mode = ok(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode(0)))
+    cu.cuThreadExchangeStreamCaptureMode(mode)
+    return int(mode)
 
 
 def new_stream(blocking=False):

@@ -163,29 +163,45 @@ API(cuModuleGetFunction, (Function** function, Module* module, const char* name)
   unsafe_in_capture();
   require(owned(module).cubin.kernels.count(name), NOT_FOUND);
   KernelInfo info = module->cubin.kernels[name];
-  *function = publish(Function{module->context, name, &module->image, info, 48 * 1024 - info.static_shared}))
+  *function = publish(Function{module->context, name, &module->image, info, 48 * 1024 - info.static_shared,
+                               module->cubin.ptx_arch}))
 API(cuFuncGetAttribute, (int* value, int attribute, Function* function),
   KernelInfo& info = owned(function).info;
-  require(attribute == 0 || attribute == 1 || attribute == 8);
-  *value = attribute == 0 ? info.max_threads : attribute == 1 ? info.static_shared : function->max_dynamic)
+  switch (attribute) {
+    case 0: *value = info.max_threads; break;
+    case 1: *value = info.static_shared; break;
+    case 4: *value = info.registers; break;
+    case 5: *value = function->ptx_arch; break;
+    case 8: *value = function->max_dynamic; break;
+    default: throw INVALID_VALUE;
+  })
 API(cuFuncSetAttribute, (Function* function, int attribute, int value),
-  require(attribute == 8 && value + owned(function).info.static_shared <= shared_per_block(arch_of(current().device)));
+  int arch = arch_of(current().device);
+  if (attribute == 14 && arch >= 90) return void(owned(function).large_clusters = value);
+  require(attribute == 8 && value + owned(function).info.static_shared <= shared_per_block(arch));
   function->max_dynamic = value)
+API(cuOccupancyMaxActiveBlocksPerMultiprocessor, (int* blocks, Function* function, int threads, size_t shared),
+  int arch = arch_of(current().device), reserved = arch >= 80 ? 1024 : 0;
+  require(threads > 0);
+  int warps = (threads + 31) / 32, bytes = shared + owned(function).info.static_shared + reserved;
+  int registers = (std::max(function->info.registers, 1) + 7) / 8 * 8;
+  *blocks = std::min({32, 64 / warps, 2048 / registers / warps, (shared_per_block(arch) + reserved) / std::max(bytes, 1)}))
 
 static void launch(Function* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
-                   unsigned shared, Stream* stream, char** parameters, void** extra) {
+                   unsigned shared, Stream* stream, char** parameters, void** extra, Attributes attributes = {}) {
   const std::vector<size_t>& sizes = owned(function).info.parameter_sizes;
   note("function", function->name);
   require(!extra && (parameters || sizes.empty()));
   require(gx && gy && gz && gx < 1u << 31 && gy <= 65535 && gz <= 65535);
   require(bx && by && bz && bz <= 64 && uint64_t(bx) * by * bz <= uint64_t(function->info.max_threads));
   require(shared <= unsigned(function->max_dynamic));
+  require(!attributes.cooperative || uint64_t(gx) * gy * gz * bx * by * bz <= 108 * 2048, COOPERATIVE_LAUNCH_TOO_LARGE);
   std::string arguments;
   for (size_t i = 0; i < sizes.size(); ++i) arguments.append(parameters[i], sizes[i]);
   int device = current().device;
   enqueue(stream, [=, &sizes] {
     Launch launch{function->name.c_str(), function->image->data(), function->image->size(), {gx, gy, gz}, {bx, by, bz},
-                  shared, device, stream, sizes.size(), sizes.data(), arguments.data()};
+                  shared, device, stream, sizes.size(), sizes.data(), arguments.data(), attributes};
     // The hook takes the GIL, whose holder may be waiting for this lock.
     std::string mine = details;
     state.mutex.unlock();
@@ -200,8 +216,25 @@ API(cuLaunchKernel, (Function* function, unsigned gx, unsigned gy, unsigned gz, 
   launch(function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra))
 API(cuLaunchCooperativeKernel, (Function* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                                 unsigned bz, unsigned shared, Stream* stream, char** parameters),
-  require(uint64_t(gx) * gy * gz * bx * by * bz <= 108 * 2048, COOPERATIVE_LAUNCH_TOO_LARGE);
-  launch(function, gx, gy, gz, bx, by, bz, shared, stream, parameters, nullptr))
+  launch(function, gx, gy, gz, bx, by, bz, shared, stream, parameters, nullptr, {.cooperative = 1}))
+
+struct LaunchAttribute { int id; alignas(8) unsigned value[16]; };
+struct LaunchConfig { unsigned grid[3], block[3], shared; Stream* stream; LaunchAttribute* attributes; unsigned count; };
+
+API(cuLaunchKernelEx, (const LaunchConfig* config, Function* function, char** parameters, void** extra),
+  auto& [grid, block, shared, stream, list, count] = *config;
+  Attributes attributes;
+  for (LaunchAttribute* each = list; each < list + count; ++each) {
+    if (each->id == 2) attributes.cooperative = each->value[0];
+    else if (each->id == 4) std::copy_n(each->value, 3, attributes.cluster);
+    else if (each->id == 6) attributes.dependent = each->value[0];
+    else throw INVALID_VALUE;
+  }
+  unsigned* cluster = attributes.cluster;
+  require(!(cluster[0] || attributes.dependent) || arch_of(current().device) >= 90, NOT_SUPPORTED);
+  for (int axis = 0; cluster[0] && axis < 3; ++axis) require(cluster[axis] && grid[axis] % cluster[axis] == 0, INVALID_CLUSTER_SIZE);
+  require(cluster[0] * cluster[1] * cluster[2] <= (owned(function).large_clusters ? 16 : 8), INVALID_CLUSTER_SIZE);
+  launch(function, grid[0], grid[1], grid[2], block[0], block[1], block[2], shared, stream, parameters, extra, attributes))
 
 // Streams, events and graphs. Work outside a capture is done at once.
 
@@ -220,14 +253,16 @@ API(cuStreamCreate, (Stream** stream, unsigned flags), state.streams.insert(*str
 API(cuStreamDestroy, (Stream* stream), state.handles.erase(&live(stream)); state.streams.erase(stream))
 API(cuEventCreate, (Event** event, unsigned), *event = publish(Event{current().id}))
 API(cuEventDestroy, (Event* event), state.handles.erase(&live(event)))
-API(cuEventRecord, (Event* event, Stream* stream), note("event", uintptr_t(event)); owned(event).capture = use(stream))
+API(cuEventRecord, (Event* event, Stream* stream), note("event", uintptr_t(event)); 
+  owned(event).capture = use(stream);
+  if (event->capture) event->stream = stream, event->work = stream->work)
 API(cuEventQuery, (Event* event), require(!live(event).capture, CAPTURED_EVENT); unsafe_in_capture(); require(!state.busy, NOT_READY))
 API(cuStreamWaitEvent, (Stream* stream, Event* event, unsigned),
   note("event", uintptr_t(event));
   Graph *waiting = use(stream), *awaited = live(event).capture;
   if (waiting && waiting != awaited) forbid_in_capture(CAPTURE_ISOLATION);
   if (awaited && is_default(stream)) forbid_in_capture(CAPTURE_IMPLICIT);
-  if (awaited) stream->capture = awaited)
+  if (awaited) stream->capture = awaited, event->stream->awaited_work = event->work)
 API(cuThreadExchangeStreamCaptureMode, (int* mode), std::swap(*mode, capture_mode))
 API(cuStreamIsCapturing, (Stream* stream, int* status),
   uint64_t context = current().id;
@@ -237,8 +272,14 @@ API(cuStreamIsCapturing, (Stream* stream, int* status),
 API(cuStreamBeginCapture, (Stream* stream, int), require(!owned(stream).capture, ILLEGAL_STATE); stream->capture = publish(Graph{}))
 API(cuStreamEndCapture, (Stream* stream, Graph** graph),
   require((*graph = owned(stream).capture), ILLEGAL_STATE);
-  for (Stream* other : state.streams) if (other->capture == *graph) other->capture = nullptr;
-  require(!(*graph)->invalid, CAPTURE_INVALIDATED))
+  bool joined = true;
+  for (Stream* other : state.streams) {
+    if (other->capture != *graph) continue;
+    joined &= other == stream || other->work == other->awaited_work;
+    other->capture = nullptr, other->work = other->awaited_work = 0;
+  }
+  require(!(*graph)->invalid, CAPTURE_INVALIDATED);
+  require(joined, CAPTURE_UNJOINED))
 API(cuGraphInstantiateWithFlags, (Graph** executable, Graph* graph, uint64_t), *executable = &live(graph))
 API(cuGraphLaunch, (Graph* graph, Stream* stream), use(stream); for (auto& node : live(graph).nodes) node())
 
@@ -285,7 +326,7 @@ API(cuMemFreeAsync, (char* pointer, Stream* stream),
   Memory block = state.memory[pointer];
   if (graph && !block.graph) forbid_in_capture(INVALID_VALUE);  // a graph frees only graph memory
   if (!graph) unsafe_in_capture();
-  if (graph) graph->nodes.push_back([=] { memset(pointer, 0xff, block.size); });
+  if (graph) graph->nodes.push_back([=] { memset(pointer, 0xff, block.size); }), ++stream->work;
   else if (block.pool) block.pool->idle.emplace(block.size, (char*)memset(pointer, 0xff, block.size));
   state.memory.erase(pointer))
 API(cuMemsetD8Async, (char* pointer, unsigned char value, size_t size, Stream* stream),
@@ -330,6 +371,8 @@ API(cuTensorMapEncodeTiled, (TensorMap* map, int type, uint32_t rank, uint64_t a
     if (i) require((made.strides[i - 1] = strides[i - 1]) % 16 == 0 && strides[i - 1] < 1ull << 40);
     made.shape[i] = shape[i], made.box[i] = box[i];
   }
+  // Like the drivers up to 13.1, set the bit that is only right for a large tensor.
+  if (driver_version() <= 13010) made.rank |= 1 << 21;
   require(box[0] * made.item_size % 16 == 0 && (!swizzle || box[0] * made.item_size <= made.swizzle));
   memcpy(memset(map, 0, 128), &made, sizeof made))
 API(cuTensorMapReplaceAddress, (TensorMap* map, uint64_t address), check_map(map, address); require(map->rank); map->address = address)

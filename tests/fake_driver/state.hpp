@@ -17,20 +17,22 @@ enum Status {
   INVALID_CONTEXT = 201, NO_BINARY_FOR_GPU = 209, INVALID_PTX = 218, JIT_COMPILER_NOT_FOUND = 221,
   UNSUPPORTED_PTX_VERSION = 222, JIT_COMPILATION_DISABLED = 223, INVALID_HANDLE = 400, ILLEGAL_STATE = 401,
   NOT_FOUND = 500, NOT_READY = 600, CONTEXT_IS_DESTROYED = 709, COOPERATIVE_LAUNCH_TOO_LARGE = 720, NOT_SUPPORTED = 801, CAPTURE_UNSUPPORTED = 900,
-  CAPTURE_INVALIDATED = 901, CAPTURE_ISOLATION = 905, CAPTURE_IMPLICIT = 906,
-  CAPTURED_EVENT = 907,
+  CAPTURE_INVALIDATED = 901, CAPTURE_UNJOINED = 904, CAPTURE_ISOLATION = 905, CAPTURE_IMPLICIT = 906,
+  CAPTURED_EVENT = 907, INVALID_CLUSTER_SIZE = 912,
 };
 
 struct Context { int device; uint64_t id; bool alive = true; };
 struct Graph { std::vector<std::function<void()>> nodes; bool invalid = false; };
-struct Stream { uint64_t context; bool blocking; Graph* capture = nullptr; };
-struct Event { uint64_t context; Graph* capture = nullptr; };
+struct Stream { uint64_t context; bool blocking; Graph* capture = nullptr; int work = 0, awaited_work = 0; };
+struct Event { uint64_t context; Graph* capture = nullptr; Stream* stream = nullptr; int work = 0; };
 struct Pool { int device; uint64_t keeps = 0; std::multimap<size_t, char*> idle; };
 struct Memory { size_t size; int device; Pool* pool = nullptr; Graph* graph = nullptr; };
-struct Function { uint64_t context; std::string name; const std::string* image; KernelInfo info; int max_dynamic; };
+struct Function { uint64_t context; std::string name; const std::string* image; KernelInfo info; int max_dynamic;
+                  int ptx_arch; bool large_clusters = false; };
 struct Module { uint64_t context; std::string image; Cubin cubin; std::map<std::string, char*> variables; };
+struct Attributes { unsigned cluster[3] = {0, 0, 0}; int cooperative = 0, dependent = 0; };
 struct Launch { const char* name; const char* image; size_t image_size; unsigned grid[3], block[3], shared; int device;
-                void* stream; size_t count; const size_t* sizes; const char* arguments; };
+                void* stream; size_t count; const size_t* sizes; const char* arguments; Attributes attributes; };
 
 inline std::string setting(const char* name) { return getenv(name) ? getenv(name) : ""; }
 
@@ -104,7 +106,7 @@ inline Graph* use(Stream* stream) {
 }
 
 inline void enqueue(Stream* stream, std::function<void()> work) {
-  if (Graph* graph = use(stream)) graph->nodes.push_back(work);
+  if (Graph* graph = use(stream)) graph->nodes.push_back(work), ++stream->work;
   else work();
 }
 

@@ -76,15 +76,15 @@ INFO = ModuleInfo(
 
 
 @functools.cache
-def cubin(arch):
+def cubin(arch, target=50):
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "tiny.ptx").write_text(PTX)
+        Path(folder, "tiny.ptx").write_text(PTX.replace("sm_50", f"sm_{target}"))
         subprocess.run([find_ptxas(), f"-arch=sm_{arch}", "tiny.ptx", "-o", "cubin"], cwd=folder, check=True)
         return Path(folder, "cubin").read_bytes()
 
 
-def tiny_module(device=0, arch=80):
-    return Module(INFO, cubin(arch), "jit", device)
+def tiny_module(device=0, arch=80, target=50):
+    return Module(INFO, cubin(arch, target), "jit", device)
 
 
 def run_saxpy(launch):
@@ -96,7 +96,16 @@ def run_saxpy(launch):
 
 def doubled(saxpy, x, stream=None):
     """2 * x as x's kind of array, written as a kernel's interface class would."""
-    scope = arrays.scope_for(x, "x", stream)
+    with arrays.scope_for(x, "x", stream) as scope:
+        return _double(saxpy, x, scope)
+
+
+def doubled_as_released(saxpy, x, stream=None):
+    """The same, as programs did before scopes could be closed."""
+    return _double(saxpy, x, arrays.scope_for(x, "x", stream))
+
+
+def _double(saxpy, x, scope):
     source = scope.view(x, "x")
     target, count = scope.empty(source.shape, "float32"), source.shape[0]
     driver.zero(target.pointer, 4 * count, scope.device, scope.stream)

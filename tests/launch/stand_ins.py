@@ -5,6 +5,7 @@ They show what ptxwheel asks of each library. test_on_gpu.py runs the libraries 
 
 import contextlib
 import sys
+import weakref
 from types import SimpleNamespace
 
 import ml_dtypes  # noqa: F401  It teaches NumPy the name "bfloat16".
@@ -42,7 +43,10 @@ def install_cupy():
 
 
 def install_jax(own_stream):
-    """`own_stream` is the one on which JAX waits for arrays that it imports."""
+    """`own_stream` is the one on which JAX waits for arrays that it imports.
+
+    `jax.computations` gains the arrays that each jitted call uses.
+    """
 
     class Array(inside.DLPackArray):
         def devices(self):
@@ -50,6 +54,13 @@ def install_jax(own_stream):
 
     class Tracer(Array):
         pass
+
+    def empty(size, dtype, device):
+        return Array(inside.InterfaceArray(np.zeros(size, dtype), device).host, device)
+
+    def jit(function, keep_unused=False):
+        assert keep_unused, "JAX would drop the arguments that the function does not read"
+        return lambda *arrays: jax.computations.append([weakref.ref(array) for array in arrays])
 
     def from_dlpack(array):
         view, _ = dlpack.read(array, "the result", own_stream)
@@ -60,10 +71,10 @@ def install_jax(own_stream):
 
     jax = sys.modules["jax"] = SimpleNamespace(
         Array=Array,
+        jit=jit,
+        computations=[],
         core=SimpleNamespace(Tracer=Tracer),
-        numpy=SimpleNamespace(
-            empty=lambda size, dtype, device: Array(np.zeros(size, dtype), device), from_dlpack=from_dlpack
-        ),
+        numpy=SimpleNamespace(empty=empty, from_dlpack=from_dlpack),
     )
     return jax
 

@@ -84,6 +84,25 @@ def test_arrays_that_cannot_be_used():
 
 
 @on_fake_driver()
+def test_dlpack_capsules_that_cannot_be_trusted():
+    class Altered(DLPackArray):
+        def __dlpack__(self, **options):
+            capsule = super().__dlpack__(**options)
+            header = dlpack._capsule_pointer(capsule, b"dltensor_versioned")
+            inside.memory(header, 8, "uint32")[self.word] = 2
+            return capsule
+
+    array = Altered(ones())
+    with arrays.scope_for(array, "x") as scope:
+        array.word = 0  # the major version
+        with pytest.raises(ArgumentTypeError, match="it came as DLPack 2"):
+            scope.view(array, "x")
+        array.word = 6  # the flags, where 2 marks a copy
+        with pytest.raises(ArgumentError, match="out is written in place"):
+            scope.view(array, "out", writable=True)
+
+
+@on_fake_driver()
 def test_a_launch_follows_the_work_that_made_its_arrays():
     saxpy, seen, first, second = start()
     x, y = InterfaceArray(ones(), stream=first), DLPackArray(ones())

@@ -270,3 +270,15 @@ def test_the_pool_keeps_its_memory_across_synchronisations():
     assert driver.pointer_device(without_pools.pointer) == 1
     del without_pools
     assert [call["status"] for call in inside.calls("cuMemFree")] == [0]
+
+
+@on_fake_driver(devices=["10.0"], version="13.1")
+def test_a_small_tensor_s_map_is_repaired_for_the_drivers_that_need_it():
+    def has_bit_85(rows, row_bytes):
+        descriptor = driver.TensorMap(0, (64, rows), (row_bytes,), (64, 8)).at(4096)
+        return bool(int.from_bytes(descriptor, "little") >> 85 & 1)
+
+    assert not has_bit_85(8, 256)
+    assert not has_bit_85(512, 256), "it ends 128 bytes short of 128 KiB"
+    assert has_bit_85(1024, 128)
+    assert has_bit_85(8, 1 << 15), "it holds little, but spans more than 128 KiB"

@@ -1,4 +1,9 @@
-"""Reading and making DLPack capsules."""
+"""Reads and makes DLPack capsules.
+
+This is done by hand because the libraries that read a GPU capsule (CuPy, cuda.core, tvm-ffi) are large binary
+packages, NumPy refuses any that is not in host memory, and all that we need is a few fields of a stable C
+struct. For making one, see `export`.
+"""
 
 import ctypes
 import importlib
@@ -8,7 +13,7 @@ from ptxwheel.arrays.view import ITEM_SIZES, ArrayView, contiguous_strides
 from ptxwheel.errors import ArgumentTypeError
 
 CUDA, CUDA_MANAGED = 2, 13
-_READ_ONLY = 1
+_READ_ONLY, _COPIED = 1, 2  # flags
 _KINDS = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
 _KINDS |= {"float8_e4m3fn": 10, "float8_e5m": 12}
 _CODES = {name: (_KINDS[name.rstrip("0123456789")], 8 * size) for name, size in ITEM_SIZES.items()}
@@ -52,7 +57,12 @@ def _open(capsule: object) -> tuple[_Tensor, bool]:
     address = _capsule_pointer(capsule, name)
     if name == b"dltensor_versioned":
         managed = _VersionedTensor.from_address(address)
-        return managed.tensor, bool(managed.flags & _READ_ONLY)
+        if (major := managed.version[0]) > 1:  # another major version may lay the struct out differently
+            raise BufferError(f"it came as DLPack {major}, and ptxwheel reads DLPack 1")
+        # What a kernel wrote to a copy would be lost.
+        return managed.tensor, bool(managed.flags & (_READ_ONLY | _COPIED))
+    if name != b"dltensor":
+        raise BufferError(f"its capsule is named {name!r}, so it is used up or holds no tensor")
     return _Tensor.from_address(address), False
 
 
@@ -66,9 +76,9 @@ def read(array: Any, name: str, stream: int) -> tuple[ArrayView, bool]:
             capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
         except TypeError:  # a producer from before DLPack 1.0
             capsule = array.__dlpack__(stream=stream)
-    except (BufferError, RuntimeError, TypeError) as error:
+        tensor, read_only = _open(capsule)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentTypeError(f"{name} cannot be shared through DLPack: {error}") from error
-    tensor, read_only = _open(capsule)
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else contiguous_strides(shape)
     known = _NAMES.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None

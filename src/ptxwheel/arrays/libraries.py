@@ -1,6 +1,7 @@
 """What differs between array libraries: where an array is, its stream, and how to make another."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ptxwheel import driver
@@ -146,6 +147,10 @@ class CuPy(Library):
 class Jax(Library):
     """JAX's arrays are immutable, so a result is made from raw memory only after it has been written."""
 
+    def __init__(self) -> None:
+        self._markers: dict[int, ArrayView] = {}
+        self._use = sys.modules["jax"].jit(lambda marker, array: marker + 1, keep_unused=True)
+
     def device(self, array: Any, name: str) -> int | None:
         if isinstance(array, sys.modules["jax"].core.Tracer):
             raise ArgumentTypeError(f"{name} is a JAX tracer: call kernels outside jit, grad and vmap")
@@ -170,3 +175,16 @@ class Jax(Library):
 
     def wrap(self, view: ArrayView, queue: Queue) -> object:
         return sys.modules["jax"].numpy.from_dlpack(super().wrap(view, queue))
+
+    def keep_for_us(self, arrays: Sequence[Any], queue: Queue) -> None:
+        """Make JAX itself leave the arrays alone until the work now on our stream is done.
+
+        XLA refuses to donate an array for as long as we hold its export, and would overwrite it under our
+        kernel if we just let go. But it does wait for an array's pending uses. So each array gets one more
+        use, in a computation that cannot start before a marker that follows our stream.
+        """
+        if queue.device not in self._markers:
+            self._markers[queue.device] = self.empty(arrays[0], (1,), "uint8", queue)
+        marker = self.wrap(self._markers[queue.device], queue)
+        for array in arrays:
+            self._use(marker, array)

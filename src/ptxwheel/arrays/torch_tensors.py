@@ -1,5 +1,7 @@
 """torch's tensors, read directly: this is on the path of every call."""
 
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +18,7 @@ class Torch(Library):
     def __init__(self, torch: Any) -> None:
         self._types = {name: getattr(torch, name) for name in ITEM_SIZES if hasattr(torch, name)}
         self._names = {dtype: name for name, dtype in self._types.items()}
+        self.new_storage = torch.UntypedStorage
         self._grad_enabled = torch.is_grad_enabled
         # The private call takes 0.14 microseconds and the public one 6.
         self.current_stream: Callable[[int], int] = getattr(
@@ -61,3 +64,27 @@ class Torch(Library):
 
     def wrap(self, view: ArrayView, queue: Queue) -> object:
         return view.owner
+
+
+class _WithoutPlainMemory(Torch):
+    """A subclass of Tensor whose `data_ptr()` does not lead to its values."""
+
+    def read(self, tensor: Any, name: str, device: int) -> ArrayView:
+        raise ArgumentTypeError(
+            f"{name} is a {type(tensor).__name__}, whose values are not in memory of its own: "
+            "pass a plain dense tensor"
+        )
+
+
+def torch_library(tensor: Any) -> Torch:
+    """Return the reader for a tensor's class."""
+    return _reader(tensor.__class__)
+
+
+@functools.cache
+def _reader(kind: Any) -> Torch:
+    torch = sys.modules["torch"]
+    # Wrappers such as DTensor and jagged tensors dispatch in Python. A CausalBias only stands for a mask.
+    is_wrapper = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    is_bias = issubclass(kind, getattr(sys.modules.get("torch.nn.attention.bias"), "CausalBias", ()))
+    return (_WithoutPlainMemory if is_wrapper or is_bias else Torch)(torch)

@@ -21,8 +21,17 @@ class Launchable(Protocol):
         shared: int,
         stream: int,
         cooperative: bool = False,
+        cluster: Dimensions | None = None,
+        dependent: bool = False,
     ) -> None:
-        """Run the kernel with a packed parameter block, after the work that is already on `stream`."""
+        """Run the kernel with a packed parameter block, after the work that is already on `stream`.
+
+        `cluster` groups that many blocks. `dependent` lets the kernel start before the previous one has
+        ended, which it waits for with `griddepcontrol.wait`; a device may always start it later.
+        """
+
+    def resident_blocks(self, threads: int, shared: int) -> int:
+        """How many such blocks one multiprocessor holds at once; 0 if it cannot hold one."""
 
 
 class LoadedCode(Protocol):

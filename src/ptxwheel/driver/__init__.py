@@ -1,18 +1,22 @@
 """The CUDA driver, through cuda-bindings, which is imported at the first call.
 
-Every call names its device and leaves the thread's current context as it found it. Apart from `read`,
-none waits for the GPU, and all are legal while a stream is being captured into a graph.
+Every call names its device and leaves the thread's current context as it found it. Only `read` waits for the
+GPU, and so does freeing an `Allocation` that came from no pool. All other calls are legal while a stream is
+being captured into a graph, except writing a module's variable on that stream.
 """
 
 from ptxwheel.devices import Device
 from ptxwheel.driver.api import version
-from ptxwheel.driver.context import relaxed_capture
+from ptxwheel.driver.context import outside_capture, relaxed_capture
 from ptxwheel.driver.devices import current_device, device, device_count
+from ptxwheel.driver.entry_point import EntryPoint
+from ptxwheel.driver.finalizers import when_dropped
 from ptxwheel.driver.gpu import Gpu
 from ptxwheel.driver.linker import link
-from ptxwheel.driver.memory import Allocation, copy, pointer_device, read, release_unused, retain, zero
-from ptxwheel.driver.modules import EntryPoint, LoadedModule, load_module
-from ptxwheel.driver.streams import is_capturing, order, same_stream
+from ptxwheel.driver.memory import Allocation, copy, pointer_device, read, zero
+from ptxwheel.driver.modules import LoadedModule, load_module
+from ptxwheel.driver.retention import release_unused, retain
+from ptxwheel.driver.streams import is_capturing, order, rejoin_capture, same_stream
 from ptxwheel.driver.tensor_map import TensorMap
 
 __all__ = [
@@ -30,12 +34,15 @@ __all__ = [
     "link",
     "load_module",
     "order",
+    "outside_capture",
     "pointer_device",
     "read",
+    "rejoin_capture",
     "relaxed_capture",
     "release_unused",
     "retain",
     "same_stream",
     "version",
+    "when_dropped",
     "zero",
 ]

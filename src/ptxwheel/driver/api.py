@@ -1,5 +1,6 @@
 """Importing and starting the driver, and turning its status codes into errors."""
 
+import ctypes
 import importlib
 import os
 import threading
@@ -29,9 +30,10 @@ _REMEDIES = {
 }
 
 _started: Any = None
+_c_functions: dict[str, Callable[..., int]] = {}
 _forked_after_start = False
-# Guards the creation of handles. It is only taken once the driver has started, and a child forked
-# after that never gets as far as taking it, so a fork cannot leave it held.
+# Guards the creation of handles. A fork cannot leave it held where that matters: it is only taken once the
+# driver has started, and a child forked after that is refused before it reaches the lock.
 creation_lock = threading.RLock()
 
 
@@ -102,6 +104,17 @@ def call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
     if status:
         raise failure(status, function.__name__)
     return results[0] if results else None
+
+
+def c_function(name: str, *parameter_types: type) -> Callable[..., int]:
+    """Return a driver function as CUDA 12.0 declares it, for the few calls that the bindings do not suit."""
+    cu = cuda()
+    if name not in _c_functions:
+        address = call(cu.cuGetProcAddress, name.encode(), 12000, 0)
+        if not address:
+            raise DriverError(f"the driver has no {name}: reinstall it", "CUDA_ERROR_NOT_FOUND")
+        _c_functions[name] = ctypes.CFUNCTYPE(ctypes.c_int, *parameter_types)(int(address))
+    return _c_functions[name]
 
 
 class JitLog:

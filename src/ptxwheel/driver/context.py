@@ -1,54 +1,68 @@
-"""Making a device's context current for the length of a block."""
+"""Changes the calling thread's context or capture mode for one piece of work, and always changes it back.
 
-from collections.abc import Iterator
+These take a function instead of being `with` blocks because of Ctrl-C. Python raises KeyboardInterrupt on
+entering a Python function, which could be `__exit__`, and after any call. So each `finally` below starts
+with the one C call that restores the state, and that call is right whether or not the change was made.
+"""
+
+import ctypes
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple
 
 from ptxwheel.driver import devices
-from ptxwheel.driver.api import call, creation_lock, cuda
+from ptxwheel.driver.api import c_function, call, creation_lock, cuda
 
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+
+_Arguments = TypeVarTuple("_Arguments")
+_Result = TypeVar("_Result")
 _primary: dict[int, Any] = {}
 
 
-class Activation:
-    """`with Activation(device) as context_id`: a context of that device is current inside the block.
+def in_context(device: int, work: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
+    """Call `work` with a context of the device current.
 
-    It is the thread's own context if that is on the device, else the primary one, which torch, CuPy, JAX
-    and Numba all use. An ID is never reused, unlike a context's handle, so handles are kept by ID.
+    That is the thread's own context if it is on the device. Otherwise it is the primary context, which torch,
+    CuPy, JAX and Numba all use.
     """
-
-    __slots__ = ("_device", "_pushed")
-
-    def __init__(self, device: int) -> None:
-        self._device = device
-        self._pushed = False
-
-    def __enter__(self) -> int:
-        cu = cuda()
-        status, current = cu.cuCtxGetDevice()
-        if not status and int(current) == self._device:
-            status, context_id = cu.cuCtxGetId(None)
-            if not status:
-                return int(context_id)
-        context, context_id = _primary_context(self._device)
-        call(cu.cuCtxPushCurrent, context)
-        self._pushed = True
-        return context_id
-
-    def __exit__(self, *_: object) -> None:
-        if self._pushed:
-            cuda().cuCtxPopCurrent()
-
-
-def _primary_context(device: int) -> tuple[Any, int]:
     cu = cuda()
-    if device in _primary:
-        status, context_id = cu.cuCtxGetId(_primary[device])
-        if not status:  # it fails after a device reset
-            return _primary[device], int(context_id)
-    with creation_lock, relaxed_capture():
-        context = _primary[device] = call(cu.cuDevicePrimaryCtxRetain, devices.device(device).index)
-    return context, int(call(cu.cuCtxGetId, context))
+    status, current = cu.cuCtxGetDevice()
+    if not status and int(current) == device and not cu.cuCtxGetId(None)[0]:
+        return work(*arguments)
+    before, primary = call(cu.cuCtxGetCurrent), _primary_context(device)
+    try:
+        call(cu.cuCtxSetCurrent, primary)
+        return work(*arguments)
+    finally:
+        cu.cuCtxSetCurrent(before)
+
+
+def context_id() -> int:
+    """Identify the current context. The driver reuses a context's handle after a reset, but never its ID."""
+    return int(call(cuda().cuCtxGetId, None))
+
+
+def _primary_context(device: int) -> Any:
+    cu = cuda()
+    if device not in _primary or cu.cuCtxGetId(_primary[device])[0]:  # it fails after a device reset
+        with creation_lock:
+            _primary[device] = outside_capture(
+                call, cu.cuDevicePrimaryCtxRetain, devices.device(device).index
+            )
+    return _primary[device]
+
+
+def outside_capture(work: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
+    """Call `work`, which is no part of any graph, without disturbing a stream that is being captured."""
+    exchange = c_function("cuThreadExchangeStreamCaptureMode", ctypes.POINTER(ctypes.c_int))
+    mode = ctypes.c_int(_RELAXED)
+    try:
+        exchange(mode)
+        return work(*arguments)
+    finally:
+        if mode.value != _RELAXED:
+            exchange(mode)
 
 
 @contextmanager
@@ -56,8 +70,18 @@ def relaxed_capture() -> Iterator[None]:
     """Allow calls that are no part of a graph, such as loading a module, while a stream is captured."""
     cu = cuda()
     exchange = cu.cuThreadExchangeStreamCaptureMode
-    previous = call(exchange, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    previous = call(exchange, cu.CUstreamCaptureMode(_RELAXED))
     try:
         yield
     finally:
         exchange(previous)
+
+
+@contextmanager
+def Activation(device: int) -> Iterator[None]:
+    """Make the device's primary context current inside a block."""
+    call(cuda().cuCtxPushCurrent, _primary_context(device))
+    try:
+        yield
+    finally:
+        cuda().cuCtxPopCurrent()

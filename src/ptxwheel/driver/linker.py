@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ptxwheel.driver.api import JitLog, call, cuda
-from ptxwheel.driver.context import Activation, relaxed_capture
+from ptxwheel.driver.context import in_context, outside_capture
 from ptxwheel.errors import DriverError
 
 # The ptxas options that the driver's compiler also has. A missing number means 1.
@@ -34,18 +34,20 @@ def jit_options(options: Iterable[str]) -> dict[Any, object]:
 
 def link(ptx: str | bytes, device: int, options: Iterable[str] = ()) -> bytes:
     """Assemble PTX for a device. `options` are spelt as for ptxas. Threads link in parallel."""
-    cu = cuda()
     text = (ptx.encode() if isinstance(ptx, str) else ptx) + b"\0"
-    log = JitLog()
-    settings = log.options | jit_options(options)
-    with Activation(device), relaxed_capture():
-        state = call(cu.cuLinkCreate, len(settings), list(settings), list(settings.values()))
-        try:
-            kind = cu.CUjitInputType.CU_JIT_INPUT_PTX
-            (status,) = cu.cuLinkAddData(state, kind, text, len(text), b"module.ptx", 0, [], [])
-            log.check(status, "cuLinkAddData")
-            status, address, size = cu.cuLinkComplete(state)
-            log.check(status, "cuLinkComplete")
-            return ctypes.string_at(address, size)
-        finally:
-            cu.cuLinkDestroy(state)
+    return in_context(device, outside_capture, _link, text, jit_options(options))
+
+
+def _link(text: bytes, options: dict[Any, object]) -> bytes:
+    cu, log = cuda(), JitLog()
+    settings = log.options | options
+    state = call(cu.cuLinkCreate, len(settings), list(settings), list(settings.values()))
+    try:
+        kind = cu.CUjitInputType.CU_JIT_INPUT_PTX
+        (status,) = cu.cuLinkAddData(state, kind, text, len(text), b"module.ptx", 0, [], [])
+        log.check(status, "cuLinkAddData")
+        status, address, size = cu.cuLinkComplete(state)
+        log.check(status, "cuLinkComplete")
+        return ctypes.string_at(address, size)
+    finally:
+        cu.cuLinkDestroy(state)

@@ -1,29 +1,31 @@
-"""Device memory in stream order: a pool, fills and copies, and keeping others' arrays alive."""
+"""Device memory in stream order: a pool, fills and copies."""
 
-import sys
+import ctypes
+import threading
 from collections import deque
-from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from ptxwheel.driver import devices
-from ptxwheel.driver.api import call, creation_lock, cuda
-from ptxwheel.driver.context import Activation, relaxed_capture
-from ptxwheel.driver.streams import is_capturing, record_event
+from ptxwheel.driver.api import c_function, call, creation_lock, cuda
+from ptxwheel.driver.context import in_context, outside_capture
+from ptxwheel.driver.finalizers import when_dropped
+from ptxwheel.driver.streams import LEGACY_STREAM, PER_THREAD_STREAM, is_capturing, rejoin_capture
 from ptxwheel.errors import DriverError
 
-# The device's default pool gives everything back at each synchronisation, so a decode loop would
-# allocate anew for every token. Ours keeps this much.
+# The device's default pool gives all its memory back at each synchronisation, so a decode loop would
+# allocate anew for every token. Our pool keeps this much.
 POOL_KEEPS_BYTES = 1 << 30
 
-_Item = TypeVar("_Item")
+_DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+
 _pools: dict[int, Any] = {}
-_retained: deque[tuple[int, Any, object]] = deque()  # device, event, what must live until the event
 _postponed: deque["_Block"] = deque()
+_this_thread = threading.local()
 
 
 def _pool(device: int) -> Any:
-    """Our pool on the device; None where the driver has no pools, as on some virtual GPUs."""
+    """Return our pool on the device, or None where the driver has no pools, as on some virtual GPUs."""
     if device not in _pools:
         with creation_lock:
             if device not in _pools:
@@ -45,105 +47,88 @@ def _create_pool(device: int) -> Any:
 
 
 class _Block:
-    def __init__(self, nbytes: int, device: int, stream: int, stream_owner: object, lasting: bool) -> None:
-        cu = cuda()
+    def __init__(self, device: int, stream: int, stream_owner: object) -> None:
         self.device, self.stream, self.stream_owner = device, stream, stream_owner
-        with Activation(device), relaxed_capture():
-            capturing = is_capturing(device, stream)
-            self.in_graph = capturing and not lasting
-            self.pooled = _pool(device) is not None and not (capturing and lasting)
-            if self.pooled:
-                self.pointer = int(call(cu.cuMemAllocFromPoolAsync, nbytes, _pool(device), stream))
-            else:
-                self.pointer = int(call(cu.cuMemAlloc, nbytes))
+        self.pointer = 0  # while it is not allocated
+        self._thread = threading.get_ident()
+
+    def allocate(self, nbytes: int, lasting: bool) -> None:
+        cu, pool = cuda(), _pool(self.device)
+        capturing = is_capturing(self.device, self.stream)
+        self._in_graph = capturing and not lasting
+        self._pooled = pool is not None and not (capturing and lasting)
+        if self._pooled:
+            self.pointer = int(call(cu.cuMemAllocFromPoolAsync, nbytes, pool, self.stream))
+        else:
+            self.pointer = int(call(cu.cuMemAlloc, nbytes))
 
     def free(self) -> None:
-        cu = cuda()
-        if self.in_graph and not self.pooled:
-            return  # every replay needs it, and nothing tells us of the graph's end
-        with Activation(self.device), relaxed_capture():
-            if not self.in_graph and is_capturing(self.device, self.stream):
-                _postponed.append(self)  # a graph can only free what it allocated
-            elif self.pooled:
-                call(cu.cuMemFreeAsync, self.pointer, self.stream)
-            else:
-                call(cu.cuMemFree, self.pointer)
+        # A graph needs its unpooled memory at every replay, and nothing tells us when the graph is destroyed.
+        if self.pointer and (self._pooled or not self._in_graph):
+            in_context(self.device, outside_capture, self._free)
+
+    def _free(self) -> None:
+        cu, stream = cuda(), self.stream
+        if stream == PER_THREAD_STREAM and threading.get_ident() != self._thread:
+            stream = LEGACY_STREAM  # which waits for every thread's own stream
+        # A graph can only free what it has allocated.
+        if hasattr(_this_thread, "postpones") or (not self._in_graph and is_capturing(self.device, stream)):
+            _postponed.append(self)
+            return
+        pointer, self.pointer = self.pointer, 0  # after an interrupt, a leak is better than a second free
+        (status,) = cu.cuMemFreeAsync(pointer, stream) if self._pooled else cu.cuMemFree(pointer)
+        if self._in_graph and not status:
+            rejoin_capture(self.device, stream)
 
 
 class Allocation:
-    """Memory that is usable on `stream` from now on, and freed there when this object is dropped.
+    """Memory that is usable on `stream` from now on, and is freed on that stream when this object is dropped.
 
     During a capture it belongs to the graph and exists only inside a replay, unless it is `lasting`.
-    `stream_owner` is kept for as long, so that the stream is still there to free it on.
+    `stream_owner` is kept alive with it, so that the stream still exists when the memory is freed.
     """
-
-    _block: _Block | None = None
 
     def __init__(
         self, nbytes: int, device: int, stream: int, stream_owner: object = None, *, lasting: bool = False
     ) -> None:
-        self._block = _Block(max(nbytes, 1), device, stream, stream_owner, lasting)
-        self.pointer = self._block.pointer
-
-    def __del__(self, exiting: Any = sys.is_finalizing) -> None:
-        if self._block is not None and not exiting():
-            with suppress(DriverError):  # a forked child or a failed context has nothing to free
-                self._block.free()
+        block = _Block(device, stream, stream_owner)
+        self._token = when_dropped(block.free)
+        in_context(device, outside_capture, block.allocate, max(nbytes, 1), lasting)
+        self.pointer = block.pointer
 
 
-def retain(owners: object, device: int, stream: int) -> None:
-    """Keep objects alive until the work now on the stream is done and `release_unused` notices."""
-    with Activation(device):
-        _retained.append((device, record_event(stream), owners))
+def postpone_frees_in_this_thread() -> None:
+    """For a background thread: a stream's own thread could begin a capture just before a free on it."""
+    _this_thread.postpones = True
 
 
-def release_unused() -> None:
-    """Let go of all that the GPU has finished with. Waits for nothing."""
-    for block in _drain(_postponed):
-        with suppress(DriverError):
-            block.free()
-    for entry in _drain(_retained):
-        device, event, _ = entry
-        with Activation(device), relaxed_capture():
-            (status,) = cuda().cuEventQuery(event)
-            if status.name == "CUDA_ERROR_NOT_READY":
-                # Stopping here keeps a call's cost constant when the host is far ahead of the GPU.
-                _retained.appendleft(entry)
-                return
-            cuda().cuEventDestroy(event)
-
-
-def _drain(queue: deque[_Item]) -> Iterator[_Item]:
-    """Take out the items that are there now, beside other threads doing the same."""
-    with suppress(IndexError):
-        for _ in range(len(queue)):
-            yield queue.popleft()
+def free_postponed() -> None:
+    """Free the memory that was dropped during a capture or by a background thread."""
+    for _ in range(len(_postponed)):
+        with suppress(IndexError, DriverError):  # another thread has taken it, or its context has failed
+            _postponed.popleft().free()
 
 
 def zero(pointer: int, nbytes: int, device: int, stream: int) -> None:
     if nbytes:
-        with Activation(device):
-            call(cuda().cuMemsetD8Async, pointer, 0, nbytes, stream)
+        in_context(device, call, cuda().cuMemsetD8Async, pointer, 0, nbytes, stream)
 
 
 def copy(destination: int, source: int, nbytes: int, device: int, stream: int) -> None:
     if nbytes:
-        with Activation(device):
-            call(cuda().cuMemcpyDtoDAsync, destination, source, nbytes, stream)
+        in_context(device, call, cuda().cuMemcpyDtoDAsync, destination, source, nbytes, stream)
 
 
 def read(pointer: int, nbytes: int, device: int) -> bytes:
-    """Copy device memory to the host. Unlike the rest of this package, it waits for the default stream."""
+    """Copy device memory to the host. This waits for the work on the default stream."""
     buffer = bytearray(nbytes)
-    with Activation(device):
-        call(cuda().cuMemcpyDtoH, buffer, pointer, nbytes)
+    in_context(device, call, cuda().cuMemcpyDtoH, buffer, pointer, nbytes)
     return bytes(buffer)
 
 
 def pointer_device(pointer: int) -> int | None:
-    """The device that a pointer was allocated on; None for memory that CUDA does not know."""
-    cu = cuda()
-    status, index = cu.cuPointerGetAttribute(
-        cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, pointer
-    )
-    return None if status else int(index)
+    """Return the device that a pointer was allocated on, or None for memory that CUDA does not know."""
+    # Several releases of cuda-bindings return 0 for this attribute, whatever the driver says.
+    ask = c_function("cuPointerGetAttribute", ctypes.POINTER(ctypes.c_int), ctypes.c_int, ctypes.c_uint64)
+    index = ctypes.c_int(-1)
+    return None if ask(index, _DEVICE_ORDINAL, pointer) or index.value < 0 else index.value

@@ -5,11 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from ptxwheel.devices.tensor_maps import element_type_code, swizzle_code
-from ptxwheel.driver.api import cuda, failure
-from ptxwheel.driver.context import Activation
+from ptxwheel.driver.api import cuda, failure, version
+from ptxwheel.driver.context import in_context
 
 SIZE = 128
 _ALIGNMENT = 128  # CUDA 12 asks for 64, and CUDA 13 declares 128
+_ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2)  # by CUtensorMapDataType
+
+# Drivers up to CUDA 13.1 can set bit 85 of a descriptor for a tensor that spans less than 128 KiB, and
+# Blackwell then reads outside the tensor. CUTLASS and Triton clear the bit too. Hopper ignores it.
+_LAST_FAULTY_DRIVER = (13, 1)
+_SMALL_TENSOR_BYTES = 128 << 10
+_FAULTY_BYTE, _FAULTY_BIT = divmod(85, 8)
 
 
 class TensorMap:
@@ -43,6 +50,9 @@ class TensorMap:
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
+        strides = (_ELEMENT_BYTES[element_type_code(dtype)], *byte_strides)
+        span = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=False)) + strides[0]
+        self._clears_faulty_bit = span < _SMALL_TENSOR_BYTES and version() <= _LAST_FAULTY_DRIVER
         self._idle: list[tuple[Any, memoryview]] = []  # one descriptor per thread at work
 
     def at(self, pointer: int) -> bytes:
@@ -53,18 +63,20 @@ class TensorMap:
             slot = self._encode(pointer)
         replace = cuda().cuTensorMapReplaceAddress
         if replace(slot[0], pointer)[0]:
-            with Activation(self._device):  # the call needs a context, and a new thread has none
-                self._check(replace(slot[0], pointer)[0], pointer)
+            # The call needs a context, and a new thread has none.
+            self._check(in_context(self._device, replace, slot[0], pointer)[0], pointer)
+        if self._clears_faulty_bit:
+            slot[1][_FAULTY_BYTE] &= ~(1 << _FAULTY_BIT)
         encoded = slot[1].tobytes()
         self._idle.append(slot)
         return encoded
 
     def _encode(self, pointer: int) -> tuple[Any, memoryview]:
         cu = cuda()
-        with Activation(self._device):
-            status, made = cu.cuTensorMapEncodeTiled(
-                self._kind, len(self._arguments[0]), pointer, *self._arguments
-            )
+        rank = len(self._arguments[0])
+        status, made = in_context(
+            self._device, cu.cuTensorMapEncodeTiled, self._kind, rank, pointer, *self._arguments
+        )
         self._check(status, pointer)
         # The driver wants an alignment that the bindings' own objects only have by luck.
         storage = bytearray(SIZE + _ALIGNMENT)

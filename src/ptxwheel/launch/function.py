@@ -1,5 +1,6 @@
 """Calling one kernel."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -11,6 +12,9 @@ from ptxwheel.devices import CPU, DeviceId, Dimensions, LoadedCode
 from ptxwheel.devices.interface import Launchable
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.launch import arguments
+
+_LARGEST_SIZE = 2**31 - 1
+_Shape = tuple[Dimensions, Dimensions, int, Dimensions | None]  # grid, block, shared and cluster
 
 
 class Function:
@@ -24,7 +28,7 @@ class Function:
         self.parameter_bytes = block_size(info.parameters)
         self._device = device
         self._load = load
-        self._entries: dict[DeviceId, Launchable] = {}
+        self._entries: dict[DeviceId | None, Launchable] = {}
         self._scope_for = arrays.HostScope if device == CPU else arrays.gpu_scope_for
         self._argument_names = [f"argument {i + 1} of {name}" for i in range(len(info.parameters))]
 
@@ -42,36 +46,16 @@ class Function:
         shared: int = 0,
         stream: object = None,
         cooperative: bool = False,
+        cluster: int | Sequence[int] | None = None,
+        dependent: bool = False,
     ) -> None:
         """Launch on the arrays' device, and on `stream` or else the first array's current stream.
 
-        `grid` and `block` are one to three sizes, and `shared` is bytes of dynamic shared memory.
+        `grid`, `block` and `cluster` are one to three sizes, and `shared` is bytes of dynamic shared memory.
         An empty grid launches nothing. A kernel that synchronises its whole grid needs `cooperative`.
+        `dependent` lets a kernel that uses `griddepcontrol.wait` start before the previous one has ended.
         """
-        parameters = self.info.parameters
-        if len(args) != len(parameters):
-            raise ArgumentTypeError(
-                f"{self.name}({self._signature()}) takes {len(parameters)} arguments, but got {len(args)}"
-            )
-        sizes = _dimensions(grid, "grid", 0), _dimensions(block, "block", 1), _size(shared, "shared", 0)
-        packed = bytearray(self.parameter_bytes)
-        scope = None
-        views = []  # they may be all that holds an exported array until the launch
-        for value, parameter, name in zip(args, parameters, self._argument_names, strict=True):
-            if arguments.is_array_for(parameter, value):
-                scope = scope or self._scope_for(value, name, stream)
-                views.append(scope.view(value, name))
-                value = views[-1].pointer
-            packed[parameter.offset : parameter.offset + parameter.size] = arguments.encode(
-                value, parameter, name
-            )
-        if scope is not None:
-            device, handle = scope.device, scope.stream
-        else:
-            device = self._own_device()
-            handle = arrays.default_stream(device) if stream is None else arrays.stream_handle(stream)
-        if 0 not in sizes[0]:
-            self._entry(device).launch(bytes(packed), *sizes, handle, cooperative)
+        self._call(args, _shape(grid, block, shared, cluster), stream, cooperative, dependent)
 
     def launch(
         self,
@@ -81,6 +65,8 @@ class Function:
         shared: int,
         stream: int,
         cooperative: bool = False,
+        cluster: Dimensions | None = None,
+        dependent: bool = False,
     ) -> None:
         """Launch on the module's device, converting nothing. `info.parameters` gives the block's layout."""
         if len(parameters) != self.parameter_bytes:
@@ -88,7 +74,49 @@ class Function:
                 f"{self.name} takes {self.parameter_bytes} bytes of parameters, but got {len(parameters)}"
             )
         if 0 not in grid:
-            self._entry(self._own_device()).launch(parameters, grid, block, shared, stream, cooperative)
+            entry = self._entries.get(self._device) or self._entry(self._own_device())
+            entry.launch(parameters, grid, block, shared, stream, cooperative, cluster, dependent)
+
+    def launcher(self) -> Callable[..., None]:
+        """Return `launch` without its checks, which saves a Python call. Its grid cannot be empty."""
+        return self._entry(self._own_device()).launch
+
+    def resident_blocks(self, block: int | Sequence[int], shared: int = 0) -> int:
+        """How many blocks of this size one multiprocessor holds at once; 0 if it cannot hold one."""
+        threads = min(math.prod(_dimensions(block, "block", 1)), _LARGEST_SIZE)
+        return self._entry(self._own_device()).resident_blocks(threads, _size(shared, "shared", 0))
+
+    def _call(
+        self, args: Sequence[object], shape: _Shape, stream: object, cooperative: bool, dependent: bool
+    ) -> None:
+        parameters = self.info.parameters
+        if len(args) != len(parameters):
+            raise ArgumentTypeError(
+                f"{self.name}({self._signature()}) takes {len(parameters)} arguments, but got {len(args)}"
+            )
+        packed = bytearray(self.parameter_bytes)
+        scope = None
+        views = []  # they may be all that holds an exported array until the launch
+        try:
+            for value, parameter, name in zip(args, parameters, self._argument_names, strict=True):
+                if arguments.is_array_for(parameter, value):
+                    scope = scope or self._scope_for(value, name, stream)
+                    views.append(scope.view(value, name))
+                    value = views[-1].pointer
+                end = parameter.offset + parameter.size
+                packed[parameter.offset : end] = arguments.encode(value, parameter, name)
+            if scope is not None:
+                device, handle = scope.device, scope.stream
+            else:
+                device = self._own_device()
+                handle = arrays.default_stream(device) if stream is None else arrays.stream_handle(stream)
+            grid, block, shared, cluster = shape
+            if 0 not in grid:
+                entry = self._entry(device)
+                entry.launch(bytes(packed), grid, block, shared, handle, cooperative, cluster, dependent)
+        finally:
+            if scope is not None:
+                scope.close()
 
     def _own_device(self) -> DeviceId:
         return driver.current_device() if self._device is None else self._device
@@ -107,13 +135,22 @@ class Function:
         )
 
 
+def _shape(grid: Any, block: Any, shared: Any, cluster: Any) -> _Shape:
+    grid = _dimensions(grid, "grid", 0)
+    if cluster is not None:
+        cluster = _dimensions(cluster, "cluster", 1)
+        if any(blocks % size for blocks, size in zip(grid, cluster, strict=True)):
+            raise ArgumentError(f"grid={grid} counts blocks, so it must be a multiple of cluster={cluster}")
+    return grid, _dimensions(block, "block", 1), _size(shared, "shared", 0), cluster
+
+
 def _size(value: Any, name: str, least: int) -> int:
     try:
         size = operator.index(value)
     except TypeError:
         raise ArgumentTypeError(f"{name} takes integers, not {value!r}") from None
-    if not least <= size < 2**31:
-        raise ArgumentError(f"{name} takes sizes from {least} to {2**31 - 1}, not {size}")
+    if not least <= size <= _LARGEST_SIZE:
+        raise ArgumentError(f"{name} takes sizes from {least} to {_LARGEST_SIZE}, not {size}")
     return size
 
 

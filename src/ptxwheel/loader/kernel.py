@@ -18,7 +18,7 @@ from ptxwheel.loader import forks
 from ptxwheel.loader.cpu_loading import CpuLoad
 from ptxwheel.loader.discovery import find_bundle
 from ptxwheel.loader.loading import Load
-from ptxwheel.loader.placement import choose_place, gpu_index
+from ptxwheel.loader.placement import choose_place, device_id
 from ptxwheel.loader.warming import Warming
 from ptxwheel.targets import Target, choose_target, parse_target
 
@@ -128,13 +128,7 @@ class Kernel:
         """The same kernel for another GPU, with that GPU's own target."""
         if device == self.device:
             return self
-        index = (
-            device
-            if type(device) is int and device >= 0
-            else CPU
-            if str(device) == CPU
-            else gpu_index(device)
-        )
+        index = device if type(device) is int and device >= 0 else device_id(device)
         if index not in self._by_device:
             _, arch = choose_place(index, None, f"load_kernel({self.name!r}, {{}})")
             select_target(self.bundle, arch, self._forced_target)

@@ -36,6 +36,10 @@ def choose_place(
         raise
 
 
+def device_id(device: object) -> DeviceId:
+    return CPU if str(device) == CPU else gpu_index(device)
+
+
 def gpu_index(device: Any) -> int:
     if match := re.fullmatch(r"cuda(?::(\d+))?", str(device)):
         return driver.current_device() if match[1] is None else int(match[1])
