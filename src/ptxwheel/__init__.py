@@ -60,9 +60,23 @@ _HOMES = {
     "load_ptx": "loader.foreign",
 } | {name: "errors" for name in __all__ if name.endswith("Error")}
 
+# These are imported on first use as attributes. The adapters that need torch or transformers are not.
+_SUBMODULES = (
+    "arrays",
+    "assemblers",
+    "bundle",
+    "cache",
+    "cpu",
+    "driver",
+    "errors",
+    "fattn",
+    "flash_attn",
+    "targets",
+)
+
 
 class _OldPaths:
-    """The last import finder, asked only for what no other has found. `_moved` has the table."""
+    """Finds the modules that have moved. It comes last, so Python only asks it about missing modules."""
 
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> object:
@@ -88,16 +102,14 @@ def _installed_version() -> str:
 if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name
 
     def __getattr__(name: str) -> object:
+        from importlib import import_module
+
         if name == "__version__":
             value = _installed_version()
-        elif name == "cpu":
-            from importlib import import_module
-
-            value = import_module("ptxwheel.cpu")
         elif name in _HOMES:
-            from importlib import import_module
-
             value = getattr(import_module(f"ptxwheel.{_HOMES[name]}"), name)
+        elif name in _SUBMODULES or f"ptxwheel.{name}" in import_module("ptxwheel._moved").MOVED:
+            value = import_module(f"ptxwheel.{name}")
         else:
             raise AttributeError(f"module 'ptxwheel' has no attribute {name!r}")
         globals()[name] = value

@@ -1,0 +1,72 @@
+"""A bundle, a cache entry and a pickle, byte for byte as the release wrote them."""
+
+import json
+import pickle
+import zlib
+
+import pytest
+
+from ptxwheel import Kernel, load_kernel
+from tests.released.record import HERE
+
+
+@pytest.fixture(autouse=True)
+def written(tmp_path, monkeypatch):
+    for name, lines in json.loads((HERE / "files.json").read_text()).items():
+        path = tmp_path / name
+        path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        path.touch(0o600)
+        path.write_bytes(zlib.decompress(bytes.fromhex("".join(lines))))
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setenv("PTXWHEEL_CACHE_DIR", str(tmp_path / "cache"))
+    for name in ("ASSEMBLER", "CACHE_PATH", "DEVICE", "TARGET"):
+        monkeypatch.delenv(f"PTXWHEEL_{name}", raising=False)
+    return tmp_path
+
+
+def test_the_bundle_opens_whole_and_assembles():
+    kernel = load_kernel("toy", arch="8.6")
+    assert (kernel.name, kernel.target, kernel.modules, kernel.device) == (
+        "toy",
+        "8.0",
+        ("store", "other"),
+        None,
+    )
+    bundle = kernel.bundle
+    assert (bundle.kernel, bundle.package, bundle.distribution, bundle.release) == (
+        "toy",
+        "toys",
+        "toys",
+        "1.0",
+    )
+    assert "mov.s32 %value, 7;" in kernel.ptx("store") and "mov.s32 %value, -3;" in kernel.ptx(
+        "store", VALUE=-3
+    )
+    module = kernel.module("other")
+    assert (module.origin, module.cubin[:4], module.info.name) == ("jit", b"\x7fELF", "other")
+    function = module.function("put")
+    assert (function.name, function.parameter_bytes) == ("put", 8)
+    assert [tuple(each) for each in function.info.parameters] == [("integer", 8, 8, 0)]
+
+
+def test_a_bundle_finds_the_attention_interface_that_it_names():
+    kernel = load_kernel("attention", arch="8.0")
+    assert type(kernel).__name__ == "FlashAttention" and callable(kernel)
+
+
+@pytest.mark.parametrize("as_layer", [False, True])
+def test_the_cache_entry_is_a_hit(written, monkeypatch, as_layer):
+    if as_layer:
+        monkeypatch.setenv("PTXWHEEL_CACHE_PATH", str(written / "cache"))
+        monkeypatch.setenv("PTXWHEEL_CACHE_DIR", str(written / "own"))
+    (entry,) = (written / "cache").glob("*/*")
+    module = load_kernel("toy", arch="8.0").module("store", VALUE=42)
+    assert module.origin == "cache" and entry.read_bytes().endswith(module.cubin)
+
+
+def test_the_pickle_loads(written):
+    data = (written / "kernel.pickle").read_bytes()
+    assert b"ptxwheel.kernel" in data
+    kernel = pickle.loads(data)
+    assert isinstance(kernel, Kernel) and (kernel.name, str(kernel.arch)) == ("toy", "8.0")
