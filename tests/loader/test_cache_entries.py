@@ -76,6 +76,18 @@ def test_no_byte_of_an_entry_goes_unchecked():
                 entry.decode(key, damaged)
 
 
+@pytest.mark.parametrize(
+    ("cuda", "cubin"),
+    [(b"[1e521, 1]", b"code"), (b"[" * 5000, b"code"), (b"[12, 9]", b"")],
+    ids=["an infinite release", "deep nesting", "no code"],
+)
+def test_nonsense_under_a_right_checksum_is_damage_too(cuda, cubin):
+    record, key = b'{"assembler": "ptxas", "cuda": %s}' % cuda, bytes(32)
+    body = key + struct.pack("<I", len(record)) + record + cubin
+    with pytest.raises(entry.DamagedEntryError):
+        entry.decode(key, FROZEN_BYTES[:12] + hashlib.sha256(body).digest() + body)
+
+
 def _huge(path):
     path.touch()
     os.truncate(path, 1 << 36)

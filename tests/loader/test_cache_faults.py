@@ -75,7 +75,7 @@ def test_a_fault_at_any_one_step_of_a_hit(cache, caplog):
     sound = load().cubin
     os.utime(files_in(cache)[0], (0, 0))
     _, steps = load_with_faults(cache, caplog)
-    assert steps == ["stat", "stat", "open", "fstat", "utime"]  # no lock, and no listing of the cache
+    assert steps == ["stat"] * 4 + ["open", "fstat", "utime"], "a hit takes no lock and lists no folder"
     for failing in range(len(steps)):
         os.utime(files_in(cache)[0], (0, 0))
         module, _ = load_with_faults(cache, caplog, errno.ESTALE, lambda index, _, at=failing: index == at)

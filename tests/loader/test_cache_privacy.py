@@ -2,9 +2,13 @@
 
 import os
 import stat
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
+from ptxwheel.cache import Entry, Settings, Slot, upkeep
 from tests.loader.helpers import files_in, load, warnings_in
 
 STRANGER = 54321
@@ -75,3 +79,57 @@ def test_a_cache_that_root_baked_serves_other_users(cache, monkeypatch):
     load()
     monkeypatch.setattr(os, "geteuid", lambda: STRANGER)
     assert load().origin == "cache"
+
+
+@pytest.fixture
+def shared_root(monkeypatch):
+    """A sticky root that every user can reach, which pytest's own folders are not."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o1777)
+        monkeypatch.setenv("PTXWHEEL_CACHE_DIR", folder)
+        yield Path(folder)
+
+
+@contextmanager
+def as_user(user):
+    os.seteuid(user)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+
+
+ENTRY = Entry(b"code", "ptxas", (12, 9))
+
+
+def slot():
+    names = {"distribution": "toys", "release": "1.0", "module": "store", "machine": "sm_80"}
+    return Slot(Settings.from_environment(), **names, key=bytes(32))
+
+
+@needs_root
+@pytest.mark.parametrize("first", [0, STRANGER + 1])
+def test_each_user_of_a_sticky_root_has_a_cache_of_their_own(shared_root, caplog, first):
+    with as_user(first):
+        assert slot().store(ENTRY._replace(cubin=b"theirs"))
+    with as_user(STRANGER):
+        assert list(slot().entries()) == []
+        assert slot().store(ENTRY)
+        assert list(slot().entries()) == [ENTRY]
+        assert upkeep.clear(shared_root)[::2] == (1, [])
+        assert slot().store(ENTRY)
+    theirs = next(path for path in files_in(shared_root) if path.stat().st_uid == first)
+    theirs.unlink()
+    theirs.parent.rmdir()
+    with as_user(STRANGER):
+        assert list(slot().entries()) == [ENTRY], "it stays a hit once the other user has left"
+    assert warnings_in(caplog) == []
+
+
+@needs_root
+def test_what_root_baked_into_a_sticky_root_serves_other_users(shared_root):
+    slot().store(ENTRY)
+    for path in shared_root.rglob("*"):
+        path.chmod(0o755)
+    with as_user(STRANGER):
+        assert list(slot().entries()) == [ENTRY]

@@ -100,3 +100,23 @@ def test_sizes(text, size):
 def test_what_is_no_size(text):
     with pytest.raises(ptxwheel.ArgumentError, match="write it like"):
         parse_size(text)
+
+
+@pytest.mark.parametrize("linked", ["folder", "entry"])
+def test_nothing_is_kept_behind_a_link_where_clean_up_would_miss_it(tmp_path, cache, linked):
+    entry = stored(cache, 0)
+    link, elsewhere = entry.parent if linked == "folder" else entry, tmp_path / "elsewhere"
+    link.rename(elsewhere)
+    link.symlink_to(elsewhere)
+    assert [load().origin, load().origin] == ["jit", "cache"]
+    assert upkeep.clear(cache).files == 1
+    assert load().origin == "jit"
+    assert elsewhere.is_file() or len(files_in(elsewhere)) == 1
+
+
+def test_a_layer_may_be_made_of_links(tmp_path, cache, monkeypatch):
+    folder = stored(cache, 0).parent
+    (layer := tmp_path / "layer").mkdir()
+    (layer / folder.name).symlink_to(folder.rename(tmp_path / "elsewhere"))
+    monkeypatch.setenv("PTXWHEEL_CACHE_PATH", str(layer))
+    assert load().origin == "cache"

@@ -171,3 +171,42 @@ def test_cache_clear_leaves_layers_alone(capsys, tmp_path, cache, monkeypatch):
     load("other")
     assert command(capsys, "cache", "clear", "--json").data["removed_files"] == 1
     assert (list(cache.iterdir()), load().origin) == ([], "cache")
+
+
+@pytest.mark.parametrize("action", ["info", "prune", "clear"])
+@pytest.mark.parametrize("depth", [0, 1], ids=["root", "release"])
+def test_cache_commands_report_what_they_cannot_read(capsys, cache, monkeypatch, action, depth):
+    load()
+    locked, scandir = [cache, *cache.iterdir()][depth], os.scandir
+
+    def refuse(path):
+        if path == locked:
+            raise PermissionError(13, "Permission denied", str(path))
+        return scandir(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", refuse)
+        result = command(capsys, "cache", action)
+    assert result.status == 1 and f"Permission denied: '{locked}'" in result.output
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "toy other --arch 8.0 sm_86",
+        "--arch 8.0 sm_86 toy other",
+        "toy --arch 8.0 sm_86 other",
+        "--arch 8.0 toy --arch 86 other",
+    ],
+)
+def test_warm_takes_its_kernel_before_or_after_the_architectures(capsys, words):
+    modules = command(capsys, "--json", "warm", *words.split()).data["modules"]
+    assert [(each["arch"], each["module"]) for each in modules] == [("8.0", "other"), ("8.6", "other")]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"), [("--arch 8.0", "needs the name"), ("--arch 8.0 9.x toy", "--arch")]
+)
+def test_warm_tells_a_misspelt_architecture_from_a_kernel(capsys, words, message):
+    result = command(capsys, "warm", *words.split())
+    assert result.status == 2 and message in result.errors

@@ -3,6 +3,7 @@
 import copy
 import logging
 import pickle
+import resource
 import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -184,3 +185,29 @@ def test_a_bad_bundle_is_refused_by_name(site, cache, damage, message):
     with pytest.raises(ptxwheel.BundleError, match=rf"toy\.ptxb.*{message}"):
         load()
     assert files_in(cache) == []
+
+
+def test_running_out_of_file_descriptors_is_not_a_missing_kernel():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        with pytest.raises(ptxwheel.BundleError) as caught:
+            load_kernel("toy", arch="8.0")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    caught.match("Too many open files.*ulimit")
+
+
+def test_a_folder_that_cannot_be_listed_is_named(site):
+    bundles = site / "toys" / "_ptx"
+    bundles.rename(site / "moved")
+    bundles.symlink_to(bundles)
+    with pytest.raises(ptxwheel.KernelNotFoundError, match=f"Cannot read {bundles}: Too many levels"):
+        load_kernel("toy", arch="8.0")
+
+
+def test_a_wheel_with_a_forbidden_assembler_option_never_reaches_the_cache(site, cache):
+    toys.install(site, [toys.module("store", toys.storing(1), assembler_options=("-arch=sm_90",))])
+    with pytest.raises(ptxwheel.BundleError, match="-arch=sm_90"):
+        load()
+    assert not cache.exists()

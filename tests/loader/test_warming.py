@@ -73,6 +73,7 @@ def test_warming_works_where_no_thread_can_start(kernel, monkeypatch):
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
     assert len(kernel.warm().wait()) == 3
+    assert kernel.warm(VALUE=1, background=True).finished == 3
 
 
 def test_modules_that_are_in_memory_start_no_thread(kernel, monkeypatch):
@@ -88,3 +89,20 @@ load_kernel("toy", arch="8.0").assemble([("store", {"VALUE": n}) for n in range(
 """)
     assert len(files_in(cache)) < 2000
     assert {path.suffix for path in files_in(cache)} <= {".ptxcubin"}
+
+
+@pytest.mark.parametrize("asks", ["before", "after"])
+def test_a_thread_that_outlives_the_main_one_can_warm(cache, asks):
+    run_python(f"""
+import threading, time
+from ptxwheel import load_kernel
+kernel = load_kernel("toy", arch="8.0")
+def work():
+    if {asks == "after"}:
+        threading.main_thread().join()
+    warming = kernel.assemble([("store", dict(VALUE=n)) for n in range(8)], background=True)
+    while {asks == "before"} and warming.finished < 8:
+        time.sleep(0.01)
+threading.Thread(target=work).start()
+""")
+    assert len(files_in(cache)) == 8

@@ -4,7 +4,7 @@ import json
 
 from ptxwheel.bundle import Constant, FunctionInfo, ModuleInfo
 from ptxwheel.bundle.signature import parse_signatures
-from ptxwheel.bundle.writer import Entry, write_bundle
+from ptxwheel.bundle.writer import ShippedModule, write_bundle
 from ptxwheel.targets import first_ptx_version, parse_targets
 
 TARGETS = "7.5 8.0 9.0a 10.0"
@@ -47,7 +47,9 @@ MODULES = (
 
 def bundle_bytes(modules=MODULES, targets=TARGETS, release="1.0", interface=None):
     entries = [
-        Entry(target, info._replace(ptx_version=max(info.ptx_version, first_ptx_version(target))), body)
+        ShippedModule(
+            target, info._replace(ptx_version=max(info.ptx_version, first_ptx_version(target))), body
+        )
         for target in parse_targets(targets)
         for info, body, only_on in modules
         if only_on in (None, str(target))

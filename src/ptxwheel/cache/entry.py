@@ -49,9 +49,11 @@ def decode(key: bytes, data: bytes) -> Entry:
     if stored_key != key:
         raise DamagedEntryError("it holds another module")
     cubin_start = record_start + record_length
+    if cubin_start >= len(data):
+        raise DamagedEntryError("it holds no code")
     try:
         record = json.loads(data[record_start:cubin_start])
         major, minor = record["cuda"]
         return Entry(data[cubin_start:], str(record["assembler"]), (int(major), int(minor)))
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise DamagedEntryError(f"its record is unreadable ({error!r})") from error

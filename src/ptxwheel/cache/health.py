@@ -36,10 +36,12 @@ def read_fault(root: Path) -> str | None:
     """Say why a root, or some entry in it, would not be read, if so."""
     try:
         privacy.require_private_root(root)
-        for folder in upkeep.release_folders(root):
-            privacy.require_private_folder(Path(folder))
-            os.listdir(folder)
-        for file in upkeep.scan(root):
+        folders, files, failures = upkeep.scan(root)
+        if failures:
+            return failures[0]
+        for folder in folders:
+            privacy.require_private_folder(folder)
+        for file in files:
             with suppress(FileNotFoundError), open(file.path, "rb") as opened:
                 privacy.require_private(Path(file.path), os.fstat(opened.fileno()))
     except OSError as error:

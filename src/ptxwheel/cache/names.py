@@ -14,9 +14,11 @@ def _plain(text: str, length: int, also: str = "") -> str:
     return re.sub(rf"[^\w{also}-]", "_", text, flags=re.ASCII)[:length] or "_"
 
 
-def folder_name(distribution: str, release: str) -> str:
+def folder_name(distribution: str, release: str, user: int | None = None) -> str:
+    """Name a release's folder. `user` gives that user's own, for when the usual one is somebody else's."""
     # The digest keeps apart releases whose shortened names are equal, or differ only in case.
-    digest = hashlib.sha256(f"{distribution}\n{release}".encode()).hexdigest()
+    subject = f"{distribution}\n{release}" + ("" if user is None else f"\n{user}")
+    digest = hashlib.sha256(subject.encode()).hexdigest()
     return f"{_plain(distribution, 24)}-{_plain(release, 20, also='.')}-{digest[:8]}"
 
 

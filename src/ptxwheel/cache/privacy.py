@@ -1,4 +1,4 @@
-"""Who may have written a file. A cubin is code, so only this user's and root's are loaded.
+"""Checks who may have written a file. A cubin is code, so only this user's and root's are loaded.
 
 On Windows nothing is checked: the default root inherits the profile's private access list.
 """
@@ -40,6 +40,15 @@ def require_private(path: Path, status: os.stat_result, *, allow_sticky: bool = 
         status.st_mode & stat.S_IWGRP and not _is_personal_group(status.st_gid, status.st_uid)
     ):
         raise SharedPlaceError(f"other users can write to {path} (`chmod go-w` stops that)")
+
+
+def user_id() -> int:
+    return 0 if sys.platform == "win32" else os.geteuid()
+
+
+def is_another_users(folder: Path, status: os.stat_result) -> bool:
+    """Whether this is another user's folder in a root that users share, such as /tmp."""
+    return status.st_uid != user_id() and bool(folder.parent.stat().st_mode & stat.S_ISVTX)
 
 
 def require_private_root(root: Path) -> None:

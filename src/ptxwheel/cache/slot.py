@@ -1,5 +1,6 @@
 """One key's place in the cache: read it, wait for whoever is filling it, fill it."""
 
+import functools
 import logging
 import os
 import stat
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
+from ptxwheel.bundle.atomic import write_atomically
 from ptxwheel.cache import names, privacy, upkeep
 from ptxwheel.cache.entry import LARGEST_BYTES, DamagedEntryError, Entry, decode, encode
 from ptxwheel.cache.locks import locked
@@ -15,7 +17,7 @@ from ptxwheel.cache.settings import Settings
 
 log = logging.getLogger("ptxwheel")
 
-# An entry's modification time is its last use, to within this. So nearly every hit only reads.
+# An entry's modification time is its last use, to within this long, so that most hits only read.
 USE_RESOLUTION_SECONDS = 600
 
 _warnings: dict[object, object] = {}
@@ -31,10 +33,6 @@ def _open_without_blocking(path: str, flags: int) -> int:
     return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))  # a pipe in an entry's place would hang
 
 
-def _open_privately(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
-
-
 def _identity(path: Path) -> tuple[int, int, int] | None:
     try:
         status = path.stat()
@@ -46,21 +44,30 @@ def _identity(path: Path) -> tuple[int, int, int] | None:
 def publish(path: Path, data: bytes) -> None:
     """Put a whole file in a release's folder, or nothing. The checksum stands in for fsync."""
     privacy.make_private_folder(path.parent)
-    temporary = names.temporary_path(path)
+    # Some mounts ignore modes or squash owners, and such an entry would never be read.
+    check = functools.partial(privacy.require_private, path)
+    write_atomically(path, data, mode=0o600, temporary=names.temporary_path(path), check=check)
+
+
+def _is_unfit_for_writing(folder: Path) -> bool:
+    """Whether a release's folder is another user's, or is a link, which clean-up would not follow."""
     try:
-        with open(temporary, "xb", opener=_open_privately) as file:
-            file.write(data)
-            # Some mounts ignore modes, or squash owners; such an entry would never be read.
-            privacy.require_private(path, os.fstat(file.fileno()))
-        temporary.replace(path)
-    except BaseException:
-        with suppress(OSError):
-            temporary.unlink()
-        raise
+        status = folder.lstat()
+        return stat.S_ISLNK(status.st_mode) or privacy.is_another_users(folder, status)
+    except OSError:
+        return False  # it is absent, or else using it will report the fault
+
+
+def _is_published_by_root(folder: Path) -> bool:
+    try:
+        status = folder.lstat()
+    except OSError:
+        return False
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == 0 and bool(status.st_mode & stat.S_IXOTH)
 
 
 class Slot:
-    """No method raises for a fault of the file system; each root is warned of once."""
+    """No method raises for a fault of the file system. Instead, there is one warning for each root."""
 
     def __init__(
         self, settings: Settings, *, distribution: str, release: str, module: str, machine: str, key: bytes
@@ -69,15 +76,33 @@ class Slot:
             _warn_once(problem, problem)
         self._settings = settings
         self._key = key
-        self._within_root = Path(
-            names.folder_name(distribution, release), names.entry_name(module, machine, key)
-        )
-        self.path = settings.root / self._within_root if settings.root else None
+        self._name = names.entry_name(module, machine, key)
+        self._folder = names.folder_name(distribution, release)
+        self._own_folder = names.folder_name(distribution, release, privacy.user_id())
+
+    @functools.cached_property
+    def path(self) -> Path | None:
+        """Where the entry is stored; None if there is no writable root."""
+        if (root := self._settings.root) is None:
+            return None
+        folder = self._own_folder if _is_unfit_for_writing(root / self._folder) else self._folder
+        return root / folder / self._name
+
+    def _places(self) -> Iterator[Path]:
+        if self.path is not None:
+            yield self.path
+            root = self.path.parent.parent
+            if self.path.parent.name == self._folder:
+                yield root / self._own_folder / self._name  # from when the usual folder was unfit
+            elif _is_published_by_root(root / self._folder):
+                yield root / self._folder / self._name
+        for layer in self._settings.layers:
+            yield layer / self._folder / self._name
 
     def entries(self) -> Iterator[Entry]:
         """Yield the sound entries for the key: the writable cache's, then each read-only layer's."""
-        for root in filter(None, (self._settings.root, *self._settings.layers)):
-            path = root / self._within_root
+        for path in self._places():
+            root = path.parent.parent
             try:
                 yield self._read(path)
             except (FileNotFoundError, NotADirectoryError):
@@ -117,11 +142,14 @@ class Slot:
                 "assembles its own. Set PTXWHEEL_CACHE_DIR to a writable folder of your own.",
             )
             return False
-        upkeep.prune(root, self._settings.size_limit)
+        if failures := upkeep.prune(root, self._settings.size_limit).failures:
+            _warn_once(root, f"cannot keep the cache at {root} within its size limit: {failures[0]}")
         return True
 
     def _read(self, path: Path) -> Entry:
         privacy.require_private_folder(path.parent)
+        if path == self.path and path.is_symlink():
+            raise DamagedEntryError("it is a link, which clean-up would not count or remove")
         with open(path, "rb", buffering=0, opener=_open_without_blocking) as file:
             status = os.fstat(file.fileno())  # of the open file, which nobody can swap any more
             privacy.require_private(path, status)

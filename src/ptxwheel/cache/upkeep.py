@@ -1,17 +1,18 @@
 """Lists and removes cache files.
 
-The root may be anything, even a home folder. So only plain files with our own kind of name count,
-one level down, in folders with our own kind of name. Links are not followed.
+The root may hold other things, and may even be a home folder. So a file only counts if it is named like one
+of ours and lies directly in a folder that is named like one of ours. Links are not followed.
 """
 
 import os
+import stat
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ptxwheel.cache import names
+from ptxwheel.cache import names, privacy
 
 # A lock or a temporary file of this age was left by a process that was killed.
 ABANDONED_SECONDS = 3600
@@ -30,46 +31,60 @@ class Removal(NamedTuple):
     failures: list[str]
 
 
-def _children(folder: Path | str) -> list[os.DirEntry[str]]:
+class Listing(NamedTuple):
+    folders: list[Path]
+    files: list[CacheFile]  # least recently used first
+    failures: list[str]
+
+
+@contextmanager
+def _noting_failures(failures: list[str]) -> Iterator[None]:
     try:
-        with os.scandir(folder) as children:
-            return list(children)
-    except OSError:
-        return []
+        yield
+    except FileNotFoundError:
+        pass  # it was never made, or another process has just removed it
+    except OSError as error:
+        failures.append(str(error))
 
 
-def _files_in(folder: str) -> Iterator[CacheFile]:
-    for child in _children(folder):
-        is_entry = bool(names.ENTRY.fullmatch(child.name))
-        with suppress(OSError):
-            if (is_entry or names.LEFTOVER.fullmatch(child.name)) and child.is_file(follow_symlinks=False):
-                status = child.stat(follow_symlinks=False)
-                yield CacheFile(child.path, status.st_size, status.st_mtime, is_entry)
+def _children(folder: Path, failures: list[str]) -> list[os.DirEntry[str]]:
+    with _noting_failures(failures), os.scandir(folder) as children:
+        return list(children)
+    return []
 
 
-def release_folders(root: Path) -> Iterator[str]:
-    for child in _children(root):
-        with suppress(OSError):
-            if names.FOLDER.fullmatch(child.name) and child.is_dir(follow_symlinks=False):
-                yield child.path
+def _is_release_folder(child: os.DirEntry[str]) -> bool:
+    if not (names.FOLDER.fullmatch(child.name) and child.is_dir(follow_symlinks=False)):
+        return False
+    # In a shared root, each user looks after their own folders, and root after everyone's.
+    return privacy.user_id() == 0 or not privacy.is_another_users(Path(child), child.stat())
 
 
-def scan(root: Path) -> list[CacheFile]:
-    """List our files of every release, least recently used first."""
-    files = [file for folder in release_folders(root) for file in _files_in(folder)]
-    return sorted(files, key=lambda file: file.used)
+def scan(root: Path) -> Listing:
+    """List our folders and files of every release, and what could not be read."""
+    folders, files, failures = listing = Listing([], [], [])
+    for child in _children(root, failures):
+        with _noting_failures(failures):
+            if _is_release_folder(child):
+                folders.append(Path(child))
+    for folder in folders:
+        for child in _children(folder, failures):
+            is_entry = bool(names.ENTRY.fullmatch(child.name))
+            if is_entry or names.LEFTOVER.fullmatch(child.name):
+                with _noting_failures(failures):
+                    status = child.stat(follow_symlinks=False)
+                    if stat.S_ISREG(status.st_mode):
+                        files.append(CacheFile(child.path, status.st_size, status.st_mtime, is_entry))
+    files.sort(key=lambda file: file.used)
+    return listing
 
 
-def _remove(files: Iterable[CacheFile]) -> Removal:
-    removed, failures = [], []
+def _remove(files: Iterable[CacheFile], failures: list[str]) -> Removal:
+    removed = []
     for file in files:
-        try:
+        with _noting_failures(failures):
             os.unlink(file.path)
             removed.append(file)
-        except FileNotFoundError:
-            pass  # another process is pruning too
-        except OSError as error:
-            failures.append(str(error))
     for folder in {os.path.dirname(file.path) for file in removed}:
         with suppress(OSError):
             os.rmdir(folder)  # succeeds only if that emptied it
@@ -79,7 +94,7 @@ def _remove(files: Iterable[CacheFile]) -> Removal:
 def prune(root: Path, size_limit: int, unused_seconds: float | None = None) -> Removal:
     """Remove abandoned files, entries unused for that long, and the least recently used beyond the limit."""
     now = time.time()
-    files = scan(root)
+    _, files, failures = scan(root)
     excess = sum(file.size for file in files if file.is_entry) - size_limit
     unwanted = []
     for file in files:
@@ -90,9 +105,10 @@ def prune(root: Path, size_limit: int, unused_seconds: float | None = None) -> R
         elif excess > 0 or (unused_seconds is not None and age > unused_seconds):
             unwanted.append(file)
             excess -= file.size
-    return _remove(unwanted)
+    return _remove(unwanted, failures)
 
 
 def clear(root: Path) -> Removal:
     """Remove all our files. Running processes keep what they have loaded."""
-    return _remove(scan(root))
+    _, files, failures = scan(root)
+    return _remove(files, failures)

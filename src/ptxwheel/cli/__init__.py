@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
 def _run(arguments: argparse.Namespace) -> Report:
     try:
         report: Report = arguments.run(arguments)
-    except Error as error:
+    except (Error, OSError) as error:
         print(f"ptxwheel: {error}", file=sys.stderr)
         status = MISUSED if isinstance(error, ArgumentError | ArgumentTypeError) else FAILED
         return Report({"error": {"type": type(error).__name__, "message": str(error)}}, "", status)
@@ -61,5 +61,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
+    except OSError as error:
+        print(f"ptxwheel: cannot write the output: {error}", file=sys.stderr)
         return FAILED
     return report.status

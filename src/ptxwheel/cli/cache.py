@@ -35,8 +35,11 @@ def run(arguments: argparse.Namespace) -> Report:
     settings = Settings.from_environment()
     if arguments.action == "info":
         data = describe(settings)
-        text = "\n".join([render(data), *(f"Problem: {problem}" for problem in settings.problems)])
-        return Report(data, text, FAILED if settings.problems else SUCCEEDED)
+        unread = [failure for place in (data, *data["layers"]) for failure in place["failures"]]
+        problems = [f"Problem: {each}" for each in settings.problems] + [
+            f"Could not read: {each}" for each in unread
+        ]
+        return Report(data, "\n".join([render(data), *problems]), FAILED if problems else SUCCEEDED)
     # A misspelt limit must not make us remove what the user meant to keep.
     if settings.root is None or (settings.problems and arguments.action == "prune"):
         raise Error("; ".join(settings.problems))
@@ -50,7 +53,7 @@ def run(arguments: argparse.Namespace) -> Report:
         removal = upkeep.prune(settings.root, limit, None if days is None else days * _DAY_SECONDS)
     lines = [
         f"Removed {counted(removal.files, 'file')} ({format_size(removal.size)}) from {settings.root}.",
-        *(f"Could not remove: {failure}" for failure in removal.failures),
+        *(f"Could not read or remove: {failure}" for failure in removal.failures),
     ]
     data = {
         "root": str(settings.root),
@@ -63,7 +66,8 @@ def run(arguments: argparse.Namespace) -> Report:
 
 def _contents(root: Path | None) -> dict[str, Any]:
     sizes: dict[str, list[int]] = {}
-    for file in upkeep.scan(root) if root else ():
+    _, files, failures = upkeep.scan(root) if root else upkeep.Listing([], [], [])
+    for file in files:
         if file.is_entry:
             sizes.setdefault(os.path.basename(os.path.dirname(file.path)), []).append(file.size)
     return {
@@ -74,6 +78,7 @@ def _contents(root: Path | None) -> dict[str, Any]:
             {"folder": folder, "entries": len(sizes[folder]), "bytes": sum(sizes[folder])}
             for folder in sorted(sizes)
         ],
+        "failures": failures,
     }
 
 

@@ -2,8 +2,10 @@
 
 import argparse
 import itertools
+import re
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 from ptxwheel.errors import ArgumentError, TargetError
 from ptxwheel.targets import Target, parse_targets
@@ -13,11 +15,29 @@ def add_package(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--package", help="the package to take the kernel from, if several have its name")
 
 
-def add_arch(parser: argparse.ArgumentParser, purpose: str) -> None:
+class _Architectures(argparse.Action):
+    """Passes on the positional words that argparse gives to `--arch`, which takes a list."""
+
+    def __call__(self, parser: Any, namespace: Any, words: Any, option_string: str | None = None) -> None:
+        count = 1 + len(list(itertools.takewhile(_is_meant_as_arch, words[1:]))) if self.const else len(words)
+        namespace.arch = [*(namespace.arch or ()), *words[:count]]
+        if words[count:]:
+            setattr(namespace, self.const, [*(getattr(namespace, self.const) or ()), *words[count:]])
+
+
+def _is_meant_as_arch(word: str) -> bool:
+    with suppress(TargetError):
+        return bool(parse_targets(word))
+    return bool(re.fullmatch(r"all|(sm|compute)?[_-]?\d[\d.]*\w?", word))  # misspelt, like 8.x
+
+
+def add_arch(parser: argparse.ArgumentParser, purpose: str, positional: str | None = None) -> None:
+    """`positional` names a list argument, with action "extend", for the words after the capabilities."""
     parser.add_argument(
         "--arch",
         nargs="+",
-        action="extend",
+        action=_Architectures,
+        const=positional,
         help=f"{purpose}: compute capabilities such as 8.0 or sm_90, or `all` for those of every target",
     )
 

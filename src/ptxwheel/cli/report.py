@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ptxwheel.targets import Version, driver_branch, format_version
+from ptxwheel import targets
 
 SUCCEEDED, FAILED, MISUSED, INTERRUPTED = 0, 1, 2, 130
 
@@ -41,7 +41,7 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count} {noun if count == 1 else plural or noun + 's'}"
 
 
-def oldest_driver(cuda: Version) -> dict[str, Any]:
-    """The driver for PTX that needs this CUDA release. The bindings themselves need 12.0."""
-    cuda = max(cuda, (12, 0))
-    return {"cuda": format_version(cuda), "branch": driver_branch(cuda)}
+def oldest_driver(needed: targets.Version) -> dict[str, Any]:
+    """Describe the oldest driver for PTX that needs this CUDA release."""
+    cuda, branch = targets.oldest_driver(needed)
+    return {"cuda": targets.format_version(cuda), "branch": branch}

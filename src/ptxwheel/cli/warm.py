@@ -18,18 +18,25 @@ _REDRAW_SECONDS = 0.2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("kernel", metavar="KERNEL", help="give it before --arch, which takes a list")
     parser.add_argument(
-        "modules", nargs="*", default=[], metavar="MODULE", help="default: the kernel's own choice"
+        "names",
+        nargs="*",
+        action="extend",
+        default=[],
+        metavar="KERNEL [MODULE]",
+        help="the kernel, then any of its modules (default: the kernel's own choice)",
     )
     options.add_package(parser)
-    options.add_arch(parser, "warm for these in place of this machine's GPUs")
+    options.add_arch(parser, "warm for these in place of this machine's GPUs", positional="names")
     parser.add_argument("--device", type=int, help="warm for this GPU alone")
     options.add_set(parser, "an option of the kernel, or a constant; repeat a name to warm each value")
     parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
 
 
 def run(arguments: argparse.Namespace) -> Report:
+    if not arguments.names:
+        raise ArgumentError("warm needs the name of a KERNEL. `ptxwheel inspect` lists the installed ones.")
+    arguments.kernel, *arguments.modules = arguments.names
     started = time.monotonic()
     plans = [(kernel, _requests(kernel, arguments)) for kernel in _kernels(arguments)]
     progress = Progress(sum(len(requests) for _, requests in plans), quiet=arguments.quiet)

@@ -1,9 +1,10 @@
 """Finds the bundles of installed packages, without importing those packages.
 
-Each wheel puts a small registration file beside its package. Listing the folders of `sys.path` finds them,
-where entry points would cost a file read for every installed distribution.
+Each wheel puts a small registration file beside its package, so listing the folders of `sys.path` finds them
+all. Entry points would cost a file read for every installed distribution.
 """
 
+import errno
 import importlib.util
 import json
 import os
@@ -14,7 +15,10 @@ from typing import NamedTuple
 from ptxwheel.bundle import Bundle, read_bundle
 from ptxwheel.bundle.placement import FOLDER, REGISTRATION_SUFFIX, SUFFIX, normalize_name
 from ptxwheel.bundle.staleness import check_fresh
-from ptxwheel.errors import ArgumentTypeError, KernelNotFoundError
+from ptxwheel.errors import ArgumentTypeError, BundleError, KernelNotFoundError
+
+# With one of these, no listing can be trusted: a package that hides another could be the one that is missed.
+_EXHAUSTION = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class InstalledKernel(NamedTuple):
@@ -30,10 +34,10 @@ class _Carrier(NamedTuple):
     distribution: str
     folder: str
 
-    def kernels(self) -> list[InstalledKernel]:
+    def kernels(self, unreadable: list[str]) -> list[InstalledKernel]:
         return [
             InstalledKernel(filename.removesuffix(SUFFIX), self.package, os.path.join(self.folder, filename))
-            for filename in _files_ending(self.folder, SUFFIX)
+            for filename in _files_ending(self.folder, SUFFIX, unreadable)
         ]
 
 
@@ -46,7 +50,7 @@ def find_bundle(name: str, package: str | None = None) -> Bundle:
         raise ArgumentTypeError(f"A kernel and its package are named by str, not {name!r} and {package!r}.")
     unreadable: list[str] = []
     carriers = _registered_carriers(unreadable) if package is None else _carrier_named(package, unreadable)
-    kernels = [kernel for carrier in carriers for kernel in carrier.kernels()]
+    kernels = [kernel for carrier in carriers for kernel in carrier.kernels(unreadable)]
     matches = [kernel for kernel in kernels if kernel.name == name]
     if len(matches) > 1:
         choices = " or ".join(f"package={kernel.package!r}" for kernel in matches)
@@ -60,7 +64,7 @@ def find_bundle(name: str, package: str | None = None) -> Bundle:
 
 def installed_kernels() -> list[InstalledKernel]:
     """Every registered kernel. No bundle is opened, so a damaged one is listed like the others."""
-    return [kernel for carrier in _registered_carriers([]) for kernel in carrier.kernels()]
+    return [kernel for carrier in _registered_carriers([]) for kernel in carrier.kernels([])]
 
 
 def installed_bundles() -> list[Bundle]:
@@ -73,16 +77,19 @@ def _registered_carriers(unreadable: list[str]) -> Iterator[_Carrier]:
     yield _OWN
     seen = {_OWN.package}
     for folder in dict.fromkeys(sys.path):
-        for filename in _files_ending(folder or ".", REGISTRATION_SUFFIX):
+        for filename in _files_ending(folder or ".", REGISTRATION_SUFFIX, unreadable):
             path = os.path.abspath(os.path.join(folder, filename))
             try:
                 with open(path, "rb") as file:
                     record = json.load(file)
                 package = str(record["package"])
                 bundles = os.path.join(os.path.dirname(path), record["bundles"])
-            except (OSError, ValueError, LookupError, TypeError):
-                # One package's broken install must not hide the kernels of the others.
-                unreadable.append(path)
+            # One package's broken install must not hide the kernels of the others.
+            except OSError as error:
+                _note(error, path, unreadable)
+                continue
+            except (ValueError, LookupError, TypeError, RecursionError):
+                unreadable.append(f"Cannot read {path}: reinstall that package.")
                 continue
             if package not in seen:
                 seen.add(package)
@@ -103,10 +110,22 @@ def _carrier_named(package: str, unreadable: list[str]) -> Iterator[_Carrier]:
         yield _Carrier(package, package, os.path.join(folder, FOLDER))
 
 
-def _files_ending(folder: str, suffix: str) -> list[str]:
+def _note(error: OSError, path: str, unreadable: list[str]) -> None:
+    if error.errno in _EXHAUSTION:
+        remedy = (
+            "Free some memory" if error.errno == errno.ENOMEM else "Close some files or raise `ulimit -n`"
+        )
+        raise BundleError(f"Cannot look for kernels in {path}: {error.strerror}. {remedy}.") from error
+    unreadable.append(f"Cannot read {path}: {error.strerror}.")
+
+
+def _files_ending(folder: str, suffix: str, unreadable: list[str]) -> list[str]:
     try:
         return sorted(name for name in os.listdir(folder) if name.endswith(suffix))
-    except (OSError, TypeError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, TypeError, ValueError):
+        return []  # sys.path may name anything
+    except OSError as error:
+        _note(error, folder, unreadable)
         return []
 
 
@@ -119,5 +138,5 @@ def _not_found(
     if kernels:
         message += f" Found: {', '.join(f'{kernel.name} (in {kernel.package})' for kernel in kernels)}."
     if unreadable:
-        message += f" Cannot read {', '.join(unreadable)}: reinstall that package."
+        message += f" {' '.join(unreadable)}"
     return KernelNotFoundError(f"{message} In a source checkout, `pip install -e .` builds the kernels.")

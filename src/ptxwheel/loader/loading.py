@@ -74,6 +74,7 @@ class Load:
     ) -> None:
         self._bundle, self._target, self._info, self._constants = bundle, target, info, constants
         self._machine, self._device = _machine(target, arch), device
+        info.check_assembler_options()
         self._forced = forced_assembler()
         self._slowed_by_linking = info.whole_program and self._forced in _LINKERS
         self._ptx = ""

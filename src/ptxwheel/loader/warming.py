@@ -18,10 +18,19 @@ log = logging.getLogger("ptxwheel")
 
 # An assembler takes a few hundred MB, and every rank on a machine may be warming.
 _MOST_THREADS = 16
+_THREAD_NAME = "ptxwheel-warm"
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _program_is_running() -> bool:
+    """Whether the process would live on without our threads."""
+    return any(
+        thread.is_alive() and not thread.daemon and thread.name != _THREAD_NAME
+        for thread in threading.enumerate()
+    )
 
 
 class Warming:
@@ -38,16 +47,25 @@ class Warming:
         missing = len(self._waiting)
         count = min(missing, usable_cores(), _MOST_THREADS) if background or missing > 1 else 0
         self._threads: list[threading.Thread] = []
-        with suppress(RuntimeError):  # at a container's limit of threads, `wait` does the work
-            for _ in range(count):
-                thread = threading.Thread(target=self._work, name="ptxwheel-warm")
-                thread.start()
-                self._threads.append(thread)
-        if not background:
-            try:
+        # A request made after the main thread has ended is the program's last work, so it is all done.
+        self._outlives_program = (
+            not threading.main_thread().is_alive() and not threading.current_thread().daemon
+        )
+        try:
+            # No thread can start at a container's limit, nor, in some Pythons, once the main one has ended.
+            with suppress(RuntimeError):
+                for _ in range(count):
+                    # A daemon thread could be killed inside a linker at exit.
+                    thread = threading.Thread(target=self._work, name=_THREAD_NAME, daemon=False)
+                    thread.start()
+                    self._threads.append(thread)
+            if not background:
                 self.wait()
-            finally:
-                self.cancel()
+            elif not self._threads:
+                self.outcomes()
+        except BaseException:
+            self.cancel()
+            raise
 
     @property
     def total(self) -> int:
@@ -85,8 +103,7 @@ class Warming:
         return [self._outcomes[index] for index in range(self.total)]
 
     def _work(self) -> None:
-        # Not a daemon, which could die inside a linker at exit: it ends after its current module instead.
-        while threading.main_thread().is_alive():
+        while self._outlives_program or _program_is_running():
             try:
                 index = self._waiting.popleft()
             except IndexError:
