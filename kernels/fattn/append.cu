@@ -7,12 +7,12 @@ constexpr int THREADS = 128;
 
 PTXWHEEL_EXPORT(threads, THREADS);
 
-// parameters.py packs this, field for field. Optional arrays are null; strides are in bytes.
+// launch/parameters.py declares the same fields. Optional arrays are null; strides are in bytes.
 struct Append {
   const char *q, *k, *v;
   char *rotated_q, *k_cache, *v_cache;
   int* new_lengths;
-  const char *cos, *sin, *kv_lengths, *kv_batch_index, *block_table;
+  const char *rotary_cos, *rotary_sin, *kv_lengths, *kv_batch_index, *block_table;
 
   Strides q_strides, k_strides, v_strides, rotated_q_strides, k_cache_strides, v_cache_strides;
   i64 cos_row_stride, cos_column_stride, sin_row_stride, sin_column_stride, kv_lengths_stride,
@@ -33,10 +33,10 @@ INLINE void rotate_row(const Append& a, int position, const char* source, i64 so
                        i64 target_stride) {
   position = min(position, a.rotary_positions - 1);  // only for a token that the cache has no room for
   for (int pair = threadIdx.x; pair < a.rotary_pairs; pair += THREADS) {
-    const float cos =
-        load_float(a.cos + position * a.cos_row_stride + pair * a.cos_column_stride, a.rotary_element);
-    const float sin =
-        load_float(a.sin + position * a.sin_row_stride + pair * a.sin_column_stride, a.rotary_element);
+    const float cos = load_float(a.rotary_cos + position * a.cos_row_stride + pair * a.cos_column_stride,
+                                 a.rotary_element);
+    const float sin = load_float(a.rotary_sin + position * a.sin_row_stride + pair * a.sin_column_stride,
+                                 a.rotary_element);
     const int first = a.interleaved ? 2 * pair : pair, second = first + (a.interleaved ? 1 : a.rotary_pairs);
     const float x = load_float(source + first * source_stride, tensor_element());
     const float y = load_float(source + second * source_stride, tensor_element());

@@ -1,18 +1,20 @@
 // Flash attention on mma.sync, for prefill and decode.
 //
-// A block takes one work: a tile of query rows, against one tile of keys at a time. It is made of
-// groups, as many as the launch has threads for, and each group owns 16 x ROW_BLOCKS of the rows.
-// With one warp in a group, that warp does everything for its rows. With COLUMN_WARPS of them (few rows,
-// or a head too wide for one warp's registers), each scores a slice of the tile's keys, they share
-// the scores, and each sums a slice of V's columns.
+// A block takes one work item: a tile of query rows, against one tile of keys at a time. The block is made
+// of groups of warps, as many as the launch has threads for, and each group owns 16 x ROW_BLOCKS rows.
+// With one warp in a group, that warp does everything for its rows. With COLUMN_WARPS of them (for few
+// rows, or a head too wide for one warp's registers), each warp scores a slice of the tile's keys, they
+// exchange the scores, and each sums a slice of V's columns.
 #include "common/epilogue.cuh"
 #include "common/mask.cuh"
+#include "common/padding.cuh"
 #include "mma/loads.cuh"
 #include "mma/products.cuh"
 
 PTXWHEEL_EXPORT(qk_size, QK_SIZE);
 PTXWHEEL_EXPORT(v_size, V_SIZE);
 PTXWHEEL_EXPORT(tile_keys, TILE_KEYS);
+PTXWHEEL_EXPORT(takes_mask, TAKES_MASK);
 PTXWHEEL_EXPORT(group_rows, GROUP_ROWS);
 PTXWHEEL_EXPORT(group_threads, GROUP_THREADS);
 PTXWHEEL_EXPORT(min_groups, MIN_GROUPS);
@@ -20,38 +22,42 @@ PTXWHEEL_EXPORT(max_groups, MAX_GROUPS);
 PTXWHEEL_EXPORT(max_slots, HAS_ASYNC_COPY ? 4 : 2);
 PTXWHEEL_EXPORT(slot_bytes, SLOT_BYTES);
 PTXWHEEL_EXPORT(group_bytes, GROUP_BYTES);
-PTXWHEEL_EXPORT(stash_bytes, STASH_BYTES);
+PTXWHEEL_EXPORT(fixed_bytes, SAVED_ITEM_BYTES);
 
 extern "C" __global__ void __launch_bounds__(MAX_GROUPS * GROUP_THREADS, 1)
     attention(const GRID_CONSTANT Problem p) {
   const int groups = MIN_GROUPS == MAX_GROUPS ? MIN_GROUPS : blockDim.x / GROUP_THREADS;
-  const Work located = locate_work<TILE_KEYS>(p, blockIdx.x, groups * GROUP_ROWS);
+  clear_padding(p, threadIdx.x, blockDim.x);
+  if (p.work_items == 0) return;
+  const WorkItem located = locate_item<TILE_KEYS>(p, blockIdx.x, groups * GROUP_ROWS);
   if (located.rows <= 0) return;
   const int group = threadIdx.x / GROUP_THREADS, slice = threadIdx.x / 32 % COLUMN_WARPS;
   const int first_row = group * GROUP_ROWS;
   const u32 q_tile = group_address(group);
 
   // Q lands together with the first K tile.
-  load_tile<GROUP_ROWS, GROUP_THREADS>(q_tile, threadIdx.x % GROUP_THREADS, p.qk_size, p.q_strides.column,
+  load_tile<GROUP_ROWS, GROUP_THREADS>(q_tile, threadIdx.x, p.qk_size, p.q_strides.column,
                                        [&](int row, const char*& address) {
                                          return query_address(p, located, first_row + row, address);
                                        });
-  const KeptWork work(located);
+  const SavedItem item(p, located);
   KeyWalk<TILE_KEYS> walk(p, located);
-  TileRing ring(p, work, walk);
+  TileRing ring(p, item, walk);
   Softmax softmax[ROW_BLOCKS];
   float output[ROW_BLOCKS][WARP_COLUMNS / 2] = {};
 
 #pragma unroll 1
-  for (; !walk.done(); walk.advance(p, work())) {
+  for (; !walk.done(); walk.advance(p, item())) {
     const u32 k_tile = ring.next_keys();
     float scores[ROW_BLOCKS][WARP_KEYS / 2] = {};
     score_keys(q_tile, k_tile, slice * WARP_KEYS, scores);
     KeyTile tile = walk.tile();
     tile.first_key += slice * WARP_KEYS;
-    if (needs_mask(tile))
+    if (needs_mask(tile)) {
+      const int group_row = u32(from_here(threadIdx.x)) / GROUP_THREADS * GROUP_ROWS;
 #pragma unroll
-      for (int m = 0; m < ROW_BLOCKS; ++m) apply_mask(p, work(), first_row + 16 * m, tile, scores[m]);
+      for (int m = 0; m < ROW_BLOCKS; ++m) apply_mask(p, item(), group_row + 16 * m, tile, scores[m]);
+    }
 
     // The barrier that V needs also publishes the scores.
     const u32 shared_scores = q_tile + Q_BYTES + 16 * lane_index();
@@ -66,20 +72,26 @@ extern "C" __global__ void __launch_bounds__(MAX_GROUPS * GROUP_THREADS, 1)
     auto& row_scores = scores;
 #endif
 
-    // The weights are packed before the rescaling branches, or two row blocks would spill registers.
+    bool needs_raising = false;
+#pragma unroll
+    for (int m = 0; m < ROW_BLOCKS; ++m) needs_raising |= softmax[m].find_largest(p, row_scores[m]);
+    const bool raises = __any_sync(ALL_LANES, needs_raising);
+    if (raises)
+#pragma unroll
+      for (int m = 0; m < ROW_BLOCKS; ++m) softmax[m].raise_maximum(p, row_scores[m]);
+    // The weights are packed before the output is rescaled, or two row blocks would spill registers.
     u32 weights[ROW_BLOCKS][TILE_KEYS / 4];
 #pragma unroll
-    for (int m = 0; m < ROW_BLOCKS; ++m) softmax[m].raise_top(p, row_scores[m]);
-#pragma unroll
     for (int m = 0; m < ROW_BLOCKS; ++m)
-      softmax[m].weigh(p, row_scores[m]), pack_fragment(row_scores[m], weights[m]);
+      softmax[m].exponentiate(p, row_scores[m]), pack_fragment(row_scores[m], weights[m]);
+    if (raises)
 #pragma unroll
-    for (int m = 0; m < ROW_BLOCKS; ++m) softmax[m].rescale_output(output[m]);
+      for (int m = 0; m < ROW_BLOCKS; ++m) softmax[m].rescale_output(output[m]);
     sum_values(v_tile, slice * WARP_COLUMNS, weights, output);
   }
   copy_wait<0>();  // Q is still in flight if there was no tile
 
-  const Work done = work();
+  const WorkItem done = item();
 #pragma unroll
   for (int m = 0; m < ROW_BLOCKS; ++m) {
     normalise_rows(p, done, first_row + 16 * m, slice == 0, softmax[m], output[m]);

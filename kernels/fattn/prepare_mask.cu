@@ -8,7 +8,7 @@ constexpr int THREADS = 256, WARPS = THREADS / 32;
 PTXWHEEL_EXPORT(threads, THREADS);
 PTXWHEEL_EXPORT(shared_bytes, 4 * WARPS);
 
-// parameters.py packs this, field for field.
+// launch/parameters.py declares the same fields.
 struct MaskSource {
   const char* mask;
   u16* values;  // [batch, head, row, columns rounded up to whole cells], or null

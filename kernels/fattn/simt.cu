@@ -1,10 +1,11 @@
 // Flash attention on CUDA cores, for GPUs or types without mma.sync.
 //
-// A block takes one work of 64 query rows, 16 to a warp, and the V_SIZE output columns that blockIdx.y
+// A block takes one work item of 64 query rows, 16 to a warp, and the V_SIZE output columns that blockIdx.y
 // names. Q, K and V pass through shared memory in panels of 64 x 64, widened to fp32 on the way, so
 // each element is converted once and any head size fits in 48 KB.
 #include "common/epilogue.cuh"
 #include "common/mask.cuh"
+#include "common/padding.cuh"
 
 constexpr int THREADS = 128;
 constexpr int SIDE = 64;  // of a panel: the tile's rows, its keys, and the columns staged at once
@@ -34,9 +35,12 @@ INLINE void stage_panel(u32 panel, int rows, int first_column, int columns, i64 
     const auto widen = [](u32 a, u32 b) {
       return float4{to_float(u16(a)), to_float(u16(a >> 16)), to_float(u16(b)), to_float(u16(b >> 16))};
     };
+    // Half of a row's threads store their second four values first, so that each store meets every bank once.
+    const bool swapped = threadIdx.x & 4;
+    if (swapped) chunk = {chunk.z, chunk.w, chunk.x, chunk.y};
     const u32 destination = panel + row * PITCH + threadIdx.x % 8 * 32;
-    store_shared(destination, widen(chunk.x, chunk.y));
-    store_shared(destination + 16, widen(chunk.z, chunk.w));
+    store_shared(destination + (swapped ? 16 : 0), widen(chunk.x, chunk.y));
+    store_shared(destination + (swapped ? 0 : 16), widen(chunk.z, chunk.w));
   }
 }
 
@@ -58,11 +62,14 @@ INLINE void score_panel(u32 q_rows, u32 k_panel, float (&scores)[SIDE / 2]) {
   }
 }
 
+// Of every eight keys, the weights of the even ones come first, so that storing them meets every bank once.
+INLINE u32 weight_offset(u32 key) { return 4 * (key / 8 * 8 + key % 2 * 4 + key % 8 / 2); }
+
 INLINE void sum_panel(u32 weight_rows, u32 v_panel, float* output) {
 #pragma unroll 2
   for (int key = 0; key < SIDE; ++key) {
-    const float upper = load_shared<float>(weight_rows + 4 * key),
-                lower = load_shared<float>(weight_rows + 8 * PITCH + 4 * key);
+    const float upper = load_shared<float>(weight_rows + weight_offset(key)),
+                lower = load_shared<float>(weight_rows + 8 * PITCH + weight_offset(key));
 #pragma unroll
     for (int i = 0; i < SIDE / 2; i += 4) {
       const float2 v = load_shared<float2>(v_panel + key * PITCH + 4 * (lane_column() + 2 * i));
@@ -73,29 +80,32 @@ INLINE void sum_panel(u32 weight_rows, u32 v_panel, float* output) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) attention(const GRID_CONSTANT Problem p) {
-  const Work work = locate_work<SIDE>(p, blockIdx.x, SIDE);
-  if (work.rows <= 0) return;
+  clear_padding(p, threadIdx.x, THREADS);
+  if (p.work_items == 0) return;
+  const WorkItem item = locate_item<SIDE>(p, blockIdx.x, SIDE);
+  if (item.rows <= 0) return;
   const int first_row = threadIdx.x / 32 * 16, first_column = blockIdx.y * V_SIZE;
-  const bool has_rows = first_row < work.rows;  // the other warps only help to load
+  const bool has_rows = first_row < item.rows;  // the other warps only help to load
   const u32 row_panel = shared_base(), key_panel = row_panel + PANEL_BYTES;
   const u32 own_rows = row_panel + (first_row + lane_row(0)) * PITCH;
   Softmax softmax;
   float output[V_SIZE / 2] = {};
 
 #pragma unroll 1
-  for (KeyWalk<SIDE> walk(p, work); !walk.done(); walk.advance(p, work)) {
+  for (KeyWalk<SIDE> walk(p, item); !walk.done(); walk.advance(p, item)) {
     const KeyTile tile = walk.tile();
     const auto stage_keys = [&](const char* tensor, const Strides& strides, int column, int columns) {
       stage_panel(key_panel, SIDE, column, columns, strides.column, [&](int row, const char*& address) {
-        return key_address(p, work, tensor, strides, tile.first_key + row, address);
+        address = key_address(tensor, strides, place_of_key(p, item, tile.first_key + row), item.kv_head);
+        return address != nullptr;
       });
     };
 
     float scores[SIDE / 2] = {};
 #pragma unroll 1
     for (int column = 0; column < p.qk_size; column += SIDE) {
-      stage_panel(row_panel, (work.rows + 15) / 16 * 16, column, p.qk_size, p.q_strides.column,
-                  [&](int row, const char*& address) { return query_address(p, work, row, address); });
+      stage_panel(row_panel, (item.rows + 15) / 16 * 16, column, p.qk_size, p.q_strides.column,
+                  [&](int row, const char*& address) { return query_address(p, item, row, address); });
       stage_keys(p.k, p.k_strides, column, p.qk_size);
       __syncthreads();
       if (has_rows) score_panel(own_rows, key_panel, scores);
@@ -104,14 +114,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention(const GRID_CO
 
     // The weights take Q's place, so that a lane can read those of its whole rows.
     if (has_rows) {
-      apply_mask(p, work, first_row, tile, scores);
-      softmax.raise_top(p, scores);
-      softmax.weigh(p, scores);
-      softmax.rescale_output(output);
+      apply_mask(p, item, first_row, tile, scores);
+      if (__any_sync(ALL_LANES, softmax.find_largest(p, scores)))
+        softmax.raise_maximum(p, scores), softmax.rescale_output(output);
+      softmax.exponentiate(p, scores);
 #pragma unroll
-      for (int i = 0; i < SIDE / 2; i += 2)
-        store_shared(own_rows + i / 2 % 2 * 8 * PITCH + 4 * (lane_column() + i / 4 * 8),
-                     float2{scores[i], scores[i + 1]});
+      for (int i = 0; i < SIDE / 2; ++i)
+        store_shared(own_rows + i / 2 % 2 * 8 * PITCH + 2 * lane_column() + weight_offset(i / 4 * 8 + i % 2),
+                     scores[i]);
     }
 
 #pragma unroll
@@ -123,6 +133,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention(const GRID_CO
     }
   }
 
-  normalise_rows(p, work, first_row, first_column == 0, softmax, output);
-  store_rows(p, work, first_row, first_column, output);
+  normalise_rows(p, item, first_row, first_column == 0, softmax, output);
+  store_rows(p, item, first_row, first_column, output);
 }

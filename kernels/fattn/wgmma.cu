@@ -3,6 +3,7 @@
 // One persistent block runs on each multiprocessor. Its first warpgroup gives its registers away, and one
 // warp of it is the producer. Each other warpgroup is a consumer that owns 64 rows of the query tile, or,
 // for head size 512, half of the columns of the same 64 rows.
+#include "common/padding.cuh"
 #include "hopper/consumer.cuh"
 #include "hopper/producer.cuh"
 
@@ -16,6 +17,7 @@ PTXWHEEL_EXPORT(qk_size, QK_SIZE);
 PTXWHEEL_EXPORT(v_size, V_SIZE);
 PTXWHEEL_EXPORT(tile_keys, TILE_KEYS);
 PTXWHEEL_EXPORT(tile_rows, TILE_ROWS);
+PTXWHEEL_EXPORT(takes_mask, TAKES_MASK);
 PTXWHEEL_EXPORT(threads, THREADS);
 PTXWHEEL_EXPORT(shared_bytes, Storage::BYTES);
 PTXWHEEL_EXPORT(output_box_rows, STAGED_OUTPUT ? 16 : 0);
@@ -27,7 +29,7 @@ attention(const GRID_CONSTANT TensorMaps maps, const GRID_CONSTANT Problem p) {
     storage.q_channel().init();
     storage.k_channel().init();
     storage.v_channel().init();
-    mbarrier_init(storage.scrub_barrier(), 1);
+    mbarrier_init(storage.zeroing_barrier(), 1);
     fence_async_proxy();
   }
   __syncthreads();
@@ -36,6 +38,7 @@ attention(const GRID_CONSTANT TensorMaps maps, const GRID_CONSTANT Problem p) {
   if (warp < 4) {
     release_registers<PRODUCER_REGISTERS>();
     if (warp == 0) Producer(p, maps).run();
+    if (warp >= 2) clear_padding(p, threadIdx.x - 64, 64);
   } else {
     claim_registers<CONSUMER_REGISTERS>();
     Consumer(p, maps, warp / 4 - 1).run();

@@ -5,7 +5,6 @@ import tomllib
 import pytest
 
 from ptxwheel import driver
-from ptxwheel.fattn import plan, tiles
 from ptxwheel.targets import parse_target
 from tests.harness import compiler, host_attention
 from tests.harness.gpu import GpuAttention
@@ -38,7 +37,9 @@ def _load(monkeypatch, machine, target):
     if not parse_target(target).runs_on(driver.device(0).arch):
         pytest.skip(f"{driver.device(0).name} cannot run target {target}")
     monkeypatch.setenv("PTXWHEEL_TARGET", target)
-    return GpuAttention()
+    attention = GpuAttention()
+    attention.override = attention._kernel.override
+    return attention
 
 
 @pytest.fixture(params=[_on("cpu", each) for each in HOST_TARGETS] + [_on("gpu", each) for each in MATRIX])
@@ -54,16 +55,8 @@ def attention(request, monkeypatch):
 def family(request, monkeypatch):
     """One kernel family, even for shapes that the planner would give to another, wherever it can run them."""
     machine, target, name = request.param
-    own_choice = plan.choose_tile
-
-    def choose_tile(call, families):
-        if name in ("decode", "prefill") and name in families:
-            return tiles.smallest_tile_for(call.usual_queries * call.problem.group, families[name])
-        return own_choice(call, families)
-
-    monkeypatch.setattr(plan, "choose_tile", choose_tile)
-    monkeypatch.setattr(plan, "_WARPGROUP_ROWS", 0)
     attention = _load(monkeypatch, machine, target)
+    attention.override(family=name)
     attention.family = name
     return attention
 

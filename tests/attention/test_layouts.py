@@ -49,6 +49,25 @@ def test_a_view_gives_what_its_copy_gives(family, splits, view, which):
     assert_same_as_contiguous(family, family(**tensors, causal=True, num_splits=splits), expected)
 
 
+@pytest.mark.parametrize(("layout", "out_layout"), [("bhsd", None), ("bhsd", "bshd"), ("bshd", "bhsd")])
+def test_tensors_with_their_heads_before_their_length(family, splits, layout, out_layout):
+    def arranged(tensor, order):
+        return tensor.transpose(0, 2, 1, 3).copy() if order == "bhsd" else tensor
+
+    options = {"causal": True, "num_splits": splits, "return_lse": True}
+    layouts = {"layout": layout, "out_layout": out_layout}
+    for keys in (140, 3):
+        tensors = qkv(2, 37, keys, 6, 3, 40, 24)
+        expected, expected_lse = family(*tensors, **options)
+        expected, given = (
+            arranged(expected, out_layout or layout),
+            [arranged(each, layout) for each in tensors],
+        )
+        out, lse = family(*given, **options, **layouts)
+        assert same_bits(out, expected) and same_bits(lse, expected_lse) and out.flags.c_contiguous
+        assert same_bits(family(*given, out=np.zeros_like(out), **options, **layouts)[0], expected)
+
+
 @pytest.mark.parametrize("stored", [(1, 150, 2, 64), (2, 150, 1, 64), (2, 1, 2, 64), (2, 150, 2, 1)])
 def test_expanded_keys_and_values(family, splits, stored):
     q = normal(2, 37, 2, 64)

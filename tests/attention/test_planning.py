@@ -1,21 +1,25 @@
 """The planner's pure functions, on the real modules' sizes. Nothing is launched."""
 
 import itertools
-import random
 
 import pytest
 
 from ptxwheel.devices.properties import nominal_device
-from ptxwheel.errors import UnsupportedError
-from ptxwheel.fattn.call import Call, Settings
-from ptxwheel.fattn.layout import Layout
-from ptxwheel.fattn.parameters import Divisor
-from ptxwheel.fattn.plan import plan_call
-from ptxwheel.fattn.splits import choose_splits
-from ptxwheel.fattn.tiles import available_tiles
+from ptxwheel.errors import ArgumentError, UnsupportedError
+from ptxwheel.fattn.check.call import Call
+from ptxwheel.fattn.check.features import Element, Features
+from ptxwheel.fattn.check.layout import ArrayLayout
+from ptxwheel.fattn.check.options import CallOptions
+from ptxwheel.fattn.planning.architectures import Architecture
+from ptxwheel.fattn.planning.choice import Choice
+from ptxwheel.fattn.planning.shape import KeySummary
+from ptxwheel.fattn.planning.splits import choose_splits
+from ptxwheel.fattn.planning.tiles import available_tiles
 from ptxwheel.targets import parse_target
 from tests.attention.conftest import MATRIX
-from tests.harness.attention import programs
+from tests.attention.inputs import qkv
+from tests.attention.reference import check
+from tests.attention.shipped import exports, planner
 
 H100 = nominal_device(parse_target("9.0"))
 SHARED_KIB = {
@@ -24,30 +28,44 @@ SHARED_KIB = {
 }  # fmt: skip
 
 
-def exports(target):
-    return {name: info.exports for name, (info, _) in programs(parse_target(target)).items()}
-
-
-def plan(batch, queries, keys, heads, kv_heads, size, v_size=None, target="9.0a", extra=(), **settings):
+def plan(
+    batch, queries, keys, heads, kv_heads, size, v_size=None, *,
+    target="9.0a", extra=(), choice=None, v_in_k=False, shared_mask=False, **options,
+):  # fmt: skip
     shapes = {
         "q": (batch, queries, heads, size),
         "k": (batch, keys, kv_heads, size),
         "v": (batch, keys, kv_heads, v_size or size),
     }
-    layouts = [*(Layout.contiguous(name, shape, "bfloat16") for name, shape in shapes.items()), *extra]
-    return plan_call(Call({each.name: each for each in layouts}, Settings(**settings)), exports(target), H100)
+    layouts = [*(ArrayLayout.contiguous(name, shape, "bfloat16") for name, shape in shapes.items()), *extra]
+    call = Call({each.name: each for each in layouts}, CallOptions(**options), v_in_k)
+    summary = KeySummary(keys, keys, v_in_k=v_in_k, raw_mask_is_shared=shared_mask)
+    return planner(target).plan(call, summary, choice)
+
+
+def gpus_for(target):
+    return [arch for arch in SHARED_KIB if parse_target(target).runs_on(parse_target(arch))]
 
 
 @pytest.mark.parametrize("target", MATRIX)
 def test_every_target_has_a_tile_that_fits_every_gpu_that_can_run_it(target):
-    gpus = [arch for arch in SHARED_KIB if parse_target(target).runs_on(parse_target(arch))]
     sizes = [(n, n) for n in range(8, 513, 8)] + [(192, 128), (576, 512), (8, 512), (576, 8)]
     modules = exports(target)
-    for arch, dtype, (size, v_size) in itertools.product(gpus, ("float16", "bfloat16"), sizes):
-        families = available_tiles(modules, nominal_device(parse_target(arch)), dtype, size, v_size)
+    for arch, dtype, (size, v_size) in itertools.product(gpus_for(target), ("float16", "bfloat16"), sizes):
+        tiles = available_tiles(modules, nominal_device(parse_target(arch)), dtype, size, v_size)
         tensor_cores = parse_target(target).capability >= ((7, 5) if dtype == "float16" else (8, 0))
-        assert ("decode" if tensor_cores else "simt") in families
-        assert all(tile.shared_bytes <= SHARED_KIB[arch] << 10 for each in families.values() for tile in each)
+        assert ("decode" if tensor_cores else "simt") in {tile.family for tile in tiles if tile.takes_mask}
+        assert all(tile.shared_bytes <= SHARED_KIB[arch] << 10 for tile in tiles)
+
+
+@pytest.mark.parametrize("target", [each for each in MATRIX if parse_target(each).capability >= (8, 0)])
+def test_prefill_keeps_eight_warps_on_a_multiprocessor(target):
+    cases = itertools.product(gpus_for(target), ("float16", "bfloat16"), Element, range(8, 257, 8))
+    planners = {arch: planner(target, arch) for arch in gpus_for(target)}
+    for arch, dtype, mask, size in cases:
+        tiles = planners[arch].reachable_tiles(Features(dtype, mask=mask), size, size)
+        warps = [tile.resident_warps for tile in tiles if tile.family in ("prefill", "wgmma")]
+        assert min(warps) >= 8, (arch, size, mask)
 
 
 def test_a_gpu_too_small_for_every_tile_is_named():
@@ -73,7 +91,7 @@ def test_module_choice_on_hopper(shape, module):
 
 @pytest.mark.parametrize(("page_size", "family"), [(8, "prefill"), (24, "prefill"), (16, "wgmma")])
 def test_small_pages_go_to_mma(page_size, family):
-    table = Layout.contiguous("block_table", (4, 100), "int32")
+    table = ArrayLayout.contiguous("block_table", (4, 100), "int32")
     assert plan(4, 512, page_size, 8, 8, 128, extra=[table]).tile.family == family
 
 
@@ -88,7 +106,7 @@ def test_small_pages_go_to_mma(page_size, family):
 )
 def test_a_small_decode_reads_its_keys_once_and_fills_the_gpu_in_one_wave(shape):
     planned = plan(*shape)
-    assert planned.problem.row_tiles == 1 and planned.problem.packed_heads.value == shape[3] // shape[4]
+    assert planned.schedule.row_tiles == 1 and planned.schedule.packed_heads == shape[3] // shape[4]
     assert 0.9 * H100.multiprocessors <= planned.grid[0] <= H100.multiprocessors * planned.tile.residents
 
 
@@ -111,41 +129,59 @@ def test_a_block_that_is_alone_on_its_multiprocessor_takes_the_deepest_pipeline(
 
 @pytest.mark.parametrize(("longest", "family"), [(4096, "wgmma"), (17, "decode")])
 def test_a_packed_batch_is_planned_for_a_sequence_that_is_most_of_it(longest, family):
-    layouts = [Layout.contiguous(name, (4351, 32, 128), "bfloat16") for name in "qkv"]
-    layouts += [Layout.contiguous(f"cu_seqlens_{name}", (257,), "int32") for name in "qk"]
-    call = Call({each.name: each for each in layouts}, Settings(max_seqlen_q=longest))
-    assert plan_call(call, exports("9.0a"), H100).tile.family == family
+    layouts = [ArrayLayout.contiguous(name, (4351, 32, 128), "bfloat16") for name in "qkv"]
+    layouts += [ArrayLayout.contiguous(f"cu_seqlens_{name}", (257,), "int32") for name in "qk"]
+    call = Call({each.name: each for each in layouts}, CallOptions(max_seqlen_q=longest), False)
+    assert planner("9.0a").plan(call, KeySummary(32, 4352)).tile.family == family
 
 
 def test_a_window_is_split_by_its_own_width():
-    assert plan(1, 1, 131072, 64, 8, 64, window=(127, 0)).problem.splits <= 3
+    assert plan(1, 1, 131072, 64, 8, 64, window=(127, 0)).schedule.splits <= 3
 
 
 def test_a_raw_mask_is_classified_only_where_it_is_read_again():
     def classifies(queries, mask_heads):
-        mask = Layout.contiguous("mask", (1, mask_heads, queries, 4096), "float16")
-        return plan(1, queries, 4096, 8, 8, 128, extra=[mask]).classifies_mask
+        mask = ArrayLayout.contiguous("mask", (1, mask_heads, queries, 4096), "float16")
+        return plan(1, queries, 4096, 8, 8, 128, extra=[mask], shared_mask=mask_heads == 1).classifies_mask
 
     assert classifies(4096, 1) and not classifies(4096, 8) and not classifies(1, 1)
 
 
 def test_no_split_is_left_without_a_tile():
-    for works, tiles, fill in itertools.product([1, 3, 8, 100, 133, 5000], [1, 2, 17, 512, 4099], [0.5, 1]):
-        splits = choose_splits(
-            works=works,
-            key_tiles=tiles,
-            fill=fill,
-            partial_tiles=works / 16,
-            multiprocessors=132,
-            residents=2,
-        )
-        assert 1 <= splits <= tiles and (splits == 1 or works * splits <= 8 * 132)
+    for items, tiles, fill in itertools.product([1, 3, 8, 100, 133, 5000], [1, 2, 17, 512, 4099], [0.5, 1]):
+        sizes = {"work_items": items, "key_tiles": tiles, "partial_tiles": items / 16}
+        splits = choose_splits(Architecture(), **sizes, fill=fill, multiprocessors=132, residents=2)
+        assert 1 <= splits <= tiles and (splits == 1 or items * splits <= 8 * 132)
 
 
-def test_division_by_multiplication_is_exact():
-    numbers = random.Random(0)
-    for value in [*range(1, 300), 65535, 2**30 - 1, *(numbers.randrange(1, 2**30) for _ in range(300))]:
-        divisor = Divisor.of(value)
-        last = (2**31 - 1) // value * value
-        for dividend in (0, value - 1, value, last - 1, last, 2**31 - 1):
-            assert dividend * divisor.multiplier >> divisor.shift == dividend // value
+def test_latent_attention_at_batch_one_writes_few_partial_results():
+    planned = plan(1, 1, 32768, 16, 1, 576, 512, v_in_k=True)
+    assert planned.schedule.splits <= 132 and 4 * planned.partial_floats < 32768 * 576 * 2 / 8
+
+
+@pytest.mark.parametrize(
+    ("length", "causal", "rows"), [(1024, True, 128), (1024, False, 192), (4096, True, 192)]
+)
+def test_hopper_takes_a_shorter_tile_where_a_tall_one_would_be_wasted(length, causal, rows):
+    assert plan(4, length, length, 32, 32, 64, causal=causal).tile.rows == rows
+
+
+def test_a_choice_replaces_the_planners_decisions():
+    shape = 1, 1, 4096, 32, 8, 128
+    planned = plan(*shape, choice=Choice(rows=32, slots=3, splits=5))
+    assert (planned.tile.rows, planned.tile.slots, planned.schedule.splits) == (32, 3, 5)
+    assert plan(*shape, choice=Choice(splits=5), num_splits=2).schedule.splits == 2
+    assert plan(*shape, choice=Choice(module="decode_f16_64", splits=5)) == plan(*shape)
+
+
+def test_override_holds_until_it_is_taken_back(host):
+    tensors = qkv(1, 5, 300, size=128)
+    host.override(module="prefill_f16_128_keys32", slots=3, splits=2)
+    check(host, *tensors)
+    ((tile, splits),) = [(each.tile, each.schedule.splits) for each in host.plans]
+    assert (tile.module, tile.slots, splits) == ("prefill_f16_128_keys32", 3, 2)
+    host.override()
+    check(host, *tensors)
+    assert [each.tile.family for each in host.plans] == ["decode"]
+    with pytest.raises(ArgumentError, match="family must be one of simt, decode"):
+        host.override(family="mma")

@@ -94,6 +94,30 @@ def test_rows_past_the_last_packed_sequence_are_left_alone(family, splits):
     assert (out[60:] == 77).all()
 
 
+@pytest.mark.parametrize("bounds", [(0, 3), (30, 70, 90), (50, 50), (7,)], ids=str)
+def test_rows_outside_every_packed_sequence_are_zero_in_a_new_output(family, splits, bounds):
+    q, k, v = (each[0] for each in qkv(1, bounds[-1] + 1, 300))
+    options = {"cu_seqlens_k": 3 * ints(*bounds), "num_splits": splits}
+    out, lse = family(q, k, v, cu_seqlens_q=ints(*bounds), return_lse=True, **options)
+    used = slice(bounds[0], bounds[-1])
+    if len(bounds) > 1:
+        assert_right(
+            out[used], lse[:, used], q[used], k, v, cu_seqlens_q=ints(*bounds) - bounds[0], **options
+        )
+    out[used], lse[:, used] = 0, -np.inf
+    assert not out.any() and np.isneginf(lse).all()
+
+
+def test_queries_that_the_mask_does_not_reach_are_zero(family, splits):
+    q, k, v = (each[0] for each in qkv(1, 30, 400))
+    options = {"cu_seqlens_k": ints(0, 200, 400), "num_splits": splits}
+    mask = {"mask": np.ones((10, 200), bool), "max_seqlen_q": 10, "max_seqlen_k": 200}
+    out, lse = family(q, k, v, cu_seqlens_q=ints(0, 25, 30), return_lse=True, **mask, **options)
+    kept = np.r_[:10, 25:30]
+    assert_right(out[kept], lse[:, kept], q[kept], k, v, cu_seqlens_q=ints(0, 10, 15), **options)
+    assert not out[10:25].any() and np.isneginf(lse[:, 10:25]).all()
+
+
 @pytest.mark.parametrize("lengths_by", ["kv_lengths", "cu_seqlens_k"])
 def test_packed_queries_over_pages(family, splits, lengths_by):
     queries, keys = [1, 100, 4], [260, 130, 33]

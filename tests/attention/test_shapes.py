@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from ptxwheel.fattn import launch
 from tests.attention.inputs import ints, normal, qkv, same_bits
 from tests.attention.reference import BFLOAT16, FLOAT16, check
 
@@ -26,17 +25,10 @@ def test_head_sizes(family, size, v_size, dtype):
     check(family, *qkv(1, 70, 171, 2, 1, size, v_size, dtype), causal=True, num_splits=1)
 
 
-def test_the_family_fixture_runs_its_family(monkeypatch, family):
-    plans, plan_call = [], launch.plan_call
-
-    def recording(*args):
-        plans.append(plan_call(*args))
-        return plans[-1]
-
-    monkeypatch.setattr(launch, "plan_call", recording)
+def test_the_family_fixture_runs_its_family(family):
     check(family, *qkv(1, 2, 5))
     check(family, *qkv(1, 200, 5))
-    assert [each.tile.family for each in plans] == [family.family] * 2
+    assert [each.tile.family for each in getattr(family, "_kernel", family).plans] == [family.family] * 2
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -60,7 +60,7 @@ def test_hopper_gets_tensor_maps_of_each_calls_own_arrays():
         maps = [inside.read_tensor_map(parameters[128 * i :]) for i in range(4)]
         assert [each["address"] for each in maps] == [*(x.ctypes.data for x in (q, k, v)), out.view.pointer]
         assert (maps[1]["shape"], maps[1]["byte_strides"][:2]) == ((64, 70, 2, 1), (128, 70 * 128))
-    exports = fattn.info("wgmma_bf16_64").exports
+    exports = fattn.info(fattn.plans[0].tile.module).exports
     assert seen[-1][2:5] == ((132, 1, 1), (exports["threads"], 1, 1), exports["shared_bytes"])
     assert len(inside.calls("cuTensorMapEncodeTiled")) == 4
     assert len(inside.calls("cuMemsetD8Async")) == 2, "the scheduler's counter starts anew in each call"

@@ -5,7 +5,7 @@
 
 #include "older_gpus.cuh"
 
-// Mirrored by Element in parameters.py.
+// Mirrored by Element in check/features.py.
 enum Element { NO_ELEMENT, BOOLEAN, FLOAT16, BFLOAT16, FLOAT32, PREPARED };
 
 // The tensor-core families are compiled per type; the others learn it when they are assembled.

@@ -2,30 +2,31 @@
 #pragma once
 
 #include "softmax.cuh"
-#include "work.cuh"
+#include "work_item.cuh"
 
-INLINE i64 output_row_index(const Problem& p, const Work& work, Row row) {
-  const i64 first_token = p.cu_seqlens_q ? work.first_token : i64(work.batch) * p.q_rows;
+INLINE i64 output_row_index(const Problem& p, const WorkItem& item, Row row) {
+  const i64 first_token = p.cu_seqlens_q ? item.first_token : i64(item.batch) * p.q_rows;
   return (first_token + row.query) * p.heads + row.head;
 }
 
-// Also writes the log-sum-exp, if `writes_lse`. Of split rows the merge adds the sink.
+// Also writes the log-sum-exp, if `writes_lse`. A split's rows are left as they are, for the merge to
+// normalise, and their totals are written instead.
 template <int N>
-INLINE void normalise_rows(const Problem& p, const Work& work, int first_row, bool writes_lse,
+INLINE void normalise_rows(const Problem& p, const WorkItem& item, int first_row, bool writes_lse,
                            const Softmax& softmax, float (&output)[N]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const Row row = row_of(p, work, first_row + lane_row(half));
-    const float top = softmax.top[half], sum = softmax.row_sum(half);
-    const RowTotal total = p.partials ? total_row(top, sum) : total_row_with_sink(p, row.head, top, sum);
+    const Row row = row_of(p, item, first_row + lane_row(half));
+    const float maximum = softmax.maximum[half], sum = softmax.row_sum(half);
+    const RowTotal total = p.partials ? RowTotal{1.0f, 0.0f} : total_row(p, row.head, maximum, sum);
 #pragma unroll
     for (int j = 0; j < N / 2; ++j) output[fragment_index(half, j)] *= total.factor;
-    if (!writes_lse || lane_column() != 0 || first_row + lane_row(half) >= work.rows) continue;
+    if (!writes_lse || lane_column() != 0 || first_row + lane_row(half) >= item.rows) continue;
     if (p.partials)
-      store_global(partial_lse(p, work.split, output_row_index(p, work, row)), total.log2_sum);
+      store_global(partial_total(p, item.split, output_row_index(p, item, row)), float2{maximum, sum});
     else if (p.lse)
-      store_global(p.lse + p.lse_strides.offset(work.batch, work.first_token + row.query, row.head),
-                   total.log2_sum * LN_2);
+      store_global(p.lse + p.lse_strides.offset(item.batch, item.first_token + row.query, row.head),
+                   total.log_sum_exp);
   }
 }
 
@@ -54,17 +55,17 @@ template <int N> INLINE void store_final_row(char* row, int columns, int half, c
 }
 
 template <int N>
-INLINE void store_rows(const Problem& p, const Work& work, int first_row, int first_column,
+INLINE void store_rows(const Problem& p, const WorkItem& item, int first_row, int first_column,
                        const float (&output)[N]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const Row row = row_of(p, work, first_row + lane_row(half));
-    const int columns = first_row + lane_row(half) < work.rows ? p.v_size - first_column : 0;
+    const Row row = row_of(p, item, first_row + lane_row(half));
+    const int columns = first_row + lane_row(half) < item.rows ? p.v_size - first_column : 0;
     if (p.partials) {
-      store_partial_row(partial_output(p, work.split, output_row_index(p, work, row)) + first_column, columns,
+      store_partial_row(partial_output(p, item.split, output_row_index(p, item, row)) + first_column, columns,
                         half, output);
     } else {
-      char* start = p.out + p.out_strides.offset(work.batch, work.first_token + row.query, row.head);
+      char* start = p.out + p.out_strides.offset(item.batch, item.first_token + row.query, row.head);
       store_final_row(start + 2 * first_column, columns, half, output);
     }
   }

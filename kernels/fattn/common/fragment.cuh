@@ -4,8 +4,8 @@
 
 #include "elements.cuh"
 
-INLINE int lane_row(int half) { return lane_index() / 4 + 8 * half; }
-INLINE int lane_column() { return lane_index() % 4 * 2; }
+INLINE int lane_row(int half, int lane = lane_index()) { return lane / 4 + 8 * half; }
+INLINE int lane_column(int lane = lane_index()) { return lane % 4 * 2; }
 
 // The lane's j-th value in one of its two rows: its index in the fragment, and its column past lane_column().
 INLINE constexpr int fragment_index(int half, int j) { return j / 2 * 4 + half * 2 + j % 2; }

@@ -1,8 +1,8 @@
-// Walks the key tiles of one work in order, passing over those that the mask hides wholly.
+// Walks the key tiles of one work item in order, passing over those that the mask hides wholly.
 // A whole warp walks together: each lane looks up the class of one of the next 32 tiles.
 #pragma once
 
-#include "work.cuh"
+#include "work_item.cuh"
 
 struct KeyTile {
   int first_key;
@@ -12,23 +12,23 @@ struct KeyTile {
 
 template <int KEYS> class KeyWalk {
  public:
-  INLINE KeyWalk(const Problem& p, const Work& work) {
-    end = work.key_end;
-    key = work.key_begin < end ? u32(work.key_begin) / KEYS * KEYS : end;
-    clear_begin = max(work.key_begin, work.position + row_of(p, work, work.rows).query - p.window_left);
-    clear_end = min(end, work.position + row_of(p, work, 0).query + p.window_right + 1);
-    if (mask_element()) look_ahead(p, work), skip_hidden(p, work);
+  INLINE KeyWalk(const Problem& p, const WorkItem& item) {
+    end = item.key_end;
+    key = item.key_begin < end ? u32(item.key_begin) / KEYS * KEYS : end;
+    clear_begin = max(item.key_begin, item.position + row_of(p, item, item.rows).query - p.window_left);
+    clear_end = min(end, item.position + row_of(p, item, 0).query + p.window_right + 1);
+    if (mask_element()) look_ahead(p, item), skip_hidden(p, item);
   }
 
   INLINE bool done() const { return key >= end; }
 
   INLINE KeyTile tile() const {
-    return {key, key + KEYS > clear_end || (has_lower_bound() && key < clear_begin),
+    return {key, bool((key + KEYS > clear_end) | (has_lower_bound() & (key < clear_begin))),
             mask_element() && (biased & 1)};
   }
 
-  INLINE void advance(const Problem& p, const Work& work) {
-    if (mask_element()) visible &= ~1u, skip_hidden(p, work);
+  INLINE void advance(const Problem& p, const WorkItem& item) {
+    if (mask_element()) visible &= ~1u, skip_hidden(p, item);
     else key += KEYS;
   }
 
@@ -38,11 +38,11 @@ template <int KEYS> class KeyWalk {
   u32 visible, biased;         // a bit for each tile from `key` on
   int unseen_key;              // where those bits stop
 
-  INLINE void skip_hidden(const Problem& p, const Work& work) {
+  INLINE void skip_hidden(const Problem& p, const WorkItem& item) {
     while (!visible) {
       key = unseen_key;
       if (done()) return;
-      look_ahead(p, work);
+      look_ahead(p, item);
     }
     const int hidden = __ffs(visible) - 1;
     key += hidden * KEYS;
@@ -50,26 +50,26 @@ template <int KEYS> class KeyWalk {
     biased >>= hidden;
   }
 
-  INLINE void look_ahead(const Problem& p, const Work& work) {
+  INLINE void look_ahead(const Problem& p, const WorkItem& item) {
     const int first_key = key + lane_index() * KEYS;
     u32 tile_class = 0;
     if (first_key < end)
-      tile_class = p.mask_classes ? read_class(p, work, first_key) : ANY_VISIBLE | ANY_BIAS;
+      tile_class = p.mask_classes ? read_class(p, item, first_key) : ANY_VISIBLE | ANY_BIAS;
     visible = __ballot_sync(ALL_LANES, tile_class & ANY_VISIBLE);
     biased = __ballot_sync(ALL_LANES, tile_class & ANY_BIAS);
     unseen_key = key + 32 * KEYS;
   }
 
-  INLINE u32 read_class(const Problem& p, const Work& work, int first_key) const {
-    const u32 first_query = row_of(p, work, 0).query, last_query = row_of(p, work, work.rows).query;
+  INLINE u32 read_class(const Problem& p, const WorkItem& item, int first_key) const {
+    const u32 first_query = row_of(p, item, 0).query, last_query = row_of(p, item, item.rows).query;
     const u32 last_key = min(first_key + KEYS, end) - 1;
     const int heads = p.class_strides.head ? p.packed_heads.value : 1;
     u32 tile_class = 0;
 #pragma unroll 1
-    for (int head = work.first_head; head < work.first_head + heads; ++head)
+    for (int head = item.first_head; head < item.first_head + heads; ++head)
 #pragma unroll 1
       for (u32 row = first_query / MASK_CELL; row <= last_query / MASK_CELL; ++row) {
-        const char* cells = p.mask_classes + p.class_strides.offset(work.batch, row, head);
+        const char* cells = p.mask_classes + p.class_strides.offset(item.batch, row, head);
 #pragma unroll
         for (int step = 0; step < KEYS + (KEYS % MASK_CELL ? MASK_CELL : 0); step += MASK_CELL)
           tile_class |= load_global<u8>(cells + min(u32(first_key + step), last_key) / MASK_CELL *

@@ -1,4 +1,4 @@
-// The one mask path: softcap, then ALiBi and the explicit mask, then causal, window and length bounds.
+// Masking, for every family: softcap, then ALiBi and the explicit mask, then causal, window and length.
 #pragma once
 
 #include "fragment.cuh"
@@ -14,13 +14,19 @@ template <int N> INLINE void reshape_scores(const Problem& p, float (&scores)[N]
 }
 
 template <int N>
-INLINE void add_alibi(const Problem& p, const Work& work, Row row, int key, int half, float (&scores)[N]) {
-  const char* slope = p.slopes + work.batch * p.slope_batch_stride + row.head * p.slope_head_stride;
+INLINE void add_alibi(const Problem& p, const WorkItem& item, Row row, int key, int half,
+                      float (&scores)[N]) {
+  const char* slope = p.alibi_slopes + item.batch * p.slope_batch_stride + row.head * p.slope_head_stride;
   const float step = -load_global<float>(slope) * p.inverse_unit;
-  const float distance = float(work.position + row.query - key);
+  const float distance = float(item.position + row.query - key);
 #pragma unroll
   for (int j = 0; j < N / 2; ++j)
     scores[fragment_index(half, j)] += step * fabsf(distance - float(fragment_column(j)));
+}
+
+// A hidden score is replaced, because it may be NaN.
+INLINE void add_bias(const Problem& p, float bias, float& score) {
+  score = bias == MINUS_INFINITY ? MINUS_INFINITY : fmaf(bias, p.inverse_unit, score);
 }
 
 // A prepared mask has slack behind it, so a tile that overhangs its rows needs no clamping.
@@ -32,25 +38,35 @@ INLINE void add_prepared_mask(const Problem& p, const char* row, int key, int ha
     const int within_cell = fragment_column(j) % MASK_CELL;
     const char* cell = row + u32(key + fragment_column(j) - within_cell) * u32(p.mask_strides.column);
     const u32 pair = load_global<u32>(cell + 2 * within_cell);
-    scores[fragment_index(half, j)] += f16_to_float(u16(pair)) * p.inverse_unit;
-    scores[fragment_index(half, j + 1)] += f16_to_float(u16(pair >> 16)) * p.inverse_unit;
+    add_bias(p, f16_to_float(u16(pair)), scores[fragment_index(half, j)]);
+    add_bias(p, f16_to_float(u16(pair >> 16)), scores[fragment_index(half, j + 1)]);
   }
 }
 
 template <Element ELEMENT, int N>
 INLINE void add_raw_mask(const Problem& p, const char* row, int key, int last_key, int half,
                          float (&scores)[N]) {
+  // The assembler starts all the loads that it can see at once, and would spill their results. So they come
+  // in batches, each behind a branch that is the same for the whole warp.
+  constexpr int BATCH = N / 2 < 16 ? N / 2 : 16;
 #pragma unroll
-  for (int j = 0; j < N / 2; ++j) {
-    const char* address = row + i64(min(key + fragment_column(j), last_key)) * int(p.mask_strides.column);
-    scores[fragment_index(half, j)] += load_mask_bias(address, ELEMENT) * p.inverse_unit;
+  for (int first = 0; first < N / 2; first += BATCH) {
+    if (N > 16 && !__any_sync(ALL_LANES, key + fragment_column(first) <= last_key)) return;
+#pragma unroll
+    for (int j = first; j < first + BATCH && j < N / 2; ++j) {
+      const char* address = row + i64(min(key + fragment_column(j), last_key)) * int(p.mask_strides.column);
+      float& score = scores[fragment_index(half, j)];
+      if (ELEMENT == BOOLEAN) score = load_global<u8>(address) ? score : MINUS_INFINITY;
+      else add_bias(p, load_mask_bias(address, ELEMENT), score);
+    }
   }
 }
 
 template <int N>
-INLINE void add_mask(const Problem& p, const Work& work, Row row, int key, int half, float (&scores)[N]) {
-  const char* values = p.mask + p.mask_strides.offset(work.batch, row.query, row.head);
-  const int last_key = work.key_end - 1;
+INLINE void add_mask(const Problem& p, const WorkItem& item, Row row, int key, int half, float (&scores)[N]) {
+  const char* values = p.mask + p.mask_strides.offset(item.batch, row.query, row.head);
+  const int last_key = item.key_end - 1;
+  key = from_here(key);
   if (mask_element() == PREPARED) add_prepared_mask(p, values, key, half, scores);
   else if (mask_element() == BOOLEAN) add_raw_mask<BOOLEAN>(p, values, key, last_key, half, scores);
   else if (mask_element() == FLOAT16) add_raw_mask<FLOAT16>(p, values, key, last_key, half, scores);
@@ -58,17 +74,16 @@ INLINE void add_mask(const Problem& p, const Work& work, Row row, int key, int h
   else add_raw_mask<FLOAT32>(p, values, key, last_key, half, scores);
 }
 
-// Replaces, not adds: the score of a key outside the sequence may be NaN.
 template <int N>
-INLINE void hide_out_of_bounds(const Problem& p, const Work& work, Row row, int key, int half,
+INLINE void hide_out_of_bounds(const Problem& p, const WorkItem& item, Row row, int key, int half,
                                float (&scores)[N]) {
-  const int position = work.position + row.query;
-  const int end = min(work.key_end, position + p.window_right + 1) - key;
+  const int position = item.position + row.query;
+  const int end = min(item.key_end, position + p.window_right + 1) - key;
 #pragma unroll
   for (int j = 0; j < N / 2; ++j)
     if (fragment_column(j) >= end) scores[fragment_index(half, j)] = MINUS_INFINITY;
   if (!has_lower_bound()) return;
-  const int begin = max(work.key_begin, position - p.window_left) - key;
+  const int begin = max(item.key_begin, position - p.window_left) - key;
 #pragma unroll
   for (int j = 0; j < N / 2; ++j)
     if (fragment_column(j) < begin) scores[fragment_index(half, j)] = MINUS_INFINITY;
@@ -78,15 +93,17 @@ INLINE bool needs_mask(KeyTile tile) {
   return score_form() != PLAIN_SCORES || has_alibi() || tile.edge || (mask_element() && tile.mixed);
 }
 
-// `scores` is a warp's fragment: 16 rows from `first_row` of the work, and keys from `tile.first_key`.
+// `scores` is a warp's fragment: 16 rows from `first_row` of the work item, and keys from `tile.first_key`.
 template <int N>
-INLINE void apply_mask(const Problem& p, const Work& work, int first_row, KeyTile tile, float (&scores)[N]) {
-  const int key = tile.first_key + lane_column();
-  const auto row = [&](int half) { return row_of(p, work, first_row + lane_row(half)); };
+INLINE void apply_mask(const Problem& p, const WorkItem& item, int first_row, KeyTile tile,
+                       float (&scores)[N]) {
+  const u32 lane = u32(from_here(threadIdx.x)) % 32;
+  const int key = tile.first_key + lane_column(lane);
+  const auto row = [&](int half) { return row_of(p, item, first_row + lane_row(half, lane)); };
   reshape_scores(p, scores);
-  if (has_alibi()) add_alibi(p, work, row(0), key, 0, scores), add_alibi(p, work, row(1), key, 1, scores);
+  if (has_alibi()) add_alibi(p, item, row(0), key, 0, scores), add_alibi(p, item, row(1), key, 1, scores);
   if (mask_element() && tile.mixed)
-    add_mask(p, work, row(0), key, 0, scores), add_mask(p, work, row(1), key, 1, scores);
+    add_mask(p, item, row(0), key, 0, scores), add_mask(p, item, row(1), key, 1, scores);
   if (tile.edge)
-    hide_out_of_bounds(p, work, row(0), key, 0, scores), hide_out_of_bounds(p, work, row(1), key, 1, scores);
+    hide_out_of_bounds(p, item, row(0), key, 0, scores), hide_out_of_bounds(p, item, row(1), key, 1, scores);
 }

@@ -1,4 +1,4 @@
-// The parameter block of one attention call. parameters.py packs it, field for field.
+// The parameter block of one attention call. launch/parameters.py declares the same fields.
 #pragma once
 
 #include "elements.cuh"
@@ -19,36 +19,48 @@ struct Paging {
 
 // Optional arrays are null when absent. All strides are in bytes.
 struct Problem {
+  // Addresses, which change with every call.
   const char *q, *k, *v;
   char *out, *lse;
-  char* partials;  // fp32: [split, output row, v_size] outputs, then [split, output row] log2-sum-exps
-  u32* next_work;  // the persistent scheduler's counter
-  const char *mask, *mask_classes, *sinks, *slopes;
+  char* partials;  // fp32: [split, output row, v_size] outputs, then [split, output row] totals
+  u32* next_item;  // the persistent scheduler's counter
+  const char *mask_classes, *mask, *sinks, *alibi_slopes;
   const char *kv_lengths, *kv_starts, *kv_batch_index, *block_table, *cu_seqlens_q, *cu_seqlens_k;
 
-  Strides q_strides, k_strides, v_strides, out_strides, lse_strides, mask_strides, class_strides;
+  // What changes as a cache grows.
+  Strides k_strides, v_strides;
+  int kv_rows, kv_batch;      // the extents of K and V
+  int max_queries, max_keys;  // bounds on one sequence
+  Strides mask_strides, class_strides;
+
+  // The rest of the call.
+  Strides q_strides, out_strides, lse_strides;
   i64 sink_stride, slope_batch_stride, slope_head_stride;
   i64 kv_lengths_stride, kv_starts_stride, kv_batch_index_stride, cu_seqlens_q_stride, cu_seqlens_k_stride;
   i64 output_rows;  // tokens x heads
   Paging paging;
-
-  int batch, heads, group, qk_size, v_size;
-  int q_rows, kv_rows, kv_batch;  // the tensors' extents
-  int max_queries, max_keys;      // bounds on one sequence
+  int batch, heads, group, qk_size, v_size, q_rows;
   int window_left, window_right, sink_element;
+  int ragged_keys;     // K and V may hold rows that belong to no sequence
+  int clears_padding;  // the output is a new array
+  // A logit is score x unit. Scores stay in that unit, so that scaling them costs no instruction.
+  float unit, log2_unit, inverse_unit, score_factor;
 
-  // A logit is score x unit; the scores stay in that unit, so that scaling costs no instruction.
-  float unit, inverse_unit, score_factor;
-
+  // The plan. work_item.cuh explains key ranges and sections.
   Divisor packed_heads;  // query heads that share a tile's rows
-  int row_tiles, splits, streams, section_streams, works, merge_teams;
-  int tma_key_rows, ragged_keys, tma_output;
+  int row_tiles, splits, key_ranges, section_ranges, work_items, merge_teams;
+  int tma_key_rows, tma_output;
 };
+
+// A tile whose sums nearly fill the registers is compiled without explicit masks, which would make it spill.
+#ifndef TAKES_MASK
+#define TAKES_MASK 1
+#endif
 
 // JIT-time constants: the assembler removes the code of every option that is off.
 enum ScoreForm { PLAIN_SCORES, PRESCALED_SCORES, CAPPED_SCORES };
 INLINE int score_form() { return PTXWHEEL_CONSTANT(SCORE_FORM); }
-INLINE int mask_element() { return PTXWHEEL_CONSTANT(MASK); }
+INLINE int mask_element() { return TAKES_MASK ? PTXWHEEL_CONSTANT(MASK) : NO_ELEMENT; }
 INLINE bool has_alibi() { return PTXWHEEL_CONSTANT(ALIBI); }
 INLINE bool has_lower_bound() { return PTXWHEEL_CONSTANT(LOWER_BOUND); }  // a left window or left padding
 INLINE bool is_paged() { return PTXWHEEL_CONSTANT(PAGED); }
@@ -58,6 +70,8 @@ INLINE float* partial_output(const Problem& p, int split, i64 row) {
   return reinterpret_cast<float*>(p.partials) + (split * p.output_rows + row) * p.v_size;
 }
 
-INLINE float* partial_lse(const Problem& p, int split, i64 row) {
-  return partial_output(p, p.splits, 0) + split * p.output_rows + row;
+// A split's maximum score and its sum of weights. One log-sum-exp would round the sum away under a large
+// maximum.
+INLINE float2* partial_total(const Problem& p, int split, i64 row) {
+  return reinterpret_cast<float2*>(partial_output(p, p.splits, 0)) + split * p.output_rows + row;
 }

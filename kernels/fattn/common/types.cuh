@@ -34,5 +34,12 @@ struct Divisor {
   INLINE int divide(int x) const { return int(u64(u32(x)) * multiplier >> shift); }
 };
 
+// The same value, but the compiler must work out again, from this point on, whatever follows from it.
+// Otherwise it would compute such things once, ahead of a loop, and hold registers for them all the time.
+INLINE int from_here(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 INLINE int lane_index() { return threadIdx.x % 32; }
 INLINE int clamp(int x, int low, int high) { return min(max(x, low), high); }

@@ -13,14 +13,14 @@ class Consumer {
   INLINE void run() {
     if (index == CONSUMERS - 1) pass_turn();
 #pragma unroll 1
-    for (;; ++works_done) {
-      storage.q_channel().wait_until_full(works_done);
+    for (;; ++items_done) {
+      storage.q_channel().wait_until_full(items_done);
       const int order = broadcast(storage.order());
       if (order == STOP) break;
       Softmax softmax;
       float output[OWN_V_COLUMNS / 2] = {};
-      if (order == WRITE_EMPTY_ROWS) storage.q_channel().release(works_done);
-      else if (row_group() * 64 < __shfl_sync(ALL_LANES, work().rows, 0)) attend(softmax, output);
+      if (order == WRITE_EMPTY_ROWS) storage.q_channel().release(items_done);
+      else if (row_group() * 64 < __shfl_sync(ALL_LANES, item().rows, 0)) attend(softmax, output);
       else let_tiles_pass();
       write_rows(softmax, output);
     }
@@ -34,14 +34,14 @@ class Consumer {
   const TensorMaps& maps;
   const int index;
   Storage storage;
-  u32 works_done = 0, tiles_done = 0;
+  u32 items_done = 0, tiles_done = 0;
 
   INLINE int row_group() const { return COLUMN_GROUPS == 1 ? index : 0; }
   INLINE int column_group() const { return COLUMN_GROUPS == 1 ? 0 : index; }
   INLINE int warp() const { return index * 4 + threadIdx.x / 32 % 4; }
   INLINE int first_row() const { return row_group() * 64 + threadIdx.x / 32 % 4 * 16; }
   // Read again where it is needed, to leave the registers to the sums.
-  INLINE Work work() const { return load_shared<Work>(storage.work(works_done)); }
+  INLINE WorkItem item() const { return load_shared<WorkItem>(storage.item(items_done)); }
   // The shuffle tells the assembler that branches on the value keep the warp together.
   INLINE static u32 broadcast(u32 address) { return __shfl_sync(ALL_LANES, load_shared<u32>(address), 0); }
 
@@ -75,11 +75,11 @@ class Consumer {
       start_sum(tiles_done - 1, weights, output);
       pass_turn();
       wgmma_wait<1>();
-      finish_scores(note, softmax, scores);
+      const bool raised = finish_scores(note, softmax, scores);
       // The assembler moves a wgmma wait up to the last branch, so this one keeps it below the softmax.
       pin(scores), await_next_keys(note);
       finish_sum(tiles_done - 1, output);
-      softmax.rescale_output(output);
+      if (raised) softmax.rescale_output(output);
       pack_fragment(scores, weights);
     }
     start_sum(tiles_done, weights, output);
@@ -90,9 +90,9 @@ class Consumer {
     if (!(note & LAST_TILE)) storage.k_channel().wait_until_full(tiles_done + 1);
   }
 
-  // A consumer with no rows in the work still takes its turns and releases every buffer.
+  // A consumer with no rows in the work item still takes its turns and releases every buffer.
   INLINE void let_tiles_pass() {
-    storage.q_channel().release(works_done);
+    storage.q_channel().release(items_done);
 #pragma unroll 1
     for (bool last = false; !last; ++tiles_done) {
       storage.k_channel().wait_until_full(tiles_done);
@@ -113,15 +113,18 @@ class Consumer {
     return broadcast(storage.tile_note(tiles_done));
   }
 
-  INLINE void finish_scores(u32 note, Softmax& softmax, float (&scores)[TILE_KEYS / 2]) const {
+  // Turns the scores into weights, and returns whether the output has to be rescaled.
+  INLINE bool finish_scores(u32 note, Softmax& softmax, float (&scores)[TILE_KEYS / 2]) const {
     pin(scores);
     storage.k_channel().release(tiles_done);
-    if (note & LAST_TILE) storage.q_channel().release(works_done);
+    if (note & LAST_TILE) storage.q_channel().release(items_done);
     if constexpr (COLUMN_GROUPS > 1) add_other_half(scores);
     const KeyTile tile{int(note & ~TILE_FLAGS), bool(note & EDGE_TILE), bool(note & MIXED_TILE)};
-    if (needs_mask(tile)) apply_mask(p, work(), first_row(), tile, scores);
-    softmax.raise_top(p, scores);
-    softmax.weigh(p, scores);
+    if (needs_mask(tile)) apply_mask(p, item(), first_row(), tile, scores);
+    const bool raises = __any_sync(ALL_LANES, softmax.find_largest(p, scores));
+    if (raises) softmax.raise_maximum(p, scores);
+    softmax.exponentiate(p, scores);
+    return raises;
   }
 
   // Two consumers that share rows each sum over half of the head. Addition commutes, so both get the same
@@ -147,7 +150,7 @@ class Consumer {
   }
 
   INLINE void write_rows(const Softmax& softmax, float (&output)[OWN_V_COLUMNS / 2]) const {
-    const Work done = work();
+    const WorkItem done = item();
     normalise_rows(p, done, first_row(), column_group() == 0, softmax, output);
     // TMA stops at the tensor's end, but not at a packed sequence's. The vote is as in broadcast.
     if (STAGED_OUTPUT && p.tma_output && __any_sync(ALL_LANES, first_row() + 16 <= done.rows))
@@ -156,7 +159,7 @@ class Consumer {
   }
 
   // Each warp stages and stores its own 16 rows, so the epilogue needs no barrier.
-  INLINE void store_by_tma(const Work& done, const float (&output)[OWN_V_COLUMNS / 2]) const {
+  INLINE void store_by_tma(const WorkItem& done, const float (&output)[OWN_V_COLUMNS / 2]) const {
     const u32 staged = storage.output(warp());
     const u32 rows = staged + swizzled_offset<16>(lane_index() % 16, lane_index() / 16);
     tma_store_wait();

@@ -10,6 +10,7 @@ constexpr int CONSUMERS = ROW_GROUPS * COLUMN_GROUPS;
 constexpr int THREADS = WARPGROUP * (1 + CONSUMERS);
 constexpr int TILE_ROWS = 64 * ROW_GROUPS;
 constexpr int STAGES = 2;
+constexpr bool STAGED_OUTPUT = QK_SIZE <= 128;  // wider heads leave no shared memory for a TMA store
 static_assert(COLUMN_GROUPS == 1 || (COLUMN_GROUPS == 2 && ROW_GROUPS == 1));
 static_assert(QK_SIZE / COLUMN_GROUPS % PANEL_COLUMNS == 0 && V_SIZE / COLUMN_GROUPS % PANEL_COLUMNS == 0);
 
@@ -28,7 +29,7 @@ struct TensorMaps {
 constexpr u32 EDGE_TILE = 1, MIXED_TILE = 2, LAST_TILE = 4, TILE_FLAGS = 7;
 static_assert(TILE_KEYS % 16 == 0);
 
-// What it says of a work, beside Q.
+// What it says of a work item, beside Q.
 enum Order : int { ATTEND, WRITE_EMPTY_ROWS, STOP };
 
 // A buffer that the producer fills and the consumers empty, again and again. `use` counts the fills.
@@ -54,9 +55,10 @@ template <int COPIES> struct Channel {
 struct Storage {
   static constexpr u32 ALIGNMENT = 1024;  // the swizzle repeats every 8 rows
   static constexpr u32 K = Q_BYTES, V = K + STAGES * K_BYTES, OUTPUT = V + STAGES * V_BYTES;
-  static constexpr u32 SCORES = OUTPUT + OUTPUT_BYTES, WORKS = SCORES + SCORE_BYTES;
-  static constexpr u32 BARRIERS = WORKS + 2 * sizeof(Work), SCRUB_BARRIER = BARRIERS + 16 * (1 + 2 * STAGES);
-  static constexpr u32 TILE_NOTES = SCRUB_BARRIER + 8, ORDER = TILE_NOTES + 4 * STAGES;
+  static constexpr u32 SCORES = OUTPUT + OUTPUT_BYTES, ITEMS = SCORES + SCORE_BYTES;
+  static constexpr u32 BARRIERS = ITEMS + 2 * sizeof(WorkItem);
+  static constexpr u32 ZEROING_BARRIER = BARRIERS + 16 * (1 + 2 * STAGES);
+  static constexpr u32 TILE_NOTES = ZEROING_BARRIER + 8, ORDER = TILE_NOTES + 4 * STAGES;
   static constexpr u32 BYTES = ORDER + 4 + ALIGNMENT;
 
   u32 base = (shared_base() + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
@@ -65,14 +67,14 @@ struct Storage {
   INLINE u32 k(u32 use) const { return base + K + use % STAGES * K_BYTES; }
   INLINE u32 v(u32 use) const { return base + V + use % STAGES * V_BYTES; }
   INLINE u32 tile_note(u32 use) const { return base + TILE_NOTES + use % STAGES * 4; }
-  // Two of them, since a work's epilogue runs after its Q has been released.
-  INLINE u32 work(u32 use) const { return base + WORKS + use % 2 * sizeof(Work); }
+  // Two of them, since a work item's epilogue runs after its Q has been released.
+  INLINE u32 item(u32 use) const { return base + ITEMS + use % 2 * sizeof(WorkItem); }
   INLINE u32 order() const { return base + ORDER; }
   INLINE u32 output(int warp) const { return base + OUTPUT + warp * 16 * V_SIZE * 2; }
   INLINE u32 scores(u32 use, int warp) const {
     return base + SCORES + (use % 2 * 4 * CONSUMERS + warp) * WARP_SCORE_BYTES;
   }
-  INLINE u32 scrub_barrier() const { return base + SCRUB_BARRIER; }
+  INLINE u32 zeroing_barrier() const { return base + ZEROING_BARRIER; }
 
   INLINE Channel<1> q_channel() const { return {base + BARRIERS}; }
   INLINE Channel<STAGES> k_channel() const { return {base + BARRIERS + 16}; }

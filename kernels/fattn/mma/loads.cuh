@@ -7,9 +7,9 @@
 // Eight threads copy each row. `locate(row, address)` says whether a row may be read; the others, and
 // the columns from `columns` on, become zeros.
 template <int ROWS, int THREADS, class Locate>
-INLINE void load_tile(u32 tile, int thread, int columns, i64 column_stride, Locate locate) {
+INLINE void load_tile(u32 tile, u32 thread, int columns, i64 column_stride, Locate locate) {
   static_assert(ROWS % (THREADS / 8) == 0);
-  const int first_row = thread / 8, chunk = thread % 8;
+  const int first_row = thread % THREADS / 8, chunk = thread % 8;
   const char* source;
   if (is_strided()) {
 #pragma unroll 1
@@ -35,8 +35,10 @@ INLINE void load_tile(u32 tile, int thread, int columns, i64 column_stride, Loca
   }
 }
 
-// The same for a tile of keys that are all there, one stride apart. `source` is this thread's first chunk.
-template <int COLUMNS> INLINE void load_whole_tile(u32 tile, const char* source, i64 row_stride) {
+// The same for a tile of keys that are all there, one stride apart.
+template <int COLUMNS>
+INLINE void load_whole_tile(u32 tile, const char* first_row, int first_key, i64 row_stride) {
+  const char* source = first_row + (first_key + threadIdx.x / 8) * row_stride + threadIdx.x % 8 * 16;
   constexpr int ROWS_AT_ONCE = LOADERS / 8;
   static_assert(ROWS_AT_ONCE % 8 == 0);
   const u32 destination = tile + swizzled_offset<TILE_KEYS>(threadIdx.x / 8, threadIdx.x % 8);
@@ -47,15 +49,18 @@ template <int COLUMNS> INLINE void load_whole_tile(u32 tile, const char* source,
       copy_async(swizzled_step<TILE_KEYS>(destination, step, column / 8), source + 2 * column, true);
 }
 
+INLINE const char* shuffle_address(const char* address, int lane) {
+  const u64 bits = reinterpret_cast<u64>(address);
+  const u32 low = __shfl_sync(ALL_LANES, u32(bits), lane);
+  const u32 high = __shfl_sync(ALL_LANES, u32(bits >> 32), lane);
+  return reinterpret_cast<const char*>(u64(high) << 32 | low);
+}
+
 // K and V tiles pass in turn through a ring of slots, and all but the one in use are in flight.
 class TileRing {
  public:
-  INLINE TileRing(const Problem& problem, const KeptWork& kept, const KeyWalk<TILE_KEYS>& walk)
-      : p(problem),
-        work(kept),
-        ahead(walk),
-        k_chunk(first_chunk(p.k, p.k_strides)),
-        v_chunk(first_chunk(p.v, p.v_strides)) {
+  INLINE TileRing(const Problem& problem, const SavedItem& saved, const KeyWalk<TILE_KEYS>& walk)
+      : p(problem), item(saved), ahead(walk) {
 #pragma unroll 1
     for (int i = 0; i < slots() - 1; ++i) fill(i * SLOT_BYTES, !v_in_k() && i % 2);
     in_use = (slots() - 1) * SLOT_BYTES;
@@ -67,16 +72,12 @@ class TileRing {
 
  private:
   const Problem& p;
-  const KeptWork& work;
+  const SavedItem& item;
   KeyWalk<TILE_KEYS> ahead;
-  const char *k_chunk, *v_chunk;
+  // The vote tells the assembler that a branch on this keeps the warp together.
+  const bool is_loader = MIN_GROUPS == MAX_GROUPS || __any_sync(ALL_LANES, threadIdx.x < LOADERS);
   u32 in_use;
-
-  INLINE const char* first_chunk(const char* tensor, const Strides& strides) const {
-    const Work own = work();
-    return tensor + strides.offset(own.kv_batch, own.kv_offset + threadIdx.x / 8, own.kv_head) +
-           threadIdx.x % 8 * 16;
-  }
+  KeyPlace place{};  // of this lane's row in the K tile that was loaded last, which serves the V tile too
 
   INLINE u32 next(bool refill_with_values) {
     if (slots() == 2) copy_wait<0>();
@@ -89,30 +90,36 @@ class TileRing {
   }
 
   INLINE void fill(u32 slot, bool values) {
-    if ((MIN_GROUPS == MAX_GROUPS || threadIdx.x < LOADERS) && !ahead.done()) {
+    if (is_loader && !ahead.done()) {
       const KeyTile tile = ahead.tile();
       const bool whole =
-          !is_paged() && !is_strided() && !tile.edge && (values ? p.v_size == V_SIZE : p.qk_size == QK_SIZE);
-      const i64 first_key = u32(tile.first_key);
+          !is_paged() & !is_strided() & !tile.edge & (values ? p.v_size == V_SIZE : p.qk_size == QK_SIZE);
       if (!whole) load_with_checks(slot_address(slot), tile.first_key, values);
       else if (values)
-        load_whole_tile<V_SIZE>(slot_address(slot), v_chunk + first_key * p.v_strides.row, p.v_strides.row);
+        load_whole_tile<V_SIZE>(slot_address(slot), item.first_row(true), tile.first_key, p.v_strides.row);
       else
-        load_whole_tile<QK_SIZE>(slot_address(slot), k_chunk + first_key * p.k_strides.row, p.k_strides.row);
-      if (values || v_in_k()) ahead.advance(p, work());
+        load_whole_tile<QK_SIZE>(slot_address(slot), item.first_row(false), tile.first_key, p.k_strides.row);
+      if (values || v_in_k()) ahead.advance(p, item());
     }
     copy_commit();  // even when empty, so that the count of pending groups stays the same
   }
 
-  INLINE void load_with_checks(u32 tile, int first_key, bool values) const {
+  // Each lane finds the address of one of the rows that its warp copies, and the others take it from there.
+  INLINE void load_with_checks(u32 tile, int first_key, bool values) {
+    constexpr int ROWS_AT_ONCE = LOADERS / 8;
+    static_assert(TILE_KEYS <= LOADERS);
     const Strides k = p.k_strides, v = p.v_strides;
     const Strides strides{values ? v.batch : k.batch, values ? v.row : k.row, values ? v.head : k.head,
                           values ? v.column : k.column};
-    const char* tensor = values ? +p.v : +p.k;
-    const Work own = work();
-    load_tile<TILE_KEYS, LOADERS>(tile, threadIdx.x, values ? +p.v_size : +p.qk_size, strides.column,
-                                  [&](int row, const char*& address) {
-                                    return key_address(p, own, tensor, strides, first_key + row, address);
+    const WorkItem own = item();
+    const u32 thread = from_here(threadIdx.x);
+    const int own_row = thread % 32 / 4 * ROWS_AT_ONCE + thread / 32 * 4 + thread % 4;
+    if (!values || !is_paged()) place = place_of_key(p, own, first_key + own_row);
+    const char* own_address = key_address(values ? +p.v : +p.k, strides, place, own.kv_head);
+    load_tile<TILE_KEYS, LOADERS>(tile, thread, values ? +p.v_size : +p.qk_size, strides.column,
+                                  [&](u32 row, const char*& address) {
+                                    address = shuffle_address(own_address, row / ROWS_AT_ONCE * 4 + row % 4);
+                                    return address != nullptr;
                                   });
   }
 };

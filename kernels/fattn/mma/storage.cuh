@@ -1,8 +1,9 @@
-// The mma.sync kernel's tile shape, and its shared memory: the stash, the slots, then each group's own.
+// The mma.sync kernel's tile shape, and its shared memory: the saved work item, the pipeline's slots for
+// K and V, and then each group's Q and exchanged scores.
 #pragma once
 
 #include "../common/swizzle.cuh"
-#include "../common/work.cuh"
+#include "../common/work_item.cuh"
 
 constexpr int GROUP_ROWS = 16 * ROW_BLOCKS;
 constexpr int GROUP_THREADS = 32 * COLUMN_WARPS;
@@ -20,24 +21,37 @@ static_assert(WARP_COLUMNS % 64 == 0 || WARP_COLUMNS == 32 || WARP_COLUMNS == 16
 INLINE int slots() { return PTXWHEEL_CONSTANT(SLOTS); }
 INLINE bool v_in_k() { return PTXWHEEL_CONSTANT(V_IN_K); }  // V is K's first columns, and is not loaded again
 
-// With two row blocks the sums leave few registers. The work then waits in shared memory, and the main
-// loop reads it only for the odd tile that needs it.
-constexpr u32 STASH_BYTES = ROW_BLOCKS > 1 ? PANEL_ROW_BYTES : 0;
-static_assert(sizeof(Work) <= PANEL_ROW_BYTES);
+// With two row blocks the sums leave few registers. The work item is then saved in shared memory, and the
+// main loop reads it only for the few tiles that need it.
+constexpr u32 SAVED_ITEM_BYTES = ROW_BLOCKS > 1 ? PANEL_ROW_BYTES : 0;
 
-class KeptWork {
+class SavedItem {
  public:
-  INLINE explicit KeptWork(const Work& work) : in_registers(work) {
-    if (!STASH_BYTES) return;
-    if (threadIdx.x == 0) store_shared(shared_base(), work);
+  INLINE SavedItem(const Problem& p, const WorkItem& item)
+      : in_registers{item, p.k + p.k_strides.offset(item.kv_batch, item.kv_offset, item.kv_head),
+                     p.v + p.v_strides.offset(item.kv_batch, item.kv_offset, item.kv_head)} {
+    if (!SAVED_ITEM_BYTES) return;
+    if (threadIdx.x == 0) store_shared(shared_base(), in_registers);
     __syncthreads();
   }
 
-  INLINE Work operator()() const { return STASH_BYTES ? load_shared<Work>(shared_base()) : in_registers; }
+  INLINE WorkItem operator()() const {
+    return SAVED_ITEM_BYTES ? load_shared<WorkItem>(shared_base()) : in_registers.item;
+  }
+
+  // The address of the sequence's first key in K or V, if the cache is not paged.
+  INLINE const char* first_row(bool values) const {
+    if (SAVED_ITEM_BYTES) return load_shared<const char*>(shared_base() + sizeof(WorkItem) + 8 * values);
+    return values ? +in_registers.v : +in_registers.k;
+  }
 
  private:
-  const Work in_registers;
+  struct {
+    WorkItem item;
+    const char *k, *v;
+  } const in_registers;
+  static_assert(sizeof(in_registers) <= PANEL_ROW_BYTES);
 };
 
-INLINE u32 slot_address(u32 offset) { return shared_base() + STASH_BYTES + offset; }
+INLINE u32 slot_address(u32 offset) { return shared_base() + SAVED_ITEM_BYTES + offset; }
 INLINE u32 group_address(int group) { return slot_address(slots() * SLOT_BYTES) + group * GROUP_BYTES; }

@@ -1,7 +1,7 @@
 """Flash attention's host side. `load_kernel("fattn")` returns a `FlashAttention`.
 
-A call is checked (`call`), planned by pure functions (`tiles`, `splits`, `plan`) and launched (`launch`).
-Calls that differ only in their arrays' addresses share the first two steps.
+A call passes through three packages. `check` validates its arguments, `planning` chooses a tile and a
+schedule without touching a device, and `launch` packs the parameters and starts the kernels.
 """
 
 from ptxwheel.fattn.interface import FlashAttention

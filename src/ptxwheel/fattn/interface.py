@@ -1,24 +1,31 @@
 """The object that `load_kernel("fattn")` returns."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ptxwheel import arrays
 from ptxwheel.arrays import ArrayView
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
-from ptxwheel.fattn import append, launch, masks
-from ptxwheel.fattn.call import Call, Settings
-from ptxwheel.fattn.layout import VECTOR_BYTES, Layout
+from ptxwheel.fattn.check.append import AppendCall
+from ptxwheel.fattn.check.call import Call
+from ptxwheel.fattn.check.layout import VECTOR_BYTES, ArrayLayout
+from ptxwheel.fattn.check.options import CallOptions, check_integer
+from ptxwheel.fattn.launch import masks
+from ptxwheel.fattn.launch.append import Appender
+from ptxwheel.fattn.launch.attention import Runner
 from ptxwheel.fattn.masks import PreparedMask
+from ptxwheel.fattn.planning.choice import Choice
+from ptxwheel.fattn.planning.plan import Plan
+from ptxwheel.fattn.planning.planner import Planner
+from ptxwheel.fattn.planning.tiles import FAMILIES
 from ptxwheel.fattn.warm import Workload
 from ptxwheel.loader.kernel import Kernel, Request
 
-# A cache that is sliced to its length brings a new shape with every token.
-_MOST_RUNNERS = 1024
+# Every length of q has its own runner, so a server would otherwise collect them without end.
+_MOST_REMEMBERED = 1024
 
-_WRITTEN = frozenset(("out", "k_cache", "v_cache"))
-_Runner = TypeVar("_Runner")
+_Checked = TypeVar("_Checked")
 
 
 class FlashAttention(Kernel):
@@ -26,7 +33,9 @@ class FlashAttention(Kernel):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._runners: dict[object, Any] = {}
+        self._runners: dict[object, Runner] = {}
+        self._appenders: dict[object, Appender] = {}
+        self._choice: Choice | None = None
 
     def __call__(
         self,
@@ -52,6 +61,8 @@ class FlashAttention(Kernel):
         num_splits: int | None = None,
         out: Any = None,
         return_lse: bool = False,
+        layout: str = "bshd",
+        out_layout: str | None = None,
         stream: object = None,
     ) -> Any:
         """Return the output, or (output, log-sum-exp) with `return_lse`, as q's kind of array.
@@ -71,31 +82,66 @@ class FlashAttention(Kernel):
         cu_seqlens_q, cu_seqlens_k: int32 [batch + 1]; q, or k and v, are then [total, heads, head size].
         max_seqlen_q, max_seqlen_k: the longest sequence, if known; a mask need then be no larger.
         num_splits: how many ways to split the keys; chosen from the shapes by default.
+        layout: "bhsd" if q, k and v are [batch, heads, length, head size].
+        out_layout: the same for the output, which by default follows `layout`.
         """
         scope = self.scope_for(q, "q", stream)
-        classes = prepared_shape = None
-        if type(mask) is PreparedMask:
-            mask, classes, prepared_shape = mask.values, mask.classes, tuple(mask.shape)
-        if k is None or v is None:
-            raise ArgumentTypeError(f"{'k' if k is None else 'v'} must be a GPU array, not None.")
-        given = (
-            q, k, v, out, None, None, None, mask, classes, sinks, alibi_slopes,
-            kv_lengths, kv_starts, kv_batch_index, block_table, cu_seqlens_q, cu_seqlens_k,
-        )  # fmt: skip
-        views, addresses, layouts = _read(scope, launch.ARRAYS, given)
-        if addresses[launch.OUT] and addresses[launch.OUT] in addresses[:3] and 0 not in views["out"].shape:
-            raise ArgumentError(
-                "out is the same memory as q, k or v, which are still being read: give it its own."
+        try:
+            q_view, k_view, v_view = scope.view(q, "q"), scope.view(k, "k"), scope.view(v, "v")
+            optional = optional_key = out_view = prepared_shape = None
+            # This chain is the quickest way to see that all of them are absent.
+            if not (
+                out is mask is sinks is alibi_slopes is kv_lengths is kv_starts is kv_batch_index
+                is block_table is cu_seqlens_q is cu_seqlens_k is None
+            ):  # fmt: skip
+                classes = None
+                if type(mask) is PreparedMask:
+                    mask, classes, prepared_shape = mask.values, mask.classes, tuple(mask.shape)
+                given = (
+                    ("out", out), ("mask", mask), ("mask_classes", classes), ("sinks", sinks),
+                    ("alibi_slopes", alibi_slopes), ("kv_lengths", kv_lengths), ("kv_starts", kv_starts),
+                    ("kv_batch_index", kv_batch_index), ("block_table", block_table),
+                    ("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k),
+                )  # fmt: skip
+                optional, optional_key = _view_all(scope, given)
+                out_view = optional.pop("out", None)
+                if block_table is not None:
+                    optional_key += (k_view.shape,)  # a paged cache does not grow
+            if max_seqlen_k is not None:
+                max_seqlen_k = check_integer(max_seqlen_k, "max_seqlen_k", 0)
+            if type(window) is list:
+                window = tuple(window)
+            options = scale, causal, window, softcap, max_seqlen_q, num_splits, return_lse, layout, out_layout
+
+            # The key holds all that `Call` depends on, and so not the lengths or strides of k, v or a mask.
+            k_address, v_address = k_view[0], v_view[0]
+            try:
+                key: object = (
+                    scope.device, options, optional_key, q_view[1], q_view[2], q_view[3],
+                    k_view[3], v_view[3], k_view[1][-2 if layout == "bshd" else -3], v_view[1][-1],
+                    q_view[0] % VECTOR_BYTES, (k_address | v_address) % VECTOR_BYTES, k_address == v_address,
+                )  # fmt: skip
+                runner = self._runners.get(key)
+            except (
+                TypeError,
+                IndexError,
+            ):  # an unhashable option or too few dimensions, which `Call` explains
+                key = runner = None
+            if runner is None:
+                views = {"q": q_view, "k": k_view, "v": v_view, **(optional or {})}
+                layouts = _layouts(views if out_view is None else {**views, "out": out_view})
+                call = Call(layouts, CallOptions(*options), k_address == v_address)
+                kernel = self.on(scope.device)
+                runner = _remember(self._runners, key, Runner(kernel, kernel.planner, call, self._choice))
+
+            result, lse = runner.run(
+                scope, q_view, k_view, v_view, optional, out_view, max_seqlen_k, prepared_shape
             )
-        settings = (
-            scale, causal, tuple(window) if type(window) is list else window, softcap, max_seqlen_q,
-            max_seqlen_k, num_splits, return_lse, prepared_shape, addresses[1] == addresses[2],
-        )  # fmt: skip
-
-        def launcher(kernel: FlashAttention) -> launch.Launcher:
-            return launch.Launcher(kernel, kernel._exports, Call(_layouts(views), Settings(*settings)))
-
-        return self._runner(scope, (layouts, settings), launcher).run(scope, addresses, out)
+            if out is None:
+                out = scope.result(result)
+            return out if lse is None else (out, scope.result(lse))
+        finally:
+            scope.close()
 
     def prepare_mask(
         self, mask: Any, out: PreparedMask | None = None, *, stream: object = None
@@ -104,8 +150,8 @@ class FlashAttention(Kernel):
 
         `out` is an earlier result to refill in place, with a mask of any shape that is no larger.
         """
-        scope = self.scope_for(mask, "mask", stream)
-        return masks.prepare(self.on(scope.device), scope, mask, out)
+        with self.scope_for(mask, "mask", stream) as scope:
+            return masks.prepare(self.on(scope.device), scope, mask, out)
 
     def append(
         self,
@@ -133,56 +179,83 @@ class FlashAttention(Kernel):
         for name, array in (("v_cache", v_cache), ("k", k), ("v", v), ("kv_lengths", kv_lengths)):
             if array is None:
                 raise ArgumentTypeError(f"{name} must be a GPU array, not None.")
-        scope = self.scope_for(k_cache, "k_cache", stream)
         given = (
-            q, k, v, None, k_cache, v_cache, None,
-            rotary_cos, rotary_sin, kv_lengths, kv_batch_index, block_table,
+            ("k_cache", k_cache), ("v_cache", v_cache), ("k", k), ("v", v), ("kv_lengths", kv_lengths),
+            ("q", q), ("rotary_cos", rotary_cos), ("rotary_sin", rotary_sin),
+            ("block_table", block_table), ("kv_batch_index", kv_batch_index),
         )  # fmt: skip
-        views, addresses, layouts = _read(scope, append.ARRAYS, given)
-        settings = rotary_interleaved, rotate_q_in_sequence
+        with self.scope_for(k_cache, "k_cache", stream) as scope:
+            views, layouts_key = _view_all(scope, given)
+            try:
+                key: object = scope.device, layouts_key, rotary_interleaved, rotate_q_in_sequence
+                appender = self._appenders.get(key)
+            except TypeError:  # an unhashable option, which `AppendCall` explains
+                key = appender = None
+            if appender is None:
+                call = AppendCall(_layouts(views), rotary_interleaved, rotate_q_in_sequence)
+                appender = _remember(self._appenders, key, Appender(self.on(scope.device), call))
+            return appender.run(scope, views, q)
 
-        def appender(kernel: FlashAttention) -> append.Appender:
-            return append.Appender(kernel, _layouts(views), *settings)
+    def override(
+        self,
+        *,
+        family: str | None = None,
+        module: str | None = None,
+        rows: int | None = None,
+        slots: int | None = None,
+        splits: int | None = None,
+    ) -> None:
+        """Take these decisions from the planner, in every later call through this object that can use them.
 
-        return self._runner(scope, (layouts, settings), appender).run(scope, addresses, q)
+        This is for tests and experiments. With no arguments, it gives all decisions back.
+        """
+        if family not in (None, *FAMILIES):
+            raise ArgumentError(f"family must be one of {', '.join(FAMILIES)}, not {family!r}.")
+        if module is not None:
+            self.info(module)
+        for name, count in (("rows", rows), ("slots", slots), ("splits", splits)):
+            if count is not None:
+                check_integer(count, name, 1)
+        choice = Choice(family, module, rows, slots, splits)
+        self._choice = choice if any(choice) else None
+        self._runners.clear()
+
+    @property
+    def plans(self) -> list[Plan]:
+        """The plans of recent calls through this object. Their fields may change between releases."""
+        return [plan for runner in list(self._runners.values()) for plan in runner.plans]
+
+    @functools.cached_property
+    def planner(self) -> Planner:
+        return Planner({name: self.info(name).exports for name in self.modules}, self.properties)
 
     def modules_for(self, *module_names: str, **options: Any) -> Iterable[Request]:
         """What `warm(dtype="bfloat16", head_size=128, ...)` loads; `Workload` lists the options."""
         if module_names:
             return super().modules_for(*module_names, **options)
-        return list(Workload.named(options).requests(self._exports, self.properties))
-
-    @functools.cached_property
-    def _exports(self) -> Mapping[str, Mapping[str, int]]:
-        return {name: self.info(name).exports for name in self.modules}
-
-    def _runner(
-        self, scope: arrays.Scope, key: object, make: Callable[["FlashAttention"], _Runner]
-    ) -> _Runner:
-        kernel = self.on(scope.device)
-        try:
-            runner: _Runner | None = kernel._runners.get(key)
-        except TypeError:  # an option cannot be hashed, and its check will say what is wrong with it
-            return make(kernel)
-        if runner is None:
-            if len(kernel._runners) >= _MOST_RUNNERS:
-                kernel._runners.clear()
-            runner = kernel._runners[key] = make(kernel)
-        return runner
+        return list(Workload.named(options).requests(self.planner))
 
 
-def _read(
-    scope: arrays.Scope, names: Sequence[str | None], given: Sequence[object]
-) -> tuple[dict[str, ArrayView], list[int], tuple[object, ...]]:
-    """The arrays' views by name, their addresses, and a key for all else about them."""
-    views, addresses, layouts = {}, [0] * len(names), []
-    for index, array in enumerate(given):
-        if array is not None and (name := names[index]):
-            views[name] = view = scope.view(array, name, name in _WRITTEN)
-            addresses[index] = view[0]
-            layouts.append((index, view[1:4], view[0] % VECTOR_BYTES))
-    return views, addresses, tuple(layouts)
+def _view_all(
+    scope: arrays.Scope, given: Iterable[tuple[str, object]]
+) -> tuple[dict[str, ArrayView], tuple[object, ...]]:
+    """The views of the arrays that are present, and a key for their layouts. A mask's shape is left out."""
+    views: dict[str, ArrayView] = {}
+    key: tuple[object, ...] = ()
+    for name, array in given:
+        if array is not None:
+            views[name] = view = scope.view(array, name, name in {"out", "k_cache", "v_cache"})
+            key += name, view[0] % VECTOR_BYTES, view[3] if name in {"mask", "mask_classes"} else view[1:4]
+    return views, key
 
 
-def _layouts(views: Mapping[str, ArrayView]) -> dict[str, Layout]:
-    return {name: Layout.of(view, name) for name, view in views.items()}
+def _layouts(views: Mapping[str, ArrayView]) -> dict[str, ArrayLayout]:
+    return {name: ArrayLayout.of(view, name) for name, view in views.items()}
+
+
+def _remember(memory: dict[object, _Checked], key: object, value: _Checked) -> _Checked:
+    if len(memory) >= _MOST_REMEMBERED:
+        memory.clear()
+    if key is not None:
+        memory[key] = value
+    return value

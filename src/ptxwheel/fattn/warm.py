@@ -5,14 +5,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ptxwheel.devices import Device
 from ptxwheel.errors import ArgumentError
-from ptxwheel.fattn import masks, options
-from ptxwheel.fattn.append import append_request
-from ptxwheel.fattn.launch import merge_request
-from ptxwheel.fattn.layout import TENSOR_TYPES
-from ptxwheel.fattn.parameters import Element
-from ptxwheel.fattn.tiles import available_tiles
+from ptxwheel.fattn.check import options
+from ptxwheel.fattn.check.call import MASK_TYPES
+from ptxwheel.fattn.check.features import Element, Features
+from ptxwheel.fattn.check.layout import TENSOR_TYPES
+from ptxwheel.fattn.launch.requests import (
+    append_request,
+    attention_request,
+    classifier_request,
+    merge_request,
+)
+from ptxwheel.fattn.planning.planner import Planner
 from ptxwheel.loader.kernel import Request
 
 _OTHER_SPELLINGS = {
@@ -48,31 +52,37 @@ class Workload:
                 raise ArgumentError(f"warm has no option {name!r}.{hint} Its options: {', '.join(known)}.")
         return cls(**given)
 
-    def requests(self, exports: Mapping[str, Mapping[str, int]], device: Device) -> Iterator[Request]:
+    def heads(self) -> Iterator[tuple[str, int, int]]:
+        """Each type, with each head size of q and k, and that of v."""
         for dtype in (_type_name(each, "dtype", TENSOR_TYPES) for each in _each(self.dtype)):
             for size in _each(self.head_size):
                 qk_size = options.check_head_size(size, "head_size", options.MAX_QK_SIZE)
                 v_size = min(qk_size, options.MAX_V_SIZE)
                 if self.value_size is not None:
                     v_size = options.check_head_size(self.value_size, "value_size", options.MAX_V_SIZE)
-                families = available_tiles(exports, device, dtype, qk_size, v_size)
-                for features in self._features(dtype, qk_size, v_size):
-                    yield from (tile.request(features) for tiles in families.values() for tile in tiles)
+                yield dtype, qk_size, v_size
+
+    def requests(self, planner: Planner) -> Iterator[Request]:
+        for dtype, qk_size, v_size in self.heads():
+            for features in self._features(dtype, qk_size, v_size):
+                tiles = planner.reachable_tiles(features, qk_size, v_size)
+                yield from (attention_request(tile, features) for tile in tiles)
             yield merge_request(dtype)
             yield append_request(dtype)
         for mask in self._masks():
-            if mask is not Element.none:
-                sources = masks.MASK_TYPES if mask is Element.prepared else [mask.name]
-                yield from map(masks.classifier_request, sources)
+            if mask is Element.prepared:
+                yield from (classifier_request(Element[source]) for source in MASK_TYPES)
+            elif mask is not Element.none:
+                yield classifier_request(mask)
 
     def _masks(self) -> list[Element]:
-        kinds = ("prepared", *masks.MASK_TYPES)
+        kinds = ("prepared", *MASK_TYPES)
         return [
             Element.none if each is None or each is False else Element[_type_name(each, "mask", kinds)]
             for each in _each(self.mask)
         ]
 
-    def _features(self, dtype: str, qk_size: int, v_size: int) -> Iterator[options.Features]:
+    def _features(self, dtype: str, qk_size: int, v_size: int) -> Iterator[Features]:
         flags = {
             name: options.check_flag(getattr(self, name), name)
             for name in ("sinks", "alibi", "left_padding", "paged", "strided")
@@ -82,7 +92,7 @@ class Workload:
         lower_bound = left < options.UNLIMITED or flags["left_padding"]
         for mask in self._masks():
             for v_in_k in {False, v_size < qk_size}:
-                yield options.Features(
+                yield Features(
                     dtype, form, mask, flags["alibi"], lower_bound, flags["paged"], flags["strided"], v_in_k
                 )
 

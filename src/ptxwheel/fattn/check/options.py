@@ -1,50 +1,40 @@
-"""Checks a call's plain Python options, and says which JIT-time constants they switch on."""
+"""Checks a call's plain Python options."""
 
 import math
 import numbers
 from typing import Any, NamedTuple
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
-from ptxwheel.fattn.parameters import Element, ScoreForm
+from ptxwheel.fattn.check.features import ScoreForm
 
 UNLIMITED = 2**30
 MAX_QK_SIZE, MAX_V_SIZE = 576, 512
 
 # Within this range, dividing a bias by the scale or the cap stays far from the ends of fp32.
 _SMALLEST_UNIT, _LARGEST_UNIT = 2.0**-20, 2.0**20
+_LARGEST_NUMBER = 1e30
 
 
 class Scoring(NamedTuple):
-    """logit = unit * score, or unit * factor * score, or unit * tanh(factor * score), by `form`."""
+    """A logit is unit * score, unit * factor * score or unit * tanh(factor * score), depending on `form`."""
 
     form: ScoreForm
     unit: float
     factor: float
 
 
-class Features(NamedTuple):
-    """All that decides a call's machine code, but for its tile."""
+class CallOptions(NamedTuple):
+    """The arguments of a call that are not arrays and do not follow a cache's length, as they were given."""
 
-    dtype: str
-    score_form: ScoreForm = ScoreForm.PLAIN
-    mask: Element = Element.none
-    alibi: bool = False
-    lower_bound: bool = False
-    paged: bool = False
-    strided: bool = False
-    v_in_k: bool = False
-
-    def constants(self) -> dict[str, int]:
-        return {
-            "BFLOAT": self.dtype == "bfloat16",
-            "SCORE_FORM": self.score_form,
-            "MASK": self.mask,
-            "ALIBI": self.alibi,
-            "LOWER_BOUND": self.lower_bound,
-            "PAGED": self.paged,
-            "STRIDED": self.strided,
-            "V_IN_K": self.v_in_k,
-        }
+    scale: object = None
+    causal: object = False
+    window: object = None
+    softcap: object = None
+    max_seqlen_q: object = None
+    num_splits: object = None
+    return_lse: object = False
+    layout: object = "bshd"
+    out_layout: object = None
 
 
 def check_scoring(scale: object, softcap: object, qk_size: int) -> Scoring:
@@ -72,6 +62,15 @@ def check_window(window: object, causal: object) -> tuple[int, int]:
     return left, 0 if check_flag(causal, "causal") else right
 
 
+def check_heads_first(layout: object, name: str) -> bool:
+    if not isinstance(layout, str) or layout not in ("bshd", "bhsd"):
+        raise ArgumentError(
+            f'{name} must be "bshd" for [batch, length, heads, head size] or "bhsd" for '
+            f"[batch, heads, length, head size], not {layout!r}."
+        )
+    return layout == "bhsd"
+
+
 def check_head_size(size: object, name: str, largest: int) -> int:
     checked = check_integer(size, name, 0)
     if checked % 8 or not 0 < checked <= largest:
@@ -88,6 +87,8 @@ def check_flag(value: Any, name: str) -> bool:
 
 
 def check_integer(value: object, name: str, least: int) -> int:
+    if type(value) is int and value >= least:
+        return value
     if not isinstance(value, numbers.Integral):
         raise ArgumentTypeError(f"{name} must be a Python int, not {type(value).__name__}.")
     if int(value) < least:
@@ -102,6 +103,10 @@ def check_optional_count(value: object, name: str) -> int | None:
 def _real(value: object, name: str) -> float:
     if not isinstance(value, numbers.Real):
         raise ArgumentTypeError(f"{name} must be a Python number or None, not {type(value).__name__}.")
-    if not math.isfinite(value) or abs(float(value)) > 1e30:
-        raise ArgumentError(f"{name} must be finite and no larger than 1e30, not {value}.")
-    return float(value)
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf
+    if not abs(number) <= _LARGEST_NUMBER:
+        raise ArgumentError(f"{name} must be finite and no larger than {_LARGEST_NUMBER:g}, not {number}.")
+    return number

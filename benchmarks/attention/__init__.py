@@ -1,0 +1,1 @@
+"""Benchmarks of attention that need no GPU."""

@@ -1,0 +1,140 @@
+// The scheduler. A work item is a tile of query rows, and the keys that those rows may see.
+// Every length and index read from device memory is clamped here, so later code can trust it.
+#pragma once
+
+#include "problem.cuh"
+
+// A tile's rows run over (query, head) with the head fastest, for the heads that are packed together.
+struct alignas(16) WorkItem {
+  int batch, first_head, first_row, rows;
+  int first_token;  // of the sequence, in a packed q
+  int position;     // the key position of query 0
+  int key_begin, key_end;
+  int split, kv_batch, kv_head, kv_offset;
+};
+
+struct Row {
+  int query, head;
+};
+
+// Rows past the tile's last stand in for the last, so that reads made for them stay in bounds.
+INLINE Row row_of(const Problem& p, const WorkItem& item, int tile_row) {
+  const int row = item.first_row + min(tile_row, item.rows - 1);
+  const int query = p.packed_heads.divide(row);
+  return {query, item.first_head + row - query * int(p.packed_heads.value)};
+}
+
+// The address of a query's row in Q, and whether it is one of the tile's.
+INLINE bool query_address(const Problem& p, const WorkItem& item, int tile_row, const char*& address) {
+  const Row row = row_of(p, item, tile_row);
+  address = p.q + p.q_strides.offset(item.batch, item.first_token + row.query, row.head);
+  return tile_row < item.rows;
+}
+
+// Where a key's row is in K and V. `batch` is a page in a paged cache, and -1 for a row that may not be read.
+struct KeyPlace {
+  int batch, row;
+};
+
+INLINE KeyPlace place_of_key(const Problem& p, const WorkItem& item, int key) {
+  const bool readable = (key < item.key_end) & (!has_lower_bound() | (key >= item.key_begin));
+  if (!is_paged()) return {readable ? item.kv_batch : -1, item.kv_offset + key};
+  int row;
+  const int page =
+      p.paging.page_of(p.block_table, item.kv_batch, clamp(key, item.key_begin, item.key_end - 1), row);
+  return {readable && page < p.paging.pages ? page : -1, row};
+}
+
+// The address of a key's row in K or V, or null.
+INLINE const char* key_address(const char* tensor, const Strides& strides, KeyPlace place, int kv_head) {
+  return place.batch < 0 ? nullptr : tensor + strides.offset(place.batch, place.row, kv_head);
+}
+
+INLINE int query_boundary(const Problem& p, int batch) {
+  return clamp(load_index(p.cu_seqlens_q, p.cu_seqlens_q_stride, batch), 0, p.q_rows);
+}
+
+// Packed sequence b owns the tile numbers from (its first row / tile_rows) + b on. That leaves
+// room for each one's ragged end, and finds a tile's sequence by bisection with no prefix sum.
+INLINE int find_packed_sequence(const Problem& p, int tile_rows, int& tile) {
+  int low = 0, high = p.batch, first_tile = query_boundary(p, 0) * p.packed_heads.value / tile_rows;
+  while (high - low > 1) {
+    const int middle = (low + high) / 2;
+    const int start = query_boundary(p, middle) * p.packed_heads.value / tile_rows + middle;
+    if (start <= tile) low = middle, first_tile = start;
+    else high = middle;
+  }
+  tile -= first_tile;
+  return low;
+}
+
+// Fills in where the sequence's keys are, and returns its length.
+INLINE int locate_keys(const Problem& p, WorkItem& item) {
+  int length = p.max_keys;
+  item.kv_batch = item.batch;
+  item.kv_offset = 0;
+  if (p.cu_seqlens_k) {
+    const int first = max(load_index(p.cu_seqlens_k, p.cu_seqlens_k_stride, item.batch), 0);
+    const int last = max(load_index(p.cu_seqlens_k, p.cu_seqlens_k_stride, item.batch + 1), first);
+    length = min(length, last - first);
+    if (!is_paged()) {
+      item.kv_batch = 0;
+      item.kv_offset = min(first, p.kv_rows);
+      length = min(length, p.kv_rows - item.kv_offset);
+    }
+  }
+  if (p.kv_batch_index) {
+    item.kv_batch = load_index(p.kv_batch_index, p.kv_batch_index_stride, item.batch);
+    if (u32(item.kv_batch) >= u32(p.kv_batch)) length = 0;
+  }
+  return p.kv_lengths ? clamp(load_index(p.kv_lengths, p.kv_lengths_stride, item.batch), 0, length) : length;
+}
+
+// Narrows the keys to this split's share of whole tiles. The shares follow the length on the
+// device, so one captured graph stays balanced while its cache grows.
+template <int KEYS> INLINE void take_split(const Problem& p, WorkItem& item) {
+  const u32 first = u32(item.key_begin) / KEYS;
+  const u32 tiles = u32(item.key_end + KEYS - 1) / KEYS - first;
+  const int share = tiles / p.splits, longer = tiles % p.splits;
+  const int begin = first + item.split * share + min(item.split, longer);
+  item.key_begin = max(item.key_begin, begin * KEYS);
+  item.key_end = min(item.key_end, (begin + share + (item.split < longer)) * KEYS);
+}
+
+// A key range is one (sequence, split, head): the row tiles of a key range all read the same keys. Work
+// items are numbered in sections of as many key ranges as the L2 cache can hold. In each section the last
+// rows, which see the most keys, come first. An item with rows <= 0 is a gap between packed sequences.
+template <int KEYS> INLINE WorkItem locate_item(const Problem& p, int index, int tile_rows) {
+  const u32 from_end = p.work_items - 1 - index, section_items = p.section_ranges * p.row_tiles;
+  const u32 first_range = from_end / section_items * p.section_ranges, in_section = from_end % section_items;
+  const u32 width = min(u32(p.section_ranges), p.key_ranges - first_range);
+  const u32 range = first_range + in_section % width, head_tiles = p.packed_heads.divide(p.heads);
+  int tile = in_section / width;
+
+  WorkItem item;
+  item.first_head = range % head_tiles * p.packed_heads.value;
+  item.kv_head = u32(item.first_head) / p.group;
+  item.split = range / head_tiles % p.splits;
+  item.batch = range / head_tiles / p.splits;
+  item.first_token = 0;
+  int queries = p.max_queries;
+  if (p.cu_seqlens_q) {
+    item.batch = find_packed_sequence(p, tile_rows, tile);
+    item.first_token = query_boundary(p, item.batch);
+    queries = tile < 0 ? 0 : clamp(query_boundary(p, item.batch + 1) - item.first_token, 0, queries);
+  }
+  item.first_row = max(tile, 0) * tile_rows;
+  item.rows = min(tile_rows, queries * int(p.packed_heads.value) - item.first_row);
+
+  const int length = locate_keys(p, item);
+  item.position = length - queries;
+  item.key_end = clamp(item.position + row_of(p, item, tile_rows).query + p.window_right + 1, 0, length);
+  item.key_begin = 0;
+  if (has_lower_bound()) {
+    const int padding = p.kv_starts ? load_index(p.kv_starts, p.kv_starts_stride, item.batch) : 0;
+    item.key_begin =
+        clamp(max(padding, item.position + row_of(p, item, 0).query - p.window_left), 0, item.key_end);
+  }
+  if (p.splits > 1) take_split<KEYS>(p, item);
+  return item;
+}

@@ -1,0 +1,74 @@
+"""Checks the arguments of `append`."""
+
+from collections.abc import Mapping
+
+from ptxwheel.errors import ArgumentError
+from ptxwheel.fattn.check.layout import (
+    FLOAT_TYPES,
+    MAX_COUNT,
+    MAX_LENGTH,
+    TENSOR_TYPES,
+    ArrayLayout,
+    check_paging,
+    index_stride,
+    require_at_most,
+)
+from ptxwheel.fattn.check.options import check_flag
+
+_AXES = "batch, length, heads, head size"
+
+
+class AppendCall:
+    """A valid call of `append`. `q` is None unless it is to be rotated."""
+
+    def __init__(self, arrays: Mapping[str, ArrayLayout], interleaved: object, in_sequence: object) -> None:
+        self.arrays = arrays
+        self.interleaved = check_flag(interleaved, "rotary_interleaved")
+        self.queries_in_sequence = check_flag(in_sequence, "rotate_q_in_sequence")
+        self._check_caches()
+        self.rotates = "rotary_cos" in arrays or "rotary_sin" in arrays
+        if self.rotates:
+            self._check_rotary()
+        self.q = arrays.get("q") if self.rotates else None
+        self.queries = self.heads = 0
+        if self.q:
+            self.q.require_type(self.dtype, like="k_cache")
+            self.q.require_shape(_AXES, [self.batch, None, None, self.qk_size])
+            self.queries, self.heads = self.q.shape[1:3]
+        self.tokens = max(self.queries, self.new_keys, 1)
+        require_at_most(self.batch * self.tokens, MAX_COUNT, "The number of new tokens")
+
+    def _check_caches(self) -> None:
+        given = self.arrays
+        k_cache, v_cache, k, v = (given[name] for name in ("k_cache", "v_cache", "k", "v"))
+        self.dtype = dtype = k_cache.require_type(*TENSOR_TYPES).dtype
+        cache_axes = "pages, page size, heads, head size" if "block_table" in given else _AXES
+        k_cache.require_shape(cache_axes, [None] * 4).require_writable()
+        v_cache.require_type(dtype, like="k_cache").require_shape(cache_axes, [*k_cache.shape[:3], None])
+        v_cache.require_writable()
+        indirect = "kv_batch_index" in given
+        rows = None if indirect or "block_table" in given else k_cache.shape[0]
+        k.require_type(dtype, like="k_cache").require_shape(_AXES, [rows, None, *k_cache.shape[2:]])
+        v.require_type(dtype, like="k_cache").require_shape(_AXES, [*k.shape[:3], v_cache.shape[3]])
+
+        self.batch, self.new_keys, self.kv_heads, self.qk_size = k.shape
+        self.v_size = v.shape[3]
+        self.paging = check_paging(given.get("block_table"), k_cache, None if indirect else self.batch)
+        self.sequences = self.paging.sequences if self.paging else k_cache.shape[0]
+        self.capacity = self.paging.capacity if self.paging else k_cache.shape[1]
+        require_at_most(max(*k_cache.shape[:2], self.new_keys), MAX_LENGTH, "The length of k or of the cache")
+        self.kv_lengths_stride = index_stride(given["kv_lengths"], self.batch)
+        self.kv_batch_index_stride = index_stride(given.get("kv_batch_index"), self.batch)
+
+    def _check_rotary(self) -> None:
+        if "rotary_cos" not in self.arrays or "rotary_sin" not in self.arrays:
+            raise ArgumentError("rotary_cos and rotary_sin go together: pass both or neither.")
+        cos, sin = self.arrays["rotary_cos"], self.arrays["rotary_sin"]
+        axes = "positions, half of the rotated columns"
+        cos.require_type(*FLOAT_TYPES).require_shape(axes, [None, None])
+        sin.require_type(cos.dtype, like="rotary_cos").require_shape(axes, cos.shape)
+        if 2 * cos.shape[1] > self.qk_size or cos.shape[0] < max(self.capacity, 1):
+            raise ArgumentError(
+                f"rotary_cos has shape {list(cos.shape)}: it needs a row for each of the cache's "
+                f"{self.capacity} positions, and at most {self.qk_size // 2} columns, half of a head."
+            )

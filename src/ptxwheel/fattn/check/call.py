@@ -1,0 +1,170 @@
+"""Checks the part of an attention call that does not depend on how many keys there are."""
+
+from collections.abc import Mapping
+
+from ptxwheel.errors import ArgumentError
+from ptxwheel.fattn.check import options
+from ptxwheel.fattn.check.features import Element, Features
+from ptxwheel.fattn.check.layout import (
+    FLOAT_TYPES,
+    MAX_COUNT,
+    MAX_LENGTH,
+    TENSOR_TYPES,
+    ArrayLayout,
+    check_paging,
+    index_stride,
+    require_at_most,
+    swap_middle,
+)
+from ptxwheel.fattn.check.options import CallOptions
+from ptxwheel.fattn.integers import ceil_div
+
+MASK_TYPES = ("bool", *FLOAT_TYPES)
+
+
+class Call:
+    """A valid call, apart from the lengths and strides of k, v and the mask, which may vary.
+
+    `arrays` holds the arguments by name. A prepared mask is two of them, "mask" and "mask_classes".
+    The attributes `q` and `out` are [batch, length, heads, head size], with a batch of 1 if q is packed.
+    """
+
+    def __init__(self, arrays: Mapping[str, ArrayLayout], given: CallOptions, v_starts_at_k: bool) -> None:
+        self.arrays = arrays
+        self.packed_q, self.packed_k = "cu_seqlens_q" in arrays, "cu_seqlens_k" in arrays
+        self.paged = "block_table" in arrays
+        self.ragged_keys = self.packed_k or self.paged or "kv_lengths" in arrays or "kv_starts" in arrays
+        self.keys_have_no_batch = self.packed_k and not self.paged
+        self._check_layouts(given)
+        self._check_tensors()
+        self._check_sequences()
+        self._check_outputs(options.check_flag(given.return_lse, "return_lse"))
+        self._check_per_head_vectors()
+        self._check_options(given)
+        self.v_may_be_in_k = v_starts_at_k and self.v_size < self.qk_size
+
+    def require_key_shapes(self, k: ArrayLayout, v: ArrayLayout, batch: int | None) -> None:
+        axes = "pages, page size, heads, head size" if self.paged else _axes(self.packed_k, self.heads_first)
+        leading = [None] if self.keys_have_no_batch else [batch, None]
+        k.require_shape(axes, [*leading, None, self.q.shape[-1]])
+        v.require_shape(axes, [*k.shape[:-1], None])
+        require_at_most(
+            max(k.with_heads_third(self.heads_first).shape[:2]), MAX_LENGTH, "k's length or batch"
+        )
+
+    def _check_layouts(self, given: CallOptions) -> None:
+        self.heads_first = self._out_heads_first = options.check_heads_first(given.layout, "layout")
+        if given.out_layout is not None:
+            self._out_heads_first = options.check_heads_first(given.out_layout, "out_layout")
+        if self.heads_first and (self.packed_q or self.packed_k or self.paged):
+            raise ArgumentError(
+                'layout="bhsd" is not for packed or paged tensors: transpose them and leave layout out.'
+            )
+        if self._out_heads_first and self.packed_q:
+            raise ArgumentError('out_layout="bhsd" is not for a packed q, whose result has no batch.')
+
+    def _check_tensors(self) -> None:
+        q, k, v = self.arrays["q"], self.arrays["k"], self.arrays["v"]
+        self.dtype = q.require_type(*TENSOR_TYPES).dtype
+        k.require_type(self.dtype, like="q")
+        v.require_type(self.dtype, like="q")
+        q.require_shape(_axes(self.packed_q, self.heads_first), [None] * (3 if self.packed_q else 4))
+        self.q = q.with_heads_third(self.heads_first)
+        self.require_key_shapes(k, v, None)
+        self.kv_item_size = k.item_size
+        self.kv_misalignment = k.misalignment | v.misalignment
+
+        self.heads, self.kv_heads = self.q.shape[2], k.shape[-3 if self.heads_first else -2]
+        if self.heads and (not self.kv_heads or self.heads % self.kv_heads):
+            raise ArgumentError(
+                f"q has {self.heads} heads and k has {self.kv_heads}: q's must be a multiple of k's. "
+                f"The tensors were read as [{_axes(self.packed_q, self.heads_first)}]; see layout=."
+            )
+        self.group = self.heads // max(self.kv_heads, 1)
+        self.qk_size = options.check_head_size(q.shape[-1], "q's head size", options.MAX_QK_SIZE)
+        self.v_size = options.check_head_size(v.shape[-1], "v's head size", options.MAX_V_SIZE)
+        self.q_rows = self.q.shape[1]
+        self.output_rows = self.q.shape[0] * self.q_rows * self.heads
+        require_at_most(self.q_rows, MAX_LENGTH, "q's length")
+        require_at_most(self.output_rows, MAX_COUNT // 2, "q's number of tokens times heads")
+
+    def _check_sequences(self) -> None:
+        given = self.arrays.get
+        self.batch = self.q.shape[0]
+        self.index_strides = {"cu_seqlens_q": index_stride(given("cu_seqlens_q"), None, "batch + 1")}
+        if self.packed_q:
+            self.batch = self.arrays["cu_seqlens_q"].shape[0] - 1
+            if self.batch < 0:
+                raise ArgumentError("cu_seqlens_q is empty: it needs a 0, and then each sequence's end.")
+        self.index_strides["cu_seqlens_k"] = index_stride(given("cu_seqlens_k"), self.batch + 1, "batch + 1")
+        for name in ("kv_lengths", "kv_starts", "kv_batch_index"):
+            self.index_strides[name] = index_stride(given(name), self.batch)
+
+        indirect = "kv_batch_index" in self.arrays
+        if indirect and self.packed_k:
+            raise ArgumentError("kv_batch_index and cu_seqlens_k both say where the keys are: pass one.")
+        # What k's first dimension must be, or None if it is free.
+        self.kv_batch = None if indirect or self.packed_k or self.paged else self.batch
+        self.paging = check_paging(given("block_table"), self.arrays["k"], None if indirect else self.batch)
+
+    def _check_outputs(self, return_lse: bool) -> None:
+        shape = (*self.q.shape[:3], self.v_size)
+        self.out_shape = swap_middle(shape) if self._out_heads_first else shape[self.packed_q :]
+        if out := self.arrays.get("out"):
+            out.require_type(self.dtype, like="q")
+            out.require_shape(_axes(self.packed_q, self._out_heads_first), self.out_shape).require_writable()
+        else:
+            out = ArrayLayout.contiguous("out", self.out_shape, self.dtype)
+        self.out = out.with_heads_third(self._out_heads_first)
+        self.lse = ArrayLayout.contiguous("lse", (self.q.shape[0], self.heads, self.q_rows), "float32")
+        self.lse_shape = self.lse.shape[self.packed_q :] if return_lse else None
+
+    def _check_per_head_vectors(self) -> None:
+        self.sinks, self.alibi_slopes = self.arrays.get("sinks"), self.arrays.get("alibi_slopes")
+        if self.sinks:
+            self.sinks.require_type(*FLOAT_TYPES).require_shape("heads", [self.heads])
+        if slopes := self.alibi_slopes:
+            if len(slopes.require_type("float32").shape) < 2:
+                slopes.require_shape("heads", [self.heads])
+            else:
+                slopes.require_shape("batch, heads", [self.batch, self.heads])
+            self.alibi_slopes = slopes.padded_to(2)
+
+    def _check_options(self, given: CallOptions) -> None:
+        self.scoring = options.check_scoring(given.scale, given.softcap, self.qk_size)
+        self.window_left, self.window_right = options.check_window(given.window, given.causal)
+        self.forced_splits = options.check_optional_count(given.num_splits, "num_splits")
+        self.max_seqlen_q = options.check_optional_count(given.max_seqlen_q, "max_seqlen_q")
+        self.features = Features(
+            dtype=self.dtype,
+            score_form=self.scoring.form,
+            mask=self._mask_element(),
+            alibi=self.alibi_slopes is not None,
+            lower_bound=self.window_left < options.UNLIMITED or "kv_starts" in self.arrays,
+            paged=self.paged,
+            strided=not self.q.has_vector_rows,
+        )
+
+    def _mask_element(self) -> Element:
+        if "mask_classes" in self.arrays:
+            return Element.prepared
+        mask = self.arrays.get("mask")
+        return Element[mask.require_type(*MASK_TYPES).dtype] if mask else Element.none
+
+    @property
+    def mean_queries(self) -> int:
+        return ceil_div(self.q_rows, max(self.batch, 1)) if self.packed_q else self.q_rows
+
+    @property
+    def usual_queries(self) -> int:
+        """The length to plan for. It steers only speed, so a wrong estimate changes no result."""
+        longest = self.max_seqlen_q
+        if self.packed_q and longest is not None and 2 * longest >= self.q_rows:
+            return min(longest, self.q_rows)  # one long prefill among many decodes is most of the work
+        return self.mean_queries
+
+
+def _axes(packed: bool, heads_first: bool) -> str:
+    if packed:
+        return "total, heads, head size"
+    return "batch, heads, length, head size" if heads_first else "batch, length, heads, head size"

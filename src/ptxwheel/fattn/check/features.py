@@ -1,0 +1,48 @@
+"""The properties of a call that select its machine code."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+
+class Element(IntEnum):
+    """Numbered as in common/elements.cuh, and named after the element types."""
+
+    none = 0
+    bool = 1
+    float16 = 2
+    bfloat16 = 3
+    float32 = 4
+    prepared = 5
+
+
+class ScoreForm(IntEnum):
+    """Numbered as in common/problem.cuh."""
+
+    PLAIN = 0
+    PRESCALED = 1
+    CAPPED = 2
+
+
+class Features(NamedTuple):
+    """Together with a tile, these decide which module a call loads and with which JIT-time constants."""
+
+    dtype: str
+    score_form: ScoreForm = ScoreForm.PLAIN
+    mask: Element = Element.none
+    alibi: bool = False
+    lower_bound: bool = False
+    paged: bool = False
+    strided: bool = False
+    v_in_k: bool = False
+
+    def constants(self) -> dict[str, int]:
+        return {
+            "BFLOAT": self.dtype == "bfloat16",
+            "SCORE_FORM": self.score_form,
+            "MASK": self.mask,
+            "ALIBI": self.alibi,
+            "LOWER_BOUND": self.lower_bound,
+            "PAGED": self.paged,
+            "STRIDED": self.strided,
+            "V_IN_K": self.v_in_k,
+        }

@@ -1,0 +1,77 @@
+"""Checks the lengths and strides of k and v.
+
+A cache that is sliced or concatenated brings new ones with every token, so this avoids loops and objects.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ptxwheel.arrays import ArrayView
+from ptxwheel.fattn.check.call import Call
+from ptxwheel.fattn.check.layout import MAX_LENGTH, TMA_STRIDE_LIMIT, VECTOR_BYTES, ArrayLayout, Strides
+
+
+class Keys(NamedTuple):
+    """k and v as [batch, rows, heads, head size]. The batch is the pages of a paged cache, or 1 if packed."""
+
+    strides: Strides  # k's four and then v's
+    batch: int
+    rows: int
+    sequences: int  # how many sequences the cache holds
+    capacity: int  # the most keys that one of them can have
+    strided: bool  # rows cannot be read 16 bytes at a time
+    v_in_k: bool  # v is k's first columns
+    suits_tma: bool
+
+
+_new_keys: Callable[..., Keys] = tuple.__new__  # skips the slower keyword handling
+
+
+def check_keys(call: Call, k: ArrayView, v: ArrayView) -> Keys:
+    """The types, the number of heads and v's head size must be those that `call` was made with."""
+    k_shape, k_strides, v_shape, v_strides = k.shape, k.strides, v.shape, v.strides
+    if call.keys_have_no_batch:
+        k_shape, v_shape = (1, *k_shape), (1, *v_shape)
+        k_strides, v_strides = (0, *k_strides), (0, *v_strides)
+    try:
+        if call.heads_first:
+            batch, heads, rows, size = k_shape
+            k_batch, k_head, k_row, k_column = k_strides
+            v_batch, v_head, v_row, v_column = v_strides
+            v_fits = v_shape == (batch, heads, rows, call.v_size)
+        else:
+            batch, rows, heads, size = k_shape
+            k_batch, k_row, k_head, k_column = k_strides
+            v_batch, v_row, v_head, v_column = v_strides
+            v_fits = v_shape == (batch, rows, heads, call.v_size)
+    except ValueError:  # the wrong number of dimensions
+        v_fits = False
+    if not (v_fits and size == call.qk_size and rows <= MAX_LENGTH) or (
+        batch != call.kv_batch and (call.kv_batch is not None or batch > MAX_LENGTH)
+    ):
+        call.require_key_shapes(ArrayLayout.of(k, "k"), ArrayLayout.of(v, "v"), call.kv_batch)  # raises
+
+    # The stride of a dimension of one element is arbitrary, so it is replaced by one that suits TMA.
+    if batch < 2:
+        k_batch = v_batch = size
+    if rows < 2:
+        k_row = v_row = size
+    if heads < 2:
+        k_head = v_head = size
+    item = call.kv_item_size
+    strides = (
+        k_batch * item, k_row * item, k_head * item, k_column * item,
+        v_batch * item, v_row * item, v_head * item, v_column * item,
+    )  # fmt: skip
+
+    # The OR of the outer strides is misaligned, negative or too large if any one of them is.
+    outer = (k_batch | k_row | k_head | v_batch | v_row | v_head) * item
+    if batch and rows:
+        strided = k_column != 1 or v_column != 1 or (outer | call.kv_misalignment) % VECTOR_BYTES != 0
+        suits_tma = not strided and 0 < outer < TMA_STRIDE_LIMIT and 0 not in strides
+    else:
+        strided = suits_tma = False
+    v_in_k = call.v_may_be_in_k and strides[:4] == strides[4:]
+    paging = call.paging
+    sequences, capacity = (batch, rows) if paging is None else (paging.sequences, paging.capacity)
+    return _new_keys(Keys, (strides, batch, rows, sequences, capacity, strided, v_in_k, suits_tma))

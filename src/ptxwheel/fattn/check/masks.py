@@ -1,0 +1,128 @@
+"""Checks explicit masks, raw and prepared. Like k and v, a mask may have a new shape in every call."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ptxwheel.arrays import ITEM_SIZES, ArrayView
+from ptxwheel.errors import ArgumentError
+from ptxwheel.fattn.check.call import Call
+from ptxwheel.fattn.check.layout import MAX_COUNT, VECTOR_BYTES, ArrayLayout, Strides, require_at_most
+from ptxwheel.fattn.masks import CELL, prepared_layout
+
+_PREPARED_ITEM_SIZE = ITEM_SIZES["float16"]
+
+
+class Mask(NamedTuple):
+    shape: tuple[int, ...]  # [batch, heads, queries, keys], as the caller sees it
+    stored_shape: tuple[int, ...]  # the same, but 1 in each expanded dimension
+    strides: Strides  # 0 in each dimension that broadcasts
+    class_strides: Strides
+    cells: int
+
+
+_new_mask: Callable[..., Mask] = tuple.__new__  # skips the slower keyword handling
+
+
+def check_raw_mask(view: ArrayView) -> Mask:
+    """The mask's type has been checked already."""
+    shape = batch, heads, rows, columns = _four_dimensions(view.shape)
+    strides = view.strides
+    by_batch, by_head, by_row, by_column = strides if len(strides) == 4 else (0, 0, 0, 0, *strides)[-4:]
+    item = ITEM_SIZES[view.dtype]
+    by_batch = by_batch * item if batch > 1 else 0
+    by_head = by_head * item if heads > 1 else 0
+    by_row = by_row * item if rows > 1 else 0
+    by_column = by_column * item if columns > 1 else 0
+    require_at_most(abs(by_column), MAX_COUNT, "The stride in bytes between mask's keys")
+    stored = (
+        batch if by_batch else 1,
+        heads if by_head else 1,
+        rows if by_row else 1,
+        columns if by_column else 1,
+    )
+    return _with_classes(shape, shape if 0 in shape else stored, (by_batch, by_row, by_head, by_column))
+
+
+def check_prepared_mask(given: Sequence[int], values: ArrayView, classes: ArrayView, name: str) -> Mask:
+    """Check that a prepared mask's buffers can hold a mask of this shape."""
+    shape = batch, heads, rows, columns = _four_dimensions(given)
+    if batch < 0 or heads < 0 or rows < 0 or columns < 0:
+        raise ArgumentError(
+            f"{name} is a prepared mask of shape {list(given)}: use prepare_mask's own shape."
+        )
+    (value_count,), (class_count,) = prepared_layout(shape)
+    _check_buffer(values, name, "float16", value_count, VECTOR_BYTES, shape)
+    _check_buffer(classes, name, "uint8", class_count, 1, shape)
+    by_row = -(-columns // CELL) * CELL * _PREPARED_ITEM_SIZE
+    by_column = _PREPARED_ITEM_SIZE if columns > 1 else 0
+    return _with_classes(shape, shape, _dense_strides(batch, heads, rows, by_row, by_column))
+
+
+def fit_mask(call: Call, mask: Mask, capacity: int, max_seqlen_k: int | None) -> tuple[int, int]:
+    """Check that the mask covers the call. Returns the most queries and keys that a sequence can have."""
+    batch, heads, rows, columns = mask.shape
+    queries = call.q_rows
+    if (batch == 1 or batch == call.batch) and (heads == 1 or heads == call.heads):
+        if (rows == 1 or rows == queries) and (columns == 1 or columns == capacity):
+            return queries, capacity
+        planes_fit = True
+    else:
+        planes_fit = False
+
+    # Where only the device knows the lengths, a mask need only cover the longest that the caller names.
+    wanted, fits, hint = [call.batch, call.heads], planes_fit, ""
+    for size, full, longest, ragged, letter in (
+        (rows, queries, call.max_seqlen_q, call.packed_q, "q"),
+        (columns, capacity, max_seqlen_k, call.packed_k or "kv_lengths" in call.arrays, "k"),
+    ):
+        wanted.append(min(full, longest) if ragged and longest is not None else full)
+        if not (size in (1, full) or (ragged and size >= wanted[-1])):
+            fits = False
+            if ragged and longest is None:
+                hint += f" If it covers the longest sequence, pass that length as max_seqlen_{letter}."
+    if not fits:
+        raise ArgumentError(
+            f"mask has shape {list(mask.shape)}, which does not broadcast to "
+            f"[batch, heads, queries, keys] = {wanted}.{hint}"
+        )
+    return queries if rows == 1 else min(queries, rows), capacity if columns == 1 else min(capacity, columns)
+
+
+def _four_dimensions(shape: Sequence[int]) -> tuple[int, ...]:
+    if len(shape) > 4:
+        raise ArgumentError(f"mask has shape {list(shape)}: the most is [batch, heads, queries, keys].")
+    return (1, 1, 1, 1, *shape)[-4:]
+
+
+def _dense_strides(batch: int, heads: int, rows: int, by_row: int, by_column: int) -> Strides:
+    by_head = rows * by_row
+    return (
+        heads * by_head if batch > 1 else 0,
+        by_row if rows > 1 else 0,
+        by_head if heads > 1 else 0,
+        by_column,
+    )
+
+
+def _with_classes(shape: tuple[int, ...], stored: tuple[int, ...], strides: Strides) -> Mask:
+    batch, heads, rows, columns = stored
+    rows, columns = -(-rows // CELL), -(-columns // CELL)
+    class_strides = _dense_strides(batch, heads, rows, columns, 1 if columns > 1 else 0)
+    return _new_mask(Mask, (shape, stored, strides, class_strides, batch * heads * rows * columns))
+
+
+def _check_buffer(
+    view: ArrayView, name: str, dtype: str, count: int, alignment: int, shape: tuple[int, ...]
+) -> None:
+    if view.dtype != dtype or len(view.shape) != 1:
+        ArrayLayout.of(view, name).require_type(dtype).require_shape("elements", [None])
+    size = view.shape[0]
+    if size < count:
+        raise ArgumentError(
+            f"{name} has room for {size:,} elements, and a mask of shape {list(shape)} "
+            f"needs {count:,}: prepare the largest mask first, and pass that as out=."
+        )
+    if view.pointer % alignment or (view.strides[0] != 1 and size > 1):
+        raise ArgumentError(
+            "A prepared mask's buffers must be contiguous and aligned: use prepare_mask's own."
+        )

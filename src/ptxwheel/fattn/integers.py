@@ -1,0 +1,9 @@
+"""Integer arithmetic that checking, planning and launching share."""
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def round_up(value: int, step: int) -> int:
+    return -(-value // step) * step

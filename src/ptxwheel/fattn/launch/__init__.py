@@ -1,0 +1,1 @@
+"""Packs parameter blocks and starts the kernels."""

@@ -1,0 +1,238 @@
+"""Runs attention calls. `Runner.run` is on the path of every call, so it does as little as it can.
+
+Work is kept at three levels. A `Runner` holds what follows from types, head sizes and options. A `_Launch`
+holds what follows from a plan, which lasts for a range of lengths. A `_Sized` holds the few fields that
+follow from the exact lengths and strides of k, v and the mask.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from ptxwheel import arrays
+from ptxwheel.arrays import ArrayView
+from ptxwheel.fattn.check import overlap
+from ptxwheel.fattn.check.call import Call
+from ptxwheel.fattn.check.features import Element
+from ptxwheel.fattn.check.keys import check_keys
+from ptxwheel.fattn.check.masks import check_prepared_mask, check_raw_mask, fit_mask
+from ptxwheel.fattn.launch import parameters
+from ptxwheel.fattn.launch.masks import Classifier
+from ptxwheel.fattn.launch.requests import attention_request, classifier_request, merge_request
+from ptxwheel.fattn.launch.tensor_maps import TensorMaps
+from ptxwheel.fattn.planning.choice import Choice
+from ptxwheel.fattn.planning.plan import Plan
+from ptxwheel.fattn.planning.planner import Planner
+from ptxwheel.fattn.planning.shape import KeySummary, planned_length
+from ptxwheel.loader.kernel import Kernel
+
+_pack_tensors = parameters.TENSORS.pack_in_order
+_pack_optional = parameters.OPTIONAL_ARRAYS.pack_in_order
+_pack_keys = parameters.KEYS.pack_in_order
+_pack_mask = parameters.MASK.pack_in_order
+_OPTIONAL_PLACES = parameters.OPTIONAL_ARRAYS.places
+_NO_OPTIONAL_ARRAYS = bytes(parameters.OPTIONAL_ARRAYS.size)
+_NO_MASK = bytes(parameters.MASK.size)
+_FLOAT_BYTES = _COUNTER_BYTES = 4
+
+
+class _Launch:
+    """A plan with its modules loaded. The workspace holds partial results, the counter, then mask classes."""
+
+    def __init__(self, kernel: Kernel, plan: Plan, call_fields: bytes) -> None:
+        self.plan, tile = plan, plan.tile
+        requests = [attention_request(tile, plan.features)]
+        requests += [merge_request(plan.features.dtype)] if plan.merge_grid else []
+        requests += [classifier_request(plan.features.mask)] if plan.classifies_mask else []
+        modules = kernel.assemble(requests).wait()
+
+        self.attend = modules[0].function("attention").launch
+        self.geometry = plan.grid, (tile.threads, 1, 1), tile.shared_bytes
+        self.merge = None
+        if plan.merge_grid:
+            sizes = kernel.info("merge").exports
+            self.merge = modules[1].function("merge").launch
+            self.merge_geometry = plan.merge_grid, (sizes["threads"], 1, 1), sizes["shared_bytes"]
+        schedule = plan.schedule._asdict() | {"packed_heads": parameters.divisor(plan.schedule.packed_heads)}
+        self.fields = call_fields + parameters.SCHEDULE.pack(**schedule) + parameters.PROBLEM.padding
+        self.uses_tma, self.counts_items = tile.family == "wgmma", plan.counts_items
+        self.counter_offset = plan.partial_floats * _FLOAT_BYTES
+        self.classes_offset = self.counter_offset + plan.counts_items * _COUNTER_BYTES
+
+
+class _Sized(NamedTuple):
+    sizes: object  # what these values were made for
+    launch: _Launch | None  # None if the output is empty
+    fields: bytes = b""  # the parameter block after its addresses
+    workspace_bytes: int = 0
+    tensor_maps: TensorMaps | None = None
+    classifier: Classifier | None = None
+    # For each input, the distances from `out` to it between which the two might overlap.
+    near_out: Sequence[tuple[int, int]] = ()
+
+
+_new_sized: Callable[..., _Sized] = tuple.__new__  # skips the slower keyword handling
+
+
+class Runner:
+    """Runs one checked call, for arrays at any addresses and for keys of any length."""
+
+    def __init__(self, kernel: Kernel, planner: Planner, call: Call, choice: Choice | None = None) -> None:
+        self._kernel, self._planner, self._call, self._choice = kernel, planner, call, choice
+        self._call_fields = _call_fields(call)
+        self._out_shape, self._dtype, self._lse_shape = call.out_shape, call.dtype, call.lse_shape
+        self._by_summary: dict[tuple[object, ...], _Launch] = {}
+        self._by_plan: dict[Plan, _Launch] = {}
+        self._latest = _Sized(None, None)
+
+    @property
+    def plans(self) -> list[Plan]:
+        return list(self._by_plan)
+
+    def run(
+        self,
+        scope: arrays.Scope,
+        q: ArrayView,
+        k: ArrayView,
+        v: ArrayView,
+        optional: Mapping[str, ArrayView] | None = None,
+        out: ArrayView | None = None,
+        max_seqlen_k: int | None = None,
+        prepared_shape: tuple[int, ...] | None = None,
+    ) -> tuple[ArrayView, ArrayView | None]:
+        """Returns the output and the log-sum-exp. `optional` holds the other inputs by name."""
+        sizes: object = k[1], k[2], v[1], v[2], max_seqlen_k
+        if optional and "mask" in optional:
+            classes = optional.get("mask_classes")
+            sizes = sizes, optional["mask"][1:3], classes and classes[1:3], prepared_shape
+        sized = self._latest
+        if sizes != sized[0]:
+            sized = self._latest = self._size(sizes, q, k, v, optional, out, max_seqlen_k, prepared_shape)
+        _, launch, fields, workspace_bytes, tensor_maps, classifier, near_out = sized
+
+        if out is None:
+            out = scope.empty(self._out_shape, self._dtype)
+        else:
+            _refuse_overlap(out, {"q": q, "k": k, "v": v, **(optional or {})}, near_out)
+        lse = None if self._lse_shape is None else scope.empty(self._lse_shape, "float32")
+        if launch is None:
+            return out, lse
+
+        stream, merge = scope.stream, launch.merge
+        workspace = counter = 0
+        if workspace_bytes:
+            memory = scope.empty((workspace_bytes,), "uint8")
+            workspace = memory[0]
+            if launch.counts_items:
+                counter = workspace + launch.counter_offset
+                self._kernel.compute_device.zero(counter, _COUNTER_BYTES, stream)
+        optional_addresses = _NO_OPTIONAL_ARRAYS
+        if optional:
+            addresses = [0] * len(_OPTIONAL_PLACES)
+            for name, view in optional.items():
+                addresses[_OPTIONAL_PLACES[name]] = view[0]
+            if classifier:
+                addresses[_OPTIONAL_PLACES["mask_classes"]] = workspace + launch.classes_offset
+                classifier.run(optional["mask"].pointer, 0, workspace + launch.classes_offset, stream)
+            optional_addresses = _pack_optional(*addresses)
+        problem = (
+            _pack_tensors(q[0], k[0], v[0], out[0], lse[0] if lse else 0, workspace if merge else 0, counter)
+            + optional_addresses
+            + fields
+        )
+        if tensor_maps is None:
+            launch.attend(problem, *launch.geometry, stream)
+        else:
+            launch.attend(tensor_maps.at(q[0], k[0], v[0], out[0]) + problem, *launch.geometry, stream)
+        if merge:
+            merge(problem, *launch.merge_geometry, stream)
+        return out, lse
+
+    def _size(
+        self,
+        sizes: object,
+        q: ArrayView,
+        k: ArrayView,
+        v: ArrayView,
+        optional: Mapping[str, ArrayView] | None,
+        out: ArrayView | None,
+        max_seqlen_k: int | None,
+        prepared_shape: tuple[int, ...] | None,
+    ) -> _Sized:
+        call = self._call
+        keys = check_keys(call, k, v)
+        strides, _, rows, sequences, max_keys, strided, v_in_k, suits_tma = keys
+        max_queries, mask_fields, shared_mask = call.q_rows, _NO_MASK, False
+        if optional and "mask" in optional:
+            if prepared_shape is None:
+                mask = check_raw_mask(optional["mask"])
+                batch, heads, mask_rows, _ = mask.stored_shape
+                shared_mask = mask_rows == 1 or batch * heads < call.batch * call.heads
+            else:
+                mask = check_prepared_mask(prepared_shape, optional["mask"], optional["mask_classes"], "mask")
+            max_queries, max_keys = fit_mask(call, mask, max_keys, max_seqlen_k)
+            mask_fields = _pack_mask(*mask.strides, *mask.class_strides)
+        if not call.output_rows:
+            return _Sized(sizes, None)
+
+        usual = most = planned_length(max_keys)
+        if max_seqlen_k or call.keys_have_no_batch:
+            usual = min(planned_length(max_seqlen_k or -(-rows // (call.batch or 1))), most)
+        summary = usual, most, strided, v_in_k, suits_tma, shared_mask
+        launch = self._by_summary.get(summary) or self._plan(KeySummary(*summary))
+
+        fields = _pack_keys(*strides, rows, sequences, max_queries, max_keys) + mask_fields + launch.fields
+        workspace_bytes, tensor_maps, classifier = launch.classes_offset, None, None
+        if launch.uses_tma:
+            tensor_maps = TensorMaps(self._kernel.compute_device, call, launch.plan, keys)
+        if optional and launch.plan.classifies_mask:
+            classifier = Classifier(self._kernel, call.features.mask, mask)
+            workspace_bytes += mask.cells
+        near_out = () if out is None else overlap.danger_zones(out, (q, k, v, *(optional or {}).values()))
+        return _new_sized(_Sized, (sizes, launch, fields, workspace_bytes, tensor_maps, classifier, near_out))
+
+    def _plan(self, summary: KeySummary) -> _Launch:
+        plan = self._planner.plan(self._call, summary, self._choice)
+        if plan not in self._by_plan:
+            self._by_plan[plan] = _Launch(self._kernel, plan, self._call_fields)
+        launch = self._by_summary[summary] = self._by_plan[plan]
+        return launch
+
+
+def _refuse_overlap(
+    out: ArrayView, inputs: Mapping[str, ArrayView], zones: Sequence[tuple[int, int]]
+) -> None:
+    for (name, view), (low, high) in zip(inputs.items(), zones, strict=False):
+        if low < view[0] - out[0] < high:
+            overlap.require_apart(out, "out", view, "mask" if name == "mask_classes" else name)
+
+
+def _call_fields(call: Call) -> bytes:
+    by_batch, by_head, by_row = call.lse.strides
+    slope_batch_stride, slope_head_stride = call.alibi_slopes.strides if call.alibi_slopes else (0, 0)
+    return parameters.CALL.pack(
+        q_strides=call.q.strides,
+        out_strides=call.out.strides,
+        lse_strides=(by_batch, by_row, by_head, 0),
+        sink_stride=call.sinks.strides[0] if call.sinks else 0,
+        slope_batch_stride=slope_batch_stride,
+        slope_head_stride=slope_head_stride,
+        **{f"{name}_stride": stride for name, stride in call.index_strides.items()},
+        output_rows=call.output_rows,
+        paging=parameters.paging_fields(call.paging),
+        batch=call.batch,
+        heads=call.heads,
+        group=call.group,
+        qk_size=call.qk_size,
+        v_size=call.v_size,
+        q_rows=call.q_rows,
+        window_left=call.window_left,
+        window_right=call.window_right,
+        sink_element=Element[call.sinks.dtype] if call.sinks else Element.none,
+        ragged_keys=call.ragged_keys,
+        clears_padding="out" not in call.arrays,
+        unit=call.scoring.unit,
+        log2_unit=call.scoring.unit * math.log2(math.e),
+        inverse_unit=1 / call.scoring.unit,
+        score_factor=call.scoring.factor,
+    )

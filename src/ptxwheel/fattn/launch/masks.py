@@ -1,0 +1,56 @@
+"""The pass that classifies a mask's cells, and casts its values if the mask is being prepared."""
+
+from ptxwheel import arrays
+from ptxwheel.errors import ArgumentTypeError
+from ptxwheel.fattn.check.call import MASK_TYPES
+from ptxwheel.fattn.check.features import Element
+from ptxwheel.fattn.check.layout import MAX_COUNT, ArrayLayout, require_at_most
+from ptxwheel.fattn.check.masks import Mask, check_prepared_mask, check_raw_mask
+from ptxwheel.fattn.check.overlap import require_apart
+from ptxwheel.fattn.launch.parameters import MASK_SOURCE, MASK_SOURCE_ADDRESSES, MASK_SOURCE_FIELDS
+from ptxwheel.fattn.launch.requests import classifier_request
+from ptxwheel.fattn.masks import CELL, PreparedMask, prepared_layout
+from ptxwheel.loader.kernel import Kernel
+
+
+class Classifier:
+    """The pass over masks of one type and layout."""
+
+    def __init__(self, kernel: Kernel, element: Element, mask: Mask) -> None:
+        name, constants = classifier_request(element)
+        require_at_most(mask.cells, MAX_COUNT, f"The number of {CELL} x {CELL} cells in mask")
+        _, heads, rows, columns = mask.stored_shape
+        require_at_most(max(heads, rows, columns), MAX_COUNT, "The longest dimension of mask")
+        sizes = kernel.info(name).exports
+        self._launch = kernel.module(name, **constants).function(name).launch
+        self._geometry = (mask.cells, 1, 1), (sizes["threads"], 1, 1), sizes["shared_bytes"]
+        fields = MASK_SOURCE_FIELDS.pack(strides=mask.strides, heads=heads, rows=rows, columns=columns)
+        self._fields = fields + MASK_SOURCE.padding
+
+    def run(self, mask: int, values: int, classes: int, stream: int) -> None:
+        """The arguments are addresses. If `values` is 0, the pass only classifies."""
+        addresses = MASK_SOURCE_ADDRESSES.pack(mask=mask, values=values, classes=classes)
+        self._launch(addresses + self._fields, *self._geometry, stream)
+
+
+def prepare(kernel: Kernel, scope: arrays.Scope, given: object, out: PreparedMask | None) -> PreparedMask:
+    view = scope.view(given, "mask")
+    ArrayLayout.of(view, "mask").require_type(*MASK_TYPES)
+    mask = check_raw_mask(view)
+    classifier = Classifier(kernel, Element[view.dtype], mask)
+    if out is None:
+        values_shape, classes_shape = prepared_layout(mask.stored_shape)
+        values, classes = scope.empty(values_shape, "float16"), scope.empty(classes_shape, "uint8")
+    elif isinstance(out, PreparedMask):
+        # Not asked for as writable: the buffers are ours, even in a library whose arrays are immutable.
+        values, classes = scope.view(out.values, "out"), scope.view(out.classes, "out")
+        check_prepared_mask(mask.stored_shape, values, classes, "out")
+        require_apart(values, "out", view, "mask")
+        require_apart(classes, "out", view, "mask")
+    else:
+        raise ArgumentTypeError(f"out must be an earlier result of prepare_mask, not {type(out).__name__}.")
+    classifier.run(view.pointer, values.pointer, classes.pointer, scope.stream)
+    if out is None:
+        return PreparedMask(scope.result(values), scope.result(classes), mask.stored_shape)
+    out.shape = mask.stored_shape
+    return out

@@ -1,0 +1,69 @@
+"""The kernels' parameter blocks. Each field has the name and the place that it has in the CUDA source.
+
+An address field that holds an argument is named after that argument.
+"""
+
+from ptxwheel.fattn.check.layout import Paging
+from ptxwheel.fattn.integers import ceil_div
+from ptxwheel.fattn.launch.sections import ADDRESS, FLOAT32, INT32, INT64, UINT32, ParameterBlock, Section
+
+STRIDES = 4 * INT64
+DIVISOR = 3 * UINT32
+PAGING = 2 * INT64 + DIVISOR + INT32
+NO_STRIDES = (0, 0, 0, 0)
+
+# Problem, in common/problem.cuh.
+TENSORS = Section((ADDRESS, "q k v out lse partials next_item"))
+OPTIONAL_ARRAYS = Section(
+    (ADDRESS, "mask_classes mask sinks alibi_slopes"),
+    (ADDRESS, "kv_lengths kv_starts kv_batch_index block_table cu_seqlens_q cu_seqlens_k"),
+)
+KEYS = Section((STRIDES, "k_strides v_strides"), (INT32, "kv_rows kv_batch max_queries max_keys"))
+MASK = Section((STRIDES, "mask_strides class_strides"))
+CALL = Section(
+    (STRIDES, "q_strides out_strides lse_strides"),
+    (INT64, "sink_stride slope_batch_stride slope_head_stride kv_lengths_stride kv_starts_stride"),
+    (INT64, "kv_batch_index_stride cu_seqlens_q_stride cu_seqlens_k_stride output_rows"),
+    (PAGING, "paging"),
+    (INT32, "batch heads group qk_size v_size q_rows window_left window_right sink_element"),
+    (INT32, "ragged_keys clears_padding"),
+    (FLOAT32, "unit log2_unit inverse_unit score_factor"),
+)
+SCHEDULE = Section(
+    (DIVISOR, "packed_heads"),
+    (INT32, "row_tiles splits key_ranges section_ranges work_items merge_teams tma_key_rows tma_output"),
+)
+PROBLEM = ParameterBlock("Problem", TENSORS, OPTIONAL_ARRAYS, KEYS, MASK, CALL, SCHEDULE)
+
+# MaskSource, in prepare_mask.cu.
+MASK_SOURCE_ADDRESSES = Section((ADDRESS, "mask values classes"))
+MASK_SOURCE_FIELDS = Section((STRIDES, "strides"), (UINT32, "heads rows columns"))
+MASK_SOURCE = ParameterBlock("MaskSource", MASK_SOURCE_ADDRESSES, MASK_SOURCE_FIELDS)
+
+# Append, in append.cu.
+APPEND_ADDRESSES = Section(
+    (ADDRESS, "q k v rotated_q k_cache v_cache new_lengths"),
+    (ADDRESS, "rotary_cos rotary_sin kv_lengths kv_batch_index block_table"),
+)
+APPEND_FIELDS = Section(
+    (STRIDES, "q_strides k_strides v_strides rotated_q_strides k_cache_strides v_cache_strides"),
+    (INT64, "cos_row_stride cos_column_stride sin_row_stride sin_column_stride"),
+    (INT64, "kv_lengths_stride kv_batch_index_stride"),
+    (PAGING, "paging"),
+    (INT32, "tokens queries new_keys heads kv_heads qk_size v_size kv_batch capacity"),
+    (INT32, "rotary_pairs rotary_positions rotary_element interleaved queries_in_sequence"),
+)
+APPEND = ParameterBlock("Append", APPEND_ADDRESSES, APPEND_FIELDS)
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """A value with the multiplier and the shift that divide by it, exactly for every dividend below 2^31."""
+    shift = 31 + (value - 1).bit_length()
+    return value, ceil_div(1 << shift, value), shift
+
+
+def paging_fields(paging: Paging | None) -> tuple[int, ...]:
+    if paging is None:
+        return (0,) * len(PAGING)
+    page_size = divisor(max(paging.page_size, 1))
+    return paging.table_batch_stride, paging.table_page_stride, *page_size, paging.pages

@@ -1,0 +1,116 @@
+"""Chooses the tile and the number of splits for a checked call."""
+
+from collections.abc import Sequence
+
+from ptxwheel.devices import Device
+from ptxwheel.fattn.check.call import Call
+from ptxwheel.fattn.check.features import Element, Features
+from ptxwheel.fattn.check.options import UNLIMITED
+from ptxwheel.fattn.integers import ceil_div, round_up
+from ptxwheel.fattn.planning.architectures import architecture_of
+from ptxwheel.fattn.planning.choice import Choice
+from ptxwheel.fattn.planning.plan import Plan, complete_plan, packed_heads_for, tma_key_rows, unsplit_blocks
+from ptxwheel.fattn.planning.shape import KeySummary
+from ptxwheel.fattn.planning.splits import choose_splits
+from ptxwheel.fattn.planning.tiles import Exports, Tile, at_best_depth, available_tiles
+
+_WARPGROUP_ROWS = 64
+_TMA_ROW_STEP = 16  # pieces of a paged tile must keep the swizzle's alignment, and not be too many
+_PARTIAL_ITEM_SIZE = 4
+
+
+class Planner:
+    """Plans calls for one device and one target's modules."""
+
+    def __init__(self, exports: Exports, device: Device) -> None:
+        self.exports, self.device = exports, device
+        self._constants = architecture_of(device.arch)
+        self._tiles: dict[tuple[str, int, int], list[Tile]] = {}
+
+    def tiles(self, features: Features, qk_size: int, v_size: int) -> list[Tile]:
+        """Every tile and pipeline depth that takes these heads and options."""
+        heads = features.dtype, qk_size, v_size
+        if heads not in self._tiles:
+            self._tiles[heads] = available_tiles(self.exports, self.device, *heads)
+        return [tile for tile in self._tiles[heads] if tile.takes_mask or features.mask is Element.none]
+
+    def usable_tiles(self, call: Call, keys: KeySummary) -> list[Tile]:
+        """Those of `tiles` that can also read this call's tensors."""
+        tiles = self.tiles(call.features, call.qk_size, call.v_size)
+        suits_tma = tiles[-1].family == "wgmma" and keys.suits_tma and call.q.suits_tma
+        return [
+            tile
+            for tile in tiles
+            if tile.family != "wgmma" or (suits_tma and tma_key_rows(call, tile) % _TMA_ROW_STEP == 0)
+        ]
+
+    def reachable_tiles(self, features: Features, qk_size: int, v_size: int) -> list[Tile]:
+        """The tiles that `plan` may choose for these heads, whatever the lengths."""
+        tiles = at_best_depth(self.tiles(features, qk_size, v_size))
+        prefill = [tile for tile in tiles if tile.family == "prefill"]
+        others = [tile for tile in tiles if tile.family != "prefill"]
+        return [*others, self._fullest(prefill)] if prefill else others
+
+    def plan(self, call: Call, keys: KeySummary, choice: Choice | None = None) -> Plan:
+        """A `choice` whose tile cannot run the call is ignored."""
+        tiles = self.usable_tiles(call, keys)
+        chosen = [tile for tile in tiles if choice.allows(tile)] if choice else []
+        tile = self._choose_tile(call, keys, at_best_depth(chosen or tiles))
+        if forced := call.forced_splits or (choice.splits if choice and chosen else None):
+            splits = max(1, min(forced, ceil_div(keys.most, tile.keys)))
+        else:
+            splits = self._choose_splits(call, keys, tile)
+        return complete_plan(call, keys, tile, splits, self.device, self.exports["merge"])
+
+    def _choose_tile(self, call: Call, keys: KeySummary, tiles: Sequence[Tile]) -> Tile:
+        families: dict[str, list[Tile]] = {}
+        for tile in tiles:
+            families.setdefault(tile.family, []).append(tile)
+        queries = call.usual_queries
+        rows, decode = queries * call.group, families.get("decode", [])
+        if "wgmma" in families and (queries >= _WARPGROUP_ROWS or len(families) == 1):
+            return min(families["wgmma"], key=lambda tile: self._hopper_cost(call, keys, tile))
+        if "prefill" in families and not (decode and rows <= decode[-1].rows):
+            return self._fullest(families["prefill"])
+        # The smallest of the tiles that cover the rows in as few work items as any.
+        return min(decode or tiles, key=lambda tile: (ceil_div(rows, tile.rows), tile.rows))
+
+    def _fullest(self, tiles: Sequence[Tile]) -> Tile:
+        """Enough warps come first, then long tiles of keys, then blocks that can overlap each other."""
+        enough = self._constants.useful_warps
+        return max(tiles, key=lambda tile: (min(tile.resident_warps, enough), tile.keys, tile.residents))
+
+    def _hopper_cost(self, call: Call, keys: KeySummary, tile: Tile) -> float:
+        """The area that the tiles cover, including what they waste past the last query and the diagonal."""
+        queries = call.usual_queries
+        tile_queries = tile.rows // packed_heads_for(call, tile)
+        visible = float(min(keys.usual, call.window_left + call.window_right + 1))
+        if call.window_right < UNLIMITED:
+            if visible == keys.usual:
+                visible -= min(queries, visible) / 2
+            visible += (tile_queries + tile.keys) / 2
+        gain = self._constants.tall_tile_gain if tile.rows > 2 * _WARPGROUP_ROWS else 1.0
+        return round_up(queries, tile_queries) * max(visible, 1) / gain
+
+    def visible_keys(self, call: Call, keys: KeySummary, tile: Tile) -> int:
+        """The most keys that one work item sees."""
+        return max(
+            1, min(keys.usual, call.window_left + min(call.usual_queries, tile.rows) + call.window_right)
+        )
+
+    def _choose_splits(self, call: Call, keys: KeySummary, tile: Tile) -> int:
+        visible, fill = self.visible_keys(call, keys, tile), 1.0
+        if call.window_right < UNLIMITED and visible == keys.usual:
+            fill -= min(max(call.usual_queries - tile.rows, 0), visible) / visible / 2
+        if call.ragged_keys and call.batch > 1:
+            fill /= 2  # the lengths are on the device, and a batch is seldom full
+        tile_bytes = tile.keys * call.kv_item_size * (call.qk_size + (0 if keys.v_in_k else call.v_size))
+        return choose_splits(
+            self._constants,
+            work_items=unsplit_blocks(call, tile),
+            key_tiles=ceil_div(visible, tile.keys),
+            fill=fill,
+            partial_tiles=call.output_rows * call.v_size * _PARTIAL_ITEM_SIZE / tile_bytes,
+            multiprocessors=self.device.multiprocessors,
+            residents=tile.residents,
+        )

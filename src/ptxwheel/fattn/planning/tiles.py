@@ -1,0 +1,95 @@
+"""The ways in which a device can launch the attention modules. Every size comes from a module's exports."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from ptxwheel.devices import Device
+from ptxwheel.errors import UnsupportedError
+from ptxwheel.fattn.planning.architectures import architecture_of
+
+Exports = Mapping[str, Mapping[str, int]]
+"""Each module's exported sizes, by its name."""
+
+FAMILIES = ("simt", "decode", "prefill", "wgmma")
+_TYPE_LABELS = {"float16": "f16", "bfloat16": "bf16"}
+_MOST_REGISTERS = 256  # of one thread
+
+
+class Tile(NamedTuple):
+    """One way to launch one module."""
+
+    family: str
+    module: str
+    rows: int
+    keys: int
+    v_size: int
+    threads: int
+    shared_bytes: int
+    residents: int  # blocks that run at once on a multiprocessor, counting only as many as are useful
+    slots: int = 2  # the depth of the pipeline of K and V tiles
+    output_box_rows: int = 0  # of a TMA store, or 0 if the module has none
+    takes_mask: bool = True
+
+    @property
+    def resident_warps(self) -> int:
+        return self.residents * self.threads // 32
+
+
+def available_tiles(exports: Exports, device: Device, dtype: str, qk_size: int, v_size: int) -> list[Tile]:
+    """Every launch that fits the device, of each family's narrowest modules that take these heads."""
+    tiles: list[Tile] = []
+    for family in ("decode", "prefill", "wgmma"):
+        widths = {
+            name: sizes["qk_size"] + sizes["v_size"]
+            for name, sizes in exports.items()
+            if name.startswith(f"{family}_{_TYPE_LABELS[dtype]}_")
+            and sizes["qk_size"] >= qk_size
+            and sizes["v_size"] >= v_size
+        }
+        for name in sorted(widths):
+            if widths[name] == min(widths.values()):
+                tiles += _launches(family, name, exports[name], device)
+    if any(tile.family == "decode" for tile in tiles):
+        return tiles
+
+    # The CUDA-core kernel takes a head that is wider than its own in several passes.
+    simt = sorted((sizes["v_size"], name) for name, sizes in exports.items() if name.startswith("simt_"))
+    for _, name in [each for each in simt if each[0] >= v_size][:1] or simt[-1:]:
+        if tiles := list(_launches("simt", name, exports[name], device)):
+            return tiles
+    raise UnsupportedError(
+        f"No module of this target fits {dtype} heads of {qk_size}/{v_size} into the "
+        f"{device.shared_per_block:,} bytes of shared memory of {device.name}. "
+        f"Build the wheel with target {device.arch}."
+    )
+
+
+def at_best_depth(tiles: Iterable[Tile]) -> list[Tile]:
+    """Of the launches that differ only in depth, keep the deepest that costs no resident block."""
+    shapes = itertools.groupby(tiles, lambda tile: (tile.module, tile.rows))
+    return [max(depths, key=lambda tile: (tile.residents, tile.slots)) for _, depths in shapes]
+
+
+def _launches(family: str, name: str, sizes: Mapping[str, int], device: Device) -> Iterator[Tile]:
+    def tile(rows: int, threads: int, most_threads: int, shared: int, slots: int = 2) -> Iterator[Tile]:
+        if shared <= device.shared_per_block:
+            residents = _residents(device, shared, threads, most_threads)
+            shape = rows, sizes["tile_keys"], sizes["v_size"]
+            abilities = sizes.get("output_box_rows", 0), bool(sizes.get("takes_mask", True))
+            yield Tile(family, name, *shape, threads, shared, residents, slots, *abilities)
+
+    if "group_rows" not in sizes:
+        yield from tile(sizes["tile_rows"], sizes["threads"], sizes["threads"], sizes["shared_bytes"])
+        return
+    least, most, threads = sizes["min_groups"], sizes["max_groups"], sizes["group_threads"]
+    for groups, slots in itertools.product(range(least, most + 1, least), range(2, sizes["max_slots"] + 1)):
+        shared = sizes["fixed_bytes"] + slots * sizes["slot_bytes"] + groups * sizes["group_bytes"]
+        yield from tile(groups * sizes["group_rows"], groups * threads, most * threads, shared, slots)
+
+
+def _residents(device: Device, shared_bytes: int, threads: int, most_threads: int) -> int:
+    constants = architecture_of(device.arch)
+    registers = min(_MOST_REGISTERS, constants.registers // most_threads)  # as the launch bounds allow
+    by_memory = device.shared_per_multiprocessor // (shared_bytes + constants.reserved_shared_bytes)
+    return max(1, min(constants.useful_blocks, by_memory, constants.registers // (registers * threads)))

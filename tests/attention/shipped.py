@@ -1,0 +1,21 @@
+"""The installed bundle's modules, for tests that launch nothing."""
+
+import functools
+
+from ptxwheel.devices import nominal_device
+from ptxwheel.fattn.planning.planner import Planner
+from ptxwheel.loader.discovery import find_bundle
+from ptxwheel.targets import parse_target
+
+
+@functools.cache
+def bundle():
+    return find_bundle("fattn", "ptxwheel")
+
+
+def exports(target):
+    return {name: info.exports for name, info in bundle().modules(target).items()}
+
+
+def planner(target, arch=None):
+    return Planner(exports(target), nominal_device(parse_target(arch or target.rstrip("a"))))
