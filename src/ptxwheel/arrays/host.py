@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Self
 
-from ptxwheel.arrays.torch_tensors import Torch
+from ptxwheel.arrays.torch_tensors import torch_library
 from ptxwheel.arrays.view import ArrayView, byte_count, element_strides
-from ptxwheel.cpu.memory import ALIGNMENT, POISON, Grant, region_of
+from ptxwheel.cpu.memory import ALIGNMENT, POISON, Allocation, Grant, region_of
 from ptxwheel.devices import CPU, DeviceId
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 
@@ -46,7 +46,7 @@ def _describe(array: Any, name: str) -> tuple[ArrayView, int, bool]:
             f"{name} is {given}, but a kernel on the CPU device takes a NumPy array or a CPU torch tensor"
         )
     if _is_tensor(array):
-        return Torch(sys.modules["torch"]).read(array, name, _NO_GPU), array.element_size(), True
+        return torch_library(array).read(array, name, _NO_GPU), array.element_size(), True
     if array.dtype.hasobject or not array.dtype.isnative:
         raise ArgumentTypeError(f"{name} has dtype {array.dtype}, which a kernel cannot read: cast it")
     if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
@@ -80,6 +80,7 @@ class HostScope:
 
     def close(self) -> None:
         self._grant.close()
+        self._first = None
 
     def view(self, array: object, name: str, writable: bool = False) -> ArrayView:
         view, item_size, may_write = _describe(array, name)
@@ -105,6 +106,11 @@ class HostScope:
         view = self.view(array, f"a new array of {list(shape)} {dtype}")
         ctypes.memset(view.pointer, POISON, nbytes)
         return view
+
+    def workspace(self, nbytes: int) -> int:
+        memory = Allocation(nbytes, "the workspace")
+        self._grant.keep(memory)
+        return memory.pointer
 
     def result(self, view: ArrayView) -> object:
         return view.owner

@@ -40,6 +40,9 @@ class Scope(Protocol):
     def empty(self, shape: Sequence[int], dtype: str) -> ArrayView:
         """Contiguous memory for a result or a workspace, freed in stream order when the view is dropped."""
 
+    def workspace(self, nbytes: int) -> int:
+        """The address, a multiple of 256, of scratch memory that lasts until the scope is closed."""
+
     def result(self, view: ArrayView) -> object:
         """After the launches: a view from `empty` as the caller's kind of array."""
 

@@ -23,11 +23,12 @@ def run(symbol: str, module: int, kernel: int, image: Image, request: Request) -
     request.region_count = len(regions)
     request.strict, request.counting = settings.is_strict.get(), bool(counts.active.get())
     library = core()
-    launch = library.begin_launch(module, kernel, request)
+    workers = min(settings.host_threads(), math.prod(request.grid) // math.prod(request.cluster))
+    launch = library.begin_launch(module, kernel, request, workers)
     if not launch:
         raise MemoryError(f"There is no memory left to launch {symbol} on the CPU device.")
     try:
-        _work(launch, math.prod(request.grid) // math.prod(request.cluster))
+        _work(launch, workers)
         if library.launch_problem(launch, problem := Problem()):
             raise _error(symbol, problem, image, regions)
         if request.counting:
@@ -38,25 +39,22 @@ def run(symbol: str, module: int, kernel: int, image: Image, request: Request) -
         library.end_launch(launch)
 
 
-def _work(launch: int, clusters: int) -> None:
+def _work(launch: int, workers: int) -> None:
     """Returns only when no thread is inside the launch any more, even if it is interrupted."""
     library = core()
 
     def help_out(worker: int) -> None:
-        while not library.run_worker(worker, _SLICE_MICROSECONDS):
+        while not library.run_worker(launch, worker, _SLICE_MICROSECONDS):
             pass
 
     helpers: list[threading.Thread] = []
     try:
-        own = library.add_worker(launch)
-        if not library.run_worker(own, _ALONE_MICROSECONDS):
+        if not library.run_worker(launch, 0, _ALONE_MICROSECONDS):
             with suppress(RuntimeError):  # at a limit of threads, fewer do the work
-                for _ in range(min(settings.host_threads(), clusters) - 1):
-                    helpers.append(
-                        threading.Thread(target=help_out, args=[library.add_worker(launch)], daemon=True)
-                    )
+                for worker in range(1, workers):
+                    helpers.append(threading.Thread(target=help_out, args=[worker], daemon=True))
                     helpers[-1].start()
-            while not library.run_worker(own, _SLICE_MICROSECONDS):
+            while not library.run_worker(launch, 0, _SLICE_MICROSECONDS):
                 _print_output(launch)
         for helper in helpers:
             while helper.is_alive():

@@ -54,14 +54,13 @@ class KernelLimits(Structure):
 
 
 _FUNCTIONS = {
-    "load_module": (c_void_p, c_char_p, c_uint64, POINTER(Problem)),
+    "load_module": (c_void_p, c_char_p, POINTER(Problem)),
     "free_module": (None, c_void_p),
     "find_kernel": (c_void_p, c_void_p, c_char_p, POINTER(KernelLimits)),
     "find_variable": (c_void_p, c_void_p, c_char_p, POINTER(c_uint64)),
     "describe_instruction": (c_char_p, c_void_p, c_uint64, POINTER(c_uint32)),
-    "begin_launch": (c_void_p, c_void_p, c_void_p, POINTER(Request)),
-    "add_worker": (c_void_p, c_void_p),
-    "run_worker": (c_int, c_void_p, c_uint32),
+    "begin_launch": (c_void_p, c_void_p, c_void_p, POINTER(Request), c_uint32),
+    "run_worker": (c_int, c_void_p, c_uint32, c_uint32),
     "cancel_launch": (None, c_void_p),
     "launch_problem": (c_int, c_void_p, POINTER(Problem)),
     "take_output": (c_uint64, c_void_p, c_char_p, c_uint64),

@@ -1,7 +1,6 @@
 """The host memory that a kernel on the CPU device may touch. Any other address is a fault."""
 
 import ctypes
-import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -39,28 +38,37 @@ class Grant:
     def __init__(self) -> None:
         self.regions: list[Region] = []
         self._owners: list[object] = []
-        with _lock:
-            _grants.add(self)
+        # With no callback, since Python would swallow a KeyboardInterrupt that fell inside one.
+        self._reference = weakref.ref(self)
+        _grants.add(self._reference)
 
     def add(self, region: Region, owner: object) -> None:
+        self.keep(owner)
         if region.begin < region.end:
             self.regions.append(region)
-            self._owners.append(owner)
+
+    def keep(self, owner: object) -> None:
+        self._owners.append(owner)
 
     def close(self) -> None:
+        _grants.discard(self._reference)
         self.regions, self._owners = [], []
 
 
-_grants: weakref.WeakSet[Grant] = weakref.WeakSet()
-_lock = threading.RLock()
+_grants: set[weakref.ref[Grant]] = set()
 
 
 def granted() -> tuple[list[Region], list[object]]:
     """Every open region, and the objects that keep them allocated for as long as the caller holds them."""
-    with _lock:
-        grants = list(_grants)
-    owners = [owner for grant in grants for owner in grant._owners]
-    return [region for grant in grants for region in grant.regions], owners
+    regions: list[Region] = []
+    owners: list[object] = []
+    for reference in _grants.copy():
+        if (grant := reference()) is None:
+            _grants.discard(reference)
+        else:
+            owners.append(grant._owners)
+            regions += grant.regions
+    return regions, owners
 
 
 @contextmanager

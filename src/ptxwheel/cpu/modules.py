@@ -10,7 +10,7 @@ from ptxwheel.cpu.decoder.image import MAGIC, Image
 from ptxwheel.cpu.decoder.program import StatementError
 from ptxwheel.cpu.library import KernelLimits, Problem, Request, core
 from ptxwheel.devices import CPU, Device, DeviceId, Dimensions
-from ptxwheel.errors import ArgumentError
+from ptxwheel.errors import ArgumentError, UnsupportedError
 from ptxwheel.targets import parse_target
 
 _MAX_GRID, _MAX_BLOCK, _MAX_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
@@ -27,7 +27,7 @@ class LoadedModule:
         # Before 7.0, the lanes of a warp run in step, and need no barrier among themselves.
         self.lockstep = parse_target(self.image.target).major < 7
         problem = Problem()
-        self.handle = core().load_module(self.image.words, len(self.image.words) // 8, problem)
+        self.handle = core().load_module(self.image.words, problem)
         self.image.words = b""
         if not self.handle:
             unsupported = problem.kind == b"unsupported"
@@ -84,6 +84,8 @@ class EntryPoint:
         """The kernel before has always finished, so a dependent launch is an ordinary one."""
         device, required = self._module.properties, tuple(self._limits.required_cluster)
         blocks = tuple(cluster or (required if any(required) else (1, 1, 1)))
+        if math.prod(blocks) > 1 and device.arch.major < 9:
+            raise UnsupportedError('Clusters need compute capability 9.0 or later: pass arch="9.0".')
         if fault := self._broken_limit(grid, block, shared, blocks, cooperative):
             raise ArgumentError(
                 f"launching {self._symbol} with grid={grid}, block={block}, shared={shared}: {fault}"
@@ -123,8 +125,6 @@ class EntryPoint:
         ):
             if any(required) and tuple(given) != tuple(required):
                 return f"it was compiled for {name} of {tuple(required)}"
-        if math.prod(cluster) > 1 and device.arch.major < 9:
-            return "clusters need compute capability 9.0 or later"
         if not 0 < math.prod(cluster) <= _MAX_CLUSTER or any(
             n % each for n, each in zip(grid, cluster, strict=True)
         ):

@@ -1,0 +1,78 @@
+// The functions that library.py calls. No exception leaves them.
+#include "machine.hpp"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+struct KernelLimits {
+  LaunchBounds bounds;
+  u32 static_shared;
+};
+
+EXPORT Module* load_module(const i64* words, Problem* problem) try {
+  return new Module(Image(words));
+} catch (const Problem& found) {
+  return *problem = found, nullptr;
+} catch (const std::exception&) {
+  return *problem = make_problem("invalid", "the module needs more memory than the host has"), nullptr;
+}
+
+EXPORT void free_module(Module* module) { delete module; }
+
+EXPORT const Function* find_kernel(const Module* module, const char* name, KernelLimits* limits) {
+  for (const Function& function : module->functions)
+    if (function.is_kernel && !function.code.empty() && function.name == name)
+      return *limits = {function.bounds, u32(function.static_shared)}, &function;
+  return nullptr;
+}
+
+EXPORT u8* find_variable(const Module* module, const char* name, u64* size) {
+  for (const ModuleVariable& variable : module->variables)
+    if (variable.name == name) return *size = variable.size, variable.data;
+  return nullptr;
+}
+
+EXPORT const char* describe_instruction(const Module* module, u64 index, u32* line) {
+  *line = module->instructions[index]->line;
+  return module->opcodes[module->instructions[index]->opcode].c_str();
+}
+
+// Makes `workers` workers. The request's arrays need not outlive this call.
+EXPORT Launch* begin_launch(const Module* module, const Function* kernel, const Request* request, u32 workers) try {
+  auto launch = std::make_unique<Launch>(*module, *kernel, *request);
+  while (workers--) launch->workers.emplace_back(new Worker)->launch = launch.get();
+  if (request->counting) launch->counts.resize(2 + 2 * module->instructions.size());
+  return launch.release();
+} catch (const std::exception&) {
+  return nullptr;
+}
+
+// Returns 0 if the time is up and there is more to do.
+EXPORT int run_worker(Launch* launch, u32 worker, u32 microseconds) try {
+  return launch->workers[worker]->run(microseconds);
+} catch (const Problem& found) {
+  return launch->fail(found), 1;
+} catch (const std::exception&) {
+  return launch->fail(make_problem("host memory", "")), 1;
+}
+
+EXPORT void cancel_launch(Launch* launch) { __atomic_store_n(&launch->cancelled, true, __ATOMIC_RELAXED); }
+
+EXPORT int launch_problem(const Launch* launch, Problem* problem) {
+  return launch->problem ? (*problem = *launch->problem, 1) : 0;
+}
+
+// Moves the first `size` bytes that printf has left into `text`, and returns how many there were in all.
+EXPORT u64 take_output(Launch* launch, char* text, u64 size) {
+  SpinLock::Holder hold(launch->lock);
+  const u64 waiting = launch->output.size();
+  launch->output.erase(0, launch->output.copy(text, size));
+  return waiting;
+}
+
+EXPORT const u64* launch_counts(Launch* launch, u64* length) {
+  for (const auto& worker : launch->workers)
+    for (size_t index = 0; index < worker->counts.size(); ++index) launch->counts[index] += worker->counts[index];
+  return *length = launch->counts.size(), launch->counts.data();
+}
+
+EXPORT void end_launch(Launch* launch) { delete launch; }

@@ -1,0 +1,45 @@
+// Handlers that compute each lane's result from its own operands.
+#pragma once
+
+#include <utility>
+
+#include "binder.hpp"
+#include "machine.hpp"
+
+void blend(u32* target, const u32* values, u32 lanes);
+void blend(u64* target, const u64* values, u32 lanes);
+
+template <class T> inline void put(const Warp& w, Operand operand, const T (&values)[LANES], u32 lanes) {
+  using Bits = std::conditional_t<sizeof(T) == 4, u32, u64>;
+  if (lanes == ALL_LANES) memcpy(w.lanes_of<T>(operand), values, sizeof values);
+  else blend(w.lanes_of<Bits>(operand), reinterpret_cast<const Bits*>(values), lanes);
+}
+
+// For common instructions. It computes all 32 lanes, so that the loop becomes vector code.
+template <class Result, class A, class B, class C, int SOURCES, class Compute>
+inline void in_all_lanes(Warp& w, const Instruction& i, u32 lanes, Compute compute) {
+  const A* a = w.lanes_of<A>(i.operands[1]);
+  const B* b = w.lanes_of<B>(i.operands[SOURCES > 1 ? 2 : 1]);
+  const C* c = w.lanes_of<C>(i.operands[SOURCES > 2 ? 3 : 1]);
+  alignas(64) Result results[LANES];
+  for (int lane = 0; lane < LANES; ++lane) results[lane] = compute(a[lane], b[lane], c[lane]);
+  put(w, i.operands[0], results, lanes);
+}
+
+#define IN_ALL_LANES(Result, A, B, C, SOURCES, expression)                                       \
+  Handler([](Warp& w, const Instruction& i, u32 lanes) {                                          \
+    in_all_lanes<Result, A, B, C, SOURCES>(w, i, lanes, [](A a, B b, C c) { return expression; }); \
+  })
+#define UNARY(Result, A, expression) IN_ALL_LANES(Result, A, A, A, 1, expression)
+#define BINARY(Result, A, B, expression) IN_ALL_LANES(Result, A, B, A, 2, expression)
+#define TERNARY(Result, A, C, expression) IN_ALL_LANES(Result, A, A, C, 3, expression)
+
+// For the rest. It calls `scalar` for each active lane, with up to four sources as `v`.
+void in_each_lane(Warp& w, const Instruction& i, u32 lanes);
+
+#define SCALAR(...) Scalar([](const Instruction& i, Values v) -> u64 { return __VA_ARGS__; })
+
+inline void use(Binder& b, Scalar scalar) { b.instruction->run = in_each_lane, b.instruction->scalar = scalar; }
+inline void use(Binder& b, Handler handler) { b.instruction->run = handler; }
+
+inline void do_nothing(Warp&, const Instruction&, u32) {}

@@ -1,0 +1,88 @@
+// ld and st, and the hints to caches, which have nothing to do here.
+#include "lanewise.hpp"
+#include "memory.hpp"
+
+namespace {
+
+constexpr u32 WIDEST_ACCESS = 32;
+
+template <class Stored, class Held> void gather(const Places& places, u32 offset, Held* target) {
+  if (places.uniform && places.lanes == ALL_LANES) {
+    std::fill_n(target, LANES, *reinterpret_cast<const Stored*>(places.at[0] + offset));
+  } else if (places.lanes == ALL_LANES) {
+    for (int lane = 0; lane < LANES; ++lane) target[lane] = *reinterpret_cast<const Stored*>(places.at[lane] + offset);
+  } else {
+    FOR_LANES(lane, places.lanes) target[lane] = *reinterpret_cast<const Stored*>(places.at[lane] + offset);
+  }
+}
+
+// The operands are the address, then the elements.
+void load(Warp& w, const Instruction& i, u32 lanes) {
+  const u32 size = i.type.bits / 8;
+  const Places places(w, i.space, i.operands[0], i.displacement, lanes, size * i.elements, false);
+  if (i.has(STRONG)) w.polled = true, w.end_step();
+  places.note_reads(i.has(STRONG) ? Access::STRONG_READ : Access::READ);
+  for (int element = 0; element < i.elements; ++element) {
+    const Operand target = i.operands[1 + element];
+    if (size == 4 && target.bytes == 4) gather<u32>(places, 4 * element, w.lanes_of<u32>(target));
+    else if (size == 8) gather<u64>(places, 8 * element, w.lanes_of<u64>(target));
+    else FOR_LANES(lane, lanes) {
+      const u8* at = places.at[lane] + size * element;
+      w.set(target, lane, i.type.extend(size == 1 ? *at : size == 2 ? *reinterpret_cast<const u16*>(at) : *reinterpret_cast<const u32*>(at)));
+    }
+  }
+  if (i.has(ORDERS) || (i.has(STRONG) && w.has_fenced)) acquire_flags(w);
+}
+
+void store(Warp& w, const Instruction& i, u32 lanes) {
+  const u32 size = i.type.bits / 8;
+  const Places places(w, i.space, i.operands[0], i.displacement, lanes, size * i.elements, true);
+  u8 data[LANES][WIDEST_ACCESS + 8];
+  FOR_LANES(lane, lanes)
+    for (int element = 0; element < i.elements; ++element) {
+      const u64 value = w.get(i.operands[1 + element], lane);
+      memcpy(data[lane] + size * element, &value, 8);
+    }
+  if (i.has(STRONG)) __atomic_thread_fence(__ATOMIC_SEQ_CST), w.end_step();
+  places.store(w.accessor(i.has(STRONG) ? Access::STRONG_WRITE : Access::WRITE), data[0], sizeof data[0]);
+  if (i.space != Space::LOCAL && i.space != Space::PARAM) ++w.block->cluster->changes;
+  if (i.has(ORDERS) || (i.has(STRONG) && w.has_fenced)) release_flags(w);
+  else if (i.has(STRONG)) w.end_step();
+}
+
+template <bool LOADS> void bind_access(Binder& b) {
+  Instruction& i = *b.instruction;
+  i.space = b.space(), i.elements = b.vector();
+  const Type type = b.type();
+  i.type = {type.is_signed() ? Kind::SIGNED : Kind::BITS, u8(type.width())};
+  b.expect(type.width() >= 8 && type.width() / 8 * i.elements <= int(WIDEST_ACCESS));
+  b.ordering();
+  if (b.cache_hints()) b.operand(2);
+  i.displacement = b.address(b.operand(LOADS ? 1 : 0));
+  for (const Node* node : b.elements(b.operand(LOADS ? 0 : 1), i.elements))
+    if (LOADS) b.write(*node, type, true);
+    else b.read(*node, type, true);
+  use(b, LOADS ? load : store);
+}
+
+void bind_hint(Binder& b) {
+  b.space(), b.cache_hints();
+  b.ignore({"L1", "L2", "tensormap"});
+  for (size_t index = 0; index < b.operand_count(); ++index) b.operand(index);
+  use(b, do_nothing);
+}
+
+// A policy only steers the cache, so any value will do.
+void bind_policy(Binder& b) {
+  b.ignore({"fractional", "range", "cvt", "L2::evict_unchanged", "b64"});
+  bind_hint(b);
+  b.write(size_t(0), B64), use(b, SCALAR(0));
+}
+
+}  // namespace
+
+const Opcode LOAD_OPCODES[] = {
+    {"ld", bind_access<true>}, {"ldu", bind_access<true>}, {"st", bind_access<false>},
+    {"prefetch", bind_hint},   {"prefetchu", bind_hint},   {"applypriority", bind_hint},
+    {"discard", bind_hint},    {"createpolicy", bind_policy}, {},
+};
