@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from ptxwheel.bundle.placement import FOLDER
+from ptxwheel_build.compile.toolchain import NVCC_REQUIREMENTS
 from ptxwheel_build.config.project import Project, read_project
 from ptxwheel_build.config.settings import ConfigSettings
 from ptxwheel_build.console import warn
@@ -19,7 +20,9 @@ from ptxwheel_build.errors import BuildError, exit_on_error
 
 @exit_on_error()
 def get_requires_for_build_wheel(config_settings: ConfigSettings | None = None) -> list[str]:
-    return list(setuptools_bridge.call(read_project(".", config_settings), "get_requires_for_build_wheel"))
+    project = read_project(".", config_settings)
+    for_nvcc = NVCC_REQUIREMENTS if project.uses_nvcc else []
+    return [*setuptools_bridge.call(project, "get_requires_for_build_wheel"), *for_nvcc]
 
 
 @exit_on_error()

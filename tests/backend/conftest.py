@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from ptxwheel_build.compile import nvrtc
+from ptxwheel_build.compile.nvrtc import Nvrtc
 from tests.backend.projects import Sample
 
 
@@ -39,13 +39,13 @@ def sample(tmp_path, build_cache):
 def compiles(monkeypatch):
     """The source file and `-arch` of each real run of the compiler."""
     seen = []
-    real = nvrtc._compile
+    real = Nvrtc.compile
 
-    def spy(toolchain, sources, options):
-        seen.append((sources.main, options[0].removeprefix("-arch=compute_")))
-        return real(toolchain, sources, options)
+    def spy(self, request, appendix):
+        seen.append((request.source, request.target.compute.removeprefix("compute_")))
+        return real(self, request, appendix)
 
-    monkeypatch.setattr(nvrtc, "_compile", spy)
+    monkeypatch.setattr(Nvrtc, "compile", spy)
     return seen
 
 

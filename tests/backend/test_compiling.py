@@ -9,6 +9,7 @@ from ptxwheel.errors import ArgumentError, TargetError
 from ptxwheel_build.compile.toolchain import OWN_HEADERS
 from tests.backend.projects import SAXPY, Sample, assert_mentions, stored, storing
 
+NVCC = 'compiler = "nvcc"'
 STAND_INS = "".join(f"#include <{path.name}>\n" for path in sorted(OWN_HEADERS.iterdir()) if path.is_file())
 STANDARD_LIBRARY = """
 struct Pair { int a; float b; };
@@ -259,15 +260,15 @@ def test_a_compiler_warning_is_shown_once_and_again_from_the_cache(sample, capsy
     [
         (
             SAXPY + "void launch(float* x) { saxpy<<<1, 1>>>(1, 2, x, x); }",
-            ["k.cu(5)", "void launch", "Move host"],
+            ["k.cu(5)", "void launch", NVCC],
         ),
-        (SAXPY + "constexpr int one() { return 1; }\nint main() {}", ["int main", "Move host"]),
-        (SAXPY + "int calls;", ["int calls", "Move host"]),
-        ("#include <torch/extension.h>\n" + SAXPY, ["k.cu(1)", "torch/extension.h", "Move host"]),
-        ("#include <iostream>\n" + SAXPY, ["Move host"]),
+        (SAXPY + "constexpr int one() { return 1; }\nint main() {}", ["int main", NVCC]),
+        (SAXPY + "int calls;", ["int calls", NVCC]),
+        ("#include <torch/extension.h>\n" + SAXPY, ["k.cu(1)", "torch/extension.h", NVCC]),
+        ("#include <iostream>\n" + SAXPY, [NVCC]),
         ('#include "absent.cuh"\n' + SAXPY, ["absent.cuh", "`include` folders"]),
         ("__global__ void k(uint32_t* p) { *p = 1; }", ["#include <cstdint>"]),
-        (SAXPY + "// constexpr\nint f() { return 1; }", ["Move host"]),
+        (SAXPY + "// constexpr\nint f() { return 1; }", [NVCC]),
         (storing("uint8_t(1)"), ["#include <cstdint>"]),
         ("__device__ int helper() { return 1; }", ["has no kernel", "__global__"]),
         ("template <class T> __global__ void k(T*) {}", ["has no kernel", "instantiate"]),
@@ -298,3 +299,21 @@ def test_an_unknown_option(sample):
     assert_mentions(
         sample.kernel(toml='options = "--fastest"').error(), "--fastest", "`options` in kernel.toml"
     )
+
+
+def test_every_broken_module_is_reported_whatever_its_stage(sample):
+    sample.write(
+        {
+            "kernels/k/a.cu": '#include "absent.h"',
+            "kernels/k/b.cu": storing("oops"),
+            "kernels/k/c.cu": storing('1; asm("nonsense;")'),
+            "kernels/k/d.cu": b"\0",
+            "kernels/k/fine.cu": SAXPY,
+            "kernels/other/e.cu": storing("unknown"),
+            "kernels/other/kernel.toml": '[[module]]\nsource = "e.cu"\nvariants.N = [1, 2, 3]',
+        }
+    )
+    error = sample.error(archs="9.0;10.0")
+    assert re.findall(r"Module (\S+)", error) == ["k/a", "k/b", "k/c", "k/d", "other/e_1"]
+    assert_mentions(error, "absent.h", "oops", "nonsense", "NUL", "The same goes for other/e_2, other/e_3.")
+    assert "target 10.0" not in error

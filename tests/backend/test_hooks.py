@@ -247,6 +247,6 @@ def test_a_project_that_does_not_depend_on_ptxwheel_is_warned(sample, capsys, de
 
 
 def test_a_missing_build_tool_is_named(sample, monkeypatch):
-    monkeypatch.setitem(toolchain._LANDMARKS, "nvidia-absent-cu12", "")
+    monkeypatch.setitem(toolchain._NVRTC_WHEELS, "nvidia-absent-cu12", "")
     toolchain.find_toolchain.cache_clear()
     assert_mentions(sample.kernel().error(), "nvidia-absent-cu12 is not installed", "ptxwheel[build]")

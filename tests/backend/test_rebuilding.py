@@ -5,15 +5,11 @@ import subprocess
 
 import pytest
 
-from ptxwheel.targets import parse_targets
-from ptxwheel_build.compile import nvrtc, sharing
 from ptxwheel_build.compile.cache import BuildCache
-from ptxwheel_build.compile.ptx import read_body
-from ptxwheel_build.compile.sources import SourceTree
+from ptxwheel_build.compile.nvrtc import Nvrtc
 from ptxwheel_build.compile.toolchain import find_toolchain
-from ptxwheel_build.config.kernel_spec import read_kernel
 from ptxwheel_build.config.project import DEFAULT_TARGETS
-from tests.backend.projects import CHECKOUT, assert_mentions, stored, storing
+from tests.backend.projects import assert_mentions, stored, storing
 
 
 @pytest.fixture
@@ -32,7 +28,8 @@ def built(sample, compiles, assemblies):
     return sample
 
 
-def test_an_unchanged_rebuild_runs_no_tool_even_elsewhere(built, compiles, assemblies, tmp_path):
+def test_an_unchanged_rebuild_runs_no_tool_even_elsewhere(built, compiles, assemblies, tmp_path, monkeypatch):
+    monkeypatch.delattr(Nvrtc, "preprocess")
     built.root = built.root.rename(tmp_path / "moved")
     (built.root / "kernels/k/k.cu").touch()
     assert stored(built.bundle()) == 1
@@ -113,51 +110,59 @@ def test_trimming_drops_what_was_used_longest_ago(tmp_path):
     assert (tmp_path / "not ours").exists()
 
 
-def groups(sample, text, archs="8.0 8.6 8.9 9.0 9.0a", options=()):
-    kernel = read_kernel(sample.kernel(text).root / "kernels/k")
-    sources = SourceTree(sample.root, kernel).sources(kernel.modules[0].source)
-    found = sharing.share_compiles(sources, options, parse_targets(archs))
-    return " | ".join(" ".join(map(str, group)) for group in found)
+def leaders(sample, compiles, text, archs="8.0 8.6 8.9 9.0 9.0a", toml=None):
+    """The targets that get a compile of their own."""
+    compiles.clear()
+    sample.kernel(f"{text}\n__global__ void k() {{}}", toml).bundle(archs=archs, jobs="1")
+    return " ".join(arch for _, arch in compiles)
 
 
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("#include <cstdint>\n#ifdef __CUDA_ARCH__\n// __CUDA_ARCH__ is set", "8.0 8.6 8.9 9.0 9.0a"),
-        ("#if defined(__CUDA_ARCH__) && (__CUDA_ARCH__ >= 890) // Ada", "8.0 8.6 | 8.9 9.0 9.0a"),
-        ("#if __CUDA_ARCH__ == 860 || __CUDA_ARCH__ > 890", "8.0 8.9 | 8.6 | 9.0 9.0a"),
+        ("#include <cstdint>\n#ifdef __CUDA_ARCH__\n// __CUDA_ARCH__ is set\n#endif", "80"),
+        ("#if 0\nconstexpr int arch = __CUDA_ARCH__;\n#endif", "80"),
+        ("#if __CUDA_ARCH__ == 860 || __CUDA_ARCH__ > 890\nstruct A;\n#endif", "80 86"),
+        ("#if 100 + __CUDA_ARCH__ >= 900 /* */ \\\n + 90\nstruct A;\n#endif", "80 89"),
+        ("#ifdef __CUDA_ARCH_FEAT_SM90_ALL\nstruct A;\n#endif", "80 90a"),
+        ("#define JOIN(a, b) a##b\nstatic_assert(JOIN(__CU, DA_ARCH__));", "80 86 89 90"),
+        ("__device__ int f(int a) { return __vimax3_s32(a, 1, 2); }", "80 86 89 90 90a"),
+        ('__device__ void f(int* p) { _Pragma("unroll __CUDA_ARCH__") while (*p) ++p; }', "80 86 89 90 90a"),
     ],
 )
-def test_targets_that_read_the_same_source_share_a_compile(sample, text, expected):
-    assert groups(sample, text) == expected
+def test_targets_share_a_compile_where_the_compiler_reads_the_same(sample, compiles, text, expected):
+    assert leaders(sample, compiles, text) == expected
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "int arch = __CUDA_ARCH__;",
-        "#if __CUDA_ARCH__ >= 800 + 60",
-        "#if __CUDA_ARCH__ >= 800 \\\n + 60",
-        "#if __CUDA_ARCH__ >= 800 /* */ + 60 /* */",
-        "#if 100 + __CUDA_ARCH__ >= 960",
-        "#if __CUDA_ARCH__ >= MINIMUM",
-        "#ifdef __CUDA_ARCH_FEAT_SM90_ALL",
-        "#define ARCH(x) __CUDA_##x",
-        "#include <cuda_bf16.h>",
-        "#include <type_traits>",
-        "#include HEADER",
-        "int m = __vimax3_s32(a, b, c);",
-    ],
-)
-def test_any_other_dependence_on_the_target_compiles_for_each(sample, text):
-    assert groups(sample, text) == "8.0 | 8.6 | 8.9 | 9.0 | 9.0a"
+def test_defines_generations_and_suffixes_split_groups(sample, compiles):
+    assert leaders(sample, compiles, "static_assert(A);", "8.0 8.6", "defines.A = '__CUDA_ARCH__'") == "80 86"
+    assert leaders(sample, compiles, "", "6.1 7.0 7.5 9.0 10.0a 12.0 12.0f") == "61 70 90 100a 120"
 
 
-def test_defines_generations_and_suffixes_split_groups(sample):
-    assert groups(sample, "", "8.0 8.6", ["-DARCH=__CUDA_ARCH__"]) == "8.0 | 8.6"
-    assert (
-        groups(sample, "", "6.1 7.0 7.5 9.0 10.0a 12.0 12.0f") == "6.1 | 7.0 7.5 | 9.0 | 10.0a | 12.0 12.0f"
+def test_a_header_that_the_compiler_does_not_read_is_no_dependency(sample, compiles):
+    sample.kernel('#if 0\n#include "a.h"\n#endif\n' + storing(1))
+    for text in ("one", "another"):
+        sample.write({"kernels/k/a.h": text}).bundle()
+    assert len(compiles) == 1
+
+
+def test_a_header_that_is_only_asked_after_is_a_dependency(sample):
+    sample.kernel(
+        '#define H "a.h"\n#if __has_include(H)\n#define N 2\n#else\n#define N 1\n#endif\n' + storing("N")
     )
+    assert [stored(sample.bundle()), stored(sample.write({"kernels/k/a.h": ""}).bundle())] == [1, 2]
+
+
+def test_an_edit_during_a_build_is_not_cached_under_the_old_text(sample, monkeypatch):
+    real = Nvrtc.compile
+
+    def edit_first(*arguments):
+        sample.write({"kernels/k/a.h": "#define N 2"})
+        return real(*arguments)
+
+    sample.kernel('#include "a.h"\n' + storing("N")).write({"kernels/k/a.h": "#define N 1"})
+    monkeypatch.setattr(Nvrtc, "compile", edit_first)
+    assert [stored(sample.bundle()), stored(sample.bundle())] == [1, 2]
 
 
 def test_each_distinct_body_is_compiled_and_fully_assembled_once(sample, compiles, assemblies):
@@ -168,20 +173,16 @@ def test_each_distinct_body_is_compiled_and_fully_assembled_once(sample, compile
     assert sorted(assemblies) == [f"compute_{n}" for n in (75, 80, 86, 89, 90)] + ["sm_75", "sm_89"]
 
 
-@pytest.mark.parametrize("name", ["merge", "append", "decode_bf16_64"])
-def test_a_shared_compile_is_what_the_last_target_would_get_by_itself(build_cache, name):
-    kernel = read_kernel(CHECKOUT / "kernels/fattn")
-    (module,) = (module for module in kernel.modules_for("8.0") if module.name == name)
-    sources = SourceTree(CHECKOUT, kernel).sources(module.source)
-    options = [f"-D{define}={value}" for define, value in module.defines.items()]
-    targets = [target for target in DEFAULT_TARGETS if target in module.targets]
-    shared = [group for group in sharing.share_compiles(sources, options, targets) if len(group) > 1]
-    assert len(shared) >= 2
-    for group in shared:
-        first, last = (
-            read_body(
-                nvrtc.compile_ptx(find_toolchain(), BuildCache(build_cache), sources, options, target).ptx
-            )
-            for target in (group[0], group[-1])
-        )
-        assert first == last
+def test_a_shared_compile_is_what_the_last_target_would_get_by_itself(sample, compiles):
+    sample.kernel("""
+        __global__ void k(float* p, int* counter, int n) {
+          __shared__ float tile[128];
+          tile[threadIdx.x] = expf(p[threadIdx.x]) / n;
+          __syncthreads();
+          for (int i = 0; i < n; ++i) p[i] += __shfl_xor_sync(~0u, tile[i], 1) + atomicAdd(counter, 1);
+        }
+    """)
+    shared = sample.bundle(archs=" ".join(map(str, DEFAULT_TARGETS)))
+    assert len(compiles) == 4
+    for last in ("6.1", "7.5", "9.0a", "12.0"):
+        assert shared.ptx(last, "k") == sample.bundle(archs=last).ptx(last, "k")

@@ -27,8 +27,10 @@ class BuildCache:
         self.write_error: OSError | None = None
         self._has_grown = False
 
-    def get(self, inputs: object, make: Callable[[], bytes]) -> bytes:
-        """What `make` returns, which must depend on nothing but the JSON value `inputs`."""
+    def get(
+        self, inputs: object, make: Callable[[], bytes], is_current: Callable[[bytes], bool] | None = None
+    ) -> bytes:
+        """What `make` returns. It may depend only on the JSON value `inputs` and what `is_current` sees."""
         key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
         path = self.folder / f"{key}{_SUFFIX}"
         with contextlib.suppress(OSError):
@@ -36,7 +38,9 @@ class BuildCache:
             if entry[:_DIGEST_BYTES] == _checksum(key, entry[_DIGEST_BYTES:]):
                 with contextlib.suppress(OSError):
                     os.utime(path)
-                return zlib.decompress(entry[_DIGEST_BYTES:])
+                value = zlib.decompress(entry[_DIGEST_BYTES:])
+                if is_current is None or is_current(value):
+                    return value
         value = make()
         packed = zlib.compress(value, 1)
         try:

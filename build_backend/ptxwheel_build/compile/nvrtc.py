@@ -4,142 +4,124 @@ import ctypes
 import functools
 import os
 import re
+import tempfile
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ptxwheel.targets import Target
-from ptxwheel_build.compile.cache import BuildCache
-from ptxwheel_build.compile.diagnostics import explain, without_noise
-from ptxwheel_build.compile.sources import Sources, in_memory
-from ptxwheel_build.compile.toolchain import INSTALL_ADVICE, Toolchain
+from ptxwheel_build.compile.compiler import Output, Rejected, Request, without_local_paths
+from ptxwheel_build.compile.toolchain import INSTALL_ADVICE, Toolchain, find_toolchain
 from ptxwheel_build.errors import BuildError
 
+# NVRTC documents no -Xcudafe, which passes an option to its C++ front end. Its release is pinned, and the
+# tests cover each use.
 _FIXED_OPTIONS = (
     "-frandom-seed=ptxwheel",  # or the names of internal symbols would vary
-    "--pre-include=math.h",  # as nvcc does
+    # The rest is what nvcc has without being asked.
+    "--pre-include=ptxwheel/prelude.h",
+    "-Xcudafe=--extended-lambda",
+    *(() if os.name == "nt" else ("--device-int128",)),
+)
+_BUILT_IN_HEADER = "__nv_nvrtc_builtin_header.h"
+_UNANNOTATED = r"(?m)^(.*)\((\d+)\): error: A (?:function|namespace scope variable) without .*"
+_LONG_LONG_NOTE = (
+    "{source} compiles only if int64_t is `long long`, so it was built that way. Under nvcc on Linux it is "
+    "`long`, and the first error is:\n{error}"
 )
 _loading = threading.Lock()
 
 
-class _Rejected(Exception):
-    """Holds the compiler's log."""
+class Nvrtc:
+    name = "nvrtc"
+    reads_system_headers = False
 
+    def __init__(self) -> None:
+        self.toolchain = find_toolchain()
+        self.identity = repr((self.toolchain.identity, _FIXED_OPTIONS))
 
-class Compiled(NamedTuple):
-    ptx: str
-    log: str
-    was_cached: bool
+    def capabilities(self) -> list[Target]:
+        return [Target(*divmod(number, 10)) for number in _load(self.toolchain).nvrtcGetSupportedArchs()[1]]
 
+    def preprocess(self, request: Request) -> str:
+        with tempfile.TemporaryDirectory(prefix="ptxwheel-") as folder:
+            output = Path(folder, "module.ii")
+            # With no PTX to give, NVRTC reports a failure even when all went well.
+            _, log = self._run(request, "", ["-Xcudafe=-E", f"-Xcudafe=--output={output}"])
+            if re.search(r"(?m)^\S.*\berror(?: #[\w-]+)?:", log) or not output.exists():
+                raise Rejected(log)
+            text = os.fsdecode(output.read_bytes())
+        # Later targets only add declarations to the built-in header, so it says nothing about this source.
+        return text[text.find("\n#line", text.rfind(f'"{_BUILT_IN_HEADER}"\n')) :]
 
-def compile_ptx(
-    toolchain: Toolchain, cache: BuildCache, sources: Sources, options: Sequence[str], target: Target
-) -> Compiled:
-    """A failure raises BuildError with the compiler's log, and is not cached."""
-    options = [f"-arch={target.compute}", *_FIXED_OPTIONS, *options]
-    was_cached = True
-
-    def run() -> bytes:
-        nonlocal was_cached
-        was_cached = False
+    def compile(self, request: Request, appendix: str) -> Output:
         try:
-            ptx, log = _compile_as_nvcc_would(toolchain, sources, options)
-        except _Rejected as error:
-            raise BuildError(explain(str(error), options)) from None
-        return f"{log}\0{_without_local_paths(ptx, toolchain)}".encode()
-
-    log, _, ptx = (
-        cache.get(["nvrtc", toolchain.identity, sources.digest, options], run).decode().partition("\0")
-    )
-    return Compiled(ptx, log, was_cached)
-
-
-def check_targets(toolchain: Toolchain, cache: BuildCache, targets: Iterable[Target]) -> None:
-    def ask() -> bytes:
-        return bytes(_load(toolchain).nvrtcGetSupportedArchs()[1])
-
-    known = [Target(*divmod(number, 10)) for number in cache.get(["archs", toolchain.identity], ask)]
-    if lacking := [str(target) for target in targets if Target(*target.capability) not in known]:
-        raise BuildError(
-            f"NVRTC {toolchain.nvrtc_release} cannot compile for {', '.join(lacking)}. Choose from: "
-            f"{', '.join(map(str, known))}. Later GPUs run the PTX of an earlier target."
-        )
-
-
-def _compile_as_nvcc_would(toolchain: Toolchain, sources: Sources, options: Sequence[str]) -> tuple[str, str]:
-    """nvcc lets device code use plain `constexpr` functions. NVRTC calls them host code unless it is told."""
-    try:
-        return _compile(toolchain, sources, options)
-    except _Rejected as error:
-        pattern = r"(?m)^(.*)\((\d+)\): error: A (?:function|namespace scope variable) without .*\n(.*)"
-        declarations = [
-            _lines_leading_to(sources, name, int(number)) + line
-            for name, number, line in re.findall(pattern, str(error))
-        ]
-        if not declarations or not all(re.search(r"\bconst(expr|eval)\b", text) for text in declarations):
+            return self._compile_as_nvcc_would(request, appendix, [])
+        except Rejected as error:
+            # Release 0.1.0 had NVRTC's own int64_t, and sources written for it must go on building.
+            with suppress(Rejected):
+                output = self._compile_as_nvcc_would(request, appendix, ["-DPTXWHEEL_INT64=long long"])
+                first = next(text for text in str(error).split("\n\n") if "error" in text)
+                note = _LONG_LONG_NOTE.format(source=request.source, error=first)
+                return Output(output.ptx, f"{note}\n\n{output.log}", "long long")
             raise
-    return _compile(toolchain, sources, [*options, "-default-device"])
 
+    def _compile_as_nvcc_would(self, request: Request, appendix: str, options: list[str]) -> Output:
+        """NVRTC refuses a function with no `__device__` unless it is told to assume one.
 
-def _lines_leading_to(sources: Sources, name: str, number: int) -> str:
-    """The part of a declaration that stands above the line that the compiler quotes."""
-    above = sources.files.get(in_memory(name), "").split("\n")[1:number]  # the first is our #line
-    code = "\n".join(re.sub(r"//.*|^\s*#.*", "", line) for line in above)
-    return re.split(r"[;{}]|\*/", code)[-1] + "\n"
+        That suits `constexpr` functions, which nvcc lets kernels call, and a library's own helpers.
+        """
+        ptx, log = self._run(request, appendix, options)
+        if ptx is None:
+            places = re.findall(_UNANNOTATED, log)
+            if places and all(os.path.isabs(file) or _is_constexpr(file, int(line)) for file, line in places):
+                ptx, log = self._run(request, appendix, [*options, "-default-device"])
+        if ptx is None:
+            raise Rejected(log)
+        folders = [*self.toolchain.include, *request.libraries, Path.cwd()]
+        return Output(without_local_paths(ptx, folders), log)
 
-
-def _compile(toolchain: Toolchain, sources: Sources, options: Sequence[str]) -> tuple[str, str]:
-    nvrtc = _load(toolchain)
-    main = in_memory(sources.main)
-    headers = {name: text for name, text in sources.files.items() if name != main}
-    arguments = [os.fsencode(word) for word in [*options, *(f"-I{path}" for path in toolchain.include)]]
-    status, program = nvrtc.nvrtcCreateProgram(
-        sources.files[main].encode(),
-        os.fsencode(main),
-        len(headers),
-        [text.encode() for text in headers.values()],
-        [os.fsencode(name) for name in headers],
-    )
-    if status:
-        raise BuildError(f"NVRTC did not start: {status.name}.")
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(arguments), arguments)
-        log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
-        log = without_noise(log)
+    def _run(self, request: Request, appendix: str, options: Sequence[str]) -> tuple[str | None, str]:
+        """The PTX, or None, and the log."""
+        nvrtc = _load(self.toolchain)
+        words = [
+            f"-arch={request.target.compute}",
+            *_FIXED_OPTIONS,
+            *(["-rdc=true"] if request.relocatable else []),
+            *request.options,
+            *options,
+            *(f"-I{folder}" for folder in (*request.include, *self.toolchain.include, *request.libraries)),
+        ]
+        source = Path(request.source).read_bytes() + appendix.encode()
+        status, program = nvrtc.nvrtcCreateProgram(source, os.fsencode(request.source), 0, [], [])
         if status:
-            raise _Rejected(log.replace(in_memory(""), "") or status.name)
-        return _fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program), log
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+            raise BuildError(f"NVRTC did not start: {status.name}.")
+        try:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(words), list(map(os.fsencode, words)))
+            log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
+            if status:
+                return None, log or status.name
+            return _fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program), log
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+
+def _is_constexpr(file: str, line: int) -> bool:
+    """Whether the declaration that the compiler points at says so, on that line or one above it."""
+    try:
+        *above, last = Path(file).read_text("utf-8").split("\n")[:line]
+    except (OSError, ValueError):
+        return False
+    code = "\n".join(re.sub(r"//.*|^\s*#.*", "", text) for text in above)
+    return bool(re.search(r"\bconst(expr|eval)\b", re.split(r"[;{}]|\*/", code)[-1] + "\n" + last))
 
 
 def _fetch(get_size: Any, get: Any, program: Any) -> str:
     buffer = bytearray(get_size(program)[1])
     get(program, buffer)
     return buffer.rstrip(b"\0").decode(errors="replace")
-
-
-def _without_local_paths(ptx: str, toolchain: Toolchain) -> str:
-    """`assert` and line information name files by where they happen to be on this machine."""
-    prefixes = [os.fsencode(folder) + os.sep.encode() for folder in (*toolchain.include, Path.cwd())]
-
-    def shorten(path: bytes) -> bytes:
-        return next((path.removeprefix(prefix) for prefix in prefixes if path.startswith(prefix)), path)
-
-    def as_array(match: re.Match[str]) -> str:
-        text = bytes(map(int, match[2].split(", ")))
-        short = shorten(text)
-        return (
-            f"{match[1]}[{len(short) + 1}] = {{{', '.join(map(str, short))}}}" if short != text else match[0]
-        )
-
-    def as_file(match: re.Match[str]) -> str:
-        path = shorten(match[2].encode().decode("unicode_escape").encode("latin-1"))
-        return match[1] + re.sub(rb'[^ -~]|["\\]', lambda byte: b"\\%03o" % ord(byte[0]), path).decode() + '"'
-
-    ptx = re.sub(r"(\.b8 \$str[\w$]*)\[\d+\] = \{([\d, ]+)\}", as_array, ptx)
-    return re.sub(r'(\t\.file\s+\d+\s+")(.*)".*', as_file, ptx)
 
 
 def _load(toolchain: Toolchain) -> Any:
@@ -151,15 +133,15 @@ def _load(toolchain: Toolchain) -> Any:
 def _load_once(toolchain: Toolchain) -> Any:
     try:
         # cuda-python then takes the copy that is already loaded.
-        ctypes.CDLL(str(toolchain.nvrtc))
+        ctypes.CDLL(str(toolchain.compiler))
         from cuda.bindings import nvrtc
 
         _, major, minor = nvrtc.nvrtcVersion()
     except (ImportError, OSError, RuntimeError) as error:
         raise BuildError(f"Cannot load NVRTC through cuda-python 12: {error}. {INSTALL_ADVICE}") from None
-    if not toolchain.nvrtc_release.startswith(f"{major}.{minor}."):
+    if not toolchain.release.startswith(f"{major}.{minor}."):
         raise BuildError(
-            f"cuda-python loaded NVRTC {major}.{minor} in place of {toolchain.nvrtc}. Build with isolation, "
-            "or in an environment that has cuda-bindings 12."
+            f"cuda-python loaded NVRTC {major}.{minor} in place of {toolchain.compiler}. Build with "
+            "isolation, or in an environment that has cuda-bindings 12."
         )
     return nvrtc

@@ -1,208 +1,279 @@
-"""From kernels to checked PTX: compile each distinct input, then assemble each distinct output."""
+"""From kernels to checked PTX: preprocess every module, compile each distinct text, check each distinct PTX.
 
-from collections.abc import Iterator
-from contextlib import suppress
+A module that fails drops out, the others go on, and all the failures are reported together.
+"""
+
+import contextlib
+import functools
+import tempfile
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from pathlib import Path
+from typing import TypeVar
 
-from ptxwheel.bundle.manifest import Constant, FunctionInfo, ModuleInfo
 from ptxwheel.bundle.writer import ShippedModule
-from ptxwheel.targets import Target, Version, parse_targets
-from ptxwheel_build.compile import nvrtc
+from ptxwheel.errors import Error
+from ptxwheel.targets import Target, parse_targets
 from ptxwheel_build.compile.cache import BuildCache
-from ptxwheel_build.compile.ptx import Body, read_body, source_names
-from ptxwheel_build.compile.ptxas import Assembly, PtxasCheck
+from ptxwheel_build.compile.checks import Checked, check, check_against_spec
+from ptxwheel_build.compile.compiler import Compiler
+from ptxwheel_build.compile.modules import CudaSources, Made, Maker, PtxFile
+from ptxwheel_build.compile.nvcc import Nvcc
+from ptxwheel_build.compile.nvrtc import Nvrtc
+from ptxwheel_build.compile.omissions import warn_of_unused_sources, warn_of_unused_templates
 from ptxwheel_build.compile.sharing import share_compiles
-from ptxwheel_build.compile.sources import Sources, SourceTree
-from ptxwheel_build.compile.toolchain import find_toolchain
+from ptxwheel_build.compile.sources import SourceTree
 from ptxwheel_build.compile.workers import run_all
 from ptxwheel_build.config.kernel_spec import KernelSpec, ModuleSpec
 from ptxwheel_build.config.project import MATRIX_FILE, Project
-from ptxwheel_build.console import say, warn
+from ptxwheel_build.console import listed, say, warn
 from ptxwheel_build.errors import BuildError
+
+Result = TypeVar("Result")
 
 # Where device functions that ordinary code uses first appear.
 _FEATURE_STEPS = parse_targets("6.0 6.1 7.0 7.5 8.0 9.0")
+_MOST_FAILURES_SHOWN = 8
 
 
 @dataclass
 class BuiltKernel:
     spec: KernelSpec
     tree: SourceTree
-    entries: list[ShippedModule] = field(default_factory=list)
+    modules: list[ShippedModule] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Module:
+    kernel: BuiltKernel
+    spec: ModuleSpec
+    failures: dict[Target, str] = field(default_factory=dict)
+    """For each target that failed, the rest of a sentence that starts with the module's name."""
+    maker: Maker = field(init=False)
+
+    def __str__(self) -> str:
+        return f"{self.kernel.spec.name}/{self.spec.name}"
+
+    @property
+    def source(self) -> str:
+        return self.kernel.tree.name_of(self.spec.source)
 
 
 @dataclass
 class _Unit:
-    """One module, with the targets that get the same PTX."""
+    """One module, with targets that get the same PTX."""
 
-    kernel: BuiltKernel
-    module: ModuleSpec
-    sources: Sources
-    options: list[str]
+    module: _Module
     targets: list[Target]
 
     def __str__(self) -> str:
-        return f"{self.kernel.spec.name}/{self.module.name} for {', '.join(map(str, self.targets))}"
-
-    def failure(self, detail: str) -> BuildError:
-        return BuildError(f"Module {self.kernel.spec.name}/{self.module.name} ({self.sources.main}) {detail}")
-
-
-class _Checked(NamedTuple):
-    floors: dict[Target, Version]
-    assembly: Assembly
-    warnings: list[str]
+        return f"{self.module} for {listed(self.targets)}"
 
 
 def build_kernels(project: Project, cache: BuildCache) -> list[BuiltKernel]:
     """Kernels that have no module for any target of the matrix are left out, with a warning."""
-    nvrtc.check_targets(find_toolchain(), cache, project.targets)
-    kernels = [BuiltKernel(spec, SourceTree(project.root, spec)) for spec in project.kernels]
-    units = [unit for kernel in kernels for unit in _plan(kernel, project.targets)]
-    if not units:
-        raise BuildError(
-            f"No module is built for {', '.join(map(str, project.targets))}. "
-            "Add a target to the matrix, or widen `targets` in kernel.toml."
+    build = _Build(project, cache)
+    units = build.plan()
+    with tempfile.TemporaryDirectory(prefix="ptxwheel-") as folder:
+        for kernel in build.kernels:
+            kernel.tree.write_snapshot(Path(folder))
+        with contextlib.chdir(folder):
+            made = build.compile(build.share(units))
+            build.check(made)
+            build.report_failures()
+    for kernel in build.kernels:
+        warn_of_unused_templates(kernel.spec.name, (m for unit, m in made if unit.module.kernel is kernel))
+    return [kernel for kernel in build.kernels if kernel.modules]
+
+
+class _Build:
+    def __init__(self, project: Project, cache: BuildCache) -> None:
+        self._project, self._cache = project, cache
+        self.kernels = [BuiltKernel(spec, SourceTree(project.root, spec)) for spec in project.kernels]
+        self._modules = [_Module(kernel, spec) for kernel in self.kernels for spec in kernel.spec.modules]
+        self._compiler = functools.cache(self._start_compiler)
+
+    def plan(self) -> list[_Unit]:
+        """One unit for each module and target."""
+        matrix = self._project.targets
+        self._refuse_unknown_targets()
+        units = []
+        passed_over: dict[tuple[str, str], list[_Module]] = {}
+        for module in self._modules:
+            wanted = [target for target in matrix if target in module.spec.targets]
+            if not (wanted and self._prepare(module, wanted[0])):
+                continue
+            refusals = {target: why for target in wanted if (why := module.maker.refusal(target))}
+            units += [_Unit(module, [target]) for target in wanted if target not in refusals]
+            if refusals:
+                passed_over.setdefault((listed(refusals), min(refusals.values())), []).append(module)
+        for (targets, why), modules in passed_over.items():
+            warn(f"{listed(modules, 4)}: not shipped for {targets}, because {why}.")
+        if any(module.failures for module in self._modules):
+            return units
+        for kernel in self.kernels:
+            served = {unit.targets[0] for unit in units if unit.module.kernel is kernel}
+            if unserved := [target for target in matrix if target not in served]:
+                warn(f"kernel {kernel.spec.name} has no module for {listed(unserved)}.")
+        if not units:
+            reasons = "".join(f"{listed(modules, 4)}: {why}. " for (_, why), modules in passed_over.items())
+            raise BuildError(
+                f"No module is built for {listed(matrix)}. {reasons}"
+                "Add a target to the matrix, or widen `targets` in kernel.toml."
+            )
+        warn_of_unused_sources(self._project, [kernel.tree for kernel in self.kernels])
+        return units
+
+    def share(self, units: list[_Unit]) -> list[_Unit]:
+        """Merge the targets on which the compiler would read the same text."""
+        texts: dict[_Module, dict[Target, Hashable | None]] = {}
+        for _, unit, text in self._stage(_preprocess, units):
+            texts.setdefault(unit.module, {})[unit.targets[0]] = text
+        return [_Unit(module, group) for module in texts for group in share_compiles(texts[module])]
+
+    def compile(self, units: list[_Unit]) -> list[tuple[_Unit, Made]]:
+        """Merge the targets on which a module turns out the same."""
+        distinct: dict[Hashable, tuple[_Unit, Made]] = {}
+        logs = set()
+        fresh = cached = 0
+        for number, unit, made in self._stage(_compile, units):
+            if not made.was_cached:
+                fresh += 1
+                say(f"[{number}/{len(units)}] compiled {unit}")
+            cached += made.was_cached and not unit.module.spec.is_ptx
+            if made.log and made.log not in logs:
+                logs.add(made.log)
+                warn(f"in {unit}:\n{made.log}")
+            body = made.body
+            facts = repr((body.exports, body.instances, body.type_symbols, made.int64_type))
+            first, _ = distinct.setdefault((unit.module, body.digest, facts), (unit, made))
+            if first is not unit:
+                first.targets = sorted(first.targets + unit.targets)
+        say(f"ptxwheel: {fresh} compiled, {cached} from the build cache")
+        return list(distinct.values())
+
+    def check(self, results: list[tuple[_Unit, Made]]) -> None:
+        made = {id(unit): result for unit, result in results}
+
+        def work(unit: _Unit) -> Checked:
+            module = unit.module
+            with _failing_as("does not assemble "):
+                return check(module.spec, made[id(unit)], unit.targets, module.maker.toolchain, self._cache)
+
+        warnings = []
+        for number, unit, checked in self._stage(work, [unit for unit, _ in results]):
+            say(f"[{number}/{len(results)}] checked {unit}")
+            text = made[id(unit)].body.text
+            unit.module.kernel.modules += [
+                ShippedModule(target, info, text, unit.module.source)
+                for target, info in checked.infos.items()
+            ]
+            warnings += [f"{unit.module} {warning}" for warning in checked.warnings]
+        for warning in warnings:
+            warn(warning)
+
+    def report_failures(self) -> None:
+        """Each module's failure on its oldest target. Variants that fail alike are reported once."""
+        alike: dict[tuple[str, str], list[_Module]] = {}
+        for module in self._modules:
+            if module.failures:
+                alike.setdefault((module.source, module.failures[min(module.failures)]), []).append(module)
+        reports = []
+        for (source, failure), (module, *others) in list(alike.items())[:_MOST_FAILURES_SHOWN]:
+            advice = _later_target_advice(module) if failure.startswith("does not compile") else ""
+            same = f"\n\nThe same goes for {listed(others, 4)}." if others else ""
+            reports.append(f"Module {module} ({source}) {failure}{advice}{same}")
+        if rest := [module for modules in list(alike.values())[_MOST_FAILURES_SHOWN:] for module in modules]:
+            reports.append(f"These fail too: {listed(rest, 20)}.")
+        if reports:
+            raise BuildError("\n\n".join(reports))
+
+    def _stage(
+        self, work: Callable[[_Unit], Result], units: Sequence[_Unit]
+    ) -> Iterator[tuple[int, _Unit, Result]]:
+        """The number, unit and result of each that succeeds, in order. Failures are kept in the modules."""
+
+        def attempt(unit: _Unit) -> list[Result]:
+            # Only the failure on the oldest target is reported, so later targets need not be tried.
+            if not any(target < unit.targets[0] for target in list(unit.module.failures)):
+                try:
+                    return [work(unit)]
+                except Error as error:
+                    unit.module.failures[unit.targets[0]] = str(error)
+            return []
+
+        outcomes = run_all(attempt, units, self._project.settings.jobs)
+        for number, (unit, outcome) in enumerate(zip(units, outcomes, strict=True), 1):
+            yield from ((number, unit, result) for result in outcome)
+
+    def _prepare(self, module: _Module, target: Target) -> bool:
+        spec, tree = module.spec, module.kernel.tree
+        compiler = None if spec.is_ptx else self._compiler(spec.compiler)
+        try:
+            module.maker = (
+                CudaSources(spec, tree, *compiler, self._cache) if compiler else PtxFile(spec, tree)
+            )
+        except Error as error:
+            module.failures[target] = f"cannot be built: {error}"
+        return not module.failures
+
+    def _start_compiler(self, name: str) -> tuple[Compiler, list[Target]]:
+        compiler: Compiler = Nvcc() if name == "nvcc" else Nvrtc()
+        known = self._cache.get(
+            ["targets", compiler.identity], lambda: listed(compiler.capabilities()).encode()
         )
-    _warn_of_unused_sources(project, kernels)
-    bodies = _compile_all(units, cache, project.settings.jobs)
-    results = run_all(lambda pair: _check(*pair, cache), bodies, project.settings.jobs)
-    warnings = []
-    for number, ((unit, body), checked) in enumerate(zip(bodies, results, strict=True), 1):
-        say(f"[{number}/{len(bodies)}] checked {unit}")
-        unit.kernel.entries += _entries(unit, body, checked)
-        warnings += [f"{unit.kernel.spec.name}/{unit.module.name} {text}" for text in checked.warnings]
-    for warning in warnings:
-        warn(warning)
-    return [kernel for kernel in kernels if kernel.entries]
+        return compiler, list(parse_targets(known.decode()))
+
+    def _refuse_unknown_targets(self) -> None:
+        """A target that only one of the compilers knows costs a warning for the modules of the other."""
+        names = {"nvrtc"} | {module.spec.compiler for module in self._modules if not module.spec.is_ptx}
+        known = sorted({target for name in names for target in self._compiler(name)[1]})
+        if lacking := [t for t in self._project.targets if Target(*t.capability) not in known]:
+            tools = " and ".join(
+                f"{name} {self._compiler(name)[0].toolchain.release}" for name in sorted(names)
+            )
+            raise BuildError(
+                f"{tools} cannot compile for {listed(lacking)}. Choose from: {listed(known)}. "
+                "Later GPUs run the PTX of an earlier target."
+            )
 
 
-def _plan(kernel: BuiltKernel, matrix: tuple[Target, ...]) -> Iterator[_Unit]:
-    modules = [(m, [target for target in matrix if target in m.targets]) for m in kernel.spec.modules]
-    if unserved := [str(t) for t in matrix if not any(t in targets for _, targets in modules)]:
-        warn(f"kernel {kernel.spec.name} has no module for {', '.join(unserved)}.")
-    for module, targets in modules:
-        sources = kernel.tree.sources(module.source)
-        options = [*module.options.compiler, *(f"-D{name}={text}" for name, text in module.defines.items())]
-        for group in share_compiles(sources, options, targets):
-            yield _Unit(kernel, module, sources, options, group)
-
-
-def _warn_of_unused_sources(project: Project, kernels: list[BuiltKernel]) -> None:
-    for path in sorted(kernels[0].spec.folder.parent.rglob("*.cu")):
-        name = path.relative_to(project.root).as_posix()
-        if "/." not in f"/{name}" and not any(name in kernel.tree.digests for kernel in kernels):
-            warn(f"{name} is in no module, so it is not shipped. Name it in a [[module]] of kernel.toml.")
-
-
-def _compile_all(units: list[_Unit], cache: BuildCache, jobs: int) -> list[tuple[_Unit, Body]]:
-    """Targets on which a module turns out the same are merged into one unit."""
-    distinct: dict[tuple[int, str, str], tuple[_Unit, Body]] = {}
-    logs: dict[str, _Unit] = {}
-    fresh = 0
-    results = run_all(lambda unit: _compile(unit, cache), units, jobs)
-    for number, (unit, (body, log, was_cached)) in enumerate(zip(units, results, strict=True), 1):
-        if not was_cached:
-            fresh += 1
-            say(f"[{number}/{len(units)}] compiled {unit}")
-        if log and logs.setdefault(log, unit) is unit:
-            warn(f"in {unit}:\n{log}")
-        first, _ = distinct.setdefault((id(unit.module), body.digest, repr(body.exports)), (unit, body))
-        if first is not unit:
-            first.targets = sorted(first.targets + unit.targets)
-    say(f"ptxwheel: {fresh} compiled, {len(units) - fresh} from the build cache")
-    return list(distinct.values())
-
-
-def _compile(unit: _Unit, cache: BuildCache) -> tuple[Body, str, bool]:
+@contextlib.contextmanager
+def _failing_as(lead: str) -> Iterator[None]:
     try:
-        ptx, log, was_cached = nvrtc.compile_ptx(
-            find_toolchain(), cache, unit.sources, unit.options, unit.targets[0]
-        )
-        body = read_body(ptx)
-    except BuildError as error:
-        advice = _later_target_advice(unit, cache)
-        raise unit.failure(f"does not compile for target {unit.targets[0]}:\n{error}{advice}") from None
-    if not body.signatures:
-        raise unit.failure(
-            f"has no kernel for target {unit.targets[0]}. Add a __global__ function, instantiate a template "
-            "(`template __global__ void k<float>(float*);`), give the module `targets`, or name a file of "
-            "helpers .cuh."
-        )
-    if undeclared := sorted(body.placeholders - unit.module.constants.keys()):
-        raise unit.failure(
-            f"uses the constant {undeclared[0]}, which has no default. Add `{undeclared[0]} = false` or "
-            f"another value under [constants] in {unit.kernel.spec.spec_file}."
-        )
-    return body, log, was_cached
+        yield
+    except Error as error:
+        raise BuildError(f"{lead}{error}") from None
 
 
-def _later_target_advice(unit: _Unit, cache: BuildCache) -> str:
+def _preprocess(unit: _Unit) -> Hashable | None:
+    with _failing_as(f"does not compile for target {unit.targets[0]}:\n"):
+        return unit.module.maker.fingerprint(unit.targets[0])
+
+
+def _compile(unit: _Unit) -> Made:
+    module, target = unit.module, unit.targets[0]
+    with _failing_as(f"does not compile for target {target}:\n"):
+        made = module.maker.make(target)
+    check_against_spec(module.spec, made, target, module.kernel.spec.spec_file)
+    return made
+
+
+def _later_target_advice(module: _Module) -> str:
     """The compiler calls a function that the target lacks undefined, which does not say what is wrong."""
-    for target in _FEATURE_STEPS:
-        if target > unit.targets[0]:
-            with suppress(BuildError):
-                nvrtc.compile_ptx(find_toolchain(), cache, unit.sources, unit.options, target)
-                return (
-                    f"\n\nIt does compile for {target}. If it needs a GPU that new, drop the older "
-                    f'targets from {MATRIX_FILE}, or give the module `targets = ">={target}"` '
-                    f"in {unit.kernel.spec.spec_file}."
-                )
-    return ""
 
+    def compiles_for(target: Target) -> bool:
+        try:
+            module.maker.make(target)
+        except Error:
+            return False
+        return True
 
-def _check(unit: _Unit, body: Body, cache: BuildCache) -> _Checked:
-    """The quick check for every target, and a full assembly for the oldest, which allows the least."""
-    assembler = PtxasCheck(find_toolchain(), cache, body, unit.module.options.assembler)
-    used = {name: unit.module.constants[name] for name in sorted(body.placeholders)}
-    defaults = {name: constant.default for name, constant in used.items()}
-    all_on = {name: _switched_on(constant) for name, constant in used.items()}
-    oldest = unit.targets[0]
-    try:
-        floors = assembler.floors(unit.targets, defaults)
-        plain = assembler.assemble(floors[oldest], oldest, defaults)
-        busiest = plain if all_on == defaults else assembler.assemble(floors[oldest], oldest, all_on)
-    except BuildError as error:
-        raise unit.failure(f"does not assemble {error}") from None
-    troubles, more_troubles = _troubles(plain), _troubles(busiest)
-    warnings = [f"on {oldest}: {text}" for text in troubles] + [
-        f"on {oldest} with every constant on: {text}" for text in more_troubles if text not in troubles
-    ]
-    return _Checked(floors, plain, warnings)
-
-
-def _switched_on(constant: Constant) -> int:
-    return constant.choices[-1] if constant.choices else constant.default or 1
-
-
-def _troubles(assembly: Assembly) -> list[str]:
-    names = source_names(assembly.usage)
-    return assembly.warnings + [
-        f"{names[symbol]} spills {usage.spill_bytes} bytes ({usage.registers} registers)"
-        for symbol, usage in assembly.usage.items()
-        if usage.spill_bytes
-    ]
-
-
-def _entries(unit: _Unit, body: Body, checked: _Checked) -> Iterator[ShippedModule]:
-    functions = {
-        name: FunctionInfo(symbol, body.signatures[symbol], *checked.assembly.usage[symbol])
-        for symbol, name in source_names(body.signatures).items()
-    }
-    constants = {
-        name: c._replace(used=name in body.placeholders) for name, c in unit.module.constants.items()
-    }
-    for target, version in checked.floors.items():
-        info = ModuleInfo(
-            name=unit.module.name,
-            digest="",
-            ptx_version=version,
-            whole_program=body.needs_whole_program,
-            assembler_options=unit.module.options.assembler,
-            constants=constants,
-            exports=body.exports,
-            functions=functions,
-            measured_on=str(unit.targets[0]),
-        )
-        yield ShippedModule(target, info, body.text, family=unit.sources.main)
+    later = [t for t in _FEATURE_STEPS if t > min(module.failures) and not module.maker.refusal(t)]
+    if not later or not compiles_for(later[-1]):
+        return ""
+    target = next(filter(compiles_for, later))
+    return (
+        f"\n\nIt does compile for {target}. If it needs a GPU that new, drop the older targets from "
+        f'{MATRIX_FILE}, or give the module `targets = ">={target}"` in {module.kernel.spec.spec_file}.'
+    )

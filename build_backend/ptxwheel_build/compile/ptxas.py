@@ -12,6 +12,7 @@ from ptxwheel.bundle import packing
 from ptxwheel.bundle.manifest import put_constants
 from ptxwheel.targets import PTX_RELEASES, Target, Version, first_ptx_version
 from ptxwheel_build.compile.cache import BuildCache
+from ptxwheel_build.compile.names import demangled
 from ptxwheel_build.compile.ptx import Body
 from ptxwheel_build.compile.toolchain import Toolchain
 from ptxwheel_build.errors import BuildError
@@ -45,7 +46,9 @@ class PtxasCheck:
         floors = {}
         needed = _OLDEST_VERSION
         for target in targets:
-            newest = self.body.stamped_version
+            # A `.ptx` source may be older than the target, or newer than this assembler.
+            newest = max(self.body.stamped_version, first_ptx_version(target), _OLDEST_VERSION)
+            newest = min(newest, self.toolchain.newest_ptx_version)
             version = min(max(needed, first_ptx_version(target)), newest)
             while True:
                 passed, log = self._run(version, target, constants, target.compute)
@@ -68,6 +71,8 @@ class PtxasCheck:
         if not passed:
             values = ", ".join(f"{name}={value}" for name, value in constants.items())
             raise BuildError(f"for target {target}{values and f' with {values}'}:\n{_explained(log)}")
+        if undefined := re.search(r"Unresolved extern variable '[\w$]+'", log):
+            raise BuildError(f"for target {target}:\n{_explained(undefined[0])}")
         return read_log(log)
 
     def _run(
@@ -117,4 +122,17 @@ def _explained(log: str) -> str:
         lines[_MOST_ERROR_LINES:] = [f"... and {len(lines) - _MOST_ERROR_LINES} more lines"]
     if re.search(r"not supported on \.target|requires \.target", log):
         lines.append("Give the module `targets` in kernel.toml, or guard that code with #if __CUDA_ARCH__.")
+    if unresolved := re.search(r"Unresolved extern \w+ '([\w$]+)'", log):
+        lines.append(_unresolved_advice(demangled(unresolved[1])))
     return "\n".join(lines)
+
+
+def _unresolved_advice(name: str) -> str:
+    if re.match(r"(__)?cuda[A-Z]", name):
+        return (
+            f"{name} is in CUDA's device runtime, which a PTX wheel cannot link. Launch kernels from Python."
+        )
+    return (
+        f"No file of the module defines {name}. List the file that does in the module's `source`, as in "
+        '`source = ["kernel.cu", "helpers.cu"]`.'
+    )

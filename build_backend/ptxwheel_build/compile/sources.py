@@ -1,138 +1,186 @@
-"""Gathers a source file and every project header that it may include.
+"""Copies the project files that a source could include into a snapshot, which the compiler then works in.
 
-The compiler gets them in memory, named relative to the project, and sees no other file of the project. So
-nothing untracked can reach the PTX, and no path of the building machine does.
+Nothing here decides what an include means. The snapshot has every file that any directive might name, under
+any condition, and the compiler's own preprocessor chooses among them. The snapshot keeps the paths of the
+building machine out of the PTX, and an edit during a build cannot mix two versions of a file. An sdist holds
+the same files.
 """
 
-import functools
 import hashlib
 import json
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ptxwheel_build.config.kernel_spec import KernelSpec
+from ptxwheel_build.config.kernel_spec import KernelSpec, ModuleSpec
 from ptxwheel_build.config.text import decode, read_bytes
 from ptxwheel_build.errors import BuildError
 
-_HEADER_NAME = r"""(?:"(?P<quoted>[^"\n]+)"|<(?P<angled>[^>\n]+)>)"""
-_DIRECTIVE = r"^(?:[ \t]|/\*.*?\*/)*#[ \t]*include\b[ \t]*"
-_INCLUDE = re.compile(rf"(?P<lead>{_DIRECTIVE}|\b__has_include[ \t]*\([ \t]*){_HEADER_NAME}", re.MULTILINE)
-_COMPUTED_INCLUDE = re.compile(rf"""{_DIRECTIVE}[^"<\s]""", re.MULTILINE)
-
-
-def in_memory(name: str) -> str:
-    """NVRTC looks on disk beside each file that it reads, so it is told of a folder that is not there."""
-    return f"ptxwheel.memory/{name}"
+# Loose on purpose: a match in a comment only copies one file too many.
+_INCLUDE = re.compile(
+    r"(?P<lead>(?:#|%:|\*/)[ \t]*include(?:_next)?\b|\b__has_include(?:_next)?\b)"
+    r'(?:[ \t(]*(?:"(?P<quoted>[^"\n]{1,4096})"|<(?P<angled>[^<>\n]{1,4096})>))?'
+)
+_POSSIBLE_PATH = re.compile(r'"([^"\n]{1,4096})"|(?<![\w./-])([\w./-]{1,4096})')
+_OUTSIDE = "is outside the project or has an absolute path. Include a copy inside the project."
+_LARGEST_UNNAMED_HEADER = 16 << 20
 
 
 @dataclass
 class _File:
     text: str = ""
-    includes: list[str] = field(default_factory=list)
-    foreign: set[str] = field(default_factory=set)
-    aliases: dict[str, str] = field(default_factory=dict)
-    computes_includes: bool = False
-
-
-@dataclass(frozen=True, eq=False)
-class Sources:
-    """One translation unit."""
-
-    main: str
-    files: dict[str, str]
-    """The text of `main` and of each header, by the name that the compiler will ask for."""
-    foreign: frozenset[str]
-    """Included names that are not the project's: the toolkit's, or missing."""
-    computes_includes: bool
-
-    @functools.cached_property
-    def digest(self) -> str:
-        return hashlib.sha256(json.dumps([self.main, self.files], sort_keys=True).encode()).hexdigest()
+    named: list[str] = field(default_factory=list)
+    """The project files that its directives might mean."""
+    computes_a_name: bool = False
+    """True if a macro, or anything else that is not a plain name, follows `#include`."""
 
 
 class SourceTree:
-    """The files of one kernel. Each is read once, so an edit during a build cannot mix two versions."""
+    """The files of one kernel, named from the project's root. Each is read once."""
 
     def __init__(self, root: Path, kernel: KernelSpec) -> None:
         self._root = root
-        self._include = [folder.relative_to(root).as_posix() for folder in kernel.include]
-        self._files: dict[str, _File] = {}
-        self._units: dict[Path, Sources] = {}
+        self.include = [self.name_of(folder) for folder in kernel.include]
         self.digests: dict[str, str | None] = {}
-        """Each file that was read, and as None each that was looked for and would have been used."""
+        """Each file that was read, and as None each absent file that a directive might come to mean."""
+        self._files: dict[str, _File] = {}
+        self._folders = set(self.include)
+        self._reached: dict[tuple[str, ...], set[str]] = {}
 
-    def sources(self, source: Path) -> Sources:
-        """Conditionals are not evaluated: a header that might be included counts."""
-        if source not in self._units:
-            main = source.relative_to(self._root).as_posix()
-            reached: dict[str, _File] = {}
-            waiting = [main]
+    def name_of(self, path: Path) -> str:
+        return path.relative_to(self._root).as_posix()
+
+    def text(self, name: str) -> str:
+        return self._files[name].text
+
+    def add(self, module: ModuleSpec) -> str:
+        """Read all the files that `module` could use, and return a digest of them."""
+        sources = [self.name_of(path) for path in module.sources]
+        if module.is_ptx:
+            self._files[sources[0]] = _File(self._read(sources[0]))
+            return self.digest_of(sources)
+        reached = self._reach(*sources)
+        macros = " ".join([*module.defines.values(), *module.options.compiler])
+        while more := self._named_by_macros(reached, macros) - reached:
+            reached = self._reach(*sorted(reached | more))
+        return self.digest_of(reached)
+
+    def digest_of(self, names: Iterable[str]) -> str:
+        return hashlib.sha256(json.dumps([(n, self.digests[n]) for n in sorted(names)]).encode()).hexdigest()
+
+    def write_snapshot(self, snapshot: Path) -> None:
+        for folder in self._folders | {posixpath.dirname(name) for name in self._files}:
+            (snapshot / folder).mkdir(parents=True, exist_ok=True)
+        for name, file in self._files.items():
+            (snapshot / name).write_bytes(f"{file.text}\n".encode())
+
+    def _reach(self, *start: str) -> set[str]:
+        if start not in self._reached:
+            reached: set[str] = set()
+            waiting = list(start)
             while waiting:
                 if (name := waiting.pop()) not in reached:
-                    reached[name] = self._file(name)
-                    waiting += reached[name].includes
-            files = reached.values()
-            stubs = {
-                alias: f'#include "{in_memory(name)}"\n'
-                for file in files
-                for alias, name in file.aliases.items()
-            }
-            self._units[source] = Sources(
-                main,
-                stubs
-                | {in_memory(name): f'#line 1 "{name}"\n{file.text}\n' for name, file in reached.items()},
-                frozenset(name for file in files for name in file.foreign),
-                any(file.computes_includes for file in files),
-            )
-        return self._units[source]
+                    reached.add(name)
+                    waiting += self._file(name).named
+            self._reached[start] = reached
+        return self._reached[start]
+
+    def _read(self, name: str) -> str:
+        data = read_bytes(self._root / name, name)
+        self.digests[name] = hashlib.sha256(data).hexdigest()
+        return decode(data, name)
 
     def _file(self, name: str) -> _File:
         if name not in self._files:
-            data = read_bytes(self._root / name, name)
-            self.digests[name] = hashlib.sha256(data).hexdigest()
-            file = _File()
-            text = decode(data, name)
-            file.text = _INCLUDE.sub(lambda match: self._respell(match, name, file), text)
-            if _COMPUTED_INCLUDE.search(text):
-                # A macro may name anything, so everything within reach counts.
-                file.computes_includes = True
-                for folder in reversed([posixpath.dirname(name), *self._include]):
-                    file.aliases.update(self._text_files(folder))
-                file.includes += file.aliases.values()
-            self._files[name] = file
+            text = self._read(name)
+            file = self._files[name] = _File()
+            folders = [posixpath.dirname(name), *self.include]
+            for match in _INCLUDE.finditer(text.replace("\\\n", "")):
+                if wanted := match["quoted"] or match["angled"]:
+                    file.named += self._candidates(wanted, folders if match["quoted"] else self.include)
+                else:
+                    file.computes_a_name |= _follows_only_comments(match)
+            file.text = _INCLUDE.sub(lambda match: self._made_portable(match, folders), text)
         return self._files[name]
 
-    def _respell(self, match: re.Match[str], includer: str, file: _File) -> str:
-        """Make a directive name its header from the project's root, as the in-memory copy is named."""
-        wanted = match["quoted"] or match["angled"]
-        folders = [posixpath.dirname(includer), *self._include] if match["quoted"] else self._include
-        for folder in [""] if os.path.isabs(wanted) else folders:
-            name = posixpath.normpath(posixpath.join(folder, wanted.replace("\\", "/")))
-            outside = os.path.isabs(name) or name.startswith("../")
+    def _candidates(self, wanted: str, folders: Iterable[str]) -> Iterator[str]:
+        """Every file that `wanted` names from one of `folders`, not only the first."""
+        for folder in folders:
+            path = posixpath.join(folder, wanted.replace("\\", "/"))
+            if is_outside(name := posixpath.normpath(path)):
+                continue
             if not os.path.isfile(self._root / name):
-                if not outside:
-                    self.digests[name] = None
-            elif not outside:
-                file.includes.append(name)
-                return f'{match["lead"]}"{in_memory(name)}"'
-            elif "#" in match["lead"]:
-                # Left to the compiler, which knows whether this line is reached.
-                problem = "is outside the project or has an absolute path. Include a copy inside the project."
-                return f'{match["lead"].rpartition("#")[0]}#error "{wanted}" {problem}'
-        file.foreign.add(wanted)
-        return match[0]
+                self.digests[name] = None
+                continue
+            # "a/../b.h" opens only if there is a folder a.
+            passed = (posixpath.normpath(path[: step.start()]) for step in re.finditer(r"/\.\./", path))
+            self._folders.update(step for step in passed if not is_outside(step))
+            yield name
 
-    def _text_files(self, folder: str) -> Iterator[tuple[str, str]]:
-        """The name of each from `folder`, and from the root."""
-        for path in sorted((self._root / folder).rglob("*")):
-            alias = path.relative_to(self._root / folder).as_posix()
-            if path.is_file() and "/." not in f"/{alias}" and path.suffix not in (".toml", ".md", ".py"):
-                try:
-                    decode(read_bytes(path, alias), alias)
-                except BuildError:
-                    continue
-                yield alias, path.relative_to(self._root).as_posix()
+    def _made_portable(self, match: re.Match[str], folders: list[str]) -> str:
+        """A directive with forward slashes, or an #error if it would find a file that no sdist can hold."""
+        wanted = (match["quoted"] or match["angled"] or "").replace("\\", "/")
+        if wanted and match["lead"].startswith("#") and (".." in wanted or os.path.isabs(wanted)):
+            searched = [""] if os.path.isabs(wanted) else folders if match["quoted"] else self.include
+            names = (posixpath.normpath(posixpath.join(folder, wanted)) for folder in searched)
+            if is_outside(next((name for name in names if os.path.isfile(self._root / name)), "")):
+                return f'#error "{wanted}" {_OUTSIDE}'
+        return match[0].replace("\\", "/")
+
+    def _named_by_macros(self, reached: set[str], macros: str) -> set[str]:
+        """A macro may name any file under the searched folders, or one that a path with `..` leads to."""
+        includers = [name for name in reached if self._files[name].computes_a_name]
+        if not includers:
+            return set()
+        folders = sorted({*map(posixpath.dirname, includers), *self.include})
+        texts = [macros, *(self._files[name].text for name in reached)]
+        lines = (line for text in texts for line in text.split("\n") if "../" in line)
+        paths = {quoted or bare for line in lines for quoted, bare in _POSSIBLE_PATH.findall(line)}
+        return {
+            *(name for folder in folders for name in self._text_files(folder)),
+            *(name for path in paths if "../" in path for name in self._candidates(path, folders)),
+        }
+
+    def _text_files(self, folder: str) -> Iterator[str]:
+        for name in files_under(self._root, self._root / folder):
+            could_be_a_header = not name.endswith((".toml", ".md", ".py", ".ptx"))
+            if could_be_a_header and (name in self._files or _is_text(self._root / name)):
+                yield name
+
+
+def is_outside(name: str) -> bool:
+    """Whether a normalised path leaves the folder that it starts from."""
+    return os.path.isabs(name) or f"{name}/".startswith("../")
+
+
+def outside_error(name: str) -> BuildError:
+    return BuildError(f'The header "{name}" {_OUTSIDE}')
+
+
+def files_under(root: Path, folder: Path) -> Iterator[str]:
+    """The files below `folder` that are not hidden, in order, named from `root`."""
+    for parent, children, names in os.walk(folder):
+        children[:] = sorted(child for child in children if child[0] != ".")
+        for name in sorted(names):
+            if name[0] != "." and Path(parent, name).is_file():
+                yield Path(os.path.relpath(Path(parent, name), root)).as_posix()
+
+
+def _follows_only_comments(match: re.Match[str]) -> bool:
+    """False for prose such as `// we #include it below`, which would copy whole folders for nothing."""
+    start = match.string.rfind("\n", 0, match.start()) + 1
+    before = match.string[max(start, match.start() - 200) : match.start()].strip()
+    return not before or before.endswith("*/") or not match["lead"].startswith(("#", "%:"))
+
+
+def _is_text(path: Path) -> bool:
+    try:
+        if path.stat().st_size > _LARGEST_UNNAMED_HEADER:
+            return False
+        decode(path.read_bytes(), path.name)
+    except (BuildError, OSError):
+        return False
+    return True

@@ -18,16 +18,18 @@ from ptxwheel_build.config.target_ranges import TargetRanges, parse_ranges
 from ptxwheel_build.errors import BuildError, suggestion
 
 SPEC_FILE = "kernel.toml"
+COMPILERS = ("nvrtc", "nvcc")
 MAX_VARIANTS = 512
 """The most modules that one `[[module]]` may expand to."""
 
+_SHARED_KEYS = ("compiler", "headers", "options", "defines", "constants")
 _IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
 _PLACEHOLDER = r"\{([^{}]*)\}"
 
 
 @dataclass(frozen=True)
 class ModuleSpec:
-    """One variant of one source file."""
+    """One variant of a module. The default is to compile one file with NVRTC."""
 
     name: str
     source: Path
@@ -35,6 +37,21 @@ class ModuleSpec:
     constants: Mapping[str, Constant] = field(default_factory=dict)
     options: Options = field(default_factory=Options)
     targets: TargetRanges = field(default_factory=TargetRanges)
+    linked: tuple[Path, ...] = ()
+    """The source files after the first."""
+    compiler: str = COMPILERS[0]
+    headers: tuple[str, ...] = ()
+    """Distributions whose headers may be included."""
+    instantiate: Mapping[str, str] = field(default_factory=dict)
+    """C++ names of kernels, such as "gemm<float, 64>", by the short names that they are shipped under."""
+
+    @property
+    def sources(self) -> tuple[Path, ...]:
+        return self.source, *self.linked
+
+    @property
+    def is_ptx(self) -> bool:
+        return self.source.suffix == ".ptx"
 
 
 @dataclass(frozen=True)
@@ -72,12 +89,14 @@ def read_kernel(folder: str | os.PathLike[str], root: Path | None = None) -> Ker
     path = folder / SPEC_FILE
     spec_file = (path.relative_to(root) if root else path).as_posix()
     top = read_toml(path, spec_file) if path.exists() else Table({}, spec_file)
-    top.allow_only("interface", "include", "options", "defines", "constants", "module")
-    shared = _with_settings(ModuleSpec("", folder), top)
-    modules = [module for table in top.tables("module") for module in _expand(table, shared, folder)]
+    top.allow_only("interface", "include", *_SHARED_KEYS, "module")
+    modules = [module for table in top.tables("module") for module in _expand(table, top, folder)]
+    shared = ModuleSpec("", folder) if modules else _with_settings(ModuleSpec("", folder), top)
     by_file = [replace(shared, name=name[:-3], source=folder / name) for name in cuda_files(folder)]
     if not modules and not by_file:
-        raise top.error("module", "the kernel has no modules. Add a .cu file beside this file.")
+        raise top.error(
+            "module", "the kernel has no modules. Add a .cu file beside this file, or a [[module]]."
+        )
     include = tuple(_include_folders(top, folder))
     interface = top.string("interface")
     if interface is not None and not re.fullmatch(r"[\w.]+:[\w.]+", interface):
@@ -87,9 +106,13 @@ def read_kernel(folder: str | os.PathLike[str], root: Path | None = None) -> Ker
     )
 
 
-def _expand(table: Table, shared: ModuleSpec, folder: Path) -> Iterator[ModuleSpec]:
-    table.allow_only("name", "source", "targets", "options", "defines", "constants", "variants")
-    base = replace(_with_settings(shared, table), source=_source(table, folder))
+def _expand(table: Table, top: Table, folder: Path) -> Iterator[ModuleSpec]:
+    table.allow_only("name", "source", "targets", *_SHARED_KEYS, "variants", "instantiate")
+    first, *linked = _sources(table, folder)
+    base = ModuleSpec("", first, linked=tuple(linked), instantiate=_instances(table.table("instantiate")))
+    base = _with_settings(base, top, table)
+    if base.is_ptx:
+        _refuse_compiler_settings(table)
     if "targets" in table.values:
         try:
             base = replace(base, targets=parse_ranges(table.values["targets"]))
@@ -113,32 +136,77 @@ def _expand(table: Table, shared: ModuleSpec, folder: Path) -> Iterator[ModuleSp
         yield replace(base, name=name, defines=defines)
 
 
-def _with_settings(module: ModuleSpec, table: Table) -> ModuleSpec:
-    """Add the keys that both the top level and a `[[module]]` may have."""
-    try:
-        compiler, assembler = sort_options(table.strings("options"))
-    except ValueError as error:
-        raise table.error("options", str(error)) from None
-    constants = table.table("constants")
-    return replace(
-        module,
-        defines={**module.defines, **_defines(table, "defines")},
-        constants={**module.constants, **{name: _constant(constants, name) for name in constants.values}},
-        options=Options(module.options.compiler + compiler, module.options.assembler + assembler),
-    )
+def _with_settings(module: ModuleSpec, *tables: Table) -> ModuleSpec:
+    """Add the keys that both the top level and a `[[module]]` may have. A later table wins."""
+    compiler = next(filter(None, [_compiler(table) for table in reversed(tables)]), module.compiler)
+    for table in tables:
+        try:
+            options = sort_options(table.strings("options"), compiler)
+        except ValueError as error:
+            raise table.error("options", str(error)) from None
+        constants = table.table("constants")
+        module = replace(
+            module,
+            compiler=compiler,
+            headers=tuple(dict.fromkeys([*module.headers, *_headers(table)])),
+            defines={**module.defines, **_defines(table, "defines")},
+            constants={**module.constants, **{name: _constant(constants, name) for name in constants.values}},
+            options=Options(
+                module.options.compiler + options.compiler, module.options.assembler + options.assembler
+            ),
+        )
+    return module
 
 
-def _source(table: Table, folder: Path) -> Path:
-    name, source = table.string("name"), table.string("source")
-    if source is None and (name is None or "{" in name):
+def _compiler(table: Table) -> str | None:
+    name = table.string("compiler")
+    if name and name.lower() not in COMPILERS:
+        raise table.error("compiler", f"{name!r} is unknown. {suggestion(name, COMPILERS)}")
+    return name and name.lower()
+
+
+def _headers(table: Table) -> Iterator[str]:
+    for name in map(str.strip, table.strings("headers")):
+        if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name) or name.endswith((".h", ".hpp", ".cuh")):
+            raise table.error(
+                "headers",
+                f'{name!r} is not the name of a distribution, such as "nvidia-cutlass". Its version goes in '
+                "[build-system] requires, and a folder of the project goes under `include`.",
+            )
+        yield name
+
+
+def _instances(table: Table) -> dict[str, str]:
+    for name in table.values:
+        _check_identifier(table, name)
+        if re.search(r"[\n\0;]", table.string(name) or ""):
+            raise table.error(name, 'expected the C++ name of one kernel, such as "gemm<float, 64>".')
+    return {name: text.strip() for name, text in table.values.items()}
+
+
+def _sources(table: Table, folder: Path) -> list[Path]:
+    name, sources = table.string("name"), [source.strip() for source in table.strings("source")]
+    if not sources and (name is None or "{" in name):
         raise table.error("source", 'missing. Name the file to compile, as in source = "kernel.cu".')
-    source = source or f"{name}.cu"
-    path = _beside(folder, source)
-    if not os.path.isfile(path):
-        others = cuda_files(folder)
-        remedy = suggestion(source, others) if others else "Paths start at the kernel's folder."
-        raise table.error("source", f"there is no file {source!r}. {remedy}")
-    return path
+    paths = {_beside(folder, source): source for source in sources or [f"{name}.cu"]}
+    for path, source in paths.items():
+        if not os.path.isfile(path):
+            others = cuda_files(folder) + sorted(file.name for file in folder.glob("[!.]*.ptx"))
+            remedy = suggestion(source, others) if others else "Paths start at the kernel's folder."
+            raise table.error("source", f"there is no file {source!r}. {remedy}")
+        if path.suffix == ".ptx" and len(paths) > 1:
+            raise table.error("source", f"{source!r} is a whole module. Give it a [[module]] of its own.")
+    return list(paths)
+
+
+def _refuse_compiler_settings(table: Table) -> None:
+    given: list[str] = [
+        key for key in ("compiler", "headers", "defines", "variants", "instantiate") if key in table.values
+    ]
+    if set(sort_options(table.strings("options"), "nvcc").compiler) - {"-lineinfo"}:
+        given.append("options")
+    if given:
+        raise table.error(given[0], "a .ptx source is not compiled, so this would have no effect. Remove it.")
 
 
 def _include_folders(top: Table, folder: Path) -> Iterator[Path]:

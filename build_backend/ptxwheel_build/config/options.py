@@ -7,19 +7,28 @@ from typing import NamedTuple
 
 from ptxwheel.bundle.assembler_options import first_unknown_option
 
-_TAKE_A_VALUE = r"-[DU]|--?(Xptxas|ptxas-options|maxrregcount|std|diag-suppress|ftz|fmad|prec-div|prec-sqrt)"
-# NVRTC does these anyway and refuses to be told.
-_IMPLIED = r"-O[23]|--?(expt-)?extended-lambda|--?expt-relaxed-constexpr"
+_TAKE_A_VALUE = (
+    r"-[DU]|--?(Xptxas|ptxas-options|Xcompiler|compiler-options|Xcudafe|maxrregcount|std|diag-suppress"
+    r"|ftz|fmad|prec-div|prec-sqrt)"
+)
+# The build does these anyway, and a compiler refuses to be told twice.
+_IMPLIED = r"-O[23]|--?(expt-)?extended-lambda|--?expt-relaxed-constexpr|--?device-int128|--?ptx"
 _REFUSED = {
     r"--?(arch|gpu-architecture|gencode|generate-code|code)\b.*": "Targets come from arch_matrix.toml",
     r"-I.*|--?(include-path|isystem)\b.*": "List folders under `include`, so that their files are tracked",
     r"--?(include|pre-include)\b.*": "Write an #include in the source, so that the file is tracked",
     r"--?(rdc|relocatable-device-code)(=true)?|-dc|--device-c|-dlto|--dlink-time-opt|--?optix-ir": (
-        "A module is one whole translation unit of PTX"
+        'List the files to be linked in the module\'s `source`, as in source = ["a.cu", "b.cu"]'
     ),
     r"-G|--device-debug": "Use -lineinfo",
-    r"--?(Xcompiler|compiler-options)\b.*": "There is no host compiler",
-    r"--?(pch|create-pch|use-pch|time|fdevice-time-trace)\b.*": "It would read or write untracked files",
+    r"--?(ccbin|compiler-bindir)\b.*": "Name the host compiler with the variable NVCC_CCBIN",
+    r"-[cEo]|-M[DMFPT]*|--?(compile|preprocess|cubin|fatbin|cuda|lib|link|run|dlink|shared|dryrun|version)": (
+        "The build asks for PTX, and nothing else"
+    ),
+    r"-[lL](?!ineinfo$).*|--?(library|Xlinker|Xnvlink)\b.*": "A PTX wheel links no library",
+    r"--?(pch|create-pch|use-pch|time|fdevice-time-trace|optf|options-file|keep|output-file|o=).*": (
+        "It would read or write untracked files"
+    ),
 }
 
 
@@ -29,13 +38,15 @@ class Options(NamedTuple):
     """Recorded in the bundle, and used again on the user's machine."""
 
 
-def sort_options(items: Iterable[str]) -> Options:
+def sort_options(items: Iterable[str], compiler_name: str = "nvrtc") -> Options:
     """Raises ValueError, with the remedy, for an option that a PTX wheel cannot honour."""
     compiler, assembler = [], []
     for option in _joined(word for item in items for word in shlex.split(item)):
         for pattern, remedy in _REFUSED.items():
             if re.fullmatch(pattern, option):
                 raise ValueError(f"{option} cannot be used. {remedy}.")
+        if match := re.fullmatch(r"--?(?:Xcompiler|compiler-options)=(.*)", option):
+            _check_host_options(option, match[1], compiler_name)
         if match := re.fullmatch(r"--?(?:Xptxas|ptxas-options)=(.*)", option):
             assembler += [part for part in match[1].split(",") if part not in ("", "-v", "--verbose")]
         elif match := re.fullmatch(r"--?maxrregcount=(.*)", option):
@@ -51,6 +62,13 @@ def sort_options(items: Iterable[str]) -> Options:
             "only options that tune code or warnings, such as -O2, -dlcm=cg or --maxrregcount=64."
         )
     return Options(tuple(compiler), tuple(assembler))
+
+
+def _check_host_options(option: str, value: str, compiler_name: str) -> None:
+    if compiler_name != "nvcc":
+        raise ValueError(f'{option} cannot be used. There is no host compiler without `compiler = "nvcc"`.')
+    if re.search(r"(^|[, ])(-[IiMo]|@|--sysroot|--include)", value):
+        raise ValueError(f"{option} cannot be used. Name headers with `include`, `headers` or an #include.")
 
 
 def _joined(words: Iterator[str]) -> Iterator[str]:

@@ -27,6 +27,16 @@ class Project:
     backend_path: tuple[str, ...]
     settings: BuildSettings
 
+    @property
+    def uses_nvcc(self) -> bool:
+        """Whether a module that is built for some target of the matrix asks for it."""
+        return any(
+            module.compiler == "nvcc" and not module.is_ptx
+            for kernel in self.kernels
+            for target in self.targets
+            for module in kernel.modules_for(target)
+        )
+
 
 def read_project(root: str | os.PathLike[str], config: ConfigSettings | None = None) -> Project:
     root = Path(os.path.abspath(root))
@@ -99,7 +109,9 @@ def _read_kernels(root: Path, ours: Table) -> tuple[KernelSpec, ...]:
 
 
 def _check_inside(kernel: KernelSpec, root: Path) -> None:
-    paths = [("include", path) for path in kernel.include] + [("source", m.source) for m in kernel.modules]
+    paths = [("include", path) for path in kernel.include] + [
+        ("source", path) for module in kernel.modules for path in module.sources
+    ]
     for key, path in paths:
         if not path.is_relative_to(root):
             raise BuildError(

@@ -38,7 +38,7 @@ def build_bundles(project: Project, release: Release, in_place: Path | None = No
         if record := records.get(kernel.spec.name):
             record["files"].update(kernel.tree.digests)
         bundles[kernel.spec.name + SUFFIX] = write_bundle(
-            kernel.entries,
+            kernel.modules,
             kernel=kernel.spec.name,
             package=project.package,
             distribution=release.distribution,

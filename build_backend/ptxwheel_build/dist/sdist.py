@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import os
 import re
 import stat
 import tarfile
@@ -10,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ptxwheel.bundle.placement import FOLDER
-from ptxwheel_build.compile.sources import SourceTree
+from ptxwheel_build.compile.sources import SourceTree, files_under
 from ptxwheel_build.config.project import MATRIX_FILE, Project
 from ptxwheel_build.dist.archives import Member, timestamp
 from ptxwheel_build.dist.setuptools_bridge import FILE_LIST
@@ -50,24 +49,18 @@ def _needed_files(project: Project) -> Iterator[str]:
     for kernel in project.kernels:
         tree = SourceTree(project.root, kernel)
         for module in kernel.modules:
-            tree.sources(module.source)
+            tree.add(module)
         used = [name for name, digest in tree.digests.items() if digest]
         yield from used
         for folder in kernel.include:
             # An include folder must exist, used or not. A library's licence goes with its headers.
-            files = list(_files_under(project, folder))
+            files = list(files_under(project.root, folder))
             yield from files[:1] if set(used).isdisjoint(files) else ()
             yield from (
                 name for name in files if re.search(r"(?i)(^|/)(licen[cs]e|copying|notice)[^/]*$", name)
             )
     for name in project.backend_path:
         if (project.root / name).resolve() != project.root.resolve():
-            yield from (file for file in _files_under(project, project.root / name) if file.endswith(".py"))
-
-
-def _files_under(project: Project, folder: Path) -> Iterator[str]:
-    for parent, children, names in os.walk(folder):
-        children[:] = sorted(child for child in children if child[0] != ".")
-        for name in sorted(names):
-            if name[0] != "." and Path(parent, name).is_file():
-                yield Path(os.path.relpath(Path(parent, name), project.root)).as_posix()
+            yield from (
+                file for file in files_under(project.root, project.root / name) if file.endswith(".py")
+            )

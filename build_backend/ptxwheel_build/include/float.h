@@ -1,7 +1,7 @@
 // Stands in for <float.h>, which NVRTC lacks.
 #pragma once
 
-#include <cuda/std/climits>
+#include "limits.h"
 
 #define FLT_RADIX __FLT_RADIX__
 #define FLT_MANT_DIG __FLT_MANT_DIG__

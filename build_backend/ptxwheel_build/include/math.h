@@ -28,9 +28,9 @@ typedef unsigned short ushort;
 typedef unsigned int uint;
 typedef unsigned long ulong;
 
-// NVRTC's int64_t is long long, so that it would not mix with long or size_t.
+// Sources written for an int64_t of `long long` mix it with long and size_t.
 #define PTXWHEEL_PAIR(name, A, B) \
-  inline __device__ auto name(A a, B b) { return name(decltype(a + b)(a), decltype(a + b)(b)); }
+  inline __device__ auto name(A a, B b) -> decltype(a + b) { return name(decltype(a + b)(a), decltype(a + b)(b)); }
 #define PTXWHEEL_MIXED(A, B) \
   PTXWHEEL_PAIR(min, A, B) PTXWHEEL_PAIR(min, B, A) PTXWHEEL_PAIR(max, A, B) PTXWHEEL_PAIR(max, B, A)
 PTXWHEEL_MIXED(long long, long) PTXWHEEL_MIXED(unsigned long long, long)
@@ -39,12 +39,39 @@ PTXWHEEL_MIXED(long long, ulong) PTXWHEEL_MIXED(unsigned long long, ulong)
 #undef PTXWHEEL_PAIR
 
 // An integer argument means double. The % picks out the integers.
-#define PTXWHEEL_OF_INTEGER(name)                           \
+#define PTXWHEEL_UNARY(name)                                \
   template <class Integer, class = decltype(Integer() % 2)> \
-  inline __device__ double name(Integer x) { return name(double(x)); }
-PTXWHEEL_OF_INTEGER(sqrt) PTXWHEEL_OF_INTEGER(cbrt) PTXWHEEL_OF_INTEGER(exp) PTXWHEEL_OF_INTEGER(exp2)
-PTXWHEEL_OF_INTEGER(log) PTXWHEEL_OF_INTEGER(log2) PTXWHEEL_OF_INTEGER(log10) PTXWHEEL_OF_INTEGER(log1p)
-PTXWHEEL_OF_INTEGER(sin) PTXWHEEL_OF_INTEGER(cos) PTXWHEEL_OF_INTEGER(tan) PTXWHEEL_OF_INTEGER(tanh)
-PTXWHEEL_OF_INTEGER(asin) PTXWHEEL_OF_INTEGER(acos) PTXWHEEL_OF_INTEGER(atan) PTXWHEEL_OF_INTEGER(fabs)
-PTXWHEEL_OF_INTEGER(ceil) PTXWHEEL_OF_INTEGER(floor) PTXWHEEL_OF_INTEGER(round) PTXWHEEL_OF_INTEGER(trunc)
-#undef PTXWHEEL_OF_INTEGER
+  inline __device__ auto name(Integer x) -> decltype(name(0.0)) { return name(double(x)); }
+PTXWHEEL_UNARY(acos) PTXWHEEL_UNARY(acosh) PTXWHEEL_UNARY(asin) PTXWHEEL_UNARY(asinh) PTXWHEEL_UNARY(atan)
+PTXWHEEL_UNARY(atanh) PTXWHEEL_UNARY(cbrt) PTXWHEEL_UNARY(ceil) PTXWHEEL_UNARY(cos) PTXWHEEL_UNARY(cosh)
+PTXWHEEL_UNARY(erf) PTXWHEEL_UNARY(erfc) PTXWHEEL_UNARY(exp) PTXWHEEL_UNARY(exp2) PTXWHEEL_UNARY(expm1)
+PTXWHEEL_UNARY(fabs) PTXWHEEL_UNARY(floor) PTXWHEEL_UNARY(ilogb) PTXWHEEL_UNARY(isfinite)
+PTXWHEEL_UNARY(isinf) PTXWHEEL_UNARY(isnan) PTXWHEEL_UNARY(lgamma) PTXWHEEL_UNARY(llrint)
+PTXWHEEL_UNARY(llround) PTXWHEEL_UNARY(log) PTXWHEEL_UNARY(log10) PTXWHEEL_UNARY(log1p) PTXWHEEL_UNARY(log2)
+PTXWHEEL_UNARY(logb) PTXWHEEL_UNARY(lrint) PTXWHEEL_UNARY(lround) PTXWHEEL_UNARY(nearbyint)
+PTXWHEEL_UNARY(rint) PTXWHEEL_UNARY(round) PTXWHEEL_UNARY(signbit) PTXWHEEL_UNARY(sin) PTXWHEEL_UNARY(sinh)
+PTXWHEEL_UNARY(sqrt) PTXWHEEL_UNARY(tan) PTXWHEEL_UNARY(tanh) PTXWHEEL_UNARY(tgamma) PTXWHEEL_UNARY(trunc)
+#undef PTXWHEEL_UNARY
+
+// So do arguments of mixed types. For a class such as __half, `ptxwheel_double` names no type.
+template <bool> struct ptxwheel_if_numbers {};
+template <> struct ptxwheel_if_numbers<true> { typedef double type; };
+template <class... Types> struct ptxwheel_any_class { static const bool value = false; };
+template <class First, class... Rest> struct ptxwheel_any_class<First, Rest...> {
+  static const bool value = __is_class(First) || __is_union(First) || ptxwheel_any_class<Rest...>::value;
+};
+template <class... Types>
+using ptxwheel_double = typename ptxwheel_if_numbers<!ptxwheel_any_class<Types...>::value>::type;
+
+#define PTXWHEEL_BINARY(name)         \
+  template <class Left, class Right>  \
+  inline __device__ ptxwheel_double<Left, Right> name(Left a, Right b) { return name(double(a), double(b)); }
+PTXWHEEL_BINARY(atan2) PTXWHEEL_BINARY(copysign) PTXWHEEL_BINARY(fdim) PTXWHEEL_BINARY(fmax)
+PTXWHEEL_BINARY(fmin) PTXWHEEL_BINARY(fmod) PTXWHEEL_BINARY(hypot) PTXWHEEL_BINARY(nextafter)
+PTXWHEEL_BINARY(pow) PTXWHEEL_BINARY(remainder)
+#undef PTXWHEEL_BINARY
+
+template <class Left, class Right, class Addend>
+inline __device__ ptxwheel_double<Left, Right, Addend> fma(Left a, Right b, Addend c) {
+  return fma(double(a), double(b), double(c));
+}

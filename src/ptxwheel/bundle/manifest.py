@@ -200,8 +200,8 @@ def put_constants(ptx: str, values: Mapping[str, int]) -> str:
 
 def _canonical(name: str) -> str:
     """One spelling for the several that C++ and CUDA allow."""
-    name = re.sub(r"\b(?:__half|nv_half)\b", "half", name)
-    name = re.sub(r"\b__nv_bfloat16\b", "nv_bfloat16", name)
+    name = re.sub(r"\b(?:__|nv_)(half2?)\b", r"\1", name)
+    name = re.sub(r"\b__(nv_bfloat162?)\b", r"\1", name)
     name = re.sub(r"\bunsigned int\b", "unsigned", name)
     name = re.sub(r"\b(\d+)[uUlL]+\b", r"\1", name)
     return "".join(name.split()).removeprefix("::")

@@ -7,8 +7,9 @@ from ptxwheel.errors import BundleError
 
 Kind = Literal["integer", "float", "struct"]
 
-_STRING_OR_COMMENT = r'"(?:[^"\\\n]|\\.)*"|//[^\n]*|/\*(?s:.*?)\*/'
-_ENTRY = r"\.entry\s+([\w$%]+)\s*(?:\(([^()]*)\))?"
+# One that is never closed runs to the end, or each of many would be searched to the end.
+_STRING_OR_COMMENT = r'"(?:[^"\\\n]|\\.)*+"?|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)'
+_ENTRY = r"\.entry\s++([\w$%]+)\s*(?:\(([^()]*+)(\)?))?"
 # An `.align` after the type belongs to `.ptr`: it describes the memory pointed to, not the parameter.
 _PARAMETER = (
     r"\.param\s*(?:\.align\s+(?P<alignment>[1-9]\d{0,5})\s*)?\.(?P<letter>[busf])(?P<bits>8|16|32|64|128)\b"
@@ -33,7 +34,22 @@ class Parameter(NamedTuple):
 def parse_signatures(ptx: str) -> dict[str, tuple[Parameter, ...]]:
     """Map the symbol of each `.entry` to its parameters."""
     code = re.sub(_STRING_OR_COMMENT, " ", ptx)
-    return {symbol: _parse_parameters(symbol, text) for symbol, text in re.findall(_ENTRY, code)}
+    signatures = {}
+    for match in re.finditer(_ENTRY, code):
+        symbol, parameters, closing = match.groups()
+        if closing == "":
+            raise BundleError(f"Kernel {symbol} has a parameter list that is never closed. Correct its PTX.")
+        signatures[symbol] = _parse_parameters(symbol, parameters or "")
+    return signatures
+
+
+def without_comments(ptx: str) -> str:
+    """The same lines, with strings kept."""
+    return re.sub(
+        _STRING_OR_COMMENT,
+        lambda match: match[0] if match[0][0] == '"' else "\n" * match[0].count("\n") or " ",
+        ptx,
+    )
 
 
 def block_size(parameters: tuple[Parameter, ...]) -> int:

@@ -7,22 +7,28 @@ import warnings
 from ptxwheel.bundle.reader import Bundle
 from ptxwheel.errors import BundleError
 
+_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+
 
 def file_digest(path: str | os.PathLike[str]) -> str | None:
     """None stands for a file that is absent, which is recorded where its arrival would change the build."""
     try:
         with open(path, "rb", buffering=0) as file:
             return hashlib.sha256(file.readall()).hexdigest()
-    except OSError:
+    except _ABSENT:
         return None
+    except OSError as error:
+        raise _unreadable(path, error) from None
 
 
 def cuda_files(folder: str | os.PathLike[str]) -> list[str]:
     """The names of the `.cu` files in a folder, less editors' hidden files."""
     try:
         return sorted(name for name in os.listdir(folder) if name.endswith(".cu") and name[0] != ".")
-    except OSError:
+    except _ABSENT:
         return []
+    except OSError as error:
+        raise _unreadable(folder, error) from None
 
 
 def check_fresh(bundle: Bundle) -> None:
@@ -50,6 +56,10 @@ def check_fresh(bundle: Bundle) -> None:
     if os.environ.get("PTXWHEEL_ALLOW_STALE") != "1":
         raise BundleError(f"{message} PTXWHEEL_ALLOW_STALE=1 loads it as it is.")
     warnings.warn(message, stacklevel=4)
+
+
+def _unreadable(path: str | os.PathLike[str], error: OSError) -> BundleError:
+    return BundleError(f"Cannot read {os.fspath(path)}, a source of a kernel: {error.strerror}.")
 
 
 def _some_of(names: list[str]) -> str:

@@ -1,6 +1,7 @@
 // Stands in for all of CUB with the parts that a kernel can call. Its device-wide algorithms are host code.
 #pragma once
 
+#include <algorithm>
 #include <cub/block/block_adjacent_difference.cuh>
 #include <cub/block/block_discontinuity.cuh>
 #include <cub/block/block_exchange.cuh>

@@ -1,0 +1,99 @@
+"""Has the assembler check a module's PTX, and describes the result for the manifest."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ptxwheel.bundle.manifest import Constant, FunctionInfo, ModuleInfo
+from ptxwheel.targets import Target, Version
+from ptxwheel_build.compile.cache import BuildCache
+from ptxwheel_build.compile.modules import Made
+from ptxwheel_build.compile.names import source_names, source_parameters
+from ptxwheel_build.compile.ptxas import Assembly, PtxasCheck
+from ptxwheel_build.compile.toolchain import Toolchain
+from ptxwheel_build.config.kernel_spec import ModuleSpec
+from ptxwheel_build.errors import BuildError
+
+
+class Checked(NamedTuple):
+    infos: dict[Target, ModuleInfo]
+    warnings: list[str]
+
+
+def check_against_spec(spec: ModuleSpec, made: Made, target: Target, spec_file: str) -> None:
+    """Raises BuildError with the rest of a sentence about the module."""
+    body = made.body
+    for name, text in spec.instantiate.items():
+        if body.instances.get(name) not in body.signatures:
+            raise BuildError(f"instantiates {name} = {text!r}, which is no __global__ function with a body.")
+        if body.instances[name] != name and name in body.signatures:
+            raise BuildError(f"already has a kernel {name}. Give the entry of `instantiate` another name.")
+    if not body.signatures:
+        raise BuildError(
+            f"has no kernel for target {target}. Add a __global__ function, list a template under "
+            '`instantiate` (`{ k_float = "k<float>" }`), give the module `targets`, list a file of helpers '
+            "in another module's `source`, or name it .cuh."
+        )
+    if undeclared := sorted(body.placeholders - spec.constants.keys()):
+        raise BuildError(
+            f"uses the constant {undeclared[0]}, which has no default. Add `{undeclared[0]} = false` or "
+            f"another value under [constants] in {spec_file}."
+        )
+
+
+def check(
+    spec: ModuleSpec, made: Made, targets: list[Target], toolchain: Toolchain, cache: BuildCache
+) -> Checked:
+    """The quick check for every target, and a full assembly for the oldest, which allows the least."""
+    body, oldest = made.body, targets[0]
+    ptxas = PtxasCheck(toolchain, cache, body, spec.options.assembler)
+    used = {name: spec.constants[name] for name in sorted(body.placeholders)}
+    defaults = {name: constant.default for name, constant in used.items()}
+    all_on = {name: _switched_on(constant) for name, constant in used.items()}
+    floors: dict[Target, Version] = ptxas.floors(targets, defaults)
+    plain = ptxas.assemble(floors[oldest], oldest, defaults)
+    busiest = plain if all_on == defaults else ptxas.assemble(floors[oldest], oldest, all_on)
+
+    troubles, more_troubles = _troubles(plain), _troubles(busiest)
+    warnings = [f"on {oldest}: {text}" for text in troubles] + [
+        f"on {oldest} with every constant on: {text}" for text in more_troubles if text not in troubles
+    ]
+    info = ModuleInfo(
+        name=spec.name,
+        digest="",
+        ptx_version=floors[oldest],
+        whole_program=body.needs_whole_program,
+        assembler_options=spec.options.assembler,
+        constants={name: c._replace(used=name in used) for name, c in spec.constants.items()},
+        exports=body.exports,
+        functions=dict(_functions(made, plain)),
+        measured_on=str(oldest),
+        int64_type=made.int64_type,
+    )
+    return Checked({target: info._replace(ptx_version=floor) for target, floor in floors.items()}, warnings)
+
+
+def _switched_on(constant: Constant) -> int:
+    return constant.choices[-1] if constant.choices else constant.default or 1
+
+
+def _troubles(assembly: Assembly) -> list[str]:
+    names = source_names(assembly.usage)
+    return assembly.warnings + [
+        f"{names[symbol]} spills {usage.spill_bytes} bytes ({usage.registers} registers)"
+        for symbol, usage in assembly.usage.items()
+        if usage.spill_bytes
+    ]
+
+
+def _functions(made: Made, assembly: Assembly) -> Iterator[tuple[str, FunctionInfo]]:
+    body = made.body
+    for symbol, name in source_names(body.signatures).items():
+        if symbol not in assembly.usage:
+            continue  # declared, and defined elsewhere
+        parameters = body.signatures[symbol]
+        declared = source_parameters(symbol, len(parameters), body.type_symbols.get(symbol), made.kernels)
+        info = FunctionInfo(symbol, parameters, *assembly.usage[symbol], source_parameters=declared)
+        short_names = [short for short, instance in body.instances.items() if instance == symbol]
+        yield from ((short, info._replace(source_name=name)) for short in short_names)
+        if not short_names:
+            yield symbol if name in body.instances else name, info

@@ -1,0 +1,182 @@
+"""Makes the PTX of one module for one target, by compiling its CUDA sources or reading its `.ptx` file."""
+
+import functools
+import json
+import re
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, Protocol
+
+from ptxwheel.bundle.staleness import file_digest
+from ptxwheel.targets import Target
+from ptxwheel_build.compile.cache import BuildCache
+from ptxwheel_build.compile.compiler import Compiler, Output, Rejected, Request
+from ptxwheel_build.compile.declarations import Declaration
+from ptxwheel_build.compile.diagnostics import explain, warnings_in
+from ptxwheel_build.compile.libraries import find_library
+from ptxwheel_build.compile.link import link
+from ptxwheel_build.compile.preprocessed import Preprocessed, read_preprocessed
+from ptxwheel_build.compile.probes import TYPE_PROBES, instance_probes, type_probes
+from ptxwheel_build.compile.ptx import Body, read_body, read_ptx_source
+from ptxwheel_build.compile.sources import SourceTree, outside_error
+from ptxwheel_build.compile.toolchain import Toolchain, find_toolchain, own_headers_digest
+from ptxwheel_build.config.kernel_spec import ModuleSpec
+from ptxwheel_build.errors import BuildError
+
+_CACHE_FORMAT = 1
+"""Raise it when what `read_preprocessed` returns changes."""
+
+
+class Made(NamedTuple):
+    body: Body
+    kernels: Sequence[Declaration] = ()
+    log: str = ""
+    int64_type: str = "long"
+    was_cached: bool = True
+
+
+class Maker(Protocol):
+    """`fingerprint` and `make` run on several threads, with the snapshot as the working folder."""
+
+    toolchain: Toolchain
+
+    def refusal(self, target: Target) -> str | None:
+        """Why the module cannot be shipped for `target`, if it cannot."""
+
+    def fingerprint(self, target: Target) -> Hashable | None:
+        """Equal on targets for which the compiler reads the same. None if `target` needs its own compile."""
+
+    def make(self, target: Target) -> Made: ...
+
+
+class PtxFile:
+    def __init__(self, spec: ModuleSpec, tree: SourceTree) -> None:
+        self.toolchain = find_toolchain()
+        tree.add(spec)
+        self._body, self._written_for = read_ptx_source(tree.text(tree.name_of(spec.source)))
+
+    def refusal(self, target: Target) -> str | None:
+        """PTX with a suffix has instructions that a plain target does not allow."""
+        suffixes = {"": ("", "f", "a"), "f": ("f", "a"), "a": ("a",)}[self._written_for.suffix]
+        if self._written_for.runs_on(target) and target.suffix in suffixes:
+            return None
+        return f"its PTX was written for {self._written_for}"
+
+    def fingerprint(self, target: Target) -> None:
+        return None
+
+    def make(self, target: Target) -> Made:
+        return Made(self._body)
+
+
+class CudaSources:
+    def __init__(
+        self, spec: ModuleSpec, tree: SourceTree, compiler: Compiler, known: list[Target], cache: BuildCache
+    ) -> None:
+        self.toolchain = compiler.toolchain
+        self._spec, self._tree, self._compiler, self._known, self._cache = spec, tree, compiler, known, cache
+        self._libraries = [find_library(name) for name in spec.headers]
+        self._snapshot_digest = tree.add(spec)
+        self._preprocessed: dict[Request, Preprocessed] = {}
+        self._system_digest = functools.cache(file_digest)
+
+    def refusal(self, target: Target) -> str | None:
+        if Target(*target.capability) in self._known:
+            return None
+        name = f"{self._compiler.name} {self.toolchain.release}"
+        return f"{name} compiles only for {', '.join(map(str, self._known))}"
+
+    def fingerprint(self, target: Target) -> Hashable | None:
+        texts = [self._preprocess(request) for request in self._requests(target)]
+        return None if any(text.depends_on_target for text in texts) else tuple(t.digest for t in texts)
+
+    def make(self, target: Target) -> Made:
+        requests = self._requests(target)
+        outputs, cached = zip(*(self._compile(r, r is requests[0]) for r in requests), strict=True)
+        units = {request.source: output.ptx for request, output in zip(requests, outputs, strict=True)}
+        texts = [self._preprocess(request) for request in requests]
+        clock_readers = [
+            f"{name} uses __DATE__ or __TIME__, so two builds may differ."
+            for name in sorted({name for text in texts for name in text.project_files})
+            if _reads_the_clock(self._tree.text(name))
+        ]
+        return Made(
+            body=read_body(link(units) if len(units) > 1 else outputs[0].ptx),
+            kernels=[kernel for text in texts for kernel in text.kernels],
+            log="\n\n".join(filter(None, [*(warnings_in(output.log) for output in outputs), *clock_readers])),
+            int64_type=outputs[0].int64_type,
+            was_cached=all(cached),
+        )
+
+    def _requests(self, target: Target) -> list[Request]:
+        spec = self._spec
+        options = (*spec.options.compiler, *(f"-D{name}={text}" for name, text in spec.defines.items()))
+        folders = tuple(dict.fromkeys(folder for library in self._libraries for folder in library.folders))
+        include, is_linked = tuple(self._tree.include), len(spec.sources) > 1
+        names = map(self._tree.name_of, spec.sources)
+        return [Request(name, target, options, include, folders, is_linked) for name in names]
+
+    def _inputs(self, request: Request) -> list[object]:
+        """What a tool's output depends on besides the sources. It has no path of this machine."""
+        settings = request.source, str(request.target), request.options, request.include, request.relocatable
+        return [self._compiler.identity, [library.identity for library in self._libraries], settings]
+
+    def _preprocess(self, request: Request) -> Preprocessed:
+        def run() -> bytes:
+            try:
+                text = self._compiler.preprocess(request)
+            except Rejected as error:
+                raise BuildError(explain(str(error), request.options, self._spec)) from None
+            result = read_preprocessed(text, [*self.toolchain.include, *request.libraries])
+            strays = [name for name in result.project_files if not self._tree.digests.get(name)]
+            if strays := strays + ([] if self._compiler.reads_system_headers else result.other_files):
+                raise outside_error(strays[0])
+            return self._system_digests(result) + b"\n" + result.to_bytes()
+
+        def is_current(entry: bytes) -> bool:
+            """The host's headers are in no key, since only the preprocessor knows which it will read."""
+            recorded, _, result = entry.partition(b"\n")
+            return recorded == self._system_digests(Preprocessed.from_bytes(result))
+
+        if request not in self._preprocessed:
+            inputs = ["preprocess", _CACHE_FORMAT, own_headers_digest(), self._snapshot_digest]
+            entry = self._cache.get([*inputs, *self._inputs(request)], run, is_current)
+            self._preprocessed[request] = Preprocessed.from_bytes(entry.partition(b"\n")[2])
+        return self._preprocessed[request]
+
+    def _system_digests(self, text: Preprocessed) -> bytes:
+        return json.dumps([self._system_digest(path) for path in text.other_files]).encode()
+
+    def _compile(self, request: Request, instantiates: bool) -> tuple[Output, bool]:
+        """The output, and whether it came from the cache. A failure is not cached."""
+        text = self._preprocess(request)
+        instances = instance_probes(self._spec.instantiate if instantiates else {})
+        types = type_probes(text.kernels)
+        was_cached = True
+
+        def run() -> bytes:
+            nonlocal was_cached
+            was_cached = False
+            try:
+                return json.dumps(self._compile_with_probes(request, instances, types)).encode()
+            except Rejected as error:
+                raise BuildError(explain(str(error), request.options, self._spec)) from None
+
+        # The files that were read count as well as the text, for the lines and columns in messages.
+        inputs = ["compile", text.digest, self._tree.digest_of(text.project_files), instances, types]
+        if instances:
+            inputs.append(own_headers_digest())  # an instance may use a macro that the text does not
+        return Output(*json.loads(self._cache.get([*inputs, *self._inputs(request)], run))), was_cached
+
+    def _compile_with_probes(self, request: Request, instances: str, types: str) -> Output:
+        try:
+            return self._compiler.compile(request, instances + types)
+        except Rejected as error:
+            if TYPE_PROBES not in str(error):
+                raise
+        # For example, a host function overloads a kernel's name. The kernels then go without types.
+        return self._compiler.compile(request, instances)
+
+
+@functools.lru_cache(maxsize=1024)
+def _reads_the_clock(text: str) -> bool:
+    return bool(re.search(r"__(?:DATE|TIME|TIMESTAMP)__", text))

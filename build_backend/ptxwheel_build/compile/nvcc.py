@@ -1,0 +1,116 @@
+"""CUDA C++ to PTX, with nvcc, which also reads the host code in a file and leaves it out."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from ptxwheel.targets import Target, parse_targets
+from ptxwheel_build.compile.compiler import Output, Rejected, Request, without_local_paths
+from ptxwheel_build.compile.toolchain import OWN_HEADERS, find_nvcc_toolchain
+from ptxwheel_build.errors import BuildError
+
+_FIXED_OPTIONS = ("-frandom-seed=1", "--extended-lambda", "--expt-relaxed-constexpr")
+# Each would add options or headers that the project does not state.
+_IGNORED_VARIABLES = (
+    "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "INCLUDES",
+    "SYSTEM_INCLUDES", "CUDAFE_FLAGS", "DEPENDENCIES_OUTPUT",
+)  # fmt: skip
+_MAIN = "ptxwheel_main.cu"
+# nvcc names internal symbols after a hash of the main file's absolute path.
+_PATH_HASH = re.compile(rf"_[0-9a-f]{{8}}(?=_{len(_MAIN)}_{_MAIN.replace('.', '_')})")
+
+
+class Nvcc:
+    name = "nvcc"
+    reads_system_headers = True
+
+    def __init__(self) -> None:
+        self.toolchain = find_nvcc_toolchain()
+        self._host_compiler = _find_host_compiler()
+        host_version = _execute([self._host_compiler, "--version"]).stdout.partition("\n")[0]
+        self.identity = repr((self.toolchain.identity, _FIXED_OPTIONS, host_version))
+
+    def capabilities(self) -> list[Target]:
+        return list(parse_targets(_execute([str(self.toolchain.compiler), "--list-gpu-arch"]).stdout))
+
+    def preprocess(self, request: Request) -> str:
+        return self._run("-E", request, "")[0]
+
+    def compile(self, request: Request, appendix: str) -> Output:
+        ptx, log = self._run("-ptx", request, appendix)
+        # nvcc reaches its own headers by way of its bin folder.
+        home = self.toolchain.compiler.parent.parent
+        detours = [
+            self.toolchain.compiler.parent / ".." / f.relative_to(home) for f in self.toolchain.include
+        ]
+        folders = [*self.toolchain.include, *detours, *request.libraries, Path.cwd()]
+        ptx = without_local_paths(_PATH_HASH.sub("_00000000", ptx), folders)
+        return Output(ptx, log, "long long" if os.name == "nt" else "long")
+
+    def _run(self, stage: str, request: Request, appendix: str) -> tuple[str, str]:
+        """The main file holds only the appendix. The source is included before it."""
+        with tempfile.TemporaryDirectory(prefix="ptxwheel-") as name:
+            folder = Path(name).resolve()
+            (folder / _MAIN).write_text(appendix, "utf-8")
+            # The stand-ins beside it would hide the host's real headers.
+            shutil.copy(OWN_HEADERS / "ptxwheel.cuh", folder)
+            include = (*request.include, folder, *self.toolchain.include, *request.libraries)
+            done = _execute(
+                [
+                    *(str(self.toolchain.compiler), stage, f"-arch={request.target.compute}"),
+                    *(f"-ccbin={self._host_compiler}", *_FIXED_OPTIONS),
+                    *(["-rdc=true"] if request.relocatable else []),
+                    *map(_escaped, request.options),
+                    *(_escaped(f"-I{path}") for path in include),
+                    *(
+                        "-include",
+                        _escaped(request.source),
+                        str(folder / _MAIN),
+                        "-o",
+                        str(folder / "output"),
+                    ),
+                ]
+            )
+            log = re.sub(r"(?m)(^|from )\./", r"\1", done.stdout.replace(f"{folder}{os.sep}", ""))
+            if done.returncode:
+                raise Rejected(log.strip() or f"nvcc ended with status {done.returncode}.")
+            return os.fsdecode((folder / "output").read_bytes()).replace(f"{folder}{os.sep}", ""), log
+
+
+def _escaped(word: str) -> str:
+    """nvcc splits the value of these options at commas, and gives it to a shell between double quotes."""
+    if word.startswith(("-D", "-I")) or not word.startswith("-"):
+        return word.replace(",", "\\,")
+    return word
+
+
+def _find_host_compiler() -> str:
+    """nvcc has it preprocess each file, and uses its standard headers."""
+    if chosen := os.environ.get("NVCC_CCBIN", "").strip():
+        if found := shutil.which(chosen) or shutil.which("g++", path=chosen):
+            return os.path.abspath(found)
+        raise BuildError(f"NVCC_CCBIN={chosen} is not a C++ compiler. Name one, or unset it to use g++.")
+    for name in ("cl",) if os.name == "nt" else ("g++", "clang++"):
+        if found := shutil.which(name):
+            return os.path.abspath(found)
+    raise BuildError(
+        '`compiler = "nvcc"` needs a host C++ compiler, and there is no g++ or clang++ on PATH. Install one '
+        "(`apt install g++`), or name one with NVCC_CCBIN."
+    )
+
+
+def _execute(command: list[str]) -> subprocess.CompletedProcess[str]:
+    environment = {name: value for name, value in os.environ.items() if name not in _IGNORED_VARIABLES}
+    return subprocess.run(
+        command,
+        env=environment | {"LC_ALL": "C"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        check=False,
+    )

@@ -1,0 +1,56 @@
+"""What the build learns from the preprocessor's output for one source and one target."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from ptxwheel_build.compile.compiler import unescaped
+from ptxwheel_build.compile.declarations import Declaration, find_kernels
+
+_MARKER = re.compile(r'\n#(?:line)? (\d+) "(.*)".*')
+# The same text means other code on another target: built-in functions that older GPUs emulate, and a pragma
+# whose macros the preprocessor leaves for later.
+_TARGET_DEPENDENT = re.compile(
+    r'\b(?:__v(?!olatile|a_)[a-z]\w*|__nvvm_\w+|__nv_\w+|__builtin_nv\w+)\s*\(|_Pragma\s*\(\s*"\s*unroll\b[^"]*[A-Za-z_]'
+)
+
+
+class Preprocessed(NamedTuple):
+    digest: str
+    """Of the text, without its line markers and without this machine's paths."""
+    project_files: list[str]
+    """The files that were read by a relative path."""
+    other_files: list[str]
+    """The files that were read from outside the toolchain and the libraries."""
+    depends_on_target: bool
+    kernels: list[Declaration]
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Preprocessed":
+        self = cls(*json.loads(data))
+        return self._replace(kernels=[Declaration(*fields) for fields in self.kernels])
+
+
+def read_preprocessed(text: str, known_folders: Iterable[Path]) -> Preprocessed:
+    """The working folder must be the one that the preprocessor had."""
+    prefixes = tuple(sorted((f"{folder}{os.sep}" for folder in known_folders), key=len, reverse=True))
+    entered = {name for line, name in _MARKER.findall(text) if line == "1"}
+    paths = {os.path.normpath(os.fsdecode(unescaped(name))) for name in entered}
+    files = sorted(path for path in paths if not path.startswith(prefixes) and os.path.isfile(path))
+    code = re.sub(r"\n+", "\n", _MARKER.sub("", text))
+    for prefix in prefixes:
+        code = code.replace(prefix, "")
+    return Preprocessed(
+        digest=hashlib.sha256(os.fsencode(code)).hexdigest(),
+        project_files=[Path(path).as_posix() for path in files if not os.path.isabs(path)],
+        other_files=[path for path in files if os.path.isabs(path)],
+        depends_on_target=bool(_TARGET_DEPENDENT.search(code)),
+        kernels=find_kernels(text),
+    )

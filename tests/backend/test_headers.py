@@ -1,0 +1,169 @@
+"""The compiler decides what an #include means, and the stand-in standard headers act as the real ones."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.backend.projects import SAXPY, assert_mentions, stored, storing
+
+TWINS = {
+    **{f"kernels/k/{name}/x.h": '#define H "cfg.h"\n#include H\n' for name in "ab"},
+    "kernels/k/a/cfg.h": "#define N 111",
+    "kernels/k/b/cfg.h": "#define N 222",
+}
+
+
+@pytest.mark.parametrize(
+    "includes",
+    [
+        '#if 0\n#include "b/x.h"\n#endif\n#include "a/x.h"',
+        '#include "a/x.h"\n#if 0\n#include "b/x.h"\n#endif',
+        '/*\n#include "b/x.h"\n*/\n#include "a/x.h"',
+        '#inc\\\nlude \\\n"a/x.h"',
+        '# /* one */ include /* two */ "a/x.h"',
+        '/* a\n comment */ #include "a/x.h"',
+        '%:include "a/x.h"',
+        "#define TEXT(x) #x\n#include TEXT(a/x.h)",
+        '#define UP "../k/b/../a/x.h"\n#include UP',
+    ],
+)
+def test_a_header_is_the_one_that_the_preprocessor_finds(sample, includes):
+    assert stored(sample.write(TWINS).kernel(f"{includes}\n{storing('N')}").bundle()) == 111
+
+
+def test_a_macro_may_name_a_header_in_another_folder(sample):
+    sample.write({"kernels/k/name.h": '#define H "../../vendor/n.h"', "vendor/n.h": "#define N 5"})
+    assert stored(sample.kernel('#include "name.h"\n#include H\n' + storing("N")).bundle()) == 5
+
+
+def test_include_next(sample):
+    sample.write({"one/n.h": "#include_next <n.h>\n#define N (M + 1)", "two/n.h": "#define M 5"})
+    sample.kernel("#include <n.h>\n" + storing("N"), 'include = ["../../one", "../../two"]')
+    assert stored(sample.bundle()) == 6
+
+
+def test_text_that_only_looks_like_a_directive_is_left_alone(sample):
+    source = 'constexpr char TEXT[] = R"(\n#include "a.h"\n)";\n' + storing("sizeof(TEXT)")
+    assert stored(sample.kernel(source).write({"kernels/k/a.h": ""}).bundle()) == 17
+
+
+def test_a_macro_cannot_bring_in_an_untracked_file(sample, tmp_path):
+    (tmp_path / "n.h").write_text("#define N 1")
+    sample.kernel(f'#define H "{tmp_path / "n.h"}"\n#include H\n' + storing("N"))
+    assert_mentions(sample.error(), "n.h", "outside the project")
+
+
+@pytest.mark.parametrize(
+    "line", ["/* 0 */ " * 5000, "/* #include < */ " * 5000], ids=["comments", "brackets"]
+)
+def test_a_long_line_of_comments_builds(sample, line):
+    assert stored(sample.kernel(f"{line}\n{storing(3)}").bundle()) == 3
+
+
+def test_a_source_that_reads_the_clock_is_warned_of(sample, capsys):
+    sample.kernel(storing("__TIME__[7]")).bundle()
+    assert "kernels/k/k.cu uses __DATE__ or __TIME__" in capsys.readouterr().err
+
+
+TYPES_OF = {
+    "long": "int64_t() intptr_t() intmax_t() int_fast16_t() int_fast32_t() int_least64_t() std::int64_t() "
+    "INT64_C(1) INT64_MIN INTPTR_MAX PTRDIFF_MIN LONG_MAX LONG_MIN lround(1) std::abs(1L)",
+    "unsigned long": "uint64_t() uintptr_t() uint_fast32_t() size_t() UINT64_C(1) UINT64_MAX "
+    "SIZE_MAX ULONG_MAX",
+    "unsigned long long": "ULLONG_MAX",
+    "unsigned": "UINT32_C(1) UINT32_MAX",
+    "int": "INT8_C(1) UINT8_C(1) UINT16_MAX INT32_MIN",
+    "signed char": "int8_t() int_fast8_t()",
+    "bool": "std::isnan(1.f) std::isinf(1) std::isfinite(1.0) std::signbit(1.f)",
+    "float": "std::fmax(1.f,1.f) std::pow(1.f,1.f) std::fma(1.f,1.f,1.f) INFINITY FLT_MAX",
+    "double": "std::fmax(1.f,1) fmin(1,1.f) std::pow(2,1.f) std::atan2(1,1) std::fma(1.f,1,1.f) std::erf(1)",
+}
+FACTS = (
+    "".join(f"#include <{name}>\n" for name in ("cfloat", "cinttypes", "climits", "cmath", "math.h", "type_traits"))
+    + "".join(
+        f'static_assert(std::is_same_v<decltype({text}), {name}>, "{text}");\n'
+        for name, texts in TYPES_OF.items()
+        for text in texts.split()
+    )
+    + """
+#if UINT64_C(1) << 40 != 1099511627776 || SIZE_MAX != UINT64_MAX || INT_FAST16_MAX != INT64_MAX
+#error the macros must work in a condition
+#endif
+static_assert(PRId64[0] == 'l' && sizeof(PRIu32) == 2 && std::is_signed_v<int64_t>);
+#define NDEBUG
+#include <cassert>
+static_assert((assert(undeclared), true));
+"""
+)
+
+
+def test_the_stand_ins_have_the_types_of_the_real_headers(sample, capsys):
+    clashing = "#include <cuda_pipeline.h>\n#include <cuda_awbarrier.h>\n#include <cuda/std/cstdint>\n"
+    more = "static_assert(std::is_same_v<cuda::std::uint64_t, size_t> && __CUDACC_RTC__);\n"
+    assert sample.kernel(clashing + FACTS + more + SAXPY).bundle().info("8.0", "k").int64_type == "long"
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux")
+def test_those_are_the_types_of_the_real_headers():
+    subprocess.run(["g++", "-std=c++17", "-fsyntax-only", "-xc++", "-"], input=FACTS.encode(), check=True)
+
+
+def test_assert_is_back_once_ndebug_is_gone(sample):
+    source = "#define NDEBUG\n#include <assert.h>\n#undef NDEBUG\n#include <assert.h>\n"
+    assert "__assertfail" in sample.kernel(source + storing("1; assert(p[1])")).bundle().ptx("8.0", "k")
+
+
+def test_a_source_written_for_the_first_releases_int64_still_builds(sample, capsys):
+    source = """
+        #include <cstdint>
+        template <class T> __global__ void k(T* p) { atomicAdd(p, T(1)); }
+        template __global__ void k<uint64_t>(uint64_t*);
+    """
+    info = sample.kernel(source).bundle().info("8.0", "k")
+    assert info.function("k<uint64_t>").symbol == "_Z1kIyEvPT_"
+    assert_mentions(capsys.readouterr().err, "compiles only if int64_t is `long long`", "atomicAdd")
+
+
+def test_an_instance_for_int64_keeps_the_name_that_it_had_in_the_first_release(sample):
+    source = "#include <cstdint>\ntemplate <class T> __global__ void k(T*) {}\n"
+    info = sample.kernel(source + "template __global__ void k<int64_t>(int64_t*);").bundle().info("8.0", "k")
+    assert {info.function(f"k<{name}>").symbol for name in ("int64_t", "long", "long long")} == {
+        "_Z1kIlEvPT_"
+    }
+
+
+@pytest.mark.parametrize(
+    ("lead", "expression"),
+    [
+        ("", "[&] __device__ (int i) { return i + 2; }(5)"),
+        ("struct S { __extension__ union { int a; float b; }; };", "S{7}.a"),
+        ("", "int((__int128(7) << 70) >> 70)"),
+        ("#include <cub/cub.cuh>", "std::max(7, 2)"),
+        (
+            "#include <cmath>\nusing namespace std;",
+            "sizeof(isnan(1.f) ? 1 : 0) + sizeof(std::isnan(1.f)) + 2",
+        ),
+    ],
+)
+def test_what_nvcc_takes_builds(sample, lead, expression):
+    sample.kernel(f"{lead}\n{storing(expression)}", 'options = ["--extended-lambda"]')
+    assert stored(sample.bundle()) == 7
+
+
+@pytest.mark.parametrize(
+    ("source", "parts"),
+    [
+        ("#include <curand_kernel.h>", ['headers = ["nvidia-curand-cu12"]', "[build-system] requires"]),
+        ("#include <cute/tensor.hpp>", ['headers = ["nvidia-cutlass"]']),
+        ("#include <cublas_v2.h>", ['headers = ["nvidia-cublas"]', 'compiler = "nvcc"']),
+        ("#include <thrust/device_vector.h>", ['compiler = "nvcc"']),
+        ("#include <cub/util_type.cuh>\n" + storing("std::max(1, 2)"), ["Add #include <algorithm>"]),
+        (storing("std::numeric_limits<int>::max()"), ["Add #include <limits>"]),
+        (storing("FLT_MAX > 1"), ["Add #include <cfloat>"]),
+    ],
+)
+def test_a_refusal_names_what_helps(sample, source, parts):
+    assert_mentions(sample.kernel(f"{source}\n{SAXPY}").error(), *parts)
