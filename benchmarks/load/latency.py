@@ -8,11 +8,14 @@ import sys
 import tempfile
 from statistics import median
 
-from benchmarks.load.worker import load_afresh, verdict
+from benchmarks.load.worker import first_load, load_afresh, verdict
 from ptxwheel import driver, load_kernel
 
 MOST_OVER_BARE = 1.25
 LEAST_SPEED_UP = 50
+# The one target that is a time and no ratio: a user should hardly notice a first load.
+TIMED_MODULES = ("wgmma_bf16_192", "decode_f16_576")
+MOST_SECONDS = 0.4
 
 
 def measure(module, arch, assembler, repeats):
@@ -59,6 +62,10 @@ def main():
     print(
         f"The largest module, {infos[-1].name}, {LEAST_SPEED_UP} times faster when cached: {verdict(met[1])}"
     )
+    for name in filter(kernel.modules.__contains__, TIMED_MODULES):
+        seconds = median(first_load(name, arguments.arch).seconds for _ in range(arguments.repeats))
+        met += (seconds <= MOST_SECONDS,)
+        print(f"First load of {name}: {seconds:.2f} s, at most {MOST_SECONDS} s: {verdict(met[-1])}")
     return not all(met)
 
 

@@ -1,31 +1,43 @@
-"""One timed load of an attention module in a fresh process, for the other load_*.py scripts.
+"""One timed load in a fresh process, for the other benchmarks in this folder.
 
-Imports, and the GPU's context if one is used, come before the clock starts.
+Imports, and the GPU's context if one is used, come before the clock starts. This also runs on the release.
 """
 
 import hashlib
+import importlib
 import json
 import os
+import resource
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+_IMPORTED_BEFOREHAND = ("assemblers", "fattn", "packing", "loader.trimming")
+
 
 class Worker:
-    """A process that gets ready at once, and loads at `go`. `bare` leaves ptxwheel's loader out."""
+    """A process that gets ready at once, and loads a module, or one function of it, at `go`.
 
-    def __init__(self, module, arch, cache, *, assembler="", bare=False):
+    `bare` leaves ptxwheel's loader out and times only the assembler. `subject` may name another `kernel`, its
+    `package` and a `function`.
+    """
+
+    def __init__(self, module, arch, cache, *, assembler="", bare=False, environment=None, **subject):
         settings = {
             "PTXWHEEL_CACHE_DIR": str(cache),
+            "PTXWHEEL_CACHE_PATH": "",
             "PTXWHEEL_ASSEMBLER": assembler,
             "CUDA_CACHE_DISABLE": "1",
         }
+        request = {"module": module, "arch": arch, "assembler": assembler, "bare": bare}
+        request |= {"kernel": "fattn", "package": None, "function": None} | subject
         self.process = subprocess.Popen(
-            [sys.executable, __file__, json.dumps([module, arch, assembler if bare else None])],
-            env=os.environ | settings | {"PTXWHEEL_CACHE_PATH": ""},
+            [sys.executable, "-P", __file__, json.dumps(request)],
+            env=(environment or os.environ) | settings,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
@@ -49,68 +61,91 @@ def load_afresh(*arguments, **keywords):
     return Worker(*arguments, **keywords).ready().go().result() or sys.exit("a load failed")
 
 
+def first_load(module, arch, **keywords):
+    with tempfile.TemporaryDirectory() as cache:
+        return load_afresh(module, arch, cache, **keywords)
+
+
+def least_processor_seconds(repeats, *loads):
+    """Run the loads in turn. The least time is the one that other work on the machine disturbed least."""
+    rounds = [[load().processor_seconds for load in loads] for _ in range(repeats)]
+    return [min(column) for column in zip(*rounds, strict=True)]
+
+
 def verdict(met):
     return "met" if met else "MISSED"
 
 
-def _wait_for_go():
-    print(flush=True)
-    sys.stdin.read()
-    return time.perf_counter()
+def processor_time():
+    """This process's and that of the programs that it has run."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
 
 
-def _time_loader(name, arch):
+class _Stopwatch:
+    def __init__(self):
+        print(flush=True)
+        sys.stdin.read()
+        self._wall, self._processor = time.perf_counter(), processor_time()
+
+    def read(self):
+        return {
+            "seconds": time.perf_counter() - self._wall,
+            "processor_seconds": processor_time() - self._processor,
+        }
+
+
+def _time_loader(request):
     from ptxwheel import load_kernel
 
-    started = _wait_for_go()
-    kernel = load_kernel("fattn", arch=arch)
-    found = time.perf_counter()
-    module = kernel.module(name)
-    ended = time.perf_counter()
-    return {
-        "seconds": ended - started,
-        "module_seconds": ended - found,
-        "origin": module.origin,
-        "digest": hashlib.sha256(module.cubin).hexdigest(),
-    }
+    stopwatch = _Stopwatch()
+    kernel = load_kernel(request.kernel, package=request.package, arch=request.arch)
+    found = stopwatch.read()["seconds"]
+    module = kernel.module(request.module)
+    if request.function:
+        module.function(request.function)
+    times = stopwatch.read()
+    digest = None if request.function else hashlib.sha256(module.cubin).hexdigest()
+    return times | {"module_seconds": times["seconds"] - found, "origin": module.origin, "digest": digest}
 
 
-def _time_bare(name, arch, assembler):
+def _time_bare(request):
     from cuda.bindings import nvjitlink
 
     from ptxwheel import driver, load_kernel
     from ptxwheel.assemblers.ptxas import find_ptxas
 
-    kernel = load_kernel("fattn", arch=arch)
-    ptx = kernel.ptx(name).encode()
+    kernel = load_kernel(request.kernel, package=request.package, arch=request.arch)
+    ptx = kernel.ptx(request.module).encode()
     option = f"-arch={kernel.arch.sm}{kernel.target.lstrip('0123456789.')}"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "module.ptx").write_bytes(ptx)
         command = [next(find_ptxas()).path, option, "module.ptx", "-o", "module.cubin"]
-        started = _wait_for_go()
-        if assembler == "ptxas":
+        stopwatch = _Stopwatch()
+        if request.assembler == "ptxas":
             subprocess.run(command, cwd=folder, check=True)
-        elif assembler == "culink":
+        elif request.assembler == "culink":
             driver.link(ptx, kernel.device)
         else:
             link = nvjitlink.create(1, [option])
             nvjitlink.add_data(link, nvjitlink.InputType.PTX, ptx + b"\0", len(ptx) + 1, "module.ptx")
             nvjitlink.complete(link)
-        return {"seconds": time.perf_counter() - started}
+        return stopwatch.read()
 
 
-def _main(name, arch, bare_assembler):
+def _main(request):
     from cuda.bindings import nvjitlink
 
-    from ptxwheel import assemblers, driver, fattn  # noqa: F401
-    from ptxwheel.bundle import packing  # noqa: F401
+    from ptxwheel import driver
 
+    for name in _IMPORTED_BEFOREHAND:
+        with suppress(ModuleNotFoundError):  # the release lacks some
+            importlib.import_module(f"ptxwheel.{name}")
     nvjitlink.version()  # loads the library
-    if arch is None:
+    if request.arch is None:
         driver.Allocation(4, 0, 0)  # creates the context
-    result = _time_bare(name, arch, bare_assembler) if bare_assembler else _time_loader(name, arch)
-    print(json.dumps(result))
+    print(json.dumps(_time_bare(request) if request.bare else _time_loader(request)))
 
 
 if __name__ == "__main__":
-    _main(*json.loads(sys.argv[1]))
+    _main(SimpleNamespace(**json.loads(sys.argv[1])))

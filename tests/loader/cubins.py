@@ -45,3 +45,13 @@ def hopper_code(cubin):
 
     waits = sum(word & 0xFFF == _WARPGROUP and bool(word & _IS_WAIT) for word in words)
     return HopperCode(count(_USETMAXREG), count(_HGMMA), waits, count(_LOCAL_LOAD_OR_STORE))
+
+
+def machine_code(cubin):
+    """Each function's instructions, by its symbol."""
+    return {name[6:]: data for name, data in _sections(cubin).items() if name.startswith(".text.")}
+
+
+def kernels_in(cubin):
+    parameters = ".nv.constant0."  # which only a kernel has
+    return {name.removeprefix(parameters) for name in _sections(cubin) if name.startswith(parameters)}

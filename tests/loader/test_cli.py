@@ -9,6 +9,7 @@ import zipfile
 import pytest
 
 import ptxwheel
+from ptxwheel.bundle.manifest import SourceParameter
 from tests.fake_driver import FakeDriver
 from tests.loader import toys
 from tests.loader.helpers import command, files_in, load
@@ -72,7 +73,19 @@ def test_inspect_gives_targets_modules_and_the_oldest_driver(capsys):
     hopper = kernel["targets"][2]["modules"][2]
     assert (hopper["name"], hopper["whole_program"], hopper["ptx_version"]) == ("hopper", True, "8.0")
     assert hopper["ptx_bytes"] == len(ptxwheel.load_kernel("toy", arch="9.0").ptx("hopper"))
-    assert hopper["functions"] == [{"name": "put", "registers": 8, "spill_bytes": 0, "shared_bytes": 0}]
+    figures = {"name": "put", "registers": 8, "spill_bytes": 0, "shared_bytes": 0}
+    assert figures.items() <= hopper["functions"][0].items()
+
+
+def test_inspect_shows_source_signatures(capsys, site):
+    info, *rest = toys.MODULES[1]
+    declared = info.functions["put"]._replace(source_parameters=(SourceParameter("out", "int*", "int32"),))
+    toys.install(site, [(info._replace(functions={"put": declared}), *rest)], "8.0")
+    assert "put(int* out)" in command(capsys, "inspect", "toy").output
+    (target,) = command(capsys, "inspect", "toy", "--json").data["kernels"][0]["targets"]
+    assert target["modules"][0]["functions"][0]["parameters"] == [
+        {"name": "out", "type": "int*", "element": "int32"}
+    ]
 
 
 def test_inspect_for_people(capsys):

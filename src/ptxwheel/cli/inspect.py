@@ -9,6 +9,7 @@ from ptxwheel.cli import options
 from ptxwheel.cli.report import Report, counted, format_size, oldest_driver, table
 from ptxwheel.errors import ArgumentError, KernelNotFoundError, TargetError
 from ptxwheel.loader.discovery import find_bundle, installed_bundles
+from ptxwheel.loader.module_text import ModuleText
 from ptxwheel.targets import Target, format_version, parse_target
 
 
@@ -69,7 +70,7 @@ def _dump(bundles: list[Bundle], target: Target | None, module: str, assignments
     constants, *others = options.combinations(assignments)
     if others:
         raise ArgumentError("--ptx takes one value for each constant.")
-    ptx = bundle.ptx(target, module, constants)
+    ptx = ModuleText(bundle, target, bundle.info(target, module), constants).whole()
     data = {"kernel": bundle.kernel, "target": str(target), "module": module, "ptx": ptx}
     return Report(data, ptx.removesuffix("\n"))
 
@@ -86,6 +87,8 @@ def _describe_module(info: ModuleInfo) -> dict[str, Any]:
         "functions": [
             {
                 "name": name,
+                "signature": function.declaration(name),
+                "parameters": [each._asdict() for each in function.source_parameters],
                 "registers": function.registers,
                 "spill_bytes": function.spill_bytes,
                 "shared_bytes": function.shared_bytes,
@@ -134,7 +137,15 @@ def _module_rows(module: dict[str, Any]) -> list[tuple[object, ...]]:
         notes.insert(0, "whole-program")
     heading = (module["name"], format_size(module["ptx_bytes"]), "", "", "", module["measured_on"])
     return [(*heading, " ".join(notes))] + [
-        (f"  {each['name']}", "", each["registers"], each["spill_bytes"], each["shared_bytes"], "", "")
+        (
+            f"  {each['name']}",
+            "",
+            each["registers"],
+            each["spill_bytes"],
+            each["shared_bytes"],
+            "",
+            each["signature"],
+        )
         for each in module["functions"]
     ]
 
@@ -150,6 +161,14 @@ def _render(kernel: dict[str, Any]) -> str:
         ),
     ]
     if len(targets) == 1:
-        header = ("module", "PTX", "registers", "spill bytes", "static shared", "measured on", "notes")
+        header = (
+            "module",
+            "PTX",
+            "registers",
+            "spill bytes",
+            "static shared",
+            "measured on",
+            "constants, signature",
+        )
         parts += ["", table(header, (row for each in targets[0]["modules"] for row in _module_rows(each)))]
     return "\n".join(parts)

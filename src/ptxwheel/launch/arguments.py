@@ -7,15 +7,28 @@ import sys
 from typing import Any
 
 from ptxwheel import arrays
+from ptxwheel.bundle.manifest import SourceParameter
 from ptxwheel.bundle.signature import Parameter
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 
 _FLOAT_FORMATS = {2: "<e", 4: "<f", 8: "<d"}
+_COMPLEX_AS_VECTOR = {"complex64": "float2", "complex128": "double2"}  # as cuComplex.h defines them
 
 
 def is_array_for(parameter: Parameter, value: object) -> bool:
     """Whether the value is an array whose address the parameter takes."""
     return _takes_pointer(parameter) and _is_array(value)
+
+
+def check_element_type(dtype: str, declared: SourceParameter, name: str) -> None:
+    """Refuse an array of this type unless the parameter is a pointer that suits it."""
+    if not ("*" in declared.type or "&" in declared.type):
+        raise ArgumentTypeError(f"{name} is an array, but the kernel declares {declared.type}: pass a number")
+    if declared.element not in (None, dtype) and _COMPLEX_AS_VECTOR.get(dtype, "?") not in declared.type:
+        raise ArgumentTypeError(
+            f"{name} is an array of {dtype}, but the kernel declares {declared.type}: "
+            f"convert it to {declared.element}"
+        )
 
 
 def _takes_pointer(parameter: Parameter) -> bool:

@@ -1,12 +1,15 @@
 """Calling one kernel."""
 
+import functools
 import math
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from ptxwheel import arrays, driver
 from ptxwheel.bundle import FunctionInfo
+from ptxwheel.bundle.manifest import SourceParameter
 from ptxwheel.bundle.signature import block_size
 from ptxwheel.devices import CPU, DeviceId, Dimensions, LoadedCode
 from ptxwheel.devices.interface import Launchable
@@ -57,6 +60,28 @@ class Function:
         """
         self._call(args, _shape(grid, block, shared, cluster), stream, cooperative, dependent)
 
+    def checked(
+        self,
+        *args: object,
+        grid: int | Sequence[int],
+        block: int | Sequence[int],
+        shared: int = 0,
+        stream: object = None,
+        cooperative: bool = False,
+        cluster: int | Sequence[int] | None = None,
+        dependent: bool = False,
+    ) -> None:
+        """Launch like a plain call, but refuse an array of another element type than the source declares."""
+        if self.info.parameters and not self.info.source_parameters:
+            warnings.warn(
+                f"{self.name} is launched unchecked, since the types of its parameters were not recorded. "
+                "Build it from CUDA source with the present ptxwheel.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        shape = _shape(grid, block, shared, cluster)
+        self._call(args, shape, stream, cooperative, dependent, self.info.source_parameters)
+
     def launch(
         self,
         parameters: bytes,
@@ -87,7 +112,13 @@ class Function:
         return self._entry(self._own_device()).resident_blocks(threads, _size(shared, "shared", 0))
 
     def _call(
-        self, args: Sequence[object], shape: _Shape, stream: object, cooperative: bool, dependent: bool
+        self,
+        args: Sequence[object],
+        shape: _Shape,
+        stream: object,
+        cooperative: bool,
+        dependent: bool,
+        declared: Sequence[SourceParameter] = (),
     ) -> None:
         parameters = self.info.parameters
         if len(args) != len(parameters):
@@ -97,12 +128,15 @@ class Function:
         packed = bytearray(self.parameter_bytes)
         scope = None
         views = []  # they may be all that holds an exported array until the launch
+        names = self._declared_names if declared else self._argument_names
         try:
-            for value, parameter, name in zip(args, parameters, self._argument_names, strict=True):
+            for index, (value, parameter, name) in enumerate(zip(args, parameters, names, strict=True)):
                 if arguments.is_array_for(parameter, value):
                     scope = scope or self._scope_for(value, name, stream)
                     views.append(scope.view(value, name))
                     value = views[-1].pointer
+                    if declared:
+                        arguments.check_element_type(views[-1].dtype, declared[index], name)
                 end = parameter.offset + parameter.size
                 packed[parameter.offset : end] = arguments.encode(value, parameter, name)
             if scope is not None:
@@ -118,6 +152,11 @@ class Function:
             if scope is not None:
                 scope.close()
 
+    @functools.cached_property
+    def _declared_names(self) -> list[str]:
+        pairs = zip(self.info.source_parameters, self._argument_names, strict=True)
+        return [f"{each.name} ({place})" if each.name else place for each, place in pairs]
+
     def _own_device(self) -> DeviceId:
         return driver.current_device() if self._device is None else self._device
 
@@ -129,6 +168,8 @@ class Function:
         return self._entries[device]
 
     def _signature(self) -> str:
+        if self.info.source_parameters:
+            return ", ".join(f"{each.type} {each.name}".rstrip() for each in self.info.source_parameters)
         return ", ".join(
             f"struct[{p.size}]" if p.kind == "struct" else f"{p.kind}{8 * p.size}"
             for p in self.info.parameters

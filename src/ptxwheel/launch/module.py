@@ -31,7 +31,7 @@ class Module:
         cpu: ComputeDevice | None = None,
     ) -> None:
         self.info = info
-        self.origin = origin
+        self._origin = origin
         self.device = device
         self._image = image
         self._loaded: dict[DeviceId, LoadedCode] = {}
@@ -43,6 +43,10 @@ class Module:
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+    @property
+    def origin(self) -> str:
+        return self._origin
 
     @property
     def cubin(self) -> bytes | None:

@@ -7,11 +7,11 @@ from pathlib import Path
 from ptxwheel import cpu
 from ptxwheel.bundle import ModuleInfo
 from ptxwheel.cache import Entry
-from ptxwheel.cache.entry import make_key
 from ptxwheel.devices import CPU, ComputeDevice
 from ptxwheel.errors import AssemblyError, UnsupportedError
 from ptxwheel.launch.module import Module
-from ptxwheel.loader.loading import Load, PtxSource
+from ptxwheel.loader.loading import Load
+from ptxwheel.loader.module_text import PtxSource
 from ptxwheel.targets import Target
 
 _DECODER = "cpu"
@@ -22,7 +22,8 @@ def _decoder_digest() -> str:
     """An image is private to the decoder that made it, so it has no format version to keep."""
     from ptxwheel.cpu.toolchain import digest_of
 
-    return digest_of(Path(cpu.__file__).parent / "decoder", "*.py")
+    folders = Path(cpu.__file__).parent / "decoder", Path(__file__).parent / "trimming"
+    return "".join(digest_of(folder, "*.py") for folder in folders)
 
 
 class CpuLoad(Load):
@@ -38,8 +39,8 @@ class CpuLoad(Load):
         self._cpu = device
         self._forced, self._slowed_by_linking = None, False  # no assembler takes part
 
-    def _key(self) -> bytes:
-        return make_key(ptx=self._info.digest, constants=self._constants, decoder=_decoder_digest())
+    def _key_content(self) -> dict[str, object]:
+        return {"decoder": _decoder_digest()}
 
     def _obtain(self) -> tuple[Module, str]:
         from ptxwheel.cpu import decoder

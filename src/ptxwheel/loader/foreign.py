@@ -14,6 +14,7 @@ from ptxwheel.errors import ArgumentError, ArgumentTypeError, TargetError
 from ptxwheel.launch.module import Module
 from ptxwheel.loader import forks
 from ptxwheel.loader.cpu_loading import CpuLoad
+from ptxwheel.loader.large_modules import open_module
 from ptxwheel.loader.loading import Load
 from ptxwheel.loader.placement import choose_place
 from ptxwheel.targets import Target, parse_target
@@ -68,9 +69,12 @@ def load_ptx(text: str | bytes, device: object = None, arch: object = None) -> M
         ptx_bytes=len(text),
     )
     with forks.postponed():
+        load: Load
         if index == CPU:
-            return CpuLoad(_Text(text), target, info, {}, CpuDevice.acting_as(capability)).run()
-        return Load(_Text(text), target, info, {}, capability, index).run()
+            load = CpuLoad(_Text(text), target, info, {}, CpuDevice.acting_as(capability))
+        else:
+            load = Load(_Text(text), target, info, {}, capability, index)
+        return open_module(load, info, index)
 
 
 def _functions(text: str) -> dict[str, FunctionInfo]:

@@ -17,7 +17,9 @@ from ptxwheel.launch.module import Module
 from ptxwheel.loader import forks
 from ptxwheel.loader.cpu_loading import CpuLoad
 from ptxwheel.loader.discovery import find_bundle
+from ptxwheel.loader.large_modules import LargeModule, open_module
 from ptxwheel.loader.loading import Load
+from ptxwheel.loader.module_text import ModuleText
 from ptxwheel.loader.placement import choose_place, device_id
 from ptxwheel.loader.warming import Warming
 from ptxwheel.targets import Target, choose_target, parse_target
@@ -95,18 +97,21 @@ class Kernel:
         return self.bundle.info(self._target, module)
 
     def ptx(self, name: str, /, **constants: int) -> str:
-        """A module's PTX, ready to assemble."""
-        return self.bundle.ptx(self._target, self.info(name).name, constants)
+        """A module's PTX as an assembler gets it, without the code that its constants switch off."""
+        return ModuleText(self.bundle, self._target, self.info(name), constants).whole()
 
     def module(self, name: str, /, **constants: int) -> Module:
-        """Load one module: from memory, else from the cache, else by assembling it."""
+        """Load one module: from memory, else from the cache, else by assembling it.
+
+        A large module that is not cached assembles each kernel when `function` first asks for it.
+        """
         info = self.info(name)
         values = info.resolve(constants)
         key = (name, *values.values())
         if key not in self._loaded:
             with forks.postponed(), self._loading.setdefault(key, threading.Lock()):
                 if key not in self._loaded:
-                    self._loaded[key] = self._load(info, values).run()
+                    self._loaded[key] = open_module(self._load(info, values), info, self.device)
         return self._loaded[key]
 
     def is_cached(self, name: str, /, **constants: int) -> bool:
@@ -160,9 +165,16 @@ class Kernel:
         loads = {}
         for name, constants in requests:
             key = (name, *self.info(name).resolve(constants).values())
-            loads[key] = functools.partial(self.module, name, **constants)
-        ready = {index: self._loaded[key] for index, key in enumerate(loads) if key in self._loaded}
+            loads[key] = functools.partial(self._whole_module, name, constants)
+        in_memory = enumerate(map(self._loaded.get, loads))
+        ready = {index: each for index, each in in_memory if each and not isinstance(each, LargeModule)}
         return Warming(list(loads.values()), ready, background=background)
+
+    def _whole_module(self, name: str, constants: Mapping[str, int]) -> Module:
+        module = self.module(name, **constants)
+        if isinstance(module, LargeModule):
+            module.whole()
+        return module
 
     def warm(self, *module_names: str, background: bool = False, **options: Any) -> Warming:
         """Load ahead of time what `modules_for` chooses, so that later calls assemble nothing."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import logging
 import os
 import textwrap
 import time
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Self
 
 from ptxwheel import driver
 from ptxwheel.bundle import ModuleInfo
@@ -16,6 +17,8 @@ from ptxwheel.cache import Entry, Settings, Slot
 from ptxwheel.cache.entry import make_key
 from ptxwheel.errors import ArgumentError, AssemblyError, DriverError
 from ptxwheel.launch.module import Module
+from ptxwheel.loader.module_text import ModuleText, PtxSource
+from ptxwheel.loader.registers import needed_at_entry, traders_in, why_it_would_hang
 from ptxwheel.targets import Target
 
 if TYPE_CHECKING:
@@ -50,16 +53,6 @@ def job_for(info: ModuleInfo, target: Target, arch: Target, device: int | None, 
     return Job(info.ptx_version, _machine(target, arch), device, info.assembler_options, may_link)
 
 
-class PtxSource(Protocol):
-    """A bundle, or a text that `load_ptx` was given."""
-
-    kernel: str
-    distribution: str
-    release: str
-
-    def ptx(self, target: Target, name: str, constants: Mapping[str, object] | None = None) -> str: ...
-
-
 class Load:
     """One attempt to load one module. With `device` None, the driver is never asked."""
 
@@ -77,6 +70,8 @@ class Load:
         info.check_assembler_options()
         self._forced = forced_assembler()
         self._slowed_by_linking = info.whole_program and self._forced in _LINKERS
+        self._source = ModuleText(bundle, target, info, constants)
+        self._symbol: str | None = None
         self._ptx = ""
         self._refused: list[Entry] = []
         self._failures: list[str] = []
@@ -103,34 +98,44 @@ class Load:
     def __str__(self) -> str:
         constants = ", ".join(f"{name}={value}" for name, value in self._constants.items())
         name = f"{self._info.name}({constants})" if constants else self._info.name
+        name += f"/{self._symbol}" if self._symbol else ""
         return f"{self._bundle.kernel}/{name} for {self._machine.sm}"
 
     def is_cached(self) -> bool:
         return any(self._forced in (None, entry.assembler) for entry in self._slot.entries())
 
-    def _key(self) -> bytes:
-        return make_key(
-            ptx=self._info.digest,
-            constants=self._constants,
-            options=self._info.assembler_options,
-            machine=self._machine.sm,
-            linked=self._slowed_by_linking,
-        )
+    def of_kernel(self, symbol: str | None) -> Self:
+        """A new attempt, for one of the module's kernels alone, or with None for them all.
+
+        Running it raises NeedsWholeModuleError if that kernel cannot be loaded alone.
+        """
+        load = copy.copy(self)
+        load._symbol, load._ptx, load._refused, load._failures = symbol, "", [], []
+        vars(load).pop("_slot", None)
+        return load
+
+    def _key_content(self) -> dict[str, object]:
+        """All that decides the code, besides the PTX."""
+        options, linked = self._info.assembler_options, self._slowed_by_linking
+        return {"options": options, "machine": self._machine.sm, "linked": linked}
 
     @functools.cached_property
     def _slot(self) -> Slot:
+        alone = {"kernel": self._symbol} if self._symbol else {}
         return Slot(
             Settings.from_environment(),
             distribution=self._bundle.distribution,
             release=self._bundle.release,
             module=self._info.name,
             machine=self._machine.sm,
-            key=self._key(),
+            key=make_key(ptx=self._info.digest, constants=self._constants, **self._key_content(), **alone),
         )
 
     def _text(self) -> str:
         """The PTX as an assembler, or the CPU device, gets it."""
-        return self._bundle.ptx(self._target, self._info.name, self._constants)
+        if not self._ptx:
+            self._ptx = self._source.of_kernel(self._symbol) if self._symbol else self._source.whole()
+        return self._ptx
 
     def _obtain(self) -> tuple[Module, str]:
         if self._forced != "driver" and (hit := self._from_cache()):
@@ -153,6 +158,10 @@ class Load:
         for entry in self._slot.entries():
             if self._forced not in (None, entry.assembler) or entry in self._refused:
                 continue
+            if self._info.whole_program and self._would_hang(entry.cubin):
+                log.info("the cached cubin of %s, from %s, has too few registers", self, entry.assembler)
+                self._refused.append(entry)
+                continue
             try:
                 if self._device is None or entry.cuda[0] <= driver.version()[0]:
                     return self._handed_over(entry.cubin, "cache"), entry.assembler
@@ -164,6 +173,11 @@ class Load:
             log.info("the driver cannot load the cached cubin of %s, from %s", self, entry.assembler)
             self._refused.append(entry)
         return None
+
+    def _would_hang(self, cubin: bytes) -> bool:
+        """Release 0.1.0 cached cubins unchecked. One as good as the build's needs no look at the PTX."""
+        built = {function.symbol: function.registers for function in self._info.functions.values()}
+        return bool(traders_in(cubin, built) and traders_in(cubin, needed_at_entry(self._text())))
 
     def _from_first(self, candidates: Iterable[Assembler]) -> tuple[Module, str] | None:
         from ptxwheel.assemblers import UnusableError
@@ -177,14 +191,16 @@ class Load:
         return None
 
     def _from_assembler(self, assembler: Assembler) -> Module:
+        from ptxwheel.assemblers import UnusableError
         from ptxwheel.assemblers.in_driver import as_refusal
 
         job = job_for(self._info, self._target, self._machine, self._device, self._forced)
         assembler.check(job)
-        self._ptx = self._ptx or self._text()
-        image = assembler.assemble(job, self._ptx)
+        image = assembler.assemble(job, self._text())
         try:
             module = self._handed_over(image, "jit" if assembler.makes_cubin else "driver")
+            if self._info.whole_program and (reason := why_it_would_hang(module, self._text())):
+                raise UnusableError(reason, "Try another release of it.")
         except DriverError as error:
             raise as_refusal(error) from None
         if assembler.makes_cubin:

@@ -1,0 +1,93 @@
+"""What an integer or predicate instruction gives, when enough of its operands are known."""
+
+import functools
+import operator
+import re
+from collections.abc import Callable
+
+Value = int | None
+"""None is unknown. A number stands for its low bits, so each reader narrows it to its own type."""
+Operand = Callable[[int], Value]
+"""Gives the source operand with that index. It is only asked for those that are needed."""
+
+_TYPE = r"[sub](?:16|32|64)|pred"
+_OPCODE = re.compile(rf"(\w+(?:\.(?:lo|eq|ne|lt|le|gt|ge))?)\.({_TYPE})(?:\.([su](?:8|16|32|64)))?")
+_LITERAL = re.compile(r"(-?(?:0|[1-9]\d{0,19}|0[xX][\da-fA-F]{1,16}))U?")
+
+
+def _quotient(a: int, b: int) -> Value:
+    return abs(a) // abs(b) * (1 if a >= 0 else -1) if b > 0 else None  # it rounds towards zero
+
+
+_UNARY: dict[str, Callable[[int], int]] = {
+    "mov": int,
+    "not": operator.invert,
+    "neg": operator.neg,
+    "abs": abs,
+}
+_BINARY: dict[str, Callable[[int, int], Value]] = {
+    "add": operator.add, "sub": operator.sub, "mul.lo": operator.mul, "min": min, "max": max,
+    "and": operator.and_, "or": operator.or_, "xor": operator.xor, "div": _quotient,
+    "rem": lambda a, b: a % b if a >= 0 and b > 0 else None,
+}  # fmt: skip
+_COMPARISONS: dict[str, Callable[[int, int], bool]] = {
+    "setp.eq": operator.eq, "setp.ne": operator.ne, "setp.lt": operator.lt, "setp.le": operator.le,
+    "setp.gt": operator.gt, "setp.ge": operator.ge,
+}  # fmt: skip
+_SHIFTS = {"shl": operator.lshift, "shr": operator.rshift}
+
+
+def literal(text: str) -> Value:
+    return int(match[1], 0) if (match := _LITERAL.fullmatch(text)) else None
+
+
+def _narrowed(value: Value, type_name: str) -> Value:
+    if value is None:
+        return None
+    if type_name == "pred":
+        return value & 1 if -1 <= value <= 1 else None
+    bits = int(type_name[1:])
+    value &= (1 << bits) - 1
+    return value - (1 << bits) if type_name[0] == "s" and value >> bits - 1 else value
+
+
+@functools.cache
+def _parse(opcode: str) -> tuple[str, str, str | None] | None:
+    match = _OPCODE.fullmatch(opcode)
+    return (match[1], match[2], match[3]) if match and (match[1] == "cvt") == bool(match[3]) else None
+
+
+def result_of(opcode: str, count: int, operand: Operand) -> Value:
+    """Return the result of an instruction that has `count` source operands."""
+    if not (parsed := _parse(opcode)):
+        return None
+    name, type_name, source_type = parsed
+
+    def read(index: int, as_type: str = type_name) -> Value:
+        return _narrowed(operand(index), as_type)
+
+    result: Value = None
+    if count == 1 and source_type:
+        result = read(0, source_type)
+    elif count == 1 and name in _UNARY:
+        result = None if (a := read(0)) is None else _UNARY[name](a)
+        result = result & 1 if result is not None and type_name == "pred" else result
+    elif count == 2 and name in _COMPARISONS:
+        return None if (a := read(0)) is None or (b := read(1)) is None else int(_COMPARISONS[name](a, b))
+    elif count == 2 and name in _SHIFTS:
+        if (a := read(0)) is not None and (b := read(1, "u32")) is not None:
+            result = _SHIFTS[name](a, min(b, 64))
+    elif count == 2 and name in _BINARY:
+        result = _binary(name, type_name, read(0), read(1))
+    elif count == 3 and name == "selp":
+        condition = read(2, "pred")
+        result = read(1 - condition) if condition is not None else a if (a := read(0)) == read(1) else None
+    return _narrowed(result, type_name)
+
+
+def _binary(name: str, type_name: str, a: Value, b: Value) -> Value:
+    if name in ("and", "mul.lo") and 0 in (a, b):
+        return 0
+    if name == "or" and type_name == "pred" and 1 in (a, b):
+        return 1
+    return None if a is None or b is None else _BINARY[name](a, b)

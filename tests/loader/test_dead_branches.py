@@ -1,0 +1,174 @@
+"""The code that JIT-time constants switch off never reaches an assembler, and all other code does."""
+
+import itertools
+import random
+import re
+
+import pytest
+
+from ptxwheel import load_kernel, load_ptx
+from ptxwheel.bundle import Constant
+from ptxwheel.loader.trimming import without_dead_branches
+from tests.loader import toys
+from tests.loader.cubins import machine_code
+from tests.loader.helpers import load
+
+
+def program(code):
+    """`code` may use `mark N;`, which stores N, and %r0, which only the running thread knows."""
+    code = re.sub(r"mark (\d+);", r"st.volatile.global.u32 [%rd0], \1;", code)
+    return f""".version 7.0
+.target sm_80
+.address_size 64
+.visible .entry put(.param .u64 out)
+{{
+    .reg .pred %p<999>; .reg .b16 %rs<999>; .reg .b32 %r<999>; .reg .b64 %rd<999>; .reg .f32 %f<9>;
+    ld.param.u64 %rd0, [out];
+    mov.u32 %r0, %tid.x;
+    setp.eq.u32 %p0, %r0, 0;
+    {code}
+    ret;
+}}
+"""
+
+
+def marks_left(text):
+    return {int(number) for number in re.findall(r"st.volatile.global.u32 \[%rd0\], (\d+);", text)}
+
+
+def assembled(text):
+    return machine_code(load_ptx(text, arch="8.0").cubin)
+
+
+OFF = "mov.s32 %r1, 0;"
+IF_ON = "setp.eq.s32 %p1, %r1, 0; @%p1 bra $L__BB0_9; mark 1;\n$L__BB0_9: mark 2;"
+
+
+@pytest.mark.parametrize(
+    ("code", "left"),
+    [
+        (f"{OFF} {IF_ON}", {2}),
+        (f"mov.s32 %r1, 1; {IF_ON}", {1, 2}),
+        (f"{OFF} setp.ne.s32 %p1, %r1, 0; @!%p1 bra A; mark 1; bra B; A: mark 2; B: mark 3;", {2, 3}),
+        # One known operand can be enough.
+        (f"{OFF} setp.eq.s32 %p2, %r1, 0; or.pred %p1, %p0, %p2; @%p1 bra A; mark 1; A: mark 2;", {2}),
+        (f"and.b32 %r1, %r0, 0; {IF_ON}", {2}),
+        # A write that is dead, or always overwritten, does not count.
+        (f"{OFF} setp.eq.s32 %p2, %r1, 0; @%p2 bra A; mov.u32 %r1, %r0; A: {IF_ON}", {2}),
+        (f"mov.u32 %r1, %r0; @%p0 bra A; mark 3; {OFF} bra B; A: {OFF} B: {IF_ON}", {2, 3}),
+        # A jump table, and a declaration and an inner label in dead code.
+        ("mov.s32 %r1, 1; T: .branchtargets A, B; brx.idx %r1, T; A: mark 1; ret; B: mark 2;", {2}),
+        (
+            f"{OFF} setp.eq.s32 %p1, %r1, 0; @%p1 bra A; "
+            f".reg .b32 x; {{ W: mark 1; @%p0 bra W; }} A: mov.u32 x, 1;",
+            set(),
+        ),
+    ],
+)
+def test_what_is_switched_off_goes(code, left):
+    text = program(code)
+    cut = without_dead_branches(text)
+    assert marks_left(cut) == left and cut.count("\n") == text.count("\n")
+    assert assembled(cut).keys() == {"put"}
+
+
+@pytest.mark.parametrize(
+    "overwrite",
+    [
+        "@%p0 mov.u32 %r1, 1;",
+        "@%p0 bra A; mov.u32 %r1, 1; A:",
+        "A: add.s32 %r1, %r1, 1; setp.lt.s32 %p2, %r1, %r0; @%p2 bra A;",
+        "ld.global.v2.u32 {%r2, %r1}, [%rd0];",
+        "mov.b64 {%r2, %r1}, %rd0;",
+        "ld.global.v2.b32 {%f1, %r1}, [%rd0];",
+        "shfl.sync.up.b32 %r1|%p2, %r0, 1, 0, -1;",
+        "{ .reg .b32 t; mov.u32 t, %r0; mov.u32 %r1, t; }",
+        "{ @%p0 bra SKIP; mov.u32 %r1, 1; SKIP: }",
+        "mov.u32 %r1, 1; { .reg .b32 %r1; mov.u32 %r1, 0; }",
+        "mov.u32 %r1, 1; { @%p0 bra OUT; } mov.u32 %r1, 0; OUT:",
+        "mov.u32 /* ; */ %r1, %r0;",
+        "mov.u32 // %r2, 0;\n %r1, %r0;",
+        "mov.u32 %r1, 1; // mov.u32 %r1, 0;\n",
+        "mov.u32 %r1 , %r0;",
+        ".loc 1 2 3 mov.u32 %r1, %r0;\n",
+        "vadd.u32.u32.u32 %r1.h0, %r0, %r0, %r1;",
+        "an.opcode.of.the.future %r2, %r1, [%rd0];",
+        "call (%r1), elsewhere, (%r0);",
+        "mov.u32 %r1, 010; sub.s32 %r1, %r1, 10;",
+        "mov.u32 %r2, 0x7fffffff; add.sat.s32 %r1, %r2, 1; xor.b32 %r1, %r1, 0x80000000;",
+        "mov.b32 %f1, 0; add.f32 %f1, %f1, 0f3F800000; mov.b32 %r1, %f1;",
+    ],
+)
+def test_a_register_that_may_have_changed_decides_nothing(overwrite):
+    assert marks_left(without_dead_branches(program(f"{OFF} {overwrite} {IF_ON}"))) == {1, 2}
+
+
+def test_a_register_parameter_is_not_known_from_its_one_write():
+    code = f"setp.eq.s32 %p1, %r1, 0; @%p1 bra A; mark 1; A: {OFF}"
+    text = program(code).replace(".visible .entry put(.param .u64 out)", ".func put(.reg .b32 %r1)")
+    assert without_dead_branches(text) == text
+
+
+_REGISTERS = {"16": "%rs", "32": "%r", "64": "%rd"}
+
+
+def _operations(choose):
+    """Instructions on numbers at the edges of their types, as (type of the result, opcode, operands)."""
+    for kind, bits in itertools.product("su", _REGISTERS):
+        top = 1 << int(bits) - 1
+
+        def number(top=top):
+            return choose([0, 1, 2, 7, -1, -7, top - 1, 1 - top])
+
+        for name in ("add", "sub", "mul.lo", "min", "max") * 2:
+            yield kind + bits, f"{name}.{kind}{bits}", (number(), number())
+        for name in ("and", "or", "xor"):
+            yield kind + bits, f"{name}.b{bits}", (number(), number())
+        for amount in (1, int(bits) - 1, int(bits), 200):
+            yield kind + bits, f"shr.{kind}{bits}", (number(), amount)
+            yield kind + bits, f"shl.b{bits}", (number(), amount)
+        for opcode in (f"not.b{bits}", f"neg.s{bits}", f"abs.s{bits}"):
+            yield kind + bits, opcode, (number(),)
+        for source in ("s8", "u8", "s16", "u32", "s64"):
+            yield kind + bits, f"cvt.{kind}{bits}.{source}", (choose([1, -1, -100, 100]),)
+
+
+def test_the_assembler_agrees_with_every_decision():
+    """It folds the same constants itself, so the cut must make no difference to the machine code."""
+    choose, steps = random.Random(0).choice, []
+    for step, (type_name, opcode, operands) in enumerate(_operations(choose), 1):
+        result, comparison = (
+            f"{_REGISTERS[type_name[1:]]}{step}",
+            choose(["eq", "ne", "lt", "le", "gt", "ge"]),
+        )
+        steps.append(
+            f"{opcode} {result}, {', '.join(map(str, operands))};\n"
+            f"setp.{comparison}.{type_name} %p{step}, {result}, {choose([0, 1, 3, -1, -4])};\n"
+            f"@%p{step} bra $L__BB0_{step}; mark {step};\n$L__BB0_{step}:\n"
+        )
+    text = program("".join(steps))
+    cut = without_dead_branches(text)
+    assert "@%p" not in cut and 50 < len(marks_left(cut)) < len(steps) - 50
+    assert assembled(cut) == assembled(text)
+
+
+def test_any_wheel_s_module_is_cut_before_it_is_assembled(site):
+    # The assembler would refuse this instruction, even where it cannot run.
+    switched = """
+    .reg .pred %off;
+    mov.s32 %value, PTXWHEEL_CONSTANT_ON; setp.eq.s32 %off, %value, 0;
+    @%off bra END; nonsense.u32 %address; END:
+    """
+    toys.install(
+        site, [toys.module("store", toys.storing(1, switched), constants={"ON": Constant(0)})], "8.0"
+    )
+    assert load().origin == "jit"
+    assert "nonsense" in load_kernel("toy", arch="8.0").ptx("store", ON=1)
+
+
+@pytest.mark.parametrize("arch", ["7.0", "8.0", "9.0", "12.0"])
+def test_the_compiler_s_output_is_understood(arch):
+    """Trimming leaves alone what it does not understand, which would only show as slower first loads."""
+    kernel = load_kernel("fattn", arch=arch)
+    name = max(kernel.modules, key=lambda name: kernel.info(name).ptx_bytes)
+    assert kernel.ptx(name).count(";") < 0.8 * kernel.bundle.ptx(kernel.target, name).count(";")

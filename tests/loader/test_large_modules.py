@@ -1,0 +1,135 @@
+"""A large module assembles only the kernels that are asked for."""
+
+import pytest
+
+import ptxwheel
+from ptxwheel import load_kernel
+from ptxwheel.bundle import Constant
+from ptxwheel.loader.trimming import Isolator
+from tests.fake_driver import inside, on_fake_driver
+from tests.loader import toys
+from tests.loader.cubins import kernels_in
+from tests.loader.helpers import files_in
+
+
+def kernel(name, work="mov.s32 %value, PTXWHEEL_CONSTANT_VALUE;"):
+    return f"""
+.visible .entry {name}(.param .u64 destination)
+{{
+    .reg .b32 %value;
+    .reg .b64 %address;
+    {work}
+    ld.param.u64 %address, [destination];
+    st.u32 [%address], %value;
+    ret;
+}}
+"""
+
+
+def calling(function):
+    return f"{{ .param .b32 result; call.uni (result), {function}, ();\nld.param.b32 %value, [result];\n}}"
+
+
+BODY = f"""\
+.address_size 64
+// {"padding " * 9000}
+.global .align 4 .u32 counter;
+.global .align 1 .b8 $str$1[3] = {{104, 105, 0}};
+.extern .shared .align 16 .b8 dynamic[];
+.func (.param .b32 out) inner();
+.func (.param .b32 out) outer() {{ .reg .b32 %value; {calling("inner")} st.param.b32 [out], %value; ret; }}
+.func (.param .b32 out) inner() {{ st.param.b32 [out], 5; ret; }}
+.func (.param .b32 out) counted()
+{{
+    .reg .b32 %value;
+    atom.global.add.u32 %value, [counter], 1;
+    st.param.b32 [out], %value;
+    ret;
+}}
+{kernel("plain")}
+{kernel("plain_too")}
+{kernel("calls", calling("outer"))}
+{kernel("reads_text", "ld.global.u8 %value, [$str$1]; st.shared.u32 [dynamic], %value;")}
+{kernel("counts", calling("counted"))}
+{kernel("reports", "ld.global.u32 %value, [counter];")}
+"""
+ALL = {"plain", "plain_too", "calls", "reads_text", "counts", "reports"}
+
+
+@pytest.fixture(autouse=True)
+def large(site):
+    toys.install(site, [toys.module("large", BODY, constants={"VALUE": Constant(7)})], "8.0")
+
+
+def load(**constants):
+    return load_kernel("toy", arch="8.0").module("large", **constants)
+
+
+def cached_kernels(cache):
+    cubins = [data[data.index(b"\x7fELF") :] for data in map(type(cache).read_bytes, files_in(cache))]
+    return sorted(map(kernels_in, cubins), key=sorted)
+
+
+@pytest.mark.parametrize("name", ["plain", "calls", "reads_text"])
+def test_one_kernel_is_assembled_and_cached_alone(cache, ptxas, name):
+    module = load()
+    assert ptxas.assemblies == 0
+    assert module.function(name) is module.function(name)
+    assert (module.origin, cached_kernels(cache)) == ("jit", [{name}])
+    again = load()
+    again.function(name)
+    assert (again.origin, ptxas.assemblies) == ("cache", 1)
+    load(VALUE=8).function(name)
+    assert ptxas.assemblies == 2
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda: load().function("counts"),
+        lambda: load().cubin,
+        lambda: load().origin,
+        lambda: load_kernel("toy", arch="8.0").warm(),
+    ],
+    ids=["a variable", "cubin", "origin", "warm"],
+)
+def test_what_needs_the_whole_module_gets_it_and_it_then_serves_every_kernel(cache, ptxas, use):
+    use()
+    assert cached_kernels(cache) == [ALL] and load_kernel("toy", arch="8.0").is_cached("large")
+    load().function("plain")
+    assert ptxas.assemblies == 1
+
+
+def test_a_misspelt_kernel_assembles_nothing(ptxas):
+    with pytest.raises(ptxwheel.ArgumentError, match="no kernel named 'plane'"):
+        load().function("plane")
+    assert ptxas.assemblies == 0
+
+
+def test_line_numbers_stay():
+    lines = Isolator(BODY).isolate("calls").splitlines()
+    assert all(line in ("", shipped) for line, shipped in zip(lines, BODY.splitlines(), strict=True))
+
+
+@pytest.mark.parametrize(
+    "addition",
+    [
+        kernel("indirect", "prototype: .callprototype ()_ (); call %address, (), prototype;"),
+        ".section .debug_info { .b64 plain_too }",
+        ".alias other, inner;",
+        "// a stray brace: }",
+        "#define X",
+    ],
+)
+def test_a_module_that_may_not_come_apart_stays_whole(addition):
+    assert Isolator(BODY).isolate("plain") and Isolator(BODY + addition).isolate("plain") is None
+
+
+@on_fake_driver()
+def test_kernels_that_use_a_variable_share_its_one_copy():
+    seen, module = inside.watch_launches(), load_kernel("toy").module("large")
+    for name in ("plain", "counts", "reports", "plain"):
+        module.function(name)(None, grid=1, block=1)
+    module.write("counter", bytes(4))
+    assert [kernels_in(launch.image) for launch in seen] == [{"plain"}, ALL, ALL, {"plain"}]
+    assert len(inside.calls("cuModuleLoadDataEx")) == 2
