@@ -61,8 +61,9 @@ def main():
         whole = load("all").processor_seconds
     met = among <= MOST_RATIO * alone
     print(
-        f"Processor time, least of {repeats}: {among * 1e3:.0f} ms among {KERNELS} kernels, {alone * 1e3:.0f} ms "
-        f"alone; ratio {among / alone:.2f}, at most {MOST_RATIO}: {verdict(met)}. All {KERNELS} take {whole:.1f} s."
+        f"Processor time, least of {repeats}: {among * 1e3:.0f} ms among {KERNELS} kernels, "
+        f"{alone * 1e3:.0f} ms alone; ratio {among / alone:.2f}, at most {MOST_RATIO}: {verdict(met)}. "
+        f"All {KERNELS} take {whole:.1f} s."
     )
     return not met
 

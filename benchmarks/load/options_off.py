@@ -85,7 +85,8 @@ def against_plain_build(arch, pattern, repeats):
         cutting, uncut, rest, peer = map(min, zip(*rounds, strict=True))
         ratios.append((cutting + rest) / peer)
         print(
-            f"| {target} | {name} | {uncut:.0f} | {cutting:.0f} + {rest:.0f} | {peer:.0f} | {ratios[-1]:.2f} |",
+            f"| {target} | {name} | {uncut:.0f} | {cutting:.0f} + {rest:.0f} "
+            f"| {peer:.0f} | {ratios[-1]:.2f} |",
             flush=True,
         )
     return ratios

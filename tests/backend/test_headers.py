@@ -81,7 +81,10 @@ TYPES_OF = {
     "double": "std::fmax(1.f,1) fmin(1,1.f) std::pow(2,1.f) std::atan2(1,1) std::fma(1.f,1,1.f) std::erf(1)",
 }
 FACTS = (
-    "".join(f"#include <{name}>\n" for name in ("cfloat", "cinttypes", "climits", "cmath", "math.h", "type_traits"))
+    "".join(
+        f"#include <{name}>\n"
+        for name in ("cfloat", "cinttypes", "climits", "cmath", "math.h", "type_traits")
+    )
     + "".join(
         f'static_assert(std::is_same_v<decltype({text}), {name}>, "{text}");\n'
         for name, texts in TYPES_OF.items()

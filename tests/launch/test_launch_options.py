@@ -47,14 +47,15 @@ def test_a_dependent_launch_starts_early_only_where_the_kernel_can_wait():
         )
     replay()
     assert (seen[0].dependent, seen[0].stream, seen[0].unpack("QI")) == (True, stream, (0, 5))
-    hopper.function("nothing")(grid=2, block=1, dependent=True, cluster=2)
-    assert (seen[1].dependent, seen[1].cluster) == (True, (2, 1, 1))
+    for cluster in (2, 2, 4):
+        hopper.function("nothing")(grid=4, block=1, dependent=True, cluster=cluster)
+        assert (seen[-1].dependent, seen.pop().cluster) == (True, (cluster, 1, 1))
 
     tiny_module(arch=90, target=80).function("nothing")(grid=1, block=1, dependent=True)
     tiny_module(device=1).function("nothing")(grid=1, block=1, dependent=True)
     os.environ["FAKE_CUDA_VERSION"] = "12020"
     hopper.function("weigh")(None, grid=1, block=1, dependent=True)
-    assert [each.dependent for each in seen[2:]] == [False] * 3
+    assert [each.dependent for each in seen[1:]] == [False] * 3
 
 
 def test_the_packed_launch_configuration_is_what_the_bindings_read():
@@ -63,7 +64,8 @@ def test_the_packed_launch_configuration_is_what_the_bindings_read():
     staging = entry_point._Staging([], 0)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(entry_point, "cuda", lambda: cu)
-        made = staging.configuration((1, 2, 3), (4, 5, 6), 48, 4096, attributes)
+        staging.configure((0, (1, 2, 3), (4, 5, 6), 48, 4096, True, (7, 8, 9), True), attributes)
+    made = staging.configuration
     sizes = made.gridDimX, made.gridDimZ, made.blockDimX, made.blockDimZ, made.sharedMemBytes
     assert (*sizes, int(made.hStream), made.numAttrs) == (1, 3, 4, 6, 48, 4096, 3)
     first = struct.unpack_from("<Q", inside.memory(made.getPtr(), 56, "uint8"), 40)[0]

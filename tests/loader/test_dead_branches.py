@@ -3,7 +3,9 @@
 import itertools
 import random
 import re
+import struct
 
+import numpy as np
 import pytest
 
 from ptxwheel import load_kernel, load_ptx
@@ -13,10 +15,12 @@ from tests.loader import toys
 from tests.loader.cubins import machine_code
 from tests.loader.helpers import load
 
+SEEDS = 60
+
 
 def program(code):
-    """`code` may use `mark N;`, which stores N, and %r0, which only the running thread knows."""
-    code = re.sub(r"mark (\d+);", r"st.volatile.global.u32 [%rd0], \1;", code)
+    """`code` may use `mark N;`, which sets a thread's word N. %r0 and %p0 differ between threads."""
+    code = re.sub(r"mark (\d+);", lambda mark: f"st.volatile.global.u32 [%rd0+{4 * int(mark[1])}], 1;", code)
     return f""".version 7.0
 .target sm_80
 .address_size 64
@@ -25,6 +29,7 @@ def program(code):
     .reg .pred %p<999>; .reg .b16 %rs<999>; .reg .b32 %r<999>; .reg .b64 %rd<999>; .reg .f32 %f<9>;
     ld.param.u64 %rd0, [out];
     mov.u32 %r0, %tid.x;
+    mad.wide.u32 %rd0, %r0, 2048, %rd0;
     setp.eq.u32 %p0, %r0, 0;
     {code}
     ret;
@@ -33,7 +38,7 @@ def program(code):
 
 
 def marks_left(text):
-    return {int(number) for number in re.findall(r"st.volatile.global.u32 \[%rd0\], (\d+);", text)}
+    return {int(offset) // 4 for offset in re.findall(r"st.volatile.global.u32 \[%rd0\+(\d+)\]", text)}
 
 
 def assembled(text):
@@ -122,6 +127,12 @@ def _operations(choose):
 
         for name in ("add", "sub", "mul.lo", "min", "max") * 2:
             yield kind + bits, f"{name}.{kind}{bits}", (number(), number())
+        for name in ("div", "rem"):
+            yield (
+                kind + bits,
+                f"{name}.{kind}{bits}",
+                (choose([7, -7]) if name == "div" else 7, choose([2, 3])),
+            )
         for name in ("and", "or", "xor"):
             yield kind + bits, f"{name}.b{bits}", (number(), number())
         for amount in (1, int(bits) - 1, int(bits), 200):
@@ -133,23 +144,90 @@ def _operations(choose):
             yield kind + bits, f"cvt.{kind}{bits}.{source}", (choose([1, -1, -100, 100]),)
 
 
-def test_the_assembler_agrees_with_every_decision():
-    """It folds the same constants itself, so the cut must make no difference to the machine code."""
+def decisions(but=()):
+    """A kernel that branches on the result of each operation, and the same after the cut."""
     choose, steps = random.Random(0).choice, []
     for step, (type_name, opcode, operands) in enumerate(_operations(choose), 1):
         result, comparison = (
             f"{_REGISTERS[type_name[1:]]}{step}",
             choose(["eq", "ne", "lt", "le", "gt", "ge"]),
         )
-        steps.append(
-            f"{opcode} {result}, {', '.join(map(str, operands))};\n"
-            f"setp.{comparison}.{type_name} %p{step}, {result}, {choose([0, 1, 3, -1, -4])};\n"
-            f"@%p{step} bra $L__BB0_{step}; mark {step};\n$L__BB0_{step}:\n"
-        )
+        if not opcode.startswith(but):
+            steps.append(
+                f"{opcode} {result}, {', '.join(map(str, operands))};\n"
+                f"setp.{comparison}.{type_name} %p{step}, {result}, {choose([0, 1, 3, -1, -4])};\n"
+                f"@%p{step} bra $L__BB0_{step}; mark {step};\n$L__BB0_{step}:\n"
+            )
     text = program("".join(steps))
     cut = without_dead_branches(text)
     assert "@%p" not in cut and 50 < len(marks_left(cut)) < len(steps) - 50
-    assert assembled(cut) == assembled(text)
+    return text, cut
+
+
+def test_the_assembler_keeps_the_same_stores_where_it_decides_the_branches_itself():
+    text, cut = decisions(but=("div", "rem", "min.u64", "max.u64", "min.s64", "max.s64"))
+    # On sm_80, a global store has 0x186 in its low nine bits and its offset in bits 40 to 63.
+    words = [word for (word,) in struct.iter_unpack("<Q8x", assembled(text)["put"])]
+    assert {(word >> 40) // 4 for word in words if word & 0x1FF == 0x186} == marks_left(cut)
+
+
+@pytest.fixture(scope="module")
+def run():
+    """Runs a program on the CPU device, and gives the marks that each of four threads has stored."""
+
+    def run(text):
+        out = np.zeros((4, 512), np.uint32)
+        load_ptx(text, device="cpu").function("put")(out, grid=1, block=4)
+        return out
+
+    run(program(""))  # now, while the usual cache can supply the device's compiled core
+    return run
+
+
+def test_exactly_the_marks_that_are_left_are_stored(run):
+    text, cut = decisions()
+    assert set(np.flatnonzero(run(text)[0])) == marks_left(cut)
+
+
+def random_flow(seed):
+    """Writes, guarded writes, forward branches and loops, over a few registers of which most are known."""
+    generator = random.Random(seed)
+    choose, blocks = generator.choice, 24
+    lines = [f"mov.u32 %r{n}, {choose('01')}; setp.eq.u32 %p{n}, %r{n}, 0;" for n in (1, 2, 3)]
+    for block in range(blocks):
+        lines.append(f"$L__BB0_{block}: mark {block};")
+        for _ in range(choose([0, 1, 2])):
+            to, a, b = choose("123"), choose("1231230"), choose("123")
+            lines.append(
+                choose(["", "", "", "", "", f"@%p{b} "])
+                + choose(
+                    [
+                        f"mov.u32 %r{to}, {choose('012')};",
+                        f"{choose(['add.s32', 'and.b32', 'mul.lo.s32'])} %r{to}, %r{a}, %r{b};",
+                        f"selp.b32 %r{to}, %r{b}, 1, %p{a};",
+                        f"setp.{choose(['eq', 'lt'])}.u32 %p{to}, %r{a}, 1;",
+                        f"{choose(['and', 'or', 'xor'])}.pred %p{to}, %p{a}, %p{b};",
+                    ]
+                )
+            )
+        if generator.random() < 0.1:
+            lines.append(
+                f"add.u32 %r9, %r9, 1; setp.lt.u32 %p9, %r9, 6; @%p9 bra $L__BB0_{choose(range(block + 1))};"
+            )
+        else:
+            target = min(block + choose([1, 2, 3]), blocks)
+            lines.append(f"@{choose(['', '!'])}%p{choose('1231230')} bra $L__BB0_{target};")
+    return program("\n".join(["mov.u32 %r9, 0;", *lines, f"$L__BB0_{blocks}:"]))
+
+
+def test_random_control_flow_runs_the_same_after_the_cut(run):
+    removed = 0
+    for seed in range(SEEDS):
+        text = random_flow(seed)
+        cut = without_dead_branches(text)
+        removed += len(marks_left(text) - marks_left(cut))
+        assert np.array_equal(run(cut), run(text)), f"seed {seed}"
+    assert removed > SEEDS
 
 
 def test_any_wheel_s_module_is_cut_before_it_is_assembled(site):

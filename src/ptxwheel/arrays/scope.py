@@ -280,7 +280,9 @@ class _TorchScope:
     close = __exit__
 
     def view(self, array: Any, name: str, writable: bool = False) -> ArrayView:
-        if type(_by_type.get(type(array))) is Torch and array.is_cuda and array.get_device() == self.device:
+        if array is self._first or (
+            type(_by_type.get(type(array))) is Torch and array.is_cuda and array.get_device() == self.device
+        ):
             return self._torch.read(array, name, self.device)
         if self._others is None:
             self._others = _GeneralScope(self._torch, self._first, self._name, self.device, self.stream, None)

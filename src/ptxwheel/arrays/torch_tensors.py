@@ -19,6 +19,7 @@ class Torch(Library):
         self._types = {name: getattr(torch, name) for name in ITEM_SIZES if hasattr(torch, name)}
         self._names = {dtype: name for name, dtype in self._types.items()}
         self.new_storage = torch.UntypedStorage
+        self._tensor, self._empty_like = torch.Tensor, torch.empty_like
         self._grad_enabled = torch.is_grad_enabled
         # The private call takes 0.14 microseconds and the public one 6.
         self.current_stream: Callable[[int], int] = getattr(
@@ -59,7 +60,13 @@ class Torch(Library):
         return self.allocate(like, shape, dtype, queue.device)
 
     def allocate(self, like: Any, shape: tuple[int, ...], dtype: str, device: int) -> ArrayView:
-        tensor = like.new_empty(shape, dtype=self._types[dtype])
+        # torch takes long to parse keywords and tuples, so each case passes as little as it can.
+        if like.dtype is not (element := self._types[dtype]) or not shape:
+            tensor = like.new_empty(*shape or ((),), dtype=element)
+        elif type(like) is self._tensor and like.shape == shape and like.is_contiguous():
+            tensor = self._empty_like(like)
+        else:
+            tensor = like.new_empty(*shape)
         return _new_view(ArrayView, (tensor.data_ptr(), shape, tensor.stride(), dtype, device, tensor))
 
     def wrap(self, view: ArrayView, queue: Queue) -> object:

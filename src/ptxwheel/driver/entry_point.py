@@ -47,22 +47,18 @@ class _Staging:
         )
         self.bytes = memoryview(self._block).cast("B") if size else memoryview(bytearray())
         self.address = ctypes.addressof(self._pointers) if offsets else 0
-        self._extended: tuple[memoryview, int, Any] | None = None
+        self._storage = (ctypes.c_uint64 * ((_CONFIGURATION.size + 3 * _ATTRIBUTE.size) // 8))()
+        self.request: tuple[Any, ...] = ()
+        self.configuration: Any = None  # for cuLaunchKernelEx; None if an ordinary launch meets the request
 
-    def configuration(
-        self, grid: Dimensions, block: Dimensions, shared: int, stream: int, attributes: bytes
-    ) -> Any:
-        """Return the first argument of cuLaunchKernelEx."""
-        if self._extended is None:
-            storage = (ctypes.c_uint64 * ((_CONFIGURATION.size + 3 * _ATTRIBUTE.size) // 8))()
-            start = ctypes.addressof(storage)
-            view = memoryview(storage).cast("B")
-            self._extended = view, start + _CONFIGURATION.size, cuda().CUlaunchConfig(start)
-        view, attributes_address, configuration = self._extended
-        count = len(attributes) // _ATTRIBUTE.size
-        _CONFIGURATION.pack_into(view, 0, *grid, *block, shared, stream, attributes_address, count)
-        view[_CONFIGURATION.size : _CONFIGURATION.size + len(attributes)] = attributes
-        return configuration
+    def configure(self, request: tuple[Any, ...], attributes: bytes) -> None:
+        _, grid, block, shared, stream, _, cluster, _ = request
+        start, count = ctypes.addressof(self._storage), len(attributes) // _ATTRIBUTE.size
+        packed = _CONFIGURATION.pack(*grid, *block, shared, int(stream), start + _CONFIGURATION.size, count)
+        memoryview(self._storage).cast("B")[: len(packed) + len(attributes)] = packed + attributes
+        self.configuration = cuda().CUlaunchConfig(start) if attributes else None
+        # A list could be changed by its owner, and would then seem to be the same request.
+        self.request = request if type(grid) is type(block) is type(cluster or ()) is tuple else ()
 
 
 class EntryPoint:
@@ -97,10 +93,14 @@ class EntryPoint:
         except IndexError:
             staging = _Staging(self._offsets, self._size)
         staging.bytes[:] = parameters
-        if (cluster or dependent) and (
-            attributes := self._attributes(handle, cooperative, cluster, dependent)
-        ):
-            configuration = staging.configuration(grid, block, shared, stream, attributes)
+        configuration = None
+        if cluster or dependent:
+            request = id(handle), grid, block, shared, stream, cooperative, cluster, dependent
+            if request != staging.request:  # a loop repeats its last launch
+                attributes = self._attributes(handle, cooperative, cluster, dependent)
+                staging.configure(request, attributes)
+            configuration = staging.configuration
+        if configuration is not None:
             (status,) = cu.cuLaunchKernelEx(configuration, handle, staging.address, 0)
         elif cooperative:
             (status,) = cu.cuLaunchCooperativeKernel(handle, *grid, *block, shared, stream, staging.address)
