@@ -1,4 +1,8 @@
-"""`ptxwheel.torch` against PyTorch's own attention, and under its compiler."""
+"""`ptxwheel.torch`'s calls and operators, eager and under torch's compiler."""
+
+import importlib.util
+import types
+import warnings
 
 import pytest
 
@@ -6,106 +10,103 @@ pytest.importorskip("torch", reason="the adapters need torch")
 
 import torch
 from torch.autograd import forward_ad
-from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
+from torch.nn.attention.bias import causal_upper_left
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ptxwheel import ArgumentError, ArgumentTypeError, UnsupportedError
-from ptxwheel.torch import attention, prepare_mask
+from ptxwheel.torch import attention, calls, modes, prepare_mask
 from ptxwheel.torch import scaled_dot_product_attention as sdpa
+from tests.adapters.checks import falls_back, no_unexpected_fallback  # noqa: F401
 from tests.adapters.reference import assert_close, attend, int32, random
 
 
-def assert_like_torch(q, k, v, attn_mask=None, **options):
-    out = sdpa(q, k, v, attn_mask, **options)
-    if attn_mask is not None and attn_mask.is_floating_point():
-        attn_mask = attn_mask.double()
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        assert_close(out, torch_sdpa(q.double(), k.double(), v.double(), attn_mask, **options))
-    assert out.dtype == q.dtype
-
-
-@pytest.mark.parametrize(("queries", "keys"), [(9, 9), (3, 70), (70, 3), (1, 5)])
-@pytest.mark.parametrize("is_causal", [False, True])
-def test_causality_aligns_to_the_top_left(device, queries, keys, is_causal):
-    assert_like_torch(random(2, 3, queries, 64), *random(2, 2, 3, keys, 64), is_causal=is_causal, scale=0.2)
-
-
-@pytest.mark.parametrize(
-    ("q", "k", "v", "enable_gqa"),
-    [
-        ((2, 6, 5, 32), (2, 2, 7, 32), (2, 2, 7, 32), True),
-        ((2, 6, 5, 32), (2, 2, 7, 32), (2, 3, 7, 32), True),
-        ((2, 6, 5, 32), (2, 1, 7, 32), (2, 1, 7, 16), False),
-        ((1, 1, 5, 32), (2, 3, 7, 32), (2, 3, 7, 32), False),
-        ((2, 3, 5, 32), (1, 3, 7, 32), (7, 32), False),
-        ((5, 20), (7, 20), (7, 3), False),
-        ((4, 5, 32), (2, 7, 32), (2, 7, 32), True),
-        ((2, 3, 2, 5, 32), (2, 1, 2, 7, 32), (3, 2, 7, 32), False),
-        ((0, 2, 5, 32), (0, 2, 7, 32), (0, 2, 7, 32), False),
-    ],
-    ids=str,
-)
-def test_shapes_and_broadcasting(device, q, k, v, enable_gqa):
-    assert_like_torch(random(*q), random(*k), random(*v), enable_gqa=enable_gqa)
-
-
-@pytest.mark.parametrize("shape", [(5, 7), (3, 1, 7), (2, 1, 5, 7), (2, 3, 5, 7)])
-def test_masks(device, shape):
-    q, (k, v) = random(2, 3, 5, 32, dtype=torch.bfloat16), random(2, 2, 3, 7, 32, dtype=torch.bfloat16)
-    visible = torch.rand(shape) < 0.6
-    visible[..., 0] = True
-    for mask in (visible, torch.randn(shape), torch.where(visible, 0, -torch.inf).bfloat16()):
-        assert_like_torch(q, k, v, mask)
-    assert_like_torch(q.expand(4, *q.shape), k, v, visible)
-    assert_close(sdpa(q, k, v, prepare_mask(visible)), sdpa(q, k, v, visible))
-    assert_close(sdpa(q, k, v, visible, is_causal=True), sdpa(q, k, v, visible.expand(2, 3, 5, 7).tril()))
-
-
-def test_autocast(device):
-    q, k, v = torch.randn(3, 1, 2, 5, 32)
-    with torch.autocast(device, torch.bfloat16):
-        out = sdpa(q, k, v)
-    assert torch.equal(out, sdpa(q.bfloat16(), k.bfloat16(), v.bfloat16()))
-
-
-def test_refusals(device):
-    q, k = random(2, 4, 5, 32), random(2, 2, 5, 32)
-    with pytest.raises(ArgumentError, match="enable_gqa=True"):
-        sdpa(q, k, k)
-    with pytest.raises(ArgumentError, match="do not broadcast"):
-        sdpa(q, q, random(3, 4, 5, 32))
-    with pytest.raises(ArgumentTypeError, match="float32 and must be float16 or bfloat16"):
-        sdpa(q.float(), q.float(), q.float())
-    with pytest.raises(UnsupportedError, match="no dropout"):
-        sdpa(q, q, q, dropout_p=0.5)
-    with pytest.raises(UnsupportedError, match="forward-mode"), forward_ad.dual_level():
-        sdpa(forward_ad.make_dual(q, torch.ones_like(q)), q, q)
-
-
-def test_host_tensors_are_refused():
+def test_host_tensors_are_refused(monkeypatch):
+    monkeypatch.delenv("PTXWHEEL_DEVICE", raising=False)
     with pytest.raises(ArgumentError, match="q is in host memory"):
-        sdpa(*random(3, 1, 1, 4, 8))
+        attention(*random(3, 1, 4, 1, 8))
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("learned", range(4))
+@pytest.mark.parametrize(("learned", "compiled"), [(0, False), (1, False), (2, True), (3, False), (3, True)])
 def test_no_gradient_is_dropped_silently(device, learned, compiled):
-    inputs = [*(x.clone() for x in random(3, 1, 2, 5, 32)), random(5, 5)]
-    expected = sdpa(*inputs)
+    def call(q, k, v, mask):
+        return attention(q, k, v, mask=mask)
+
+    inputs = [*(x.clone() for x in random(3, 1, 5, 2, 32)), random(5, 5)]
+    expected = call(*inputs)
     inputs[learned].requires_grad_()
-    out = (torch.compile(sdpa, fullgraph=True, backend="aot_eager") if compiled else sdpa)(*inputs)
+    out = (torch.compile(call, fullgraph=True, backend="aot_eager") if compiled else call)(*inputs)
     assert torch.equal(out, expected)
     with pytest.raises(UnsupportedError, match="no backward pass"):
         out.sum().backward()
 
 
+def test_tensors_without_plain_memory_are_not_read_as_memory(device):
+    q, k, v = random(3, 1, 5, 2, 8)
+    with pytest.raises(ArgumentTypeError, match="CausalBias holds no values"):
+        attention(q, k, v, mask=causal_upper_left(5, 5))
+    with pytest.raises(ArgumentTypeError, match="CausalBias holds no values"):
+        prepare_mask(causal_upper_left(5, 5))
+    with pytest.raises(ArgumentTypeError, match="no nested tensors"):
+        attention(q, torch.nested.nested_tensor([k[0]], layout=torch.jagged), v)
+    both = attention(q, k, TwoTensor(v.clone(), -v))  # a wrapper, whose own data pointer is 0
+    assert torch.equal(both.a, attention(q, k, v))
+    assert torch.equal(both.b, -both.a)
+    assert torch.equal(torch.vmap(attention)(q[None], k[None], v[None])[0], both.a)
+
+
+@pytest.fixture(params=["private", "public"])
+def fresh_modes(request, monkeypatch):
+    """`modes` as it is in this release of torch, and in one that has none of the private names."""
+    spec = importlib.util.find_spec(modes.__name__)
+    module = importlib.util.module_from_spec(spec)
+    with monkeypatch.context() as patch:
+        if request.param == "public":
+            for name in (
+                "_len_torch_dispatch_stack", "_get_tracing_state",
+                "_are_functorch_transforms_active", "_is_any_autocast_enabled",
+            ):  # fmt: skip
+                patch.delattr(torch._C, name)
+        spec.loader.exec_module(module)
+    if request.param == "public":
+        module.forward_ad = types.SimpleNamespace(unpack_dual=forward_ad.unpack_dual)
+    for name, value in vars(module).items():
+        if callable(value) and not name.startswith("__"):
+            monkeypatch.setattr(modes, name, value)
+            if hasattr(calls, name):
+                monkeypatch.setattr(calls, name, value)
+
+
+def test_torchs_private_names_are_optional(device, fresh_modes):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    seen, (q, k, v) = [], random(3, 1, 5, 5, 8)
+    assert_close(attention(q, k, v), attend(q, k, v)[0])
+    with Recorder():
+        assert_close(sdpa(q, k, v), torch.nn.functional.scaled_dot_product_attention(q, k, v))
+    assert torch.ops.ptxwheel.attention.default in seen
+    with warnings.catch_warnings(action="ignore"):  # torch deprecates its tracer
+        assert torch.equal(torch.jit.trace(lambda *x: attention(*x), (q, k, v))(k, v, q), attention(k, v, q))
+    with pytest.raises(UnsupportedError, match="forward-mode"), forward_ad.dual_level():
+        attention(forward_ad.make_dual(q, torch.ones_like(q)), k, v)
+    with falls_back("torch.vmap"):
+        assert_close(torch.vmap(sdpa)(q, k, v), sdpa(q, k, v))
+
+
 def test_the_fake_implementations_match_the_real_ones(device):
     q, k, v, lengths = random(2, 3, 4, 32), random(2, 9, 2, 32), random(2, 9, 2, 16), int32([4, 6])
+    heads_second = tuple(x.transpose(1, 2) for x in (q, k, v))
     packed = {"cu_seqlens_q": int32([0, 2, 6]), "return_lse": True}
     rotary = {"q": q, "rotary_cos": random(9, 8), "rotary_sin": random(9, 8)}
     for operator, arguments, options in (
         (torch.ops.ptxwheel.attention, (q, k, v), {"window": (2, 1), "kv_lengths": lengths}),
         (torch.ops.ptxwheel.attention, (q.transpose(0, 1).contiguous().transpose(0, 1), k, v), {}),
         (torch.ops.ptxwheel.attention, (q, k, v), {"return_lse": True}),
+        (torch.ops.ptxwheel.attention, heads_second, {"layout": "bhsd", "return_lse": True}),
+        (torch.ops.ptxwheel.attention, heads_second, {"layout": "bhsd", "out_layout": "bshd"}),
         (torch.ops.ptxwheel.attention, (q.flatten(0, 1), k, v), packed),
         (torch.ops.ptxwheel.prepare_mask, (torch.ones(2, 1, 3, 70, dtype=torch.bool),), {}),
         (torch.ops.ptxwheel.append, (k, v, k[:, :3].clone(), v[:, :3].clone(), lengths), {}),

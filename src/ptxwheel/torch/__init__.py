@@ -1,7 +1,17 @@
-"""ptxwheel's attention for PyTorch: eager, under `torch.compile`, and in CUDA graphs."""
+"""ptxwheel for PyTorch: attention, and operators from your own kernels. Both work under `torch.compile`."""
 
 from ptxwheel.torch.calls import append, attention, prepare_mask
+from ptxwheel.torch.custom_operator import custom_op
+from ptxwheel.torch.fallback import FallbackWarning
 from ptxwheel.torch.operators import kernel
 from ptxwheel.torch.sdpa import scaled_dot_product_attention
 
-__all__ = ["append", "attention", "kernel", "prepare_mask", "scaled_dot_product_attention"]
+__all__ = [
+    "FallbackWarning",
+    "append",
+    "attention",
+    "custom_op",
+    "kernel",
+    "prepare_mask",
+    "scaled_dot_product_attention",
+]

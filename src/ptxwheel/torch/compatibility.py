@@ -1,34 +1,44 @@
-"""What the libraries that we stand in for accept and fattn does not: odd head sizes, autocast, dropout."""
+"""What the libraries that we stand in for accept and fattn does not.
+
+That is odd head sizes, autocast, and tensors in the place of numbers.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ptxwheel.errors import UnsupportedError
+from ptxwheel.errors import ArgumentTypeError, UnsupportedError
 from ptxwheel.torch.calls import attention
 
 HEAD_SIZE_STEP = 8
 
 
-def refuse_dropout(probability: float, name: str) -> None:
-    if probability != 0:
-        raise UnsupportedError(
-            f"{name} is {probability}, but ptxwheel's attention has no dropout: "
-            f"pass 0.0, or put the model in eval mode"
-        )
+def number(value: Any, name: str) -> Any:
+    """A Python number in place of a tensor of one element. Reading one from a GPU waits for that GPU."""
+    if not isinstance(value, Tensor):
+        return value
+    if value.numel() != 1:
+        raise ArgumentTypeError(f"{name} must be one number, not a tensor of shape {list(value.shape)}")
+    if value.requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError(f"{name} requires a gradient, but is read as a plain number: detach it")
+    return value.item()
 
 
 def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    device_type = "cuda" if q.is_cuda else q.device.type
-    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
+    """The tensors as `torch.autocast`, if it is on, would give them to PyTorch's attention."""
+    device_type = "cuda" if q.is_cuda else "cpu" if q.is_cpu else None
+    if device_type is None or not torch.is_autocast_enabled(device_type):
         return q, k, v
     dtype = torch.get_autocast_dtype(device_type)
-    return q.to(dtype), k.to(dtype), v.to(dtype)
+    q, k, v = [x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v)]
+    return q, k, v
 
 
 def attention_of_any_head_size(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     """`attention`, on zero-padded copies where a head size is not one that the kernels take."""
+    if q.is_nested or v.is_nested or min(q.dim(), k.dim(), v.dim()) == 0:
+        return attention(q, k, v, **options)  # which says what is wrong
     qk_size, v_size = q.shape[-1], v.shape[-1]
     if (qk_size % HEAD_SIZE_STEP == 0 and v_size % HEAD_SIZE_STEP == 0) or k.shape[-1] != qk_size:
         return attention(q, k, v, **options)

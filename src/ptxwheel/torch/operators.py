@@ -1,38 +1,30 @@
 """fattn's three calls as custom operators, `torch.ops.ptxwheel.*`, which compilers see as opaque nodes."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ptxwheel.arrays.libraries import host_array_error
-from ptxwheel.devices.default import cpu_is_default
-from ptxwheel.errors import UnsupportedError
 from ptxwheel.fattn import FlashAttention, PreparedMask, prepared_layout
-from ptxwheel.loader.kernel import load_kernel
+from ptxwheel.torch.custom_operator import custom_op
+from ptxwheel.torch.loaded_kernels import loaded_kernels
 
-_kernels: dict[int, FlashAttention] = {}  # by `Tensor.get_device()`
+_fattn_op = functools.partial(custom_op, kernel="fattn", package="ptxwheel")
+_loaded = loaded_kernels("fattn", "ptxwheel")
+_kernels = _loaded.on_gpus
+kernel_for = _loaded.for_tensor
 
 
 def kernel(device: object = None) -> FlashAttention:
-    """The fattn kernel that the adapters use on a GPU, by default the current one. It can be warmed."""
-    loaded: FlashAttention = load_kernel("fattn", package="ptxwheel", device=device)
-    return _kernels.setdefault(loaded.properties.index, loaded)
-
-
-def kernel_for(tensor: Tensor, name: str) -> FlashAttention:
-    try:
-        return _kernels[tensor.get_device()]
-    except KeyError:
-        if not tensor.is_cuda:
-            if tensor.is_cpu and cpu_is_default():
-                return kernel()
-            raise host_array_error(name, "host" if tensor.is_cpu else str(tensor.device)) from None
-    return kernel(tensor.device)
+    """The fattn kernel that the adapters use on a device, by default the current one. It can be warmed."""
+    loaded: FlashAttention = _loaded.on(device)
+    return loaded
 
 
 def _attention(
+    fattn: FlashAttention,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -56,9 +48,11 @@ def _attention(
     max_seqlen_k: int | None = None,
     num_splits: int | None = None,
     return_lse: bool = False,
+    layout: str = "bshd",
+    out_layout: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """With `mask_classes` and `mask_shape`, `mask` is a prepared mask's values."""
-    result: Any = kernel_for(q, "q")(
+    result: Any = fattn(
         q,
         k,
         v,
@@ -79,20 +73,30 @@ def _attention(
         max_seqlen_k=max_seqlen_k,
         num_splits=num_splits,
         return_lse=return_lse,
+        layout=layout,
+        out_layout=out_layout,
     )
     return tuple(result) if return_lse else (result, q.new_empty(0, dtype=torch.float32))
 
 
 def _fake_attention(
-    q: Tensor, k: Tensor, v: Tensor, *_: object, return_lse: bool = False, **__: object
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *_: object,
+    return_lse: bool,
+    layout: str,
+    out_layout: str | None,
+    **__: object,
 ) -> tuple[Tensor, Tensor]:
-    *batch, queries, heads, _size = q.shape
+    *batch, queries, heads, _size = (q if layout == "bshd" else q.transpose(1, 2)).shape
+    middle = (queries, heads) if (out_layout or layout) == "bshd" else (heads, queries)
     lse_shape = (*batch, heads, queries) if return_lse else (0,)
-    return q.new_empty(*batch, queries, heads, v.shape[-1]), q.new_empty(lse_shape, dtype=torch.float32)
+    return q.new_empty(*batch, *middle, v.shape[-1]), q.new_empty(lse_shape, dtype=torch.float32)
 
 
-def _prepare_mask(mask: Tensor) -> tuple[Tensor, Tensor]:
-    prepared = kernel_for(mask, "mask").prepare_mask(mask)
+def _prepare_mask(fattn: FlashAttention, mask: Tensor) -> tuple[Tensor, Tensor]:
+    prepared = fattn.prepare_mask(mask)
     return prepared.values, prepared.classes
 
 
@@ -102,6 +106,7 @@ def _fake_prepare_mask(mask: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _append(
+    fattn: FlashAttention,
     k_cache: Tensor,
     v_cache: Tensor,
     k: Tensor,
@@ -116,7 +121,7 @@ def _append(
     rotate_q_in_sequence: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """An operator may not return its input, so the first result is empty unless q is rotated."""
-    rotated, lengths = kernel_for(k_cache, "k_cache").append(
+    rotated, lengths = fattn.append(
         k_cache,
         v_cache,
         k,
@@ -146,32 +151,6 @@ def _fake_append(
     return k.new_empty(0 if q is None or rotary_cos is None else q.shape), kv_lengths.new_empty(k.shape[0])
 
 
-def _no_backward(gradient: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """An operator, so that a compiler can trace the backward pass and only running it fails."""
-    raise UnsupportedError(
-        "ptxwheel's attention has no backward pass: train with PyTorch's own attention or flash-attn, "
-        "or call this under torch.no_grad() if no gradient should flow through it"
-    )
-
-
-def _note_inputs(ctx: Any, inputs: Sequence[Any], keyword_only_inputs: object, output: object) -> None:
-    ctx.layouts = [(x.shape, x.dtype) if x is not None and x.requires_grad else None for x in inputs]
-
-
-def _refuse_gradients(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    layouts = ctx.layouts[: len(ctx.needs_input_grad)]  # trailing defaults are not passed on
-    return tuple(layout and no_backward(gradient, *layout) for layout in layouts)
-
-
-attention = torch.library.custom_op("ptxwheel::attention", _attention, mutates_args=())
-attention.register_fake(_fake_attention)
-attention.register_autograd(_refuse_gradients, setup_context=_note_inputs)
-
-prepare_mask = torch.library.custom_op("ptxwheel::prepare_mask", _prepare_mask, mutates_args=())
-prepare_mask.register_fake(_fake_prepare_mask)
-
-append = torch.library.custom_op("ptxwheel::append", _append, mutates_args=("k_cache", "v_cache"))
-append.register_fake(_fake_append)
-
-no_backward = torch.library.custom_op("ptxwheel::no_backward", _no_backward, mutates_args=())
-no_backward.register_fake(lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype))
+attention = _fattn_op("ptxwheel::attention", fake=_fake_attention)(_attention)
+prepare_mask = _fattn_op("ptxwheel::prepare_mask", fake=_fake_prepare_mask)(_prepare_mask)
+append = _fattn_op("ptxwheel::append", fake=_fake_append, mutates=("k_cache", "v_cache"))(_append)

@@ -1,103 +1,148 @@
 """`torch.nn.functional.scaled_dot_product_attention` over fattn."""
 
-import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ptxwheel.errors import ArgumentError
+from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.fattn import PreparedMask
-from ptxwheel.torch.calls import require_tensors
-from ptxwheel.torch.compatibility import attention_of_any_head_size, autocast, refuse_dropout
+from ptxwheel.torch import sdpa_masks, sdpa_shapes
+from ptxwheel.torch.calls import direct_kernel, require_tensors
+from ptxwheel.torch.compatibility import HEAD_SIZE_STEP, attention_of_any_head_size, autocast, number
+from ptxwheel.torch.fallback import attend_or_fall_back, pytorch_attention
 
 
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | PreparedMask | None = None,
+    attn_mask: Any = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """PyTorch's function, for fp16 and bf16 inference.
+    """PyTorch's function. What the kernels do not cover goes to PyTorch's own, with a `FallbackWarning`.
 
     Tensors are `[..., heads, length, head size]`, and `is_causal` aligns to the top left.
     `attn_mask` may also come from `prepare_mask`.
     """
-    refuse_dropout(dropout_p, "dropout_p")
+    # The usual calls need no preparation, and their host time sets the speed of decoding.
+    fattn = direct_kernel(query, key, value)
+    if fattn is not None and not dropout_p and (attn_mask is None or _is_ready(attn_mask)):
+        try:
+            batch, heads, queries, size = query.shape
+            kv_batch, kv_heads, keys, _ = key.shape
+            fits = batch == kv_batch and (enable_gqa or heads == kv_heads) and not size % HEAD_SIZE_STEP
+            if fits and (queries == keys or not is_causal):
+                if query.is_contiguous():
+                    return fattn(
+                        query, key, value, mask=attn_mask, scale=scale, causal=is_causal, layout="bhsd"
+                    )
+                strides = query.stride()
+                if strides[0] >= strides[2] > strides[1] > strides[3] == 1:
+                    return fattn(
+                        query, key, value, mask=attn_mask, scale=scale, causal=is_causal,
+                        layout="bhsd", out_layout="bshd",
+                    ).transpose(1, 2)  # fmt: skip
+        except (ValueError, ArgumentTypeError):
+            pass  # Not four dimensions, or fattn refused before it launched anything.
+    return _any_call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def _is_ready(mask: Any) -> bool:
+    return type(mask) is PreparedMask or (type(mask) is Tensor and mask.dtype is torch.bool)
+
+
+def _any_call(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout: Any, is_causal: bool, scale: Any, gqa: bool
+) -> Tensor:
     require_tensors(query=query, key=key, value=value)
+    dropout, scale = number(dropout, "dropout_p"), number(scale, "scale")
     query, key, value = autocast(query, key, value)
-    if _is_plain(query, key, value, enable_gqa):
-        return _attend(query, key, value, attn_mask, is_causal, scale)
+    if not query.dtype == key.dtype == value.dtype:
+        raise ArgumentTypeError(
+            f"query, key and value must have one type, but are {query.dtype}, {key.dtype} and {value.dtype}"
+        )
+    prepared, diagonal = None, 0 if is_causal else None
+    if isinstance(mask, PreparedMask):
+        prepared, mask = mask, None
+    elif sdpa_masks.is_causal_bias(mask):
+        mask, diagonal = None, _diagonal_of(mask, query, key, is_causal)
+    elif mask is not None:
+        require_tensors(attn_mask=mask)
 
-    outer, query, key, value = _broadcast(query, key, value, enable_gqa)
-    if isinstance(attn_mask, Tensor) and len(outer) > 2 and attn_mask.dim() > 3:
-        attn_mask = attn_mask.expand(*outer[:-1], -1, -1, -1).flatten(0, -4)
-    out = _attend(query, key, value, attn_mask, is_causal, scale)
-    return out.reshape(*outer, *out.shape[2:])
+    def on_kernels(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        return _on_kernels(q, k, v, mask if prepared is None else prepared, diagonal, scale, gqa)
+
+    def on_pytorch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        if prepared is not None:
+            mask = sdpa_masks.unprepared(prepared, q.dtype)
+        causal = diagonal is not None
+        if diagonal is not None and (mask is not None or diagonal != 0):
+            visible = sdpa_masks.lower_triangle(q.shape[-2], k.shape[-2], diagonal, q.device)
+            mask, causal = sdpa_masks.restricted(mask, visible), False
+        return pytorch_attention(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=gqa)
+
+    return attend_or_fall_back(on_kernels, on_pytorch, (query, key, value, mask), dropout)
 
 
-def _is_plain(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
-    q, k, v = query.shape, key.shape, value.shape
-    if not len(q) == len(k) == len(v) == 4:
-        return False
-    heads_fit = q[1] == k[1] or k[1] == 1 or (enable_gqa and q[1] > 1)
-    return bool(q[0] == k[0] == v[0] and k[1] == v[1] and heads_fit)
+def _diagonal_of(bias: Any, query: Tensor, key: Tensor, is_causal: bool) -> int:
+    """The last key that the first query sees."""
+    if is_causal:
+        raise ArgumentError("attn_mask is a CausalBias, so is_causal must be False")
+    if sdpa_masks.is_top_left(bias):
+        return 0
+    if (bias.seq_len_q, bias.seq_len_kv) != (query.shape[-2], key.shape[-2]):
+        raise ArgumentError(
+            f"attn_mask is a CausalBias for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, "
+            f"but there are {query.shape[-2]} and {key.shape[-2]}"
+        )
+    return int(bias.seq_len_kv - bias.seq_len_q)
+
+
+def _on_kernels(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, diagonal: int | None, scale: Any, gqa: bool
+) -> Tensor:
+    if not torch.compiler.is_compiling():
+        query, key, value = query.resolve_neg(), key.resolve_neg(), value.resolve_neg()
+    if sdpa_shapes.fits_as_given(query, key, value, gqa):
+        order = sdpa_shapes.memory_order(query)
+        if order == [0, 2, 1]:
+            return _attend(query, key, value, mask, diagonal, scale, "bshd").transpose(1, 2)
+        out = _attend(query, key, value, mask, diagonal, scale, "bhsd")
+        if order == [0, 1, 2]:
+            return out
+        return out.permute(*order, 3).contiguous().permute(*[order.index(axis) for axis in range(3)], 3)
+
+    outer, query, key, value = sdpa_shapes.broadcast(query, key, value, gqa)
+    if len(outer) > 2 and mask is not None and len(mask.shape) > 3:
+        if isinstance(mask, PreparedMask):
+            mask = sdpa_masks.unprepared(mask, torch.float16)
+        mask = mask.expand(*outer[:-1], -1, -1, -1).flatten(0, -4)
+    out = _attend(query, key, value, mask, diagonal, scale, "bhsd")
+    return out.view(*outer, *out.shape[2:])
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: object, is_causal: bool, scale: float | None
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, diagonal: int | None, scale: Any, out_layout: str
 ) -> Tensor:
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    # fattn aligns to the bottom right, so the top left's diagonal lies this many keys further right.
-    shift = q.shape[1] - k.shape[1]
-    if not is_causal or shift == 0:
-        out = attention_of_any_head_size(q, k, v, mask=mask, scale=scale, causal=is_causal)
-    elif shift > 0:
-        out = attention_of_any_head_size(q, k, v, mask=mask, scale=scale, window=(-1, shift))
-    else:
-        # No query sees a key past its own index, so those keys are cut off on the device.
-        lengths = q.new_full(q.shape[:1], q.shape[1], dtype=torch.int32)
-        out = attention_of_any_head_size(q, k, v, mask=mask, scale=scale, causal=True, kv_lengths=lengths)
-    return out.transpose(1, 2)
+    """On `[batch, heads, length, head size]`. Query i sees keys up to `diagonal` + i, if that is given."""
+    queries, keys = q.shape[2], k.shape[2]
+    if isinstance(mask, Tensor) and mask.is_floating_point():
+        if diagonal is not None:  # whether a row is low depends on the keys that it sees
+            mask = sdpa_masks.restricted(mask, sdpa_masks.lower_triangle(queries, keys, diagonal, q.device))
+        q, mask = sdpa_masks.with_low_rows_raised(q, mask)
 
-
-def _broadcast(
-    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
-) -> tuple[tuple[int, ...], Tensor, Tensor, Tensor]:
-    """The result's dimensions before its last two, and the tensors as [batch, heads, length, size]."""
-    given = [tuple(x.shape) for x in (query, key, value)]
-    rank = max(query.dim(), key.dim(), value.dim())
-    if min(query.dim(), key.dim(), value.dim()) < 2:
-        raise ArgumentError(f"query, key and value need at least two dimensions, but have shapes {given}")
-    query, key, value = [x[(None,) * (max(rank, 4) - x.dim())] for x in (query, key, value)]
-
-    counts = [x.shape[-3] for x in (query, key, value)]
-    heads = max(counts)
-    if enable_gqa and any(count == 0 or counts[0] % count for count in counts):
-        raise ArgumentError(f"key's and value's heads must divide query's, but they have shapes {given}")
-    if not enable_gqa and any(count not in (1, heads) for count in counts):
-        raise ArgumentError(
-            f"query, key and value have shapes {given}: for grouped heads, pass enable_gqa=True"
-        )
-    kv_heads = counts[1] if counts[1] == counts[2] else math.lcm(counts[1], counts[2])
-
-    batches = [x.shape[:-3] for x in (query, key, value)]
-    if any(a != b and 1 not in (a, b) for sizes in zip(*batches, strict=True) for a in sizes for b in sizes):
-        raise ArgumentError(f"the batch dimensions of query, key and value do not broadcast: {given}")
-    batch = torch.broadcast_shapes(*batches)
-
-    def spread(x: Tensor, count: int) -> Tensor:
-        if x.shape[-3] not in (1, count):
-            x = x.repeat_interleave(count // x.shape[-3], dim=-3)
-        return x.expand(*batch, count, -1, -1).flatten(0, -4)
-
-    outer = (*batch, heads)
-    return (
-        outer[len(outer) + 2 - rank :],
-        spread(query, heads),
-        spread(key, kv_heads),
-        spread(value, kv_heads),
-    )
+    options: dict[str, Any] = {"mask": mask, "scale": scale, "layout": "bhsd", "out_layout": out_layout}
+    if diagonal is not None:
+        # fattn aligns to the bottom right, so the diagonal lies this many keys to the right of its own.
+        shift = diagonal + queries - keys
+        if shift > 0:
+            options["window"] = (-1, shift)
+        else:
+            options["causal"] = True
+        if shift < 0:  # no query sees the last keys, so they are cut off on the device
+            options["kv_lengths"] = q.new_full(q.shape[:1], diagonal + queries, dtype=torch.int32)
+    return attention_of_any_head_size(q, k, v, **options)

@@ -1,4 +1,4 @@
-"""RMSNorm over the last axis of a GPU array: `load_kernel("rmsnorm")(x, weight)`."""
+"""RMSNorm over the last axis of an array: `load_kernel("rmsnorm")(x, weight)`."""
 
 import math
 
@@ -10,22 +10,24 @@ class RMSNorm(Kernel):
         self, x: object, weight: object, *, eps: float = 1e-6, add_one: bool = False, stream: object = None
     ) -> object:
         """Returns a new array of `x`'s kind, computed on `stream` or else on `x`'s current stream."""
-        scope = arrays.scope_for(x, "x", stream)
-        rows, gains = _dense(scope.view(x, "x"), "x"), _dense(scope.view(weight, "weight"), "weight")
-        if rows.dtype not in self.modules or gains.dtype != rows.dtype:
-            raise ArgumentTypeError(f"x and weight must share one of these types: {', '.join(self.modules)}")
-        if not rows.shape or gains.shape != rows.shape[-1:]:
-            raise ArgumentError(f"weight's shape {gains.shape} must be the last axis of x's {rows.shape}")
+        with self.scope_for(x, "x", stream) as scope:
+            rows, gains = _dense(scope.view(x, "x"), "x"), _dense(scope.view(weight, "weight"), "weight")
+            if rows.dtype not in self.modules or gains.dtype != rows.dtype:
+                raise ArgumentTypeError(
+                    f"x and weight must share one of these types: {', '.join(self.modules)}"
+                )
+            if not rows.shape or gains.shape != rows.shape[-1:]:
+                raise ArgumentError(f"weight's shape {gains.shape} must be the last axis of x's {rows.shape}")
 
-        kernel = self.on(scope.device)
-        out = scope.empty(rows.shape, rows.dtype)
-        kernel.module(rows.dtype, ADD_ONE=add_one).function("rmsnorm")(
-            *(out.pointer, rows.pointer, gains.pointer, rows.shape[-1], eps),
-            grid=math.prod(rows.shape[:-1]),
-            block=kernel.info(rows.dtype).exports["threads"],
-            stream=scope.stream,
-        )
-        return scope.result(out)
+            kernel = self.on(scope.device)
+            out = scope.empty(rows.shape, rows.dtype)
+            kernel.module(rows.dtype, ADD_ONE=add_one).function("rmsnorm")(
+                *(out.pointer, rows.pointer, gains.pointer, rows.shape[-1], eps),
+                grid=math.prod(rows.shape[:-1]),
+                block=kernel.info(rows.dtype).exports["threads"],
+                stream=scope.stream,
+            )
+            return scope.result(out)
 
 
 def _dense(view: arrays.ArrayView, name: str) -> arrays.ArrayView:

@@ -1,0 +1,139 @@
+"""Sends what the kernels do not cover to PyTorch's own attention, and says so once."""
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ptxwheel.errors import ArgumentError, UnsupportedError
+from ptxwheel.torch import modes
+from ptxwheel.torch.calls import HALF_TYPES
+from ptxwheel.torch.loaded_kernels import has_kernels
+
+SETTING = "PTXWHEEL_FALLBACK"
+MAX_QK_SIZE, MAX_V_SIZE = 576, 512
+
+# Not the name in torch.nn.functional, which a program may have pointed at our function.
+pytorch_attention = getattr(
+    getattr(torch._C, "_nn", None),
+    "scaled_dot_product_attention",
+    torch.ops.aten.scaled_dot_product_attention,
+)
+
+Attention = Callable[..., Tensor]
+_reported: set[str] = set()
+
+
+class FallbackWarning(UserWarning):
+    """A call that ptxwheel's kernels do not cover ran on PyTorch's own attention."""
+
+
+def attend_or_fall_back(
+    on_kernels: Attention, on_pytorch: Attention, arguments: Sequence[Any], dropout: float
+) -> Tensor:
+    """Call one of two forms of the same attention. `arguments` are q, k, v and any other tensors or None."""
+    tensors = [each for each in arguments if each is not None]
+    reason = why_not_kernels(tensors, dropout)
+    if reason is None and modes.wants_gradient(tensors) and not torch.compiler.is_exporting():
+        if not torch.compiler.is_compiling():
+            return _BackwardByPyTorch.apply(on_kernels, on_pytorch, *arguments)
+        reason = "a compiled call requires a gradient. For inference, make it under torch.no_grad()"
+    if reason is None:
+        return on_kernels(*arguments)
+    report(reason)
+    return on_pytorch(*arguments)
+
+
+def why_not_kernels(tensors: Sequence[Tensor], dropout: float) -> str | None:
+    """The end of a sentence that begins "because", or None if the kernels cover q, k, v and the rest."""
+    for tensor in tensors:
+        if tensor.is_nested:
+            return "a tensor is nested"
+        if not modes.is_ordinary(tensor):
+            return f"a tensor is a {type(tensor).__name__}, a subclass that ptxwheel does not know"
+        if tensor.layout != torch.strided:
+            return "a tensor is not dense"
+    if modes.is_transformed(tensors):
+        return "the call is inside torch.vmap or another transform of torch.func"
+    if modes.has_tangent(tensors):
+        return "the kernels have no forward-mode derivative"
+    q, _, v = tensors[:3]
+    if reason := why_not_kernels_for(q):
+        return reason
+    if dropout != 0:
+        return "the kernels have no dropout. For inference, pass 0.0 or put the model in eval mode"
+    if q.dim() and v.dim() and not (0 < q.shape[-1] <= MAX_QK_SIZE and 0 < v.shape[-1] <= MAX_V_SIZE):
+        return f"the kernels take head sizes from 1 to {MAX_QK_SIZE}, and to {MAX_V_SIZE} for the values"
+    return None
+
+
+def why_not_kernels_for(tensor: Tensor) -> str | None:
+    """The same for one tensor's device and element type."""
+    if not has_kernels(tensor):
+        if tensor.is_cpu:
+            return "the tensors are in host memory. Move them to a GPU, or set PTXWHEEL_DEVICE=cpu for tests"
+        return f"the tensors are on {tensor.device.type}, which is not an NVIDIA GPU"
+    if tensor.dtype not in HALF_TYPES:
+        return (
+            f"the tensors are {tensor.dtype}, and the kernels take float16 or bfloat16. "
+            "Cast them, load the model with dtype=torch.bfloat16, or use torch.autocast"
+        )
+    return None
+
+
+def report(reason: str) -> None:
+    """Warn, the first time that there is this reason, or raise if the setting forbids falling back."""
+    if torch.compiler.is_compiling():
+        from ptxwheel.torch.while_compiling import warn_or_refuse  # imports the compiler, which is slow
+
+        refusal = warn_or_refuse(reason)
+    else:
+        refusal = warning_or_refusal(reason)
+    if refusal is not None:
+        raise UnsupportedError(refusal)
+
+
+def warning_or_refusal(reason: str) -> str | None:
+    """Warns and returns None, or returns the message of the error to raise."""
+    choice = os.environ.get(SETTING, "").strip().lower()
+    if choice == "error":
+        return f"{SETTING}=error forbids using PyTorch's own attention, which is needed because {reason}."
+    if choice not in ("", "warn"):
+        raise ArgumentError(f"{SETTING} is {choice!r}, and must be warn or error.")
+    if reason not in _reported:
+        warnings.warn(
+            f"ptxwheel is using PyTorch's own attention, because {reason}. "
+            f"Set {SETTING}=error to make this an error.",
+            FallbackWarning,
+            stacklevel=2,
+        )
+        _reported.add(reason)
+    return None
+
+
+class _BackwardByPyTorch(torch.autograd.Function):  # type: ignore[misc]
+    """Runs the kernels, and repeats the call with PyTorch only if a backward pass follows.
+
+    Much inference is run with autograd left on, and should not pay for gradients that nobody asks for.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, on_kernels: Attention, on_pytorch: Attention, *arguments: Any) -> Tensor:
+        ctx.on_pytorch = on_pytorch
+        ctx.save_for_backward(*arguments)
+        return on_kernels(*arguments).detach()  # torch forbids writing to a view that is made in here
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        report("the kernels have no backward pass")
+        needed = ctx.needs_input_grad[2:]
+        with torch.enable_grad():
+            # A view for each argument keeps their gradients apart, even if q, k and v are one tensor.
+            arguments = [None if each is None else each.view_as(each) for each in ctx.saved_tensors]
+            out = ctx.on_pytorch(*arguments)
+        learned = [each for each, is_needed in zip(arguments, needed, strict=True) if is_needed]
+        found = iter(torch.autograd.grad(out, learned, gradient, create_graph=torch.is_grad_enabled()))
+        return None, None, *(next(found) if is_needed else None for is_needed in needed)

@@ -1,0 +1,50 @@
+"""Finds the loaded kernel for a tensor's device."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ptxwheel.arrays.libraries import host_array_error
+from ptxwheel.devices import CPU
+from ptxwheel.devices.default import cpu_arch, cpu_is_default
+from ptxwheel.loader.kernel import forced_target, load_kernel
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    """Whether kernels can run where a tensor is: on an NVIDIA GPU, or on the CPU device if that is chosen."""
+    return not torch.version.hip if tensor.is_cuda else bool(tensor.is_cpu and cpu_is_default())
+
+
+class LoadedKernels:
+    """One kernel, loaded once for each device that it is used on."""
+
+    def __init__(self, name: str, package: str | None) -> None:
+        self._load = functools.partial(load_kernel, name, package=package)
+        self.on_gpus: dict[int, Any] = {}  # by `Tensor.get_device()`
+        # By the settings that it was loaded under, since a process may change them.
+        self._on_cpu: dict[object, Any] = {}
+
+    def on(self, device: object = None) -> Any:
+        """The kernel for a device, named as for `load_kernel`."""
+        loaded = self._load(device=device)
+        if loaded.device == CPU:
+            return self._on_cpu.setdefault((loaded.arch, forced_target()), loaded)
+        return self.on_gpus.setdefault(loaded.properties.index, loaded)
+
+    def for_tensor(self, tensor: Tensor, name: str) -> Any:
+        """`name` is what an error calls the tensor."""
+        if (loaded := self.on_gpus.get(tensor.get_device())) is not None:
+            return loaded
+        if tensor.is_cuda:
+            return self.on(tensor.device)
+        if not has_kernels(tensor):
+            raise host_array_error(name, "host" if tensor.is_cpu else str(tensor.device))
+        return self._on_cpu.get((cpu_arch(), forced_target())) or self.on(CPU)
+
+
+@functools.cache
+def loaded_kernels(name: str, package: str | None) -> LoadedKernels:
+    """Operators over the same kernel share its loaded modules."""
+    return LoadedKernels(name, package)

@@ -1,0 +1,13 @@
+"""What runs once while `torch.compile` traces a call, and leaves nothing in the graph."""
+
+import torch
+
+from ptxwheel.torch.fallback import warning_or_refusal
+
+
+def _warn_or_refuse(reason: str) -> str | None:
+    return warning_or_refusal(reason)
+
+
+# A warning cannot be traced, and would break the graph.
+warn_or_refuse = torch.compiler.assume_constant_result(_warn_or_refuse)
