@@ -7,10 +7,12 @@ import pytest
 
 pytest.importorskip("torch", reason="the adapters need torch")
 
+import numpy as np
 import torch
 
 from ptxwheel import ArgumentError, ArgumentTypeError, UnsupportedError, flash_attn
 from ptxwheel.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from ptxwheel.flash_attn import flash_attn_interface as interface
 from tests.adapters.reference import assert_close, attend, int32, random, rotate
 
 OPTIONS = (
@@ -207,3 +209,41 @@ def test_a_backward_pass_is_refused(device):
     assert_close(out, attend(*qkv.unbind(2))[0])
     with pytest.raises(UnsupportedError, match="no backward pass"):
         out.sum().backward()
+
+
+def test_tensors_in_the_place_of_numbers(device):
+    q, (k, v) = random(2, 5, 2, 32), random(2, 2, 9, 2, 32)
+    numbers = {"softmax_scale": 0.25, "window_size": [3, 0], "softcap": 2.0, "causal": True}
+    tensors = {name: torch.tensor(value) for name, value in numbers.items()}
+    assert torch.equal(
+        flash_attn_func(q, k, v, torch.tensor(0.0), **tensors), flash_attn_func(q, k, v, **numbers)
+    )
+    expected = flash_attn_with_kvcache(q, k, v, cache_seqlens=7, **numbers)
+    for length in (torch.tensor(7), np.int64(7)):
+        out = flash_attn_with_kvcache(q, k, v, cache_seqlens=length, num_splits=torch.tensor(0), **tensors)
+        assert torch.equal(out, expected)
+    with pytest.raises(ArgumentTypeError, match="softmax_scale must be one number"):
+        flash_attn_func(q, k, v, softmax_scale=torch.ones(2))
+    with pytest.raises(UnsupportedError, match="softmax_scale requires a gradient"):
+        flash_attn_func(q, k, v, softmax_scale=torch.ones((), requires_grad=True))
+
+
+def test_the_private_forward_passes_serve_ring_attention(device):
+    q, (k, v) = random(1, 4, 2, 32), random(2, 1, 12, 2, 32)
+    parts = [
+        interface._wrapped_flash_attn_forward(q, *half, 0.0, 0.2, False, -1, -1, 0.0, None, False)
+        for half in zip(k.chunk(2, dim=1), v.chunk(2, dim=1), strict=True)
+    ]
+    outs, lses, probabilities, states = map(torch.stack, zip(*parts, strict=True))
+    joined = (lses.softmax(0).mT[..., None] * outs).sum(0).half()
+    assert_close(joined, attend(q, k, v, softmax_scale=0.2)[0])
+    assert (probabilities.numel(), states.shape) == (0, (2, 2))
+
+    keys = {"leftpad_k": int32([0, 2]), "seqused_k": int32([4, 6])}
+    sequences = int32([0, 1, 4]), int32([0, 5, 12]), 3, 7
+    out, *_ = interface._flash_attn_varlen_forward(q[0], k[0], v[0], *sequences, 0.0, None, True, **keys)
+    assert_close(out[:1], attend(q[0, :1], k[0, :4], v[0, :4], causal=True)[0])
+    assert_close(out[1:], attend(q[0, 1:], k[0, 7:11], v[0, 7:11], causal=True)[0])
+    for backward in (interface._wrapped_flash_attn_backward, interface._flash_attn_varlen_backward):
+        with pytest.raises(UnsupportedError, match="no backward pass"):
+            backward(out, q, k, v)

@@ -1,0 +1,44 @@
+"""Run a command so that `import flash_attn` gives ptxwheel's, in it and in its child processes."""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+
+import ptxwheel
+from ptxwheel.cli.report import Report
+from ptxwheel.errors import ArgumentError
+
+# As a shell has them.
+_NOT_RUNNABLE, _NOT_FOUND = 126, 127
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="COMMAND...", help="such as: python app.py"
+    )
+
+
+def run(arguments: argparse.Namespace) -> Report:
+    command = arguments.command[arguments.command[:1] == ["--"] :]
+    if not command or not command[0]:
+        raise ArgumentError("Name a command to run, as in: ptxwheel run python app.py")
+    # Python imports the sitecustomize module in this folder as it starts.
+    startup = os.path.join(os.path.dirname(ptxwheel.__file__), "flash_attn", "startup")
+    folders = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": folders}
+    try:
+        if os.name != "posix":
+            sys.exit(subprocess.call(command, env=environment))
+        # The command takes this process's place, so signals and its exit status need no passing on.
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        message = f"Cannot run {command[0]}: {error.strerror}."
+        if command[0].endswith(".py"):
+            message += f" For a script, use: ptxwheel run python {command[0]}"
+        print(f"ptxwheel: {message}", file=sys.stderr)
+        status = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE
+        return Report({"error": {"type": type(error).__name__, "message": message}}, "", status)

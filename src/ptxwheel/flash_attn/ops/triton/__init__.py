@@ -1,0 +1,1 @@
+"""Named as in flash-attn, but written in plain PyTorch."""

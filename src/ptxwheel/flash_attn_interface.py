@@ -1,0 +1,261 @@
+"""FlashAttention-3's inference functions, with its arguments, defaults, shapes and meaning.
+
+An argument that would change the result, and that the kernels cannot honour, raises UnsupportedError.
+Those that only steer FlashAttention-3's speed are ignored: `pack_gqa`, `sm_margin`, `scheduler_metadata`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ptxwheel.errors import ArgumentError, UnsupportedError
+from ptxwheel.flash_attn.aliases import FLASH_ATTN_3_VERSION as __version__  # noqa: F401
+from ptxwheel.flash_attn.arguments import no_backward, scoring, sequences, unpack, update_cache
+from ptxwheel.torch.calls import require_tensors
+from ptxwheel.torch.compatibility import attention_of_any_head_size, number
+
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+]
+
+_REMEDIES = {
+    "attention_chunk": "give each chunk as a sequence of its own, or pass a mask to ptxwheel.torch.attention",
+    "cu_seqlens_k_new": "append the same number of tokens to each sequence",
+    "descale": "convert fp8 tensors to fp16 or bf16, with their scales applied",
+    "rotary_seqlens": "rotate q and k before the call",
+    "seqused_q": "pack only the queries that are used",
+}
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention on `[batch, length, heads, head size]`. `return_attn_probs` adds the log-sum-exp."""
+    _refuse(attention_chunk, q_descale, k_descale, v_descale)
+    options = scoring(softmax_scale, causal, window_size, softcap)
+    return _attend(q, k, v, qv, num_splits, return_attn_probs, options)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`qkv` is `[batch, length, 3, heads, size]`, or `[batch, length, heads, size]` with `num_heads_q`."""
+    _refuse(attention_chunk, q_descale, k_descale, v_descale)
+    require_tensors(qkv=qkv)
+    if qkv.dim() == 4 and num_heads_q is not None:
+        kv_heads, odd = divmod(qkv.shape[2] - num_heads_q, 2)
+        if odd or kv_heads < 1:
+            raise ArgumentError(f"qkv has {qkv.shape[2]} heads, which is not {num_heads_q} + 2 x kv heads")
+        q, k, v = qkv.split([num_heads_q, kv_heads, kv_heads], dim=2)
+    else:
+        q, k, v = unpack(qkv, "qkv", "batch, length")
+    return _attend(q, k, v, None, 1, return_attn_probs, scoring(softmax_scale, causal, window_size, softcap))
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention on sequences packed as `[total, heads, head size]`."""
+    _refuse(attention_chunk, q_descale, k_descale, v_descale, seqused_q=seqused_q)
+    options = scoring(softmax_scale, causal, window_size, softcap)
+    options.update(sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), kv_lengths=seqused_k)
+    return _attend(q, k, v, qv, num_splits, return_attn_probs, options)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Write `k` and `v`, rotated, into the caches at `cache_seqlens`, then attend to the caches."""
+    result = _flash_attn_forward(
+        q, k_cache, v_cache, k, v, qv,
+        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new, seqused_k=cache_seqlens,
+        max_seqlen_q=max_seqlen_q, page_table=page_table, kv_batch_idx=cache_batch_idx,
+        leftpad_k=cache_leftpad, rotary_cos=rotary_cos, rotary_sin=rotary_sin, seqlens_rotary=rotary_seqlens,
+        rotary_interleaved=rotary_interleaved, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
+        softmax_scale=softmax_scale, causal=causal, window_size_left=window_size[0],
+        window_size_right=window_size[1], attention_chunk=attention_chunk, softcap=softcap,
+        num_splits=num_splits,
+    )  # fmt: skip
+    return result if return_softmax_lse else result[0]
+
+
+def flash_attn_combine(
+    out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """Join results over disjoint keys: `[parts, batch, length, heads, size]`, and the same less the size."""
+    lse = lse_partial.logsumexp(0)
+    weights = (lse_partial - lse).exp().nan_to_num()[..., None]
+    joined = torch.where(weights > 0, weights * out_partial, 0).sum(0)  # an empty part may hold anything
+    return joined.to(out_dtype or out_partial.dtype) if out is None else out.copy_(joined), lse
+
+
+def get_scheduler_metadata(*arguments: Any, **options: Any) -> Tensor:
+    """An empty tensor: the kernels divide their work without any."""
+    return torch.empty(0, dtype=torch.int32)
+
+
+def _flash_attn_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_new: Tensor | None = None,
+    v_new: Tensor | None = None,
+    qv: Tensor | None = None,
+    out_: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: int | Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    page_table: Tensor | None = None,
+    kv_batch_idx: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    seqlens_rotary: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Every form in one. Returns the output, the log-sum-exp, and two empty tensors for the splits' parts."""
+    _refuse(
+        attention_chunk, q_descale, k_descale, v_descale,
+        seqused_q=seqused_q, cu_seqlens_k_new=cu_seqlens_k_new, rotary_seqlens=seqlens_rotary,
+    )  # fmt: skip
+    if cu_seqlens_q is not None and rotary_cos is not None:
+        raise UnsupportedError("ptxwheel cannot rotate packed queries: rotate q and k before the call")
+    options = scoring(softmax_scale, causal, (window_size_left, window_size_right), softcap)
+    options.update(sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
+    options.update(
+        kv_lengths=seqused_k, kv_starts=leftpad_k, kv_batch_index=kv_batch_idx, block_table=page_table
+    )
+    if cu_seqlens_k is None:
+        q, k, v = update_cache(q, k, v, k_new, v_new, rotary_cos, rotary_sin, rotary_interleaved, options)
+    elif k_new is not None or v_new is not None or rotary_cos is not None:
+        raise ArgumentError("new keys go into a cache with a row or pages for each sequence, not packed keys")
+    out, lse = _attend(q, k, v, qv, num_splits, True, options)
+    return out if out_ is None else out_.copy_(out), lse, lse.new_empty(0), lse.new_empty(0)
+
+
+def _flash_attn_backward(*arguments: Any, **options: Any) -> NoReturn:
+    """Libraries import this beside the forward pass, also for inference. Calling it raises."""
+    raise no_backward()
+
+
+def _refuse(attention_chunk: int, *descales: Tensor | None, **others: Tensor | None) -> None:
+    given = [name for name, value in others.items() if value is not None]
+    given += ["attention_chunk"] if attention_chunk else []
+    if any(each is not None for each in descales):
+        raise UnsupportedError(f"ptxwheel has no q_descale, k_descale or v_descale: {_REMEDIES['descale']}")
+    if given:
+        raise UnsupportedError(f"ptxwheel has no {given[0]}: {_REMEDIES[given[0]]}")
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, splits: Any, return_lse: bool, options: dict[str, Any]
+) -> Any:
+    require_tensors(q=q, k=k, v=v)
+    if qv is not None:  # the scores are q·k + qv·v, which is one product over both
+        q, k = torch.cat([q, qv], dim=-1), torch.cat([k, v], dim=-1)
+        v = k[..., -v.shape[-1] :]
+    splits = max(number(splits, "num_splits"), 0) or None
+    return attention_of_any_head_size(q, k, v, num_splits=splits, return_lse=bool(return_lse), **options)
