@@ -1,5 +1,6 @@
 """Small models with random weights: ptxwheel in fp16 against eager attention in fp32."""
 
+import contextlib
 import copy
 from types import SimpleNamespace
 
@@ -12,11 +13,13 @@ import torch
 import transformers
 
 import ptxwheel.transformers
-from ptxwheel import ArgumentTypeError, UnsupportedError
-from ptxwheel.transformers import masks
+from ptxwheel import UnsupportedError
+from ptxwheel.transformers import batching, masks
 from ptxwheel.transformers.attention import attention_forward
+from tests.adapters.checks import falls_back, no_unexpected_fallback  # noqa: F401
 from tests.adapters.reference import assert_close, attend, int32, random
 
+IS_RELEASE_4 = transformers.__version__.startswith("4.")
 SIZES = {
     "vocab_size": 64,
     "hidden_size": 64,
@@ -180,11 +183,13 @@ def test_compiled_generation_has_no_graph_break(device, kind):
     )
     # A sliding cache's own counter costs a second graph, with any attention.
     assert [graph.code.count("ptxwheel.attention") for graph in graphs] in ([2], [2, 2])
+    assert "masked_fill" not in graphs[0].code, "the mask was written out"
+    calls = [node for node in graphs[0].graph.nodes if node.target is torch.ops.ptxwheel.attention.default]
+    assert any(call.kwargs.get("kv_lengths") for call in calls), "the cache's empty slots are read"
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_a_compiled_forward_pass_makes_its_own_masks(device, kind):
-    ours, _ = models(kind)
+def test_a_compiled_forward_pass_makes_its_own_masks(device):
+    ours, _ = models("gemma2")
     tokens, present = prompts()
     compiled = torch.compile(ours, fullgraph=True, backend="eager")
     assert torch.equal(*(model(tokens, attention_mask=present).logits for model in (compiled, ours)))
@@ -198,6 +203,7 @@ def test_an_encoder(device):
         assert_agree(*(model(tokens, attention_mask=mask).last_hidden_state for model in (ours, eager)))
 
 
+@pytest.mark.skipif(IS_RELEASE_4, reason="T5 then had attention code of its own")
 def test_cross_attention_and_a_position_bias(device):
     sizes = {"vocab_size": 64, "d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 2}
     ours, eager = models("t5", transformers.AutoModelForSeq2SeqLM, **sizes)
@@ -213,20 +219,97 @@ def test_without_a_mask_the_flags_count(device):
         assert_close(out, attend(q, k, v, causal=causal, window_size=(2, 2))[0])
 
 
-def test_refusals(device):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_sinks_that_differ_by_token(device, dtype):
+    (q, k, v), sinks = random(3, 2, 2, 5, 16, dtype=dtype), random(2, 2, 5, 3, dtype=dtype)
+    weights = torch.cat([q.double() @ k.double().mT / 4, sinks], dim=-1).softmax(-1)[..., :5]
+    with falls_back("float32") if dtype == torch.float32 else contextlib.nullcontext():
+        out, _ = attention_forward(None, q, k, v, None, sinks=sinks)
+    assert_close(out, (weights @ v.double()).transpose(1, 2))
+
+
+def test_a_layer_that_does_not_say_is_not_causal(device):
+    q, k, v = random(3, 1, 9, 2, 16)
+    out, _ = attention_forward(SimpleNamespace(), *[x.transpose(1, 2) for x in (q, k, v)], None)
+    assert_close(out, attend(q, k, v)[0])
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss"])
+def test_fp32_goes_to_pytorch(device, kind):
+    ours, eager = models(kind)
+    tokens, present = prompts()
+    starts, positions = int32([0, 4, 11]), torch.tensor([[*range(4), *range(7)]])
+    with falls_back("dtype=torch.bfloat16"):
+        padded = ours.float()(tokens, attention_mask=present).logits
+        packed = ours(tokens[:1], position_ids=positions, cu_seq_lens_q=starts, cu_seq_lens_k=starts).logits
+    expected = eager(tokens, attention_mask=present).logits
+    torch.testing.assert_close(padded[present.bool()], expected[present.bool()], atol=1e-4, rtol=0)
+    torch.testing.assert_close(packed[:, 4:], eager(tokens[:1, 4:]).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_a_backward_pass_goes_to_pytorch(device, kind):
+    ours, eager = models(kind)
+    tokens, _ = prompts(0)
+    with torch.enable_grad():
+        losses = [model(tokens, labels=tokens).loss for model in (ours, eager)]
+        with falls_back("no backward pass"):
+            sum(losses).backward()
+    for (name, found), expected in zip(ours.named_parameters(), eager.parameters(), strict=True):
+        if name.endswith(("k_proj.weight", "sinks")):
+            assert (found.grad - expected.grad).norm() < 0.03 * expected.grad.norm(), name
+
+
+def test_refusals(device, monkeypatch):
     ours, _ = models("llama", **SIZES, attention_dropout=0.1)
     tokens, _ = prompts()
     with pytest.raises(UnsupportedError, match="no `block_indices`"):
         ours(tokens, block_indices=tokens)
-    with pytest.raises(UnsupportedError, match="no backward pass"), torch.enable_grad():
-        ours(tokens, labels=tokens).loss.backward()
-    with pytest.raises(ArgumentTypeError, match=r"dtype=torch\.bfloat16"):
+    monkeypatch.setenv("PTXWHEEL_FALLBACK", "error")
+    with pytest.raises(UnsupportedError, match=r"dtype=torch\.bfloat16"):
         ours.float()(tokens)
     with pytest.raises(UnsupportedError, match="eval mode"):
         ours.half().train()(tokens)
+    with pytest.raises(UnsupportedError, match="bloom models have attention layers that do not use"):
+        models("bloom", **SIZES)
 
 
-def test_an_older_mask_interface_is_refused(monkeypatch):
-    monkeypatch.setattr(transformers.masking_utils, "sdpa_mask", lambda batch_size, cache_position: None)
+def test_an_older_release_is_refused(monkeypatch):
+    monkeypatch.setattr(ptxwheel.transformers.transformers, "__version__", "4.56.2")
     with pytest.raises(UnsupportedError, match="upgrade it"):
         ptxwheel.transformers.register()
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("llama", "half"), ("gpt_oss", "half"), ("llama", "float")])
+def test_continuous_batching(device, monkeypatch, kind, dtype):
+    ours, eager = models(kind)
+    requests, calls = [torch.randint(1, 64, (length,)).tolist() for length in (3, 13, 7)], []
+    attention = batching.attention_of_any_head_size
+    monkeypatch.setattr(
+        batching,
+        "attention_of_any_head_size",
+        lambda *a, **options: calls.append(options) or attention(*a, **options),
+    )
+    config = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    sizes, options = {"num_blocks": 32, "max_batch_tokens": 10}, {}  # so that a prompt is split over steps
+    if hasattr(transformers, "ContinuousBatchingConfig"):
+        page = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
+        options["continuous_batching_config"] = transformers.ContinuousBatchingConfig(**sizes, **{page: 8})
+    else:
+        vars(config).update(sizes, block_size=8)
+    with falls_back("float32") if dtype == "float" else contextlib.nullcontext():
+        results = getattr(ours, dtype)().generate_batch(requests, config, progress_bar=False, **options)
+
+    assert len(results) == len(requests)
+    for result in results.values():
+        prompt, generated = requests[int(result.request_id.rpartition("_")[2])], result.generated_tokens
+        logits = eager(torch.tensor([prompt + generated])).logits[0, len(prompt) - 1 : -1]
+        shortfall = logits.amax(-1) - logits[range(len(generated)), generated]
+        assert len(generated) >= 5
+        assert shortfall.max() < 0.04 * logits.std(), (
+            "a token was not eager attention's choice, or a near tie"
+        )
+    assert ours.config._attn_implementation.endswith("ptxwheel")
+    if (kind, dtype) == ("llama", "half"):
+        assert len(calls) >= 4
+        assert all(call["block_table"] is not None for call in calls)

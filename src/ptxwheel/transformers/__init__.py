@@ -4,23 +4,27 @@ ptxwheel.transformers.register()
 model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="ptxwheel", dtype="bfloat16")
 """
 
-import inspect
-
-from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+import transformers
 
 from ptxwheel.errors import UnsupportedError
-from ptxwheel.transformers.attention import attention_forward
-from ptxwheel.transformers.masks import make_mask
 
 __all__ = ["NAME", "register"]
 
 NAME = "ptxwheel"  # transformers routes any name with "flash" in it to flash-attn
+_OLDEST = (4, 57)
 
 
 def register() -> None:
     """Make `attn_implementation="ptxwheel"` available. Calling it again does no harm."""
-    if "q_offset" not in inspect.signature(masking_utils.sdpa_mask).parameters:
-        raise UnsupportedError("this release of transformers has an older mask interface: upgrade it")
-    AttentionInterface.register(NAME, attention_forward)
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
+        raise UnsupportedError(
+            f"ptxwheel needs transformers 4.57 or later, and this is {transformers.__version__}: upgrade it"
+        )
+    from ptxwheel.transformers import attention, hooks, masks
+
+    # Some releases switch to the second name for continuous batching.
+    for name in (NAME, f"paged|{NAME}"):
+        transformers.AttentionInterface.register(name, attention.attention_forward)
     # Without this, models would pass no mask at all, and padding would be attended to.
-    AttentionMaskInterface.register(NAME, make_mask)
+    transformers.AttentionMaskInterface.register(NAME, masks.make_mask)
+    hooks.install(NAME)

@@ -7,11 +7,19 @@ import torch
 from torch import Tensor
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from ptxwheel.torch.compatibility import attention_of_any_head_size, autocast, refuse_dropout
-from ptxwheel.transformers.masks import CausalMask, prepared_once
+from ptxwheel.torch.calls import HALF_TYPES, direct_kernel
+from ptxwheel.torch.compatibility import HEAD_SIZE_STEP, attention_of_any_head_size, autocast, number
+from ptxwheel.torch.fallback import attend_or_fall_back
+from ptxwheel.torch.sdpa_masks import HIDDEN, restricted
+from ptxwheel.transformers import batching, hooks
+from ptxwheel.transformers.by_pytorch import attention_by_pytorch
+from ptxwheel.transformers.lazy_mask import LazyMask, intact_pattern, real_mask
+from ptxwheel.transformers.masks import prepared_once, window_of
 
 # Arguments that change the result in ways that fattn cannot.
-_UNSUPPORTED = ("block_indices", "block_table", "head_mask", "sinks")
+_UNSUPPORTED = ("block_indices", "head_mask")
+# Any of these, if it has a value, takes a call off the short path.
+_RARE = frozenset((*_UNSUPPORTED, "block_table", "cu_seq_lens_q", "output_attentions", "sinks"))
 
 
 def attention_forward(
@@ -19,7 +27,7 @@ def attention_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: CausalMask | Tensor | None = None,
+    attention_mask: Any = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -33,92 +41,167 @@ def attention_forward(
 
     As in eager attention, a mask says all about causality and windows. Only without one do the flags count.
     """
-    _refuse_unsupported(dropout, kwargs)
-    q, k, v = _in_half_precision(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
+    # The usual call needs no preparation, and its host time sets the speed of generation.
+    fattn = direct_kernel(query, key, value)
+    if fattn is not None and type(attention_mask) is LazyMask and not dropout and position_bias is None:
+        pattern = intact_pattern(attention_mask)
+        if pattern is not None and (_RARE.isdisjoint(kwargs) or not _has_rare_value(kwargs)):
+            queries, keys, causal, window, lengths, padding, prepared = pattern
+            _, _, given_queries, size = query.shape
+            fits = given_queries == queries and key.shape[2] == keys and not size % HEAD_SIZE_STEP
+            if fits and (padding is None or prepared is not None):
+                try:
+                    return fattn(
+                        query, key, value, scale=scaling, causal=causal, window=window, mask=prepared,
+                        softcap=softcap, sinks=s_aux, kv_lengths=lengths, layout="bhsd", out_layout="bshd",
+                    ), None  # fmt: skip
+                except (ArgumentError, ArgumentTypeError, UnsupportedError):
+                    pass  # fattn refused before it launched anything
+
+    _refuse_unsupported(module, kwargs)
+    options: dict[str, Any] = {
+        "scale": number(scaling, "scaling"),
+        "softcap": number(softcap, "softcap") or None,
+        "causal": _is_causal(module, is_causal),
+        "window": window_of(sliding_window),
+    }
+    sinks = s_aux if s_aux is not None else kwargs.get("sinks")
+    q, k, v = _of_one_type(query, key, value)
+    if batching.is_batch_step(kwargs):
+        _refuse_bias_when_packed(position_bias)
+        out, k, v = batching.step(module, q, k, v, sinks, options, kwargs)
+        if out is not None:
+            return out, None
+        attention_mask = None
     if q.shape[0] != k.shape[0]:  # learned queries, shared by the batch
         q, k, v = [x.expand(max(q.shape[0], k.shape[0]), -1, -1, -1) for x in (q, k, v)]
 
-    options: dict[str, Any] = {"scale": scaling, "softcap": softcap or None, "sinks": s_aux}
-    if isinstance(attention_mask, CausalMask):
-        options.update(_from_causal_mask(attention_mask, k, position_bias))
-    elif attention_mask is None:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        options.update(causal=bool(causal), window=_window(sliding_window), mask=position_bias)
-    elif attention_mask.dim() == 2:
-        raise UnsupportedError(
-            f"{type(module).__name__} passes a 2-D mask, whose meaning is the model's own: "
-            f'use attn_implementation="sdpa" or "eager"'
-        )
-    elif position_bias is None:
-        options["mask"] = prepared_once(attention_mask, module)
-    else:
-        options["mask"] = _biased(attention_mask, position_bias)
+    mask, prepared = _read_mask(module, attention_mask, q, k, options)
+    if kwargs.get("cu_seq_lens_q") is not None and (mask is None or options["causal"]):
+        _refuse_bias_when_packed(mask if position_bias is None else position_bias)
+        options.update(_packing(q, k, options, kwargs))
+    if position_bias is not None:
+        mask, prepared = _biased(mask, position_bias), None
 
-    if kwargs.get("cu_seq_lens_q") is not None and options["mask"] is None:
-        return _attend_packed(q, k, v, options, kwargs), None
-    if kwargs.get("cu_seq_lens_q") is not None and not isinstance(attention_mask, Tensor):
-        raise UnsupportedError("cu_seq_lens_q cannot be combined with padding or a position bias")
-    return attention_of_any_head_size(q, k, v, **options), None
+    def on_kernels(q: Tensor, k: Tensor, v: Tensor, given: Tensor | None, sinks: Tensor | None) -> Tensor:
+        if given is not None and position_bias is None:
+            given = prepared_once(given, module) if prepared is None else prepared
+        return _on_kernels(q, k, v, given, sinks, options)
+
+    def on_pytorch(q: Tensor, k: Tensor, v: Tensor, given: Tensor | None, sinks: Tensor | None) -> Tensor:
+        return attention_by_pytorch(q, k, v, given, sinks, dropout, options)
+
+    return attend_or_fall_back(on_kernels, on_pytorch, (q, k, v, mask, sinks), dropout), None
 
 
-def _refuse_unsupported(dropout: float, kwargs: dict[str, Any]) -> None:
-    refuse_dropout(dropout, "dropout")
+def _has_rare_value(kwargs: dict[str, Any]) -> bool:
+    return any(kwargs[name] is not None and kwargs[name] is not False for name in _RARE.intersection(kwargs))
+
+
+def _refuse_unsupported(module: Any, kwargs: dict[str, Any]) -> None:
     for name in _UNSUPPORTED:
         if kwargs.get(name) is not None:
-            raise UnsupportedError(f'ptxwheel has no `{name}`: use attn_implementation="eager"')
+            raise UnsupportedError(
+                f"ptxwheel has no `{name}`, which {type(module).__name__} passes: "
+                'use attn_implementation="eager"'
+            )
     if kwargs.get("output_attentions"):
         warnings.warn('ptxwheel forms no attention weights: use attn_implementation="eager"', stacklevel=3)
 
 
-def _in_half_precision(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = autocast(q, k, v)
-    if v.dtype not in (torch.float16, torch.bfloat16):
-        raise ArgumentTypeError(
-            f"ptxwheel's attention takes float16 or bfloat16, not {v.dtype}: "
-            f"load the model with dtype=torch.bfloat16, or run it under torch.autocast"
+def _refuse_bias_when_packed(bias: Tensor | None) -> None:
+    if bias is not None:
+        raise UnsupportedError(
+            "cu_seq_lens_q cannot be combined with padding or a position bias: "
+            'use attn_implementation="eager"'
         )
+
+
+def _is_causal(module: Any, flag: bool | None) -> bool:
+    """Whether a layer that gets no mask is causal. Only one that says so, and can be believed, is."""
+    if flag is not None:
+        return bool(flag)
+    if type(module).__module__ in hooks.eager_only_modules:
+        return False
+    config = getattr(module, "config", None)
+    return bool(getattr(module, "is_causal", False) and getattr(config, "is_causal", True))
+
+
+def _of_one_type(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = autocast(q, k, v)
+    if q.dtype == k.dtype == v.dtype:
+        return q, k, v
     # Rotary embedding and norms in fp32 can leave q and k wider than the model.
-    return (q, k, v) if q.dtype == k.dtype == v.dtype else (q.to(v.dtype), k.to(v.dtype), v)
+    dtype = v.dtype if v.dtype in HALF_TYPES else torch.promote_types(q.dtype, v.dtype)
+    return q.to(dtype), k.to(dtype), v.to(dtype)
 
 
-def _from_causal_mask(mask: CausalMask, k: Tensor, position_bias: Tensor | None) -> dict[str, Any]:
-    if mask.shape[-1] != k.shape[1]:
-        raise ArgumentError(f"the attention mask is for {mask.shape[-1]} keys, but there are {k.shape[1]}")
-    # A model that is spread over several GPUs makes its mask on the first.
-    lengths = None if mask.kv_lengths is None else mask.kv_lengths.to(k.device)
-    padding: Any = mask.prepared_padding
-    if position_bias is not None:
-        padding = _biased(mask.padding, position_bias)
-    elif mask.padding is not None and padding.values.device != k.device:
-        padding = mask.padding.to(k.device)
-    return {"causal": True, "window": _window(mask.window), "kv_lengths": lengths, "mask": padding}
-
-
-def _window(size: int | tuple[int, int] | None) -> tuple[int, int] | None:
-    """A size counts the query's own position."""
-    return size if size is None or isinstance(size, tuple) else (size - 1, size - 1)
+def _read_mask(
+    module: Any, mask: Any, q: Tensor, k: Tensor, options: dict[str, Any]
+) -> tuple[Tensor | None, Any]:
+    """Put a mask's pattern into `options`. Returns the tensor that remains, and any prepared form."""
+    if mask is None:
+        return None, None
+    if not isinstance(mask, Tensor) or mask.dim() == 2:
+        kind = "2-D mask" if isinstance(mask, Tensor) else type(mask).__name__
+        raise UnsupportedError(
+            f"{type(module).__name__} passes a {kind}, whose meaning is the model's own: "
+            f'use attn_implementation="sdpa" or "eager"'
+        )
+    if isinstance(mask, LazyMask):
+        pattern = intact_pattern(mask)
+        if pattern is not None and pattern.hides_nothing():  # whatever its shape: eager attention gets None
+            options.update(causal=False, window=None)
+            return None, None
+        if pattern is not None and pattern.fits(q.shape[2], k.shape[2]):
+            pattern = pattern.to(k.device)
+            options.update(causal=pattern.causal, window=pattern.window, kv_lengths=pattern.kv_lengths)
+            return pattern.padding, pattern.prepared_padding
+        mask = real_mask(mask)
+    options.update(causal=False, window=None)
+    if mask.dim() and mask.shape[-1] > k.shape[2]:  # eager attention in transformers 4 cuts it too
+        mask = mask[..., : k.shape[2]]
+    if mask.dtype not in (torch.bool, torch.float32, k.dtype, *HALF_TYPES):
+        mask = mask.float()  # eager attention adds a mask of any type
+    return mask.to(k.device), None
 
 
 def _biased(mask: Tensor | None, bias: Tensor) -> Tensor:
     if mask is None:
         return bias
+    if mask.dtype == torch.bool:
+        return restricted(bias, mask)
     # Added to fp16's lowest value, a positive bias would make a hidden key visible again.
-    visible = mask if mask.dtype == torch.bool else mask > torch.finfo(torch.float16).min
-    return torch.where(visible, bias if mask.dtype == torch.bool else bias + mask, -torch.inf)
+    return restricted(bias + mask, mask > HIDDEN)
 
 
-def _attend_packed(
-    q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], kwargs: dict[str, Any]
-) -> Tensor:
+def _packing(q: Tensor, k: Tensor, options: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """fattn's options for the sequences of a packed batch."""
     if options.get("kv_lengths") is not None:
-        raise UnsupportedError("cu_seq_lens_q cannot be combined with a static cache")
+        raise UnsupportedError("cu_seq_lens_q cannot be combined with a static cache: use a dynamic one")
+    packing = {}
     for side, tensor in (("q", q), ("k", k)):
         starts, longest = kwargs.get(f"cu_seq_lens_{side}"), kwargs.get(f"max_length_{side}")
         if starts is None:
             raise ArgumentError("a packed batch needs both cu_seq_lens_q and cu_seq_lens_k")
-        options[f"cu_seqlens_{side}"] = starts.to(q.device, torch.int32)
+        packing[f"cu_seqlens_{side}"] = starts.to(q.device, torch.int32)
         # Any bound will do, and reading a tensor would wait for the GPU.
         is_known = longest is not None and not isinstance(longest, Tensor)
-        options[f"max_seqlen_{side}"] = longest if is_known else tensor.shape[0] * tensor.shape[1]
-    out = attention_of_any_head_size(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options)
-    return out.unflatten(0, q.shape[:2])
+        packing[f"max_seqlen_{side}"] = longest if is_known else tensor.shape[0] * tensor.shape[2]
+    return packing
+
+
+def _on_kernels(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, sinks: Tensor | None, options: dict[str, Any]
+) -> Tensor:
+    if options.get("cu_seqlens_q") is not None:
+        packed = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]
+        out = attention_of_any_head_size(*packed, sinks=sinks, **options)
+        return out.unflatten(0, (q.shape[0], q.shape[2]))
+    options = {**options, "mask": mask, "layout": "bhsd", "out_layout": "bshd"}
+    if sinks is None or sinks.dim() == 1:
+        return attention_of_any_head_size(q, k, v, sinks=sinks, **options)
+    # Sinks of [batch, heads, queries, count] differ by token. They take their share of each row afterwards.
+    out, lse = attention_of_any_head_size(q, k, v, return_lse=True, **options)
+    share = torch.sigmoid(lse - sinks.float().logsumexp(-1)).nan_to_num()
+    return (out * share.transpose(1, 2)[..., None]).to(out.dtype)

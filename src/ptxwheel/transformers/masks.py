@@ -1,91 +1,135 @@
 """The mask that a model makes once per forward pass, and hands to each layer."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
 
 from ptxwheel.fattn import PreparedMask
-from ptxwheel.torch import prepare_mask
+from ptxwheel.torch import modes, prepare_mask
+from ptxwheel.torch.loaded_kernels import has_kernels
+from ptxwheel.transformers.lazy_mask import Pattern, lazy_mask
+
+_BIDIRECTIONAL = getattr(masking_utils, "bidirectional_mask_function", None)  # new in transformers 5
 
 
-class CausalMask(NamedTuple):
-    """Causality, a sliding window and padding, with no array of queries x keys.
+def make_mask(**arguments: Any) -> Any:
+    """The function for `AttentionMaskInterface`. It returns what eager attention would get, or its equal.
 
-    `shape` and `ndim` make transformers pass it along as a finished mask.
+    That is an additive mask, since a model that works on its mask takes any implementation but SDPA to be
+    like eager. The arguments differ between releases of transformers.
     """
+    dtype, tokens = arguments.get("dtype", torch.float32), arguments.get("attention_mask")
+    pattern = None
+    if dtype.is_floating_point and (tokens is None or tokens.dim() == 2):
+        queries, end, device = _queries(arguments)
+        pattern = _bidirectional(queries, end, arguments) or _causal(queries, end, device, arguments)
+    if pattern is None:
+        return masking_utils.eager_mask(**arguments)
+    padding = pattern.padding
+    if padding is not None and has_kernels(padding) and not modes.is_transformed([padding]):
+        pattern = pattern._replace(prepared_padding=prepare_mask(padding))
+    return lazy_mask(pattern, arguments["batch_size"], dtype, device)
 
-    shape: tuple[int, int, int, int]
-    window: int | None
-    kv_lengths: Tensor | None  # how much of a static cache is filled
-    padding: Tensor | None  # [batch, 1, 1, keys], true where there is a token
-    prepared_padding: PreparedMask | None
 
-    @property
-    def ndim(self) -> int:
-        return 4
+def window_of(size: int | tuple[int, int] | None) -> tuple[int, int] | None:
+    """fattn's window for one of transformers', whose size counts the query's own position."""
+    return size if size is None or isinstance(size, tuple) else (size - 1, size - 1)
 
 
-def make_mask(
-    batch_size: int,
-    q_length: int,
-    kv_length: int,
-    q_offset: int | Tensor = 0,
-    kv_offset: int = 0,
-    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
-    attention_mask: Tensor | CausalMask | None = None,
-    **kwargs: Any,
-) -> CausalMask | Tensor | None:
-    """The function for `AttentionMaskInterface`. A pattern that is not plainly causal becomes a tensor."""
-    if isinstance(attention_mask, CausalMask):  # `generate` made it ahead of a compiled forward pass
-        return attention_mask
-    shape = (batch_size, 1, q_length, kv_length)
-    filled = q_offset + q_length - kv_offset
-    is_static = isinstance(filled, Tensor)
-    if _is_plain_causal(mask_function, is_static, kwargs) and (is_static or filled <= kv_length):
-        lengths = None
-        if is_static or filled < kv_length:
-            lengths = torch.zeros(batch_size, dtype=torch.int32, device=kwargs.get("device")) + filled
-        # Keys past the end of the given mask are not yet in the cache, so they are no reason for a mask.
-        padding = _key_padding(attention_mask, kv_length, kv_offset)
-        prepared = None if padding is None else prepare_mask(padding)
-        return CausalMask(shape, kwargs.get("local_size"), lengths, padding, prepared)
+def _queries(arguments: dict[str, Any]) -> tuple[int, Any, Any]:
+    """How many queries there are, the position after the last, and their device.
 
-    if mask_function is masking_utils.bidirectional_mask_function and kwargs.get(
-        "allow_is_bidirectional_skip"
-    ):
-        padded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        padding = _key_padding(padded, kv_length, kv_offset)
-        if padding is None:
-            return None
-        dtype = kwargs.get("dtype", torch.float32)
-        return torch.where(padding, 0.0, torch.finfo(dtype).min).to(dtype).expand(shape)
+    The position is a tensor if only the device knows it, and None if the queries do not follow each other.
+    """
+    if "q_length" in arguments:
+        queries = arguments["q_length"]
+        return queries, arguments.get("q_offset", 0) + queries, arguments.get("device")
+    positions = arguments["cache_position"]
+    queries, device = positions.shape[0], positions.device
+    if queries == 0:
+        return queries, None, device
+    if not _may_read(positions):
+        return queries, (positions[-1] + 1).int(), device
+    listed = positions.tolist()
+    if listed != list(range(listed[0], listed[0] + queries)):
+        return queries, None, device
+    return queries, listed[-1] + 1, device
 
-    # Additive, since a model that works on its mask takes any implementation but SDPA to be like eager.
-    return masking_utils.eager_mask(
-        batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask, **kwargs
+
+def _bidirectional(queries: int, end: Any, arguments: dict[str, Any]) -> Pattern | None:
+    """There is a mask even if it hides nothing: without one, some such layers would claim to be causal."""
+    # A model forbids skipping the mask when it adds a pattern of its own, or needs a tensor.
+    if not arguments.get("allow_is_bidirectional_skip"):
+        return None
+    keys, kv_offset, reach = (
+        arguments["kv_length"],
+        arguments.get("kv_offset", 0),
+        arguments.get("local_size"),
     )
+    if reach is None:
+        if arguments.get("mask_function") is not _BIDIRECTIONAL:
+            return None
+    else:
+        ends_at_last_key = not isinstance(end, Tensor) and end == kv_offset + keys
+        if not ends_at_last_key or reach != getattr(arguments.get("config"), "sliding_window", None):
+            return None
+    padding = _key_padding(_extended(arguments.get("attention_mask"), kv_offset + keys), keys, kv_offset)
+    return Pattern(queries, keys, False, None if reach is None else (reach, reach), None, padding, None)
 
 
-def _is_plain_causal(mask_function: object, is_static: bool, kwargs: dict[str, Any]) -> bool:
-    # A model forbids skipping when it adds a pattern or needs a tensor, and for a static cache's decoding.
-    may_skip, window = kwargs.get("allow_is_causal_skip", True), kwargs.get("local_size")
+def _causal(queries: int, end: Any, device: Any, arguments: dict[str, Any]) -> Pattern | None:
+    if end is None or not _is_plain_causal(arguments):
+        return None
+    keys, kv_offset, tokens = (
+        arguments["kv_length"],
+        arguments.get("kv_offset", 0),
+        arguments.get("attention_mask"),
+    )
+    filled, lengths = end - kv_offset, None
+    is_static = isinstance(filled, Tensor)
+    if not is_static and filled > keys:
+        return None
+    if is_static or filled < keys:
+        lengths = torch.zeros(arguments["batch_size"], dtype=torch.int32, device=device) + filled
+    # Keys from `end` on are not yet in the cache, so it is no reason for a mask that `tokens` stops there.
+    padding = _key_padding(tokens if is_static else _extended(tokens, end), keys, kv_offset)
+    return Pattern(queries, keys, True, window_of(arguments.get("local_size")), lengths, padding, None)
+
+
+def _is_plain_causal(arguments: dict[str, Any]) -> bool:
+    window, config = arguments.get("local_size"), arguments.get("config")
     if window is None:
-        return mask_function is masking_utils.causal_mask_function and (may_skip or is_static)
-    config = kwargs.get("config")
+        plain = masking_utils.causal_mask_function
+        return arguments.get("mask_function", plain) is plain
+    # A model forbids skipping when it adds a pattern to the window, and for a static cache's decoding.
+    may_skip = arguments.get("allow_is_causal_skip", True)
     is_chunked = getattr(config, "attention_chunk_size", None) == window
     return bool(may_skip and not is_chunked and getattr(config, "sliding_window", None) == window)
 
 
-def _key_padding(tokens: Tensor | None, kv_length: int, kv_offset: int) -> Tensor | None:
-    if tokens is None or (not is_tracing(tokens) and tokens.all()):
+def _extended(tokens: Tensor | None, length: int) -> Tensor | None:
+    """A 2-D mask of at least this length, in which the added positions are padding."""
+    if tokens is None or tokens.shape[1] >= length:
+        return tokens
+    return torch.nn.functional.pad(tokens, (0, length - tokens.shape[1]))
+
+
+def _key_padding(tokens: Tensor | None, keys: int, kv_offset: int) -> Tensor | None:
+    if tokens is None or (_may_read(tokens) and tokens.all()):
         return None
-    tokens = masking_utils.prepare_padding_mask(tokens, kv_length, kv_offset)
-    return tokens[:, None, None, kv_offset : kv_offset + kv_length].bool()
+    extended: Tensor = _extended(tokens, kv_offset + keys)
+    return extended[:, None, None, kv_offset : kv_offset + keys].bool()
+
+
+def _may_read(tensor: Tensor) -> bool:
+    """Whether the tensor's values may steer Python code: not while a graph is traced or captured."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or modes.is_transformed([tensor]):
+        return False
+    is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    return type(tensor) is Tensor and not tensor.is_meta and not is_captured
 
 
 class _Preparation(NamedTuple):

@@ -1,0 +1,1 @@
+"""Compatibility of the adapters. Run from the root of the checkout: `python -m benchmarks.adapters.sweep`."""
