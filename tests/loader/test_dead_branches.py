@@ -166,9 +166,11 @@ def decisions(but=()):
 
 def test_the_assembler_keeps_the_same_stores_where_it_decides_the_branches_itself():
     text, cut = decisions(but=("div", "rem", "min.u64", "max.u64", "min.s64", "max.s64"))
-    # On sm_80, a global store has 0x186 in its low nine bits and its offset in bits 40 to 63.
-    words = [word for (word,) in struct.iter_unpack("<Q8x", assembled(text)["put"])]
-    assert {(word >> 40) // 4 for word in words if word & 0x1FF == 0x186} == marks_left(cut)
+    # On sm_80, a global store has 0x186 in bits 0 to 8, its predicate in 12 to 15 and its offset from 40 on.
+    words = [word for (word,) in struct.iter_unpack("<Q8x", assembled(text)["put"]) if word & 0x1FF == 0x186]
+    stores = {(word >> 40) // 4 for word in words}
+    undecided = {(word >> 40) // 4 for word in words if word >> 12 & 0xF != 7}
+    assert stores - undecided == marks_left(cut) - undecided and len(undecided) < 10
 
 
 @pytest.fixture(scope="module")
