@@ -76,8 +76,8 @@ def extra_memory(rig, fattn, queries, keys, splits, masked):
     for name, call in calls.items():
         if admit(row, name, call, expected):
             row.values[name] = rig.extra_bytes(call) / 1e3
-    # For each split an fp32 output and its log-sum-exp, a byte for each tile of a mask, and a counter.
-    partials = (splits > 1) * splits * queries * HEADS * (HEAD_SIZE + 1) * 4
+    # For each split an fp32 row with its maximum and sum, a byte for each tile of a mask, and a counter.
+    partials = (splits > 1) * splits * queries * HEADS * (HEAD_SIZE + 2) * 4
     row.values[ALLOWED] = (partials + masked * -(-queries // _MASK_TILE) * -(-keys // _MASK_TILE) + 4) / 1e3
     row.compare(OVER_ALLOWED, OURS, ALLOWED)
     return row

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -17,10 +18,9 @@ import torch
 from benchmarks.gpu import checking, decode, loading, masks, model, overhead, prefill, reader, report
 from benchmarks.gpu.results import OURS, Row, Table
 from benchmarks.gpu.rig import Rig
+from ptxwheel.arrays import HostScope
 from ptxwheel.arrays.torch_tensors import Torch
-from tests.adapters.on_cpu import route_to_harness
 from tests.fake_driver import inside, on_fake_driver
-from tests.harness import scope
 from tests.launch.emulation import run_launches
 
 TINY = {
@@ -70,9 +70,10 @@ class HostRig(Rig):
         return times
 
     def extra_bytes(self, call):
-        scope.current.scope.allocated_bytes = 0
-        result = call()
-        return max(scope.current.scope.allocated_bytes - result.nbytes, 0)
+        allocate = HostScope.workspace
+        with mock.patch.object(HostScope, "workspace", autospec=True, side_effect=allocate) as workspace:
+            call()
+        return sum(each.args[1] for each in workspace.call_args_list)
 
     def in_fresh_process(self, function, *arguments):
         return function(self, *arguments)
@@ -87,8 +88,9 @@ class SummingReader:
 
 @pytest.fixture
 def rig(monkeypatch):
-    rig, kernel = HostRig(samples=1), route_to_harness(monkeypatch)
-    rig.kernel, rig.reader = lambda target=None: kernel, SummingReader
+    monkeypatch.setenv("PTXWHEEL_DEVICE", "cpu")
+    rig = HostRig(samples=1)
+    rig.reader = SummingReader
     return rig
 
 
