@@ -36,6 +36,18 @@ def test_modules_assemble_in_parallel(kernel, ptxas, monkeypatch):
     assert len(kernel.warm(background=True).wait(60)) == 3
 
 
+def test_expected_modules_assemble_beside_those_that_a_call_waits_for(kernel, ptxas, monkeypatch):
+    monkeypatch.setattr("ptxwheel.loader.kernel.usable_cores", lambda: 2)
+    ptxas.stall_until_more_than(1)
+    (module,) = kernel.assemble([("store", {})], expected=[("store", {}), ("other", {})]).wait()
+    assert module.info.name == "store"
+    assert (kernel.module("other").origin, ptxas.assemblies) == ("jit", 2)
+
+    load_kernel("toy", arch="9.0").assemble([("store", {})], expected=[("hopper", {})])
+    wait_until(lambda: not any(thread.name == "ptxwheel-warm" for thread in threading.enumerate()))
+    assert ptxas.assemblies == 2, "a call that finds its modules in the cache starts no assembler"
+
+
 def test_a_call_during_a_background_warm_joins_it(kernel, ptxas):
     ptxas.stall_until_more_than(1)
     work = kernel.warm("store", background=True)

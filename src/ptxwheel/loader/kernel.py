@@ -21,7 +21,7 @@ from ptxwheel.loader.large_modules import LargeModule, open_module
 from ptxwheel.loader.loading import Load
 from ptxwheel.loader.module_text import ModuleText
 from ptxwheel.loader.placement import choose_place, device_id
-from ptxwheel.loader.warming import Warming
+from ptxwheel.loader.warming import Warming, usable_cores
 from ptxwheel.targets import Target, choose_target, parse_target
 
 Request = tuple[str, Mapping[str, int]]
@@ -160,15 +160,29 @@ class Kernel:
             for info in infos
         ]
 
-    def assemble(self, requests: Iterable[Request], background: bool = False) -> Warming:
-        """Load modules in parallel. A wrong name or constant raises at once, even in the background."""
-        loads = {}
-        for name, constants in requests:
-            key = (name, *self.info(name).resolve(constants).values())
-            loads[key] = functools.partial(self._whole_module, name, constants)
-        in_memory = enumerate(map(self._loaded.get, loads))
+    def assemble(
+        self, requests: Iterable[Request], background: bool = False, *, expected: Iterable[Request] = ()
+    ) -> Warming:
+        """Load modules in parallel. A wrong name or constant raises at once, even in the background.
+
+        `expected` are modules that the next calls will probably need. If the caller has to wait for an
+        assembler anyway, they are assembled meanwhile on spare cores. They are not waited for.
+        """
+        wanted = self._by_key(requests)
+        missing = [request for key, request in wanted.items() if key not in self._loaded]
+        may_run_ahead = expected and missing and self.device != CPU and len(missing) < usable_cores()
+        if may_run_ahead and not all(self.is_cached(name, **constants) for name, constants in missing):
+            later = [request for key, request in self._by_key(expected).items() if key not in wanted]
+            self.assemble(later, background=True)
+        loads = [functools.partial(self._whole_module, *request) for request in wanted.values()]
+        in_memory = enumerate(map(self._loaded.get, wanted))
         ready = {index: each for index, each in in_memory if each and not isinstance(each, LargeModule)}
-        return Warming(list(loads.values()), ready, background=background)
+        return Warming(loads, ready, background=background)
+
+    def _by_key(self, requests: Iterable[Request]) -> dict[object, Request]:
+        return {
+            (name, *self.info(name).resolve(values).values()): (name, values) for name, values in requests
+        }
 
     def _whole_module(self, name: str, constants: Mapping[str, int]) -> Module:
         module = self.module(name, **constants)
