@@ -14,7 +14,7 @@ class ArgumentTypeError(Error, TypeError):
 
 
 class UnsupportedError(Error, NotImplementedError):
-    """A valid request that ptxwheel does not implement, such as dropout."""
+    """A valid request that ptxwheel does not implement, or that the device lacks the feature for."""
 
 
 class KernelNotFoundError(Error, LookupError):
@@ -26,7 +26,7 @@ class TargetError(Error, ValueError):
 
 
 class BundleError(Error):
-    """A kernel's PTX bundle is damaged, stale, too new or too large."""
+    """A kernel's PTX bundle is damaged, stale, too new, too large or unreadable."""
 
 
 class AssemblyError(Error):
@@ -34,7 +34,7 @@ class AssemblyError(Error):
 
 
 class DriverError(Error):
-    """The CUDA driver refused a call. `name` is its word for why, such as "CUDA_ERROR_INVALID_PTX"."""
+    """The CUDA driver refused a call. `name` is its error code, such as "CUDA_ERROR_INVALID_PTX"."""
 
     def __init__(self, message: str, name: str = "") -> None:
         super().__init__(message)

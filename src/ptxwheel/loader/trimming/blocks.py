@@ -28,7 +28,7 @@ _NAMES = re.compile(NAME)
 _FIRST_OPERAND = re.compile(rf"(?:{_PLAIN})\.\S+\s+(\{{[^}}/]*\}}|\[|[^,/]*,)")
 
 
-class Block:
+class BasicBlock:
     """Straight-line code. A nested scope, which is what inline assembly makes, counts as straight-line."""
 
     __slots__ = ("branch", "end", "following", "kept", "label", "sources", "start", "targets")
@@ -37,24 +37,24 @@ class Block:
         self.start = self.end = start
         self.label: re.Match[str] | None = None
         self.branch: re.Match[str] | None = None  # its last instruction, if that is `bra` or `brx`
-        self.targets: tuple[Block, ...] = ()
-        self.following: Block | None = None  # where it goes on if it does not branch
-        self.sources: tuple[Block, ...] = ()  # the blocks that lead here
+        self.targets: tuple[BasicBlock, ...] = ()
+        self.following: BasicBlock | None = None  # where it goes on if it does not branch
+        self.sources: tuple[BasicBlock, ...] = ()  # the blocks that lead here
         self.kept: tuple[tuple[int, int], ...] = ()  # declarations and the like, which outlast dead code
 
 
-Write = tuple[int, Block, re.Match[str] | None]
+Write = tuple[int, BasicBlock, re.Match[str] | None]
 """The position and block of a write to a register, and its instruction if that is plain and always runs."""
 
 
-class Function:
+class FunctionBody:
     def __init__(self, text: str, item: Item) -> None:
         if ".reg" in text[item.start : item.body]:  # such a parameter has a value that no instruction wrote
             raise UnfamiliarPtxError
-        self.blocks = [Block(item.body)]
+        self.blocks = [BasicBlock(item.body)]
         self.writes: defaultdict[str, list[Write]] = defaultdict(list)
         self.jump_tables: dict[str, list[str]] = {}
-        self._labels: dict[str, Block] = {}
+        self._labels: dict[str, BasicBlock] = {}
         self._depth = 0
         self._scope_labels: set[str] = set()  # those of the nested scope that is being read
         self._scope_targets: set[str] = set()
@@ -121,7 +121,7 @@ class Function:
         self._scope_labels, self._scope_targets = set(), set()
 
     def _begin_block(self, position: int, falls_through: bool) -> None:
-        last, block = self.blocks[-1], Block(position)
+        last, block = self.blocks[-1], BasicBlock(position)
         last.end = position
         if falls_through:
             last.following, block.sources = block, (last,)

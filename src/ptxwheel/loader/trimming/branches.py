@@ -6,7 +6,7 @@ An assembler removes it too, but only after parsing and analysing it, which can 
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ptxwheel.loader.trimming.blocks import Block, Function
+from ptxwheel.loader.trimming.blocks import BasicBlock, FunctionBody
 from ptxwheel.loader.trimming.outline import Edit, UnfamiliarPtxError, outline, replaced
 from ptxwheel.loader.trimming.reachability import Reachability
 
@@ -19,16 +19,16 @@ def without_dead_branches(text: str) -> str:
         for item in outline(text):
             if item.body < item.end:
                 with suppress(UnfamiliarPtxError):
-                    edits += _edits(Function(text, item))
+                    edits += _edits(FunctionBody(text, item))
     return replaced(text, edits)
 
 
-def _edits(function: Function) -> Iterator[Edit]:
+def _edits(function: FunctionBody) -> Iterator[Edit]:
     proof = Reachability(function)
     if not proof.only_way_out:
         return
     live = [block for block in function.blocks if block in proof.live]
-    jumps: dict[Block, Block | None] = {}  # for each decided branch: where it still has to jump, if anywhere
+    jumps: dict[BasicBlock, BasicBlock | None] = {}  # for each decided branch: where it still has to jump, if anywhere
     named = {label for table in function.jump_tables.values() for label in table}
     for block, next_live in zip(live, [*live[1:], None], strict=True):
         targets = block.targets
@@ -54,5 +54,5 @@ def _edits(function: Function) -> Iterator[Edit]:
             yield block.branch.start("instruction"), block.end, f"bra.uni {_label(way)};" if way else ""
 
 
-def _label(block: Block) -> str:
+def _label(block: BasicBlock) -> str:
     return block.label["label"] if block.label else ""

@@ -5,7 +5,7 @@ a known predicate has one way out. That leaves other blocks unreachable, and so 
 """
 
 from ptxwheel.loader.trimming.arithmetic import Value, literal, result_of
-from ptxwheel.loader.trimming.blocks import FLOAT_REGISTER, Block, Function, Write
+from ptxwheel.loader.trimming.blocks import FLOAT_REGISTER, BasicBlock, FunctionBody, Write
 
 # Bounds on the effort. Reaching one only leaves some dead code to the assembler.
 _LONGEST_CHAIN = 40  # of instructions from a constant to a branch
@@ -14,10 +14,10 @@ _MOST_ROUNDS = 8
 
 
 class Reachability:
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: FunctionBody) -> None:
         self._function = function
         self.live = set(function.blocks)
-        self.only_way_out: dict[Block, Block | None] = {}  # for each block whose branch is decided
+        self.only_way_out: dict[BasicBlock, BasicBlock | None] = {}  # for each block whose branch is decided
         self._results: dict[int, Value] = {}  # by an instruction's position
         for _ in range(_MOST_ROUNDS):  # each relies only on what is already proved
             decided = len(self.only_way_out)
@@ -26,7 +26,7 @@ class Reachability:
                 break
             self._results = {at: value for at, value in self._results.items() if value is not None}
 
-    def _reachable(self) -> set[Block]:
+    def _reachable(self) -> set[BasicBlock]:
         waiting = self._function.blocks[:1]
         reached = set(waiting)
         while waiting:
@@ -40,7 +40,7 @@ class Reachability:
                     waiting.append(way)
         return reached
 
-    def _decide(self, block: Block) -> None:
+    def _decide(self, block: BasicBlock) -> None:
         assert block.branch
         guard, is_indexed = block.branch["guard"], block.branch["opcode"].startswith("brx")
         if guard:
@@ -54,7 +54,7 @@ class Reachability:
             if index is not None and 0 <= index < len(block.targets):
                 self.only_way_out[block] = block.targets[index]
 
-    def _value(self, operand: str, position: int, block: Block, depth: int) -> Value:
+    def _value(self, operand: str, position: int, block: BasicBlock, depth: int) -> Value:
         """Return an operand's value for the instruction that ends at `position`."""
         writes = self._function.writes.get(operand)
         if writes is None or depth > _LONGEST_CHAIN or FLOAT_REGISTER.fullmatch(operand):
@@ -70,7 +70,7 @@ class Reachability:
             value = result
         return value
 
-    def _reaching(self, writes: list[Write], position: int, block: Block) -> list[Write] | None:
+    def _reaching(self, writes: list[Write], position: int, block: BasicBlock) -> list[Write] | None:
         """Return the writes that may be the last before a position, or None if the search is too long."""
         if earlier := [write for write in writes if write[1] is block and write[0] < position]:
             return earlier[-1:]
