@@ -102,10 +102,9 @@ def _time_loader(request):
     kernel = load_kernel(request.kernel, package=request.package, arch=request.arch)
     found = stopwatch.read()["seconds"]
     module = kernel.module(request.module)
-    if request.function:
-        module.function(request.function)
+    loaded = module.function(request.function) if request.function else module.cubin
     times = stopwatch.read()
-    digest = None if request.function else hashlib.sha256(module.cubin).hexdigest()
+    digest = None if request.function else hashlib.sha256(loaded).hexdigest()
     return times | {"module_seconds": times["seconds"] - found, "origin": module.origin, "digest": digest}
 
 

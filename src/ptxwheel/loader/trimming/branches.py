@@ -28,7 +28,9 @@ def _edits(function: FunctionBody) -> Iterator[Edit]:
     if not proof.only_way_out:
         return
     live = [block for block in function.blocks if block in proof.live]
-    jumps: dict[BasicBlock, BasicBlock | None] = {}  # for each decided branch: where it still has to jump, if anywhere
+    jumps: dict[
+        BasicBlock, BasicBlock | None
+    ] = {}  # for each decided branch: where it still has to jump, if anywhere
     named = {label for table in function.jump_tables.values() for label in table}
     for block, next_live in zip(live, [*live[1:], None], strict=True):
         targets = block.targets
