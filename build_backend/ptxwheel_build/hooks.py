@@ -3,19 +3,19 @@
 import tempfile
 from pathlib import Path
 
-from ptxwheel.bundle.placement import FOLDER
 from ptxwheel_build.compile.toolchain import NVCC_REQUIREMENTS
 from ptxwheel_build.config.project import Project, read_project
 from ptxwheel_build.config.settings import ConfigSettings
-from ptxwheel_build.console import warn
 from ptxwheel_build.dist import setuptools_bridge
-from ptxwheel_build.dist.archives import Member, publish
+from ptxwheel_build.dist.archives import publish
 from ptxwheel_build.dist.bundles import Release, build_bundles
 from ptxwheel_build.dist.in_place import build_in_place
+from ptxwheel_build.dist.interfaces import check_interfaces
+from ptxwheel_build.dist.placement import registration, was_built_in_place, wheel_files
 from ptxwheel_build.dist.report import format_size, print_report
 from ptxwheel_build.dist.sdist import complete_sdist
-from ptxwheel_build.dist.wheel import Wheel
-from ptxwheel_build.errors import BuildError, exit_on_error
+from ptxwheel_build.dist.wheel import Wheel, check_size, warn_unless_runtime_is_required
+from ptxwheel_build.errors import exit_on_error
 
 
 @exit_on_error()
@@ -48,22 +48,19 @@ def build_wheel(
 ) -> str:
     project = read_project(".", config_settings)
     wheel = _python_part(project, "build_wheel")
-    package = project.package.replace(".", "/")
-    folder = f"{package}/{FOLDER}"
     # Package data may have swept up the bundles of an editable install.
-    wheel.members = {name: item for name, item in wheel.members.items() if not name.startswith(f"{folder}/")}
-    if not any(name.startswith(f"{package}/") for name in wheel.members):
+    files = {
+        name: item.data for name, item in wheel.members.items() if not was_built_in_place(name, item.data)
+    }
+    wheel.members = {name: wheel.members[name] for name in files}
+    if not any(name.startswith(project.package.replace(".", "/") + "/") for name in files):
         raise setuptools_bridge.missing_package(project)
+    check_interfaces(project, files)
     bundles = build_bundles(project, Release(wheel.distribution, wheel.version))
-    wheel.members.update({f"{folder}/{name}": Member(data) for name, data in bundles.items()})
-    wheel.register(project.package, folder)
+    wheel.add(wheel_files(project, wheel.distribution, bundles))
     data = wheel.to_bytes()
     print_report(bundles, f"{wheel.filename} takes {format_size(len(data))}")
-    if project.max_size is not None and len(data) > project.max_size:
-        raise BuildError(
-            f"The wheel takes {len(data):,} bytes, past the max-size of {project.max_size:,}. Ship fewer "
-            "targets, turn variants into constants, or raise max-size in [tool.ptxwheel] of pyproject.toml."
-        )
+    check_size(project, len(data))
     publish(Path(wheel_directory, wheel.filename), data)
     return wheel.filename
 
@@ -74,7 +71,11 @@ def build_editable(
 ) -> str:
     project = read_project(".", config_settings)
     wheel = _python_part(project, "build_editable")
-    wheel.register(project.package, str(build_in_place(project)))
+    location = setuptools_bridge.locate_package(project)
+    folder = build_in_place(
+        project, Release(location.distribution, location.version), location.package_folder
+    )
+    wheel.add(registration(wheel.distribution, project.package, str(folder)))
     publish(Path(wheel_directory, wheel.filename), wheel.to_bytes())
     return wheel.filename
 
@@ -91,9 +92,5 @@ def build_sdist(sdist_directory: str, config_settings: ConfigSettings | None = N
 def _python_part(project: Project, hook: str) -> Wheel:
     with tempfile.TemporaryDirectory(prefix="ptxwheel-") as folder:
         wheel = Wheel(Path(folder, setuptools_bridge.call(project, hook, folder)))
-    if not wheel.has_runtime():
-        warn(
-            f"{wheel.distribution} does not depend on ptxwheel, which loads its kernels. "
-            'Add "ptxwheel" to `dependencies` in pyproject.toml.'
-        )
+    warn_unless_runtime_is_required(wheel.distribution, wheel.requirements)
     return wheel

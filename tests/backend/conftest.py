@@ -1,10 +1,14 @@
 import logging
+import os
 import subprocess
 
 import pytest
 
+import ptxwheel
 from ptxwheel_build.compile.nvrtc import Nvrtc
 from tests.backend.projects import Sample
+
+_USUAL_CACHE = os.environ.get("PTXWHEEL_CACHE_DIR", "")
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +26,18 @@ def root_logger_kept():
     level = logging.root.level
     yield
     logging.root.setLevel(level)
+
+
+@pytest.fixture
+def on_cpu(monkeypatch, plain_environment):
+    """Loads a kernel of module "k" on the CPU device. The usual cache saves compiling the device again."""
+    monkeypatch.setenv("PTXWHEEL_CACHE_DIR", _USUAL_CACHE)
+
+    def load(bundle, name):
+        symbol = bundle.info("8.0", "k").function(name).symbol
+        return ptxwheel.load_ptx(bundle.ptx("8.0", "k"), device="cpu").function(symbol)
+
+    return load
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from ptxwheel import load_kernel
 from ptxwheel.bundle import Bundle, Constant, FunctionInfo, ModuleInfo, packing
 from ptxwheel.bundle import reader as format_
+from ptxwheel.bundle.atomic import write_atomically
 from ptxwheel.bundle.signature import Parameter
 from ptxwheel.bundle.writer import ShippedModule, write_bundle
 from ptxwheel.errors import ArgumentError, BundleError
@@ -153,3 +154,24 @@ def test_a_wheel_of_the_first_release_still_loads(tmp_path, monkeypatch):
     assert kernel.module("scale", NEGATE=True).cubin.startswith(b"\x7fELF")
     with pytest.raises(ArgumentError, match="one of 0, 1"):
         kernel.ptx("scale", NEGATE=2)
+
+
+@pytest.mark.parametrize(
+    "option", ["-arch=sm_90", "--options-file=x", "--version", "-O2 -e k", "--maxrregcount"]
+)
+def test_a_wheel_built_with_an_unknown_assembler_option_is_refused_by_name(option):
+    ModuleInfo(
+        "m", "", (7, 0), assembler_options=("-O2", "-dlcm=cg", "--opt-level", "3")
+    ).check_assembler_options()
+    with pytest.raises(BundleError, match=f"assembler option {option}, .*build the wheel again"):
+        ModuleInfo("m", "", (7, 0), assembler_options=("-lineinfo", option)).check_assembler_options()
+
+
+def test_an_atomic_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
+    def refuse(status):
+        raise OSError(f"{status.st_size} bytes")
+
+    write_atomically(tmp_path / "file", b"old")
+    with pytest.raises(OSError, match="5 bytes"):
+        write_atomically(tmp_path / "file", b"newer", check=refuse)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]

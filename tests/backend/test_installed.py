@@ -120,3 +120,11 @@ def test_a_removed_kernel_leaves_an_editable_install(editable):
     editable.hook("build_editable")
     with pytest.raises(KernelNotFoundError, match=r"new \(in mypkg\)"):
         loaded_value()
+
+
+def test_a_source_that_cannot_be_read_is_not_called_stale(editable):
+    header = editable.root / "kernels/common/a.cuh"
+    header.unlink()
+    header.symlink_to(header)
+    with pytest.raises(BundleError, match=r"Cannot read .*a\.cuh.*symbolic links"):
+        loaded_value()

@@ -108,6 +108,22 @@ TOO_MANY = ", ".join(f"A{i} = [0, 1, 2, 3]" for i in range(30))
         ("constants = { N = 2147483648 }", ["constants.N", "int32"]),
         ('options = ["-arch=sm_80"]', ["options", "arch_matrix.toml"]),
         ('options = ["-I../x"]', ["options", "`include`"]),
+        ('options = ["-Xptxas=-arch=sm_90"]', ["options", "-Xptxas=-arch=sm_90 cannot be used"]),
+        ('options = ["-Xptxas", "-O2,--options-file=x"]', ["-Xptxas=--options-file=x cannot be used"]),
+        ('options = ["--ptxas-options=--version"]', ["-Xptxas=--version cannot be used"]),
+        ('options = ["-Xptxas=-dlcm,-e"]', ["-Xptxas=-dlcm cannot be used"]),
+        ('options = ["-rdc=true"]', ["options", 'source = ["a.cu", "b.cu"]']),
+        ('options = ["-Xcompiler", "-fPIC"]', ["options", 'compiler = "nvcc"']),
+        ('compiler = "nvcc"\noptions = "-Xcompiler=-O2,-I/x"', ["options", "`include`"]),
+        ('compiler = "nvcc"\noptions = "--options-file x"', ["options", "untracked files"]),
+        ('compiler = "nvcc"\noptions = "-lcublas"', ["options", "links no library"]),
+        ('compiler = "nvc"', ["compiler", "Did you mean 'nvcc'?"]),
+        ('headers = ["nvidia-cutlass>=4"]', ["headers", "[build-system] requires"]),
+        ('headers = ["cutlass.h"]', ["headers", "not the name of a distribution"]),
+        pytest.param("a = " + "[" * 600 + "]" * 600, ["more than 64 deep"], id="deep lists"),
+        pytest.param("defines" + ".a" * 2000 + " = 1", ["more than 64 deep"], id="deep keys"),
+        pytest.param("defines.N = " + "9" * 5000, ["more than 128 bits"], id="long decimal"),
+        pytest.param("defines.N = 0x" + "f" * 5000, ["more than 128 bits"], id="long hexadecimal"),
         ('options = ["-Xptxas"]', ["options", "needs a value"]),
         ("options = [3]", ["options", "list of strings"]),
         ('include = ["nowhere"]', ["include", "no folder 'nowhere'"]),
@@ -129,3 +145,8 @@ assert modules_for({str(sample.kernel().root / "kernels/k")!r}, "8.0")
 print([name for name in sys.modules if name.startswith(("cuda.bindings", "setuptools"))])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_mistakes_in_two_kernels_are_both_reported(sample):
+    sample.kernel(toml="one = 1").write({"kernels/other/kernel.toml": "two = 2"})
+    assert_mentions(sample.error(), "k/kernel.toml: one", "other/kernel.toml: two")

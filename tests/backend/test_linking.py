@@ -1,5 +1,6 @@
 """Modules of several source files, and `.ptx` sources."""
 
+import numpy as np
 import pytest
 
 from ptxwheel.errors import TargetError
@@ -7,6 +8,7 @@ from tests.backend.projects import SAXPY, assert_mentions, stored, storing
 
 SHARED = """
 #pragma once
+#include <cassert>
 struct Step { int by; };
 template <class T> __device__ __noinline__ T twice(T x) { return x + x; }
 __device__ int advance(int x, Step step);
@@ -33,14 +35,20 @@ SEVERAL_FILES = {
         extern __shared__ int scratch[];
         static __device__ __noinline__ int own(int x) { return x + 100; }
         __device__ int advance(int x, Step step) { assert(x); return own(twice(x)) + step.by + scratch[0]; }
-        static __global__ void second(float* values) { *values = 1; }
+        __global__ void second(float* values) { *values = 1; }
     """,
 }
 LINKED = '[[module]]\nsource = ["k.cu", "helpers.cu"]\n'
 
 
+def run_linked(on_cpu, bundle):
+    value = np.array([2], np.int32)
+    on_cpu(bundle, "k")(value, grid=1, block=1, shared=4)
+    assert value[0] == 2 * (2 * 2 + 1) + 100 + 1000 + 2 + 20000 + 300000
+
+
 @pytest.mark.parametrize("options", ["", "-lineinfo"])
-def test_files_are_linked_and_keep_their_static_names_apart(sample, capsys, options):
+def test_files_are_linked_and_keep_their_static_names_apart(sample, on_cpu, capsys, options):
     sample.write(SEVERAL_FILES | {"kernels/k/kernel.toml": f'{LINKED}options = "{options}"'})
     bundle = sample.bundle(archs="8.0 10.0")
     for target in bundle.targets:
@@ -49,6 +57,7 @@ def test_files_are_linked_and_keep_their_static_names_apart(sample, capsys, opti
             "k(int* p)",
             "second(float* values)",
         ]
+    run_linked(on_cpu, bundle)
     assert "in no module" not in capsys.readouterr().err
 
 

@@ -226,7 +226,7 @@ class _Build:
 
     def _refuse_unknown_targets(self) -> None:
         """A target that only one of the compilers knows costs a warning for the modules of the other."""
-        names = {"nvrtc"} | {module.spec.compiler for module in self._modules if not module.spec.is_ptx}
+        names = ["nvrtc", "nvcc"] if self._project.uses_nvcc else ["nvrtc"]
         known = sorted({target for name in names for target in self._compiler(name)[1]})
         if lacking := [t for t in self._project.targets if Target(*t.capability) not in known]:
             tools = " and ".join(

@@ -1,6 +1,7 @@
 """A project's configuration, read and checked before anything is compiled."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from ptxwheel_build.errors import BuildError
 
 MATRIX_FILE = "arch_matrix.toml"
 DEFAULT_TARGETS = parse_targets("5.0 6.0 6.1 7.0 7.5 8.0 8.6 8.9 9.0 9.0a 10.0 12.0")
+_OTHER_BACKENDS = r"hatchling|scikit_build_core|flit_core|poetry|pdm|mesonpy|maturin|uv_build"
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ class Project:
     max_size: int | None
     backend_path: tuple[str, ...]
     settings: BuildSettings
+    name: str | None
+    version: str | None
+    """As `[project]` states them, if it does."""
+    is_built_by_setuptools: bool
+    """True with our own backend, too."""
 
     @property
     def uses_nvcc(self) -> bool:
@@ -55,6 +62,7 @@ def read_project(root: str | os.PathLike[str], config: ConfigSettings | None = N
     except ValueError as error:
         raise ours.error("max-size", str(error)) from None
     targets = settings.archs or read_matrix(root / MATRIX_FILE)
+    backend = pyproject.table("build-system").string("build-backend") or ""
     kernels = _read_kernels(root, ours)
     for kernel in kernels:
         _check_inside(kernel, root)
@@ -68,6 +76,9 @@ def read_project(root: str | os.PathLike[str], config: ConfigSettings | None = N
         max_size=max_size if settings.max_size is None else settings.max_size,
         backend_path=tuple(pyproject.table("build-system").strings("backend-path")),
         settings=settings,
+        name=pyproject.table("project").string("name"),
+        version=pyproject.table("project").string("version"),
+        is_built_by_setuptools=not re.match(_OTHER_BACKENDS, backend),
     )
 
 
@@ -95,17 +106,21 @@ def _read_kernels(root: Path, ours: Table) -> tuple[KernelSpec, ...]:
             f"move it to {name}/{loose[0][:-3]}/{loose[0]}."
         )
     # A folder of headers alone is no kernel.
-    kernels = tuple(
-        read_kernel(child, root)
-        for child in sorted(folder.glob("[!.]*"), key=lambda path: path.name)
-        if cuda_files(child) or (child / SPEC_FILE).is_file()
-    )
+    kernels, mistakes = [], []
+    for child in sorted(folder.glob("[!.]*"), key=lambda path: path.name):
+        try:
+            if cuda_files(child) or (child / SPEC_FILE).is_file():
+                kernels.append(read_kernel(child, root))
+        except BuildError as error:
+            mistakes.append(str(error))
+    if mistakes:
+        raise BuildError("\n\n".join(mistakes))
     if not kernels:
         raise BuildError(
             f"There are no kernels in {name}/. Put each in a folder of its own, as in {name}/saxpy/saxpy.cu, "
             "or name another place with `kernels` in [tool.ptxwheel] of pyproject.toml."
         )
-    return kernels
+    return tuple(kernels)
 
 
 def _check_inside(kernel: KernelSpec, root: Path) -> None:

@@ -73,7 +73,7 @@ def read_settings(config: ConfigSettings | None) -> BuildSettings:
 
 
 def parse_size(value: object) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmg]i?)?b?", str(value).strip().lower())
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,18})?)\s*([kmg]i?)?b?", str(value).strip().lower())
     if not match:
         raise ValueError(f'{value!r} is not a size. Write bytes, or something like "3 MB" or "512 KiB".')
     return round(float(match[1]) * _UNITS[match[2] or ""])

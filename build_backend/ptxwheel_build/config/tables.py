@@ -9,6 +9,9 @@ from typing import Any
 from ptxwheel_build.config.text import decode, read_bytes
 from ptxwheel_build.errors import BuildError, suggestion
 
+_MOST_LEVELS = 64
+_MOST_BITS = 128
+
 
 class Table:
     def __init__(self, values: dict[str, Any], file: str, prefix: str = "") -> None:
@@ -64,9 +67,35 @@ def read_toml(path: Path, name: str) -> Table:
     # Web pages and chat programs indent with no-break spaces.
     text = decode(read_bytes(path, name), name).replace("\xa0", " ")
     try:
-        return Table(tomllib.loads(text), name)
+        values = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise BuildError(f"{name} is not valid TOML: {error}.{_advice(text, str(error))}") from None
+    except RecursionError:
+        raise _too_deep(name) from None
+    except ValueError:  # Python refuses to convert thousands of digits
+        raise _too_long(name) from None
+    _check_limits(values, name, 0)
+    return Table(values, name)
+
+
+def _check_limits(value: object, name: str, depth: int) -> None:
+    """Dotted keys and hexadecimal get past the parser at any size, and would break the next message."""
+    if depth > _MOST_LEVELS:
+        raise _too_deep(name)
+    if isinstance(value, int) and value.bit_length() > _MOST_BITS:
+        raise _too_long(name)
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _check_limits(inner, name, depth + 1)
+
+
+def _too_deep(name: str) -> BuildError:
+    return BuildError(f"{name} nests lists or tables more than {_MOST_LEVELS} deep. Flatten them.")
+
+
+def _too_long(name: str) -> BuildError:
+    return BuildError(
+        f"{name} has an integer of more than {_MOST_BITS} bits. Shorten it, or put it in quotes."
+    )
 
 
 def _advice(text: str, error: str) -> str:
@@ -80,4 +109,4 @@ def _advice(text: str, error: str) -> str:
         remedy = "Write paths with forward slashes."
     else:
         remedy = 'Each key is given once, lists and tables are closed, and text such as "9.0a" has quotes.'
-    return f"\n    {line.strip()}\n{remedy}"
+    return f"\n    {line.strip()[:200]}\n{remedy}"

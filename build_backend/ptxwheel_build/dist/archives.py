@@ -21,7 +21,7 @@ class Member(NamedTuple):
 
 def timestamp() -> int:
     text = os.environ.get("SOURCE_DATE_EPOCH", "").strip() or "0"
-    if not text.isdecimal() or int(text) >= 2**32:
+    if not text.isdecimal() or len(text) > 20 or int(text) >= 2**32:
         raise BuildError(f"SOURCE_DATE_EPOCH={text} is not a time. Give seconds since 1970, or unset it.")
     return max(int(text), _ZIP_EPOCH)
 

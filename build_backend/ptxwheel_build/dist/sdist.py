@@ -8,14 +8,14 @@ import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ptxwheel.bundle.placement import FOLDER
 from ptxwheel_build.compile.sources import SourceTree, files_under
 from ptxwheel_build.config.project import MATRIX_FILE, Project
 from ptxwheel_build.dist.archives import Member, timestamp
+from ptxwheel_build.dist.placement import was_built_in_place
 from ptxwheel_build.dist.setuptools_bridge import FILE_LIST
 
-# Built in place, or left by tools. An egg-info lists paths of the building machine.
-_BY_PRODUCT = rf"(^|/)({FOLDER}|__pycache__|[^/]*\.egg-info)/"
+# An egg-info lists paths of the building machine.
+_LEFT_BY_TOOLS = r"(^|/)(__pycache__|[^/]*\.egg-info)/"
 
 
 def complete_sdist(project: Project, path: Path) -> bytes:
@@ -24,10 +24,14 @@ def complete_sdist(project: Project, path: Path) -> bytes:
         for info in archive:
             if not info.isdir() and (file := archive.extractfile(info)):
                 members[info.name.partition("/")[2]] = Member(file.read(), bool(info.mode & stat.S_IXUSR))
-    members = {name: member for name, member in members.items() if not re.search(_BY_PRODUCT, name)}
+    members = {
+        name: member
+        for name, member in members.items()
+        if not (re.search(_LEFT_BY_TOOLS, name) or was_built_in_place(name, member.data))
+    }
     chosen = sorted(members.keys() - {"PKG-INFO", "setup.cfg", FILE_LIST})
     members[FILE_LIST] = Member("".join(f"{name}\n" for name in chosen).encode())
-    for name in _needed_files(project):
+    for name in needed_files(project):
         members.setdefault(name, Member((project.root / name).read_bytes()))
 
     output = io.BytesIO()
@@ -39,7 +43,7 @@ def complete_sdist(project: Project, path: Path) -> bytes:
     return output.getvalue()
 
 
-def _needed_files(project: Project) -> Iterator[str]:
+def needed_files(project: Project) -> Iterator[str]:
     """For every target, not only those of this build's matrix."""
     yield from (
         name

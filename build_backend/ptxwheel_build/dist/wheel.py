@@ -5,15 +5,18 @@ import csv
 import email
 import hashlib
 import io
-import json
 import re
 import stat
 import time
 import zipfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ptxwheel.bundle.placement import REGISTRATION_SUFFIX, normalize_name
+from ptxwheel.bundle.placement import normalize_name
+from ptxwheel_build.config.project import Project
+from ptxwheel_build.console import warn
 from ptxwheel_build.dist.archives import Member, timestamp
+from ptxwheel_build.errors import BuildError
 
 
 class Wheel:
@@ -29,17 +32,10 @@ class Wheel:
         metadata = email.message_from_bytes(self.members[f"{self._dist_info}/METADATA"].data)
         self.distribution: str = metadata["Name"]
         self.version: str = metadata["Version"]
-        self._requirements: list[str] = metadata.get_all("Requires-Dist", [])
+        self.requirements: list[str] = metadata.get_all("Requires-Dist", [])
 
-    def has_runtime(self) -> bool:
-        """Whether installing this wheel installs ptxwheel."""
-        names = [re.split(r"[^\w.-]", item)[0] for item in self._requirements if "extra ==" not in item]
-        return "ptxwheel" in map(normalize_name, [self.distribution, *names])
-
-    def register(self, package: str, bundles: str) -> None:
-        """Tell `ptxwheel.bundle.placement` of the folder `bundles`, absolute or relative to site-packages."""
-        record = json.dumps({"package": package, "bundles": bundles})
-        self.members[normalize_name(self.distribution) + REGISTRATION_SUFFIX] = Member(f"{record}\n".encode())
+    def add(self, files: Mapping[str, bytes]) -> None:
+        self.members.update({name: Member(data) for name, data in files.items()})
 
     def to_bytes(self) -> bytes:
         members = dict(self.members)
@@ -68,6 +64,23 @@ class Wheel:
                 info.external_attr = (stat.S_IFREG | members[name].mode) << 16
                 archive.writestr(info, members[name].data, zipfile.ZIP_DEFLATED, 9)
         return output.getvalue()
+
+
+def warn_unless_runtime_is_required(distribution: str, requirements: Iterable[str]) -> None:
+    names = [re.split(r"[^\w.-]", item)[0] for item in requirements if "extra ==" not in item]
+    if "ptxwheel" not in map(normalize_name, [distribution, *names]):
+        warn(
+            f"{distribution} does not depend on ptxwheel, which loads its kernels. "
+            'Add "ptxwheel" to `dependencies` in pyproject.toml.'
+        )
+
+
+def check_size(project: Project, size: int) -> None:
+    if project.max_size is not None and size > project.max_size:
+        raise BuildError(
+            f"The wheel takes {size:,} bytes, past the max-size of {project.max_size:,}. Ship fewer "
+            "targets, turn variants into constants, or raise max-size in [tool.ptxwheel] of pyproject.toml."
+        )
 
 
 def _hash(data: bytes) -> str:

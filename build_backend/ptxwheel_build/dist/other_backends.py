@@ -1,0 +1,42 @@
+"""Builds the kernels of a project whose wheel another backend makes."""
+
+from pathlib import Path
+
+from ptxwheel.bundle import read_bundle
+from ptxwheel.bundle.placement import FOLDER, SUFFIX
+from ptxwheel_build.config.project import Project
+from ptxwheel_build.dist.bundles import Release, build_bundles
+from ptxwheel_build.dist.interfaces import check_interfaces, files_of_package
+from ptxwheel_build.dist.placement import write_for_packing
+from ptxwheel_build.dist.report import print_report
+from ptxwheel_build.errors import BuildError
+
+
+def build_for_packing(project: Project, release: Release, output: Path) -> None:
+    """Write under `output` the files that belong at the top of the wheel."""
+    if folder := find_package(project):
+        check_interfaces(project, files_of_package(project.package, folder))
+    bundles = build_bundles(project, release)
+    write_for_packing(output, project, release.distribution, bundles)
+    print_report(bundles, f"built in {output}")
+
+
+def find_package(project: Project) -> Path | None:
+    """The package's folder, if it is in one of the places where backends look by default."""
+    folders = (project.root / parent / project.package.replace(".", "/") for parent in ("src", "python", "."))
+    return next((folder for folder in folders if folder.is_dir()), None)
+
+
+def stated_release(project: Project, version: str | None) -> Release:
+    """From `[project]` in pyproject.toml. `version` stands in for one that only the backend can work out."""
+    if project.name is None:
+        raise BuildError("pyproject.toml: project.name: missing. The loader finds kernels by that name.")
+    version = version or project.version
+    if version is None:
+        raise BuildError("pyproject.toml states no project.version. Give the wheel's version with --release.")
+    return Release(project.name, version)
+
+
+def version_built_before(package_folder: Path) -> str | None:
+    """The version in the bundles of an editable install."""
+    return next((read_bundle(path).release for path in (package_folder / FOLDER).glob(f"*{SUFFIX}")), None)
