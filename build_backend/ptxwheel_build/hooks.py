@@ -1,4 +1,4 @@
-"""The hooks of PEP 517 and PEP 660. Each checks the whole configuration, and only two compile."""
+"""The hooks of PEP 517 and PEP 660. All check the configuration. Only wheel and editable builds compile."""
 
 import tempfile
 from pathlib import Path

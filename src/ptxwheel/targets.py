@@ -1,4 +1,4 @@
-"""Compute capabilities: how they are spelt, which runs where, and which CUDA release knows them."""
+"""Targets: how they are spelt, which GPUs each runs on, and which CUDA release first knows each."""
 
 import re
 from collections.abc import Iterable
@@ -37,19 +37,20 @@ _DRIVER_BRANCHES: dict[Version, int] = {
     (12, 6): 560, (12, 8): 570, (12, 9): 575, (13, 0): 580,
 }  # fmt: skip
 
-# The names that TORCH_CUDA_ARCH_LIST accepts, less the Jetson parts.
+# The names that TORCH_CUDA_ARCH_LIST accepts, without the Jetson GPUs.
 _GENERATIONS = {
     "maxwell": "5.0 5.2", "pascal": "6.0 6.1", "volta": "7.0", "turing": "7.5", "ampere": "8.0 8.6",
     "ada": "8.9", "hopper": "9.0", "blackwell": "10.0 12.0",
 }  # fmt: skip
 
 _SPELLING = r"(?:sm|compute)?[_-]?([1-9][0-9]?)\.?([0-9])([af]?)(?:\+ptx|-real|-virtual)?"
+_LONGEST_SPELLING = 100
 _SPELLING_HELP = 'Write a compute capability such as "8.0", "9.0a", "10.0f", "sm_80" or 120.'
 
 
 @dataclass(frozen=True, order=True, slots=True)
 class Target:
-    """A compute capability, with suffix "a" (this one only), "f" (its family) or "" (it and all later)."""
+    """A compute capability and a suffix. "a" runs only on it, "f" on its family, and "" on all later GPUs."""
 
     major: int
     minor: int
@@ -85,9 +86,14 @@ def parse_target(value: object) -> Target:
     """Read one target as torch, CMake or nvcc spell it, as a number, or as a (major, minor) tuple."""
     if isinstance(value, Target):
         return value
-    text = f"{value[0]}.{value[1]}" if isinstance(value, tuple) and len(value) == 2 else str(value)
+    try:
+        text = f"{value[0]}.{value[1]}" if isinstance(value, tuple) and len(value) == 2 else str(value)
+    except ValueError:  # Python refuses to print thousands of digits
+        text = None
+    if text is None or len(text.strip()) > _LONGEST_SPELLING:
+        raise TargetError(f"A target has at most {_LONGEST_SPELLING} characters. {_SPELLING_HELP}")
     match = re.fullmatch(_SPELLING, text.strip().lower())
-    # A bare 12 reads as 1.2, which no one means.
+    # A bare 12 would read as 1.2, which no one means.
     if not match or int(match[1]) < 3:
         raise TargetError(f"{value!r} is not a target. {_SPELLING_HELP}")
     target = Target(int(match[1]), int(match[2]), match[3])

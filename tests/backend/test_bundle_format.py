@@ -91,14 +91,37 @@ def test_a_manifest_of_the_wrong_shape_is_our_error(data):
     record = ModuleInfo("m", "", (7, 0)).to_json() | {"body": [0, 0, 1]}
     key = data.draw(st.sampled_from(["name", "ptx_version", "constants", "functions", "exports", "body"]))
     record[key] = data.draw(st.recursive(st.none() | st.integers() | names, st.lists, max_leaves=4))
-    manifest = zlib.compress(json.dumps([record]).encode())
-    index = dict.fromkeys(["kernel", "package", "distribution", "release", "interface"], "x")
-    packed = zlib.compress(
-        json.dumps(index | {"blocks": [], "manifests": {"8.0": [0, len(manifest)]}}).encode()
-    )
-    header = format_.HEADER.pack(format_.MAGIC, 1, len(packed), format_.HEADER.size + len(packed + manifest))
     with pytest.raises(BundleError, match="damaged"):
-        read_everything(header + packed + manifest)
+        read_everything(forged(record, {}))
+
+
+def forged(record, index):
+    manifest = zlib.compress(json.dumps([record]).encode())
+    usual = dict.fromkeys(["kernel", "package", "distribution", "release", "interface"], "x")
+    usual |= {"blocks": [], "manifests": {"8.0": [0, len(manifest)]}}
+    packed = zlib.compress(json.dumps(usual | index).encode())
+    header = format_.HEADER.pack(format_.MAGIC, 1, len(packed), format_.HEADER.size + len(packed + manifest))
+    return header + packed + manifest
+
+
+@pytest.mark.parametrize(
+    ("record", "index"),
+    [
+        ({}, {"release": None}),
+        ({}, {"sources": []}),
+        ({}, {"sources": {"root": ".", "files": None, "folders": {}}}),
+        ({"digest": None}, {}),
+        ({"ptx_version": [None, 0]}, {}),
+        ({"assembler_options": [[]]}, {}),
+        ({"functions": {"k": ["k", [["integer", None, 4, 0]], 0, 0, 0]}}, {}),
+        ({"functions": {"k": ["k", [], 0, 0, 0, [], []]}}, {}),
+    ],
+)
+def test_a_value_of_the_wrong_type_is_refused_before_it_is_used(record, index):
+    sound = ModuleInfo("m", "", (7, 0)).to_json() | {"body": [0, 0, 1]}
+    assert Bundle(forged(sound, {}), "").info("8.0", "m").name == "m"
+    with pytest.raises(BundleError, match=f"damaged.*'{next(iter(record | index))}' is missing or malformed"):
+        Bundle(forged(sound | record, index), "").info("8.0", "m")
 
 
 @pytest.mark.parametrize("size", [0, 7, 24, 100, -1])

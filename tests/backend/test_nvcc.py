@@ -13,6 +13,7 @@ import pytest
 import ptxwheel_build
 from ptxwheel_build.compile import libraries, toolchain
 from ptxwheel_build.compile.nvcc import Nvcc
+from ptxwheel_build.compile.nvrtc import Nvrtc
 from tests.backend.projects import CHECKOUT, Sample, assert_mentions, stored, storing
 from tests.backend.test_linking import LINKED, SEVERAL_FILES, run_linked
 from tests.backend.test_source_types import INSTANCES, KERNELS, check_types
@@ -56,7 +57,9 @@ def test_nvcc_is_asked_for_only_when_a_module_of_the_build_uses_it(sample):
     ]
     with contextlib.chdir(sample.root):
         assert ptxwheel_build.get_requires_for_build_wheel() == []
-        assert ptxwheel_build.get_requires_for_build_editable({"archs": "9.0"}) == extra
+        assert ptxwheel_build.get_requires_for_build_editable({"archs": "9.0"}) == [
+            r for r in extra if "nvidia" in r
+        ]
         assert ptxwheel_build.get_requires_for_build_sdist({"archs": "9.0"}) == []
     assert list(sample.bundle().modules("8.0")) == ["k"]
 
@@ -64,9 +67,7 @@ def test_nvcc_is_asked_for_only_when_a_module_of_the_build_uses_it(sample):
 def test_missing_nvcc_wheels_are_named(sample, monkeypatch):
     monkeypatch.setattr(toolchain, "_NVCC_WHEELS", {"nvidia-absent==1": ""})
     toolchain.find_nvcc_toolchain.cache_clear()
-    assert_mentions(
-        sample.kernel(toml=NVCC).error(), "nvidia-absent is not installed", "ptxwheel[build,nvcc]"
-    )
+    assert_mentions(sample.kernel(toml=NVCC).error(), "nvidia-absent is not installed", "ptxwheel[nvcc]")
 
 
 @needs_nvcc
@@ -84,7 +85,7 @@ def test_a_file_with_host_code_builds_the_same_anywhere(sample, tmp_path, monkey
     assert (set(info.functions), info.exports, info.ptx_version) == (
         {"fill<7>", "hidden"},
         {"width": 8},
-        (7, 2),
+        (7, 0),
     )
     assert info.function("fill").declaration("fill") == "fill(int* out)"
     strings = [bytes(map(int, text.split(", "))) for text in re.findall(r"\$str.* = \{(.*)\}", ptx)]
@@ -105,6 +106,16 @@ def test_a_changed_header_of_the_host_is_noticed(sample, tmp_path):
     for value in (1, 2):
         (tmp_path / "n.h").write_text(f"#define N {value}")
         assert stored(sample.bundle()) == value
+
+
+@needs_nvcc
+def test_defines_reach_nvcc_as_written_and_nvrtc_is_not_needed(sample, monkeypatch):
+    monkeypatch.delattr(Nvrtc, "__init__")
+    toml = NVCC + """defines = { TEXT = '"a, b; <c> d"', WIDE = "unsigned short", OTHER = "'x'" }"""
+    assert stored(sample.kernel(storing("sizeof(TEXT) * sizeof(WIDE) + OTHER"), toml).bundle()) == 24 + ord(
+        "x"
+    )
+    assert_mentions(sample.kernel(toml=NVCC + "defines.A = '$HOME'").error(), "-DA=$HOME", "in a header")
 
 
 @needs_nvcc

@@ -88,3 +88,10 @@ def test_what_each_generation_of_the_compiler_writes(sample, target):
     ]
     assert block_size(found) == 68
     assert info.function("none").parameters == ()
+
+
+@pytest.mark.parametrize("junk", ["/* ", '"\\" ', " ", ".entry "])
+def test_a_long_run_of_unclosed_text_is_read_in_one_pass(junk):
+    """Each took time that grew with the square of its length."""
+    with pytest.raises(BundleError, match="Kernel k has a parameter"):
+        parse_signatures(f".entry k(.param .u64 .ptr{junk * 100_000}!)")

@@ -120,3 +120,10 @@ def test_ranges(ranges, expected):
 def test_meaningless_ranges_are_refused(ranges):
     with pytest.raises(TargetError):
         parse_ranges(ranges)
+
+
+@pytest.mark.parametrize("value", [10**5000, (10**5000, 0), "8" * 5000], ids=["number", "pair", "text"])
+def test_a_huge_target_gets_a_short_error(value):
+    with pytest.raises(TargetError, match="at most 100 characters") as caught:
+        parse_target(value)
+    assert len(str(caught.value)) < 200

@@ -1,4 +1,4 @@
-"""The build cache: each tool's output, filed under a digest of all that went into it."""
+"""The build cache stores each tool's output under a digest of its inputs."""
 
 import contextlib
 import hashlib
@@ -16,7 +16,7 @@ _DIGEST_BYTES = 32
 
 
 class BuildCache:
-    """Damage is a miss, and a folder that cannot be written only costs time."""
+    """A damaged entry counts as a miss. If the folder cannot be written, the build is only slower."""
 
     def __init__(self, folder: Path | None) -> None:
         if folder is None:
@@ -50,7 +50,7 @@ class BuildCache:
         return value
 
     def trim(self, limit: int = MAX_BYTES) -> None:
-        """Drop the entries used longest ago, until the rest fit."""
+        """Remove the least recently used entries until the rest fit."""
         if not self._has_grown:
             return
         entries = []

@@ -11,10 +11,10 @@ from ptxwheel_build.errors import BuildError
 _HEADER = re.compile(r"(?m)^\.address_size 64\n")
 _STRUCTURE = re.compile(r'//.*|(?P<line>\.file\s.*)|"(?:[^"\\\n]|\\.)*+"|[{};]')
 _FUNCTION = re.compile(r"\.(?:func|entry)\s*(?:\.attribute\s*\(.*?\)\)\s*)?(?:\([^()]*\)\s*)?([\w$]+)")
-_VARIABLE = re.compile(r"([\w$]+)\s*(?:\[\d*\]\s*)*[=;]")
+_VARIABLE = re.compile(r"(?<![\w$])([\w$]++)\s*(?:\[\d*\]\s*)*[=;]")
 _IDENTIFIER = re.compile(r"(?<![\w$.%])[A-Za-z_$][\w$]*")
 # A relocatable compile puts this, then as many characters as it says and "_", before each static name.
-_STATIC_PREFIX = re.compile(r"\b__nv_static_(\d+)_([\w$]+)")
+_STATIC_PREFIX = re.compile(r"\b__nv_static_(\d{1,9})_([\w$]+)")
 
 
 @dataclass
@@ -90,14 +90,14 @@ def _keep_apart(files: dict[str, list[_Item]]) -> None:
         private = {i.name for i in items if not i.linkage or re.match(r"\.extern \.shared.*\[\];", i.text)}
         renamed = {name: f"{name}{LOCAL_SUFFIX}{number}" for name in private if name and users[name] > 1}
         items[:] = [_Item(_renumbered(item.text, renamed, number, files_before)) for item in items]
-        listed = (int(item.text.split()[1]) for item in items if item.text.startswith(".file"))
-        files_before = max(listed, default=files_before)
+        listed = (re.match(r"\.file\s+(\d{1,9})", item.text) for item in items)
+        files_before = max((int(match[1]) for match in listed if match), default=files_before)
 
 
 def _renumbered(text: str, renamed: Mapping[str, str], number: int, files_before: int) -> str:
     text = text.replace("$L__info_string", f"$L__info{number}_string")
     text = re.sub(
-        r"((?:\.file|\.loc|inlined_at)\s+)(\d+)", lambda m: f"{m[1]}{int(m[2]) + files_before}", text
+        r"((?:\.file|\.loc|inlined_at)\s+)(\d{1,9})", lambda m: f"{m[1]}{int(m[2]) + files_before}", text
     )
     if not renamed or text.startswith(".file"):
         return text

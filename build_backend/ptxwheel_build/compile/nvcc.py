@@ -41,11 +41,8 @@ class Nvcc:
 
     def compile(self, request: Request, appendix: str) -> Output:
         ptx, log = self._run("-ptx", request, appendix)
-        # nvcc reaches its own headers by way of its bin folder.
-        home = self.toolchain.compiler.parent.parent
-        detours = [
-            self.toolchain.compiler.parent / ".." / f.relative_to(home) for f in self.toolchain.include
-        ]
+        # nvcc also reaches its own headers by way of its bin folder.
+        detours = [self.toolchain.compiler.parent / ".." / name for name in ("include", "include/cccl")]
         folders = [*self.toolchain.include, *detours, *request.libraries, Path.cwd()]
         ptx = without_local_paths(_PATH_HASH.sub("_00000000", ptx), folders)
         return Output(ptx, log, "long long" if os.name == "nt" else "long")
@@ -77,11 +74,17 @@ class Nvcc:
             log = re.sub(r"(?m)(^|from )\./", r"\1", done.stdout.replace(f"{folder}{os.sep}", ""))
             if done.returncode:
                 raise Rejected(log.strip() or f"nvcc ended with status {done.returncode}.")
-            return os.fsdecode((folder / "output").read_bytes()).replace(f"{folder}{os.sep}", ""), log
+            output = os.fsdecode((folder / "output").read_bytes())
+            return output.replace(f"{folder}{os.sep}", ""), log
 
 
 def _escaped(word: str) -> str:
     """nvcc splits the value of these options at commas, and gives it to a shell between double quotes."""
+    if re.search(r"[$`]|^-D.*\\", word):
+        raise BuildError(
+            f"nvcc would let a shell change {word}. Write such a define in a header, "
+            "and keep $ and ` out of paths."
+        )
     if word.startswith(("-D", "-I")) or not word.startswith("-"):
         return word.replace(",", "\\,")
     return word

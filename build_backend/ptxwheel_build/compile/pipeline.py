@@ -225,7 +225,9 @@ class _Build:
         return compiler, list(parse_targets(known.decode()))
 
     def _refuse_unknown_targets(self) -> None:
-        """A target that only one of the compilers knows costs a warning for the modules of the other."""
+        """A target that only one of two compilers knows gives a warning for the other's modules instead."""
+        if all(module.spec.compiler == "nvcc" or module.spec.is_ptx for module in self._modules):
+            return  # such a project need not have NVRTC, and `plan` warns of each target that it leaves out
         names = ["nvrtc", "nvcc"] if self._project.uses_nvcc else ["nvrtc"]
         known = sorted({target for name in names for target in self._compiler(name)[1]})
         if lacking := [t for t in self._project.targets if Target(*t.capability) not in known]:

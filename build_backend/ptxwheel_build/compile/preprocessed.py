@@ -15,7 +15,8 @@ _MARKER = re.compile(r'\n#(?:line)? (\d+) "(.*)".*')
 # The same text means other code on another target: built-in functions that older GPUs emulate, and a pragma
 # whose macros the preprocessor leaves for later.
 _TARGET_DEPENDENT = re.compile(
-    r'\b(?:__v(?!olatile|a_)[a-z]\w*|__nvvm_\w+|__nv_\w+|__builtin_nv\w+)\s*\(|_Pragma\s*\(\s*"\s*unroll\b[^"]*[A-Za-z_]'
+    r"\b(?:__v(?!olatile|a_)[a-z]\w*|__nvvm_\w+|__nv_\w+|__builtin_nv\w+)\s*\("
+    r'|_Pragma\s*\(\s*"\s*unroll\b[^"]*[A-Za-z_]'
 )
 
 

@@ -1,4 +1,4 @@
-"""Checks PTX with the assembler: how old a `.version` it can claim, and what its machine code uses."""
+"""Runs `ptxas` to find the oldest `.version` that PTX can state, and the resources that it uses."""
 
 import re
 import subprocess
@@ -17,7 +17,7 @@ from ptxwheel_build.compile.ptx import Body
 from ptxwheel_build.compile.toolchain import Toolchain
 from ptxwheel_build.errors import BuildError
 
-# CUDA 9, which no supported driver predates. Before it, some instructions meant other things.
+# CUDA 9's version. Every supported driver reads it, and some instructions meant other things before it.
 _OLDEST_VERSION = (6, 0)
 _MOST_ERROR_LINES = 12
 
@@ -66,7 +66,7 @@ class PtxasCheck:
         return floors
 
     def assemble(self, version: Version, target: Target, constants: Mapping[str, int]) -> Assembly:
-        """Only this finds unresolved symbols and oversized shared memory."""
+        """A full assembly. Unlike the quick check, it finds unresolved symbols and too much shared memory."""
         passed, log = self._run(version, target, constants, target.sm)
         if not passed:
             values = ", ".join(f"{name}={value}" for name, value in constants.items())
@@ -92,7 +92,7 @@ class PtxasCheck:
                     check=False,
                 )
             log = done.stdout.decode(errors="replace")
-            # Only a verdict on the PTX may be cached: not a kill, nor a full disk.
+            # Cache only a verdict on the PTX itself, not a killed process or a full disk.
             if done.returncode and not re.search(r"line \d+; (error|fatal)", log):
                 status = f"ptxas ended with status {done.returncode}."
                 raise BuildError(f"for target {target}:\n{_explained(log) or status}")
@@ -111,7 +111,7 @@ def read_log(log: str) -> Assembly:
     ):
         figures = (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes smem")
         usage[symbol] = Usage(*(max(map(int, re.findall(figure, report)), default=0) for figure in figures))
-    # Serialised wgmma and an ignored setmaxnreg are mere "info".
+    # ptxas reports serialised wgmma and an ignored setmaxnreg as "info", not as warnings.
     warnings = re.findall(r"(?m)^ptxas.*?(?:warning\s*:|Potential Performance Loss:)\s*(.*\S)", log)
     return Assembly(usage, list(dict.fromkeys(warnings)))
 

@@ -34,7 +34,7 @@ _NVCC_WHEELS = {
     "nvidia-cuda-cccl==13.0.85": "cu13/include/cccl",
 }
 NVCC_REQUIREMENTS = list(_NVCC_WHEELS)
-"""What a build needs if a kernel has `compiler = "nvcc"`. The `nvcc` extra lists the same."""
+"""What a build needs if a kernel has `compiler = "nvcc"`. The `nvcc` extra lists them too."""
 
 
 @dataclass(frozen=True)
@@ -62,14 +62,14 @@ def find_toolchain() -> Toolchain:
 
 @functools.cache
 def find_nvcc_toolchain() -> Toolchain:
-    advice = 'For `compiler = "nvcc"` in a build with no isolation, install "ptxwheel[build,nvcc]".'
-    (nvcc, *others), releases = _locate(_NVCC_WHEELS, advice)
-    home = nvcc.parent.parent
-    if not all(path.is_relative_to(home) for path in others):
-        raise BuildError(f"nvcc's wheels must all be in one environment, and not all are in {home}. {advice}")
+    advice = 'For `compiler = "nvcc"` in a build with no isolation, install "ptxwheel[nvcc]".'
+    (nvcc, cicc, crt, runtime_header, cccl), releases = _locate(_NVCC_WHEELS, advice)
+    if not cicc.is_relative_to(nvcc.parent.parent):
+        raise BuildError(f"{nvcc} needs nvidia-nvvm beside it, and that is at {cicc}. {advice}")
     if len({tuple(release.split(".")[:2]) for release in releases[:3]}) > 1:
         raise BuildError(f"nvcc's wheels are of different releases ({', '.join(releases[:3])}). {advice}")
-    include = (home / "include", home / "include/cccl")
+    # Under isolation, a wheel that another build requirement brought is installed apart from the rest.
+    include = tuple(dict.fromkeys([runtime_header.parent, crt.parent, cccl]))
     return Toolchain(nvcc, releases[0], nvcc.with_name(f"ptxas{_EXE}"), include, " ".join(releases))
 
 

@@ -9,7 +9,7 @@ Result = TypeVar("Result")
 
 
 def run_all(work: Callable[[Task], Result], tasks: Sequence[Task], jobs: int) -> Iterator[Result]:
-    """Results in the order of `tasks`, so the error reported is always the same one. It ends the stage."""
+    """The results, in the order of `tasks`. An exception cancels the tasks that have not started."""
     pool = ThreadPoolExecutor(jobs, "ptxwheel-build")
     try:
         yield from pool.map(work, tasks)

@@ -105,7 +105,7 @@ def _read_kernels(root: Path, ours: Table) -> tuple[KernelSpec, ...]:
             f"{name}/{loose[0]} belongs to no kernel. Each kernel is a folder: "
             f"move it to {name}/{loose[0][:-3]}/{loose[0]}."
         )
-    # A folder of headers alone is no kernel.
+    # A folder that holds only headers is not a kernel.
     kernels, mistakes = [], []
     for child in sorted(folder.glob("[!.]*"), key=lambda path: path.name):
         try:

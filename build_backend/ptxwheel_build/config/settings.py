@@ -1,4 +1,4 @@
-"""What may differ from one build to the next: `-C` settings, and the environment variables behind them."""
+"""Settings for one build: `-C` options, and the environment variables that they override."""
 
 import difflib
 import os
@@ -19,12 +19,12 @@ _VARIABLES = {
     "build-cache": "PTXWHEEL_BUILD_CACHE",
     "max-size": "PTXWHEEL_MAX_SIZE",
 }
-_OF_SETUPTOOLS = {"build-option", "global-option", "editable-mode", "quiet", "verbose"}
-_MISNOMERS = dict.fromkeys(["target", "targets", "architectures", "cuda-archs"], "archs") | {
+_SETUPTOOLS_SETTINGS = {"build-option", "global-option", "editable-mode", "quiet", "verbose"}
+_COMMON_MISTAKES = dict.fromkeys(["target", "targets", "architectures", "cuda-archs"], "archs") | {
     "cache-dir": "build-cache"
 }
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
-_MOST_JOBS_UNASKED = 16  # each compile may hold a few hundred megabytes
+_MOST_DEFAULT_JOBS = 16  # each compile may hold a few hundred megabytes
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class BuildSettings:
 
 def _default_jobs() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST_JOBS_UNASKED)
+    return min(cores, _MOST_DEFAULT_JOBS)
 
 
 def read_settings(config: ConfigSettings | None) -> BuildSettings:
@@ -85,10 +85,12 @@ def _our_name(key: str) -> str | None:
     name = re.sub(r"^ptxwheel[.-]", "", plain)
     if name in _VARIABLES:
         return name
-    if name in _OF_SETUPTOOLS:
+    if name in _SETUPTOOLS_SETTINGS:
         return None
-    if name != plain or name in _MISNOMERS or difflib.get_close_matches(name, _VARIABLES, cutoff=0.75):
-        raise BuildError(f"-C {key}: unknown setting. {suggestion(_MISNOMERS.get(name, name), _VARIABLES)}")
+    if name != plain or name in _COMMON_MISTAKES or difflib.get_close_matches(name, _VARIABLES, cutoff=0.75):
+        raise BuildError(
+            f"-C {key}: unknown setting. {suggestion(_COMMON_MISTAKES.get(name, name), _VARIABLES)}"
+        )
     return None
 
 

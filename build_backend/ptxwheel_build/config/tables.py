@@ -1,4 +1,4 @@
-"""TOML tables that know where they came from, so that each complaint names its file and key."""
+"""TOML tables that know where they came from, so that each error names its file and key."""
 
 import re
 import tomllib

@@ -13,14 +13,14 @@ _CONDITION = r"(>=|<=|!=|>|<)\s*([^\s,;<>!]*)"
 
 @dataclass(frozen=True)
 class _Range:
-    """Any of `named`, if there are some, and all of `conditions`."""
+    """A target matches if it meets all `conditions`, and is one of `named` unless that is empty."""
 
     named: tuple[Target, ...]
     conditions: tuple[tuple[str, Target], ...]
 
     def __contains__(self, target: Target) -> bool:
-        return (not self.named or any(_names(name, target) for name in self.named)) and all(
-            not _names(bound, target)
+        return (not self.named or any(_covers(name, target) for name in self.named)) and all(
+            not _covers(bound, target)
             if sign == "!="
             else _ORDERINGS[sign](target.capability, bound.capability)
             for sign, bound in self.conditions
@@ -57,6 +57,6 @@ def _parse_range(text: str) -> _Range:
     return _Range(parse_targets(rest) if rest or not conditions else (), conditions)
 
 
-def _names(name: Target, target: Target) -> bool:
-    """ "9.0" covers 9.0a too, or the GPU that prefers 9.0a would lose the module."""
+def _covers(name: Target, target: Target) -> bool:
+    """A plain name such as 9.0 also covers 9.0a. Otherwise a GPU that chooses 9.0a would lack the module."""
     return name == target or (not name.suffix and name.capability == target.capability)

@@ -1,4 +1,4 @@
-"""Text files as editors save them."""
+"""Reads text files in the encodings and line ends that editors use."""
 
 import codecs
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What wheels and sdists share: members with no trace of who built them or when, and atomic writing."""
+"""What wheels and sdists have in common: members that do not show who built them or when."""
 
 import os
 from pathlib import Path
@@ -27,6 +27,6 @@ def timestamp() -> int:
 
 
 def publish(path: Path, data: bytes) -> None:
-    """The file appears whole or not at all."""
+    """Create the folder if needed, and write the file atomically."""
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, data)

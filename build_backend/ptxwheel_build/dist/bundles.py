@@ -22,7 +22,7 @@ class Release(NamedTuple):
 
 
 def build_bundles(project: Project, release: Release, in_place: Path | None = None) -> dict[str, bytes]:
-    """Each bundle by its file name. Those meant for the folder `in_place` record what they were made from."""
+    """Each bundle by its file name. With `in_place`, their folder, they also record their sources."""
     cache = BuildCache(project.settings.build_cache)
 
     def pack(bodies: list[str]) -> packing.Block:
@@ -57,7 +57,7 @@ def build_bundles(project: Project, release: Release, in_place: Path | None = No
 
 
 def _record(project: Project, kernel: KernelSpec, in_place: Path) -> dict[str, Any]:
-    """What `ptxwheel.bundle.staleness` compares, less the sources themselves."""
+    """What `ptxwheel.bundle.staleness` compares. The source files are added after the build."""
     configuration = [kernel.spec_file] if project.settings.archs else [kernel.spec_file, MATRIX_FILE]
     folder = kernel.folder.relative_to(project.root).as_posix()
     return {

@@ -1,4 +1,4 @@
-"""The few lines that end a build."""
+"""The summary that a build prints at its end."""
 
 from collections.abc import Iterator, Mapping
 

@@ -44,7 +44,7 @@ def complete_sdist(project: Project, path: Path) -> bytes:
 
 
 def needed_files(project: Project) -> Iterator[str]:
-    """For every target, not only those of this build's matrix."""
+    """The files that a build for any target could need, not only for the targets of this matrix."""
     yield from (
         name
         for name in [MATRIX_FILE, *(k.spec_file for k in project.kernels)]

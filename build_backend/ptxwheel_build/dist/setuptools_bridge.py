@@ -1,4 +1,4 @@
-"""Everything that is asked of setuptools."""
+"""All calls into setuptools."""
 
 import configparser
 import contextlib
@@ -17,7 +17,7 @@ from ptxwheel_build.config.project import Project
 from ptxwheel_build.errors import BuildError
 
 FILE_LIST = "setuptools-sources.txt"
-"""In an sdist, the files that setuptools chose, some of which only version control may have told it of."""
+"""An sdist lists here the files that setuptools chose, since it may have found some through git."""
 
 _EXTRA_CONFIG = "DIST_EXTRA_CONFIG"
 
@@ -36,7 +36,7 @@ def call(project: Project, hook: str, *arguments: str) -> Any:
 
 
 def locate_package(project: Project) -> PackageLocation:
-    """Where setuptools finds the package that carries the PTX, however it was told."""
+    """Ask setuptools where the package that carries the PTX is, in any layout."""
     with contextlib.chdir(project.root), _kernels_are_no_packages(project):
         if Path("setup.py").exists():
             distribution = _import("distutils.core").run_setup("setup.py", [], stop_after="config")
@@ -105,7 +105,7 @@ def _kernels_are_no_packages(project: Project) -> Iterator[None]:
 
 
 def _import(module: str) -> Any:
-    """Late, so that reading a kernel.toml does not need setuptools."""
+    """Import on first use, so that reading a kernel.toml does not need setuptools."""
     try:
         return importlib.import_module(module)
     except ImportError:

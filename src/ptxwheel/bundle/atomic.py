@@ -16,7 +16,7 @@ def write_atomically(
     """Write a new file beside `path`, then rename it. The folder must exist, and the umask applies to `mode`.
 
     `temporary` names that file, for a caller that sweeps up after killed writers. `check` is given its status
-    before the rename, and may raise. Nothing is flushed to the disk.
+    before the rename, and may raise. There is no fsync.
     """
     if temporary is None:
         temporary = os.path.join(os.path.dirname(path), f".{os.urandom(8).hex()}.partial")
@@ -24,6 +24,7 @@ def write_atomically(
         with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
             if check:
+                file.flush()
                 check(os.fstat(file.fileno()))
         os.replace(temporary, path)
     except BaseException:

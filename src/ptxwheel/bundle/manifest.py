@@ -72,7 +72,7 @@ class FunctionInfo(NamedTuple):
         symbol, parameters, *rest = record[: len(cls._fields)]
         info = cls(symbol, tuple(Parameter(*item[:4]) for item in parameters), *rest)
         return info._replace(
-            source_parameters=tuple(SourceParameter(*item[:3]) for item in info.source_parameters)
+            source_parameters=tuple(SourceParameter(*item[:3]) for item in info.source_parameters or ())
         )
 
 
@@ -189,7 +189,7 @@ class ModuleInfo(NamedTuple):
             functions={name: FunctionInfo.from_json(item) for name, item in record["functions"].items()},
             ptx_bytes=record["ptx_bytes"],
             measured_on=record["measured_on"],
-            int64_type=record.get("int64_type", "long long"),
+            int64_type=record.get("int64_type") or "long long",
         )
 
 

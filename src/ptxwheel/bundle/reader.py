@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
+from ptxwheel.bundle import shapes
 from ptxwheel.bundle.manifest import ModuleInfo, put_constants
 from ptxwheel.bundle.placement import FOLDER, SUFFIX
 from ptxwheel.errors import ArgumentError, BundleError, TargetError
@@ -31,13 +32,14 @@ class Bundle:
         index_size = _check_header(data, len(data), path)
         self._payload = memoryview(data)[HEADER.size + index_size :]
         self._modules: dict[Target, _Modules] = {}
-        with _blamed_on(path):
+        with _errors_as_damage(path):
             index = self._unpack_json(data[HEADER.size : HEADER.size + index_size])
+            shapes.check_shape(index, shapes.INDEX)
             self.kernel: str = index["kernel"]
             self.package: str = index["package"]
             self.distribution: str = index["distribution"]
             self.release: str = index["release"]
-            self.interface: str | None = index["interface"]
+            self.interface: str | None = index.get("interface")
             self.sources: dict[str, Any] | None = index.get("sources")
             """What an in-place build was made from, for `ptxwheel.bundle.staleness`; None in a wheel."""
             self._blocks: list[list[int]] = index["blocks"]
@@ -68,7 +70,7 @@ class Bundle:
         target = parse_target(target)
         info = self.info(target, name)
         values = info.resolve(constants or {})
-        with _blamed_on(self.path):
+        with _errors_as_damage(self.path):
             block, start, size = self._modules_of(target).records[name]["body"]
             if max(start + size, info.ptx_bytes) > MAX_BLOCK_BYTES:
                 raise _too_large(self.path, f"module {name!r} unpacks to", MAX_BLOCK_BYTES)
@@ -90,9 +92,12 @@ class Bundle:
                     f"Kernel {self.kernel!r} was not built for target {target}. "
                     f"The shipped targets are {', '.join(map(str, self.targets))}."
                 )
-            with _blamed_on(self.path):
+            with _errors_as_damage(self.path):
                 records = self._unpack_json(self._slice(self._manifests[target]))
-                self._modules[target] = _Modules({record["name"]: record for record in records}, self.path)
+                named = {record["name"]: record for record in records}
+                if not all(isinstance(name, str) for name in named):
+                    raise ValueError("a module has no name")
+                self._modules[target] = _Modules(named, self.path)
         return self._modules[target]
 
     def _slice(self, span: list[int]) -> memoryview:
@@ -120,7 +125,8 @@ class _Modules(Mapping[str, ModuleInfo]):
     def __getitem__(self, name: str) -> ModuleInfo:
         if name not in self._decoded:
             record = self.records[name]
-            with _blamed_on(self._path):
+            with _errors_as_damage(self._path):
+                shapes.check_shape(record, shapes.MODULE)
                 self._decoded[name] = ModuleInfo.from_json(record)
         return self._decoded[name]
 
@@ -185,8 +191,8 @@ def _check_header(data: bytes, file_size: int, path: str) -> int:
 
 
 @contextlib.contextmanager
-def _blamed_on(path: str) -> Iterator[None]:
-    """Whatever goes wrong in decoding a bundle's contents is damage to that bundle."""
+def _errors_as_damage(path: str) -> Iterator[None]:
+    """Report any error in decoding a bundle's contents as damage to that bundle."""
     try:
         yield
     except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:

@@ -12,9 +12,9 @@ _STRING_OR_COMMENT = r'"(?:[^"\\\n]|\\.)*+"?|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)'
 _ENTRY = r"\.entry\s++([\w$%]+)\s*(?:\(([^()]*+)(\)?))?"
 # An `.align` after the type belongs to `.ptr`: it describes the memory pointed to, not the parameter.
 _PARAMETER = (
-    r"\.param\s*(?:\.align\s+(?P<alignment>[1-9]\d{0,5})\s*)?\.(?P<letter>[busf])(?P<bits>8|16|32|64|128)\b"
-    r"\s*(?:\.ptr\s*(?:\.(?:global|shared|const|local)\s*)?(?:\.align\s+\d+)?\s*)?"
-    r"[\w$%]+\s*(?:\[\s*(?P<count>\d{1,9})\s*\])?"
+    r"\.param\s*+(?:\.align\s+(?P<alignment>[1-9]\d{0,5})\s*+)?\.(?P<letter>[busf])(?P<bits>8|16|32|64|128)\b"
+    r"\s*+(?:\.ptr\s*+(?:\.(?:global|shared|const|local)\s*+)?(?:\.align\s+\d+)?\s*+)?"
+    r"[\w$%]+\s*+(?:\[\s*+(?P<count>\d{1,9})\s*+\])?"
 )
 
 
@@ -64,7 +64,7 @@ def _parse_parameters(symbol: str, text: str) -> tuple[Parameter, ...]:
         match = re.fullmatch(_PARAMETER, declaration.strip())
         if not match:
             raise BundleError(
-                f"Kernel {symbol} has a parameter that ptxwheel cannot pass: {declaration.strip()!r}. "
+                f"Kernel {symbol} has a parameter that ptxwheel cannot pass: {declaration.strip()[:200]!r}. "
                 "Use numbers, pointers and structs."
             )
         element_size = int(match["bits"]) // 8

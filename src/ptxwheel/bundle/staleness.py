@@ -7,11 +7,11 @@ import warnings
 from ptxwheel.bundle.reader import Bundle
 from ptxwheel.errors import BundleError
 
-_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError)  # the last: a NUL in a name
 
 
 def file_digest(path: str | os.PathLike[str]) -> str | None:
-    """None stands for a file that is absent, which is recorded where its arrival would change the build."""
+    """None for an absent file. A bundle records those that would change the build if they appeared."""
     try:
         with open(path, "rb", buffering=0) as file:
             return hashlib.sha256(file.readall()).hexdigest()
@@ -22,7 +22,7 @@ def file_digest(path: str | os.PathLike[str]) -> str | None:
 
 
 def cuda_files(folder: str | os.PathLike[str]) -> list[str]:
-    """The names of the `.cu` files in a folder, less editors' hidden files."""
+    """The names of the `.cu` files in a folder, without hidden files."""
     try:
         return sorted(name for name in os.listdir(folder) if name.endswith(".cu") and name[0] != ".")
     except _ABSENT:
@@ -32,7 +32,7 @@ def cuda_files(folder: str | os.PathLike[str]) -> list[str]:
 
 
 def check_fresh(bundle: Bundle) -> None:
-    """Compare contents, never times: a checkout or a copy sets those as it likes."""
+    """Compare contents and not modification times, which a checkout or a copy changes."""
     if bundle.sources is None:
         return
     root = os.path.normpath(

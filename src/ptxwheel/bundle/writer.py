@@ -10,7 +10,7 @@ from ptxwheel.bundle.manifest import ModuleInfo
 from ptxwheel.errors import BundleError
 from ptxwheel.targets import Target
 
-# A load unpacks half a block on average: more would shrink the wheel a little and slow each first load.
+# A load unpacks half a block on average. Larger blocks would shrink the wheel a little and slow each load.
 _BLOCK_BYTES = 2 << 20
 
 
@@ -41,7 +41,7 @@ def write_bundle(
 ) -> bytes:
     """The bytes of a bundle.
 
-    `pack_blocks` stands in for mapping `packing.pack_block` over the groups, to cache it or spread it.
+    `pack_blocks` must give `packing.pack_block` of each group. A caller uses it to add a cache or threads.
     """
     entries = list(entries)
     groups = list(_group_bodies(entries))
@@ -89,7 +89,7 @@ def _group_bodies(entries: list[ShippedModule]) -> Iterator[list[str]]:
     for bodies in families.values():
         group: list[str] = []
         size = 0
-        # Near twins, such as the fp16 and bf16 forms of a module, have nearly the same length.
+        # Sorting by length puts similar bodies, such as the fp16 and bf16 forms of a module, together.
         for body in sorted(bodies, key=len):
             if group and size + len(body) > _BLOCK_BYTES:
                 yield group
