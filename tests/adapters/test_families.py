@@ -20,7 +20,7 @@ SAMPLE = random.Random(0).sample(sorted(CLASSES), 8)
 
 # These once failed, or are one of a kind: an encoder with windows, vision, audio and multimodal models.
 OWN_ATTENTION = ["bloom", "mpt", "roformer", "gpt_neo"]
-ON_KERNELS = ["bridgetower", "doge", "modernbert", "vit", "whisper", "llava"]
+ON_KERNELS = ["bridgetower", "diffusion_gemma", "doge", "modernbert", "vit", "whisper", "llava"]
 
 needs_gemma4 = pytest.mark.skipif("gemma4" not in CLASSES, reason="this release has no Gemma 4")
 

@@ -135,6 +135,8 @@ def test_prefill_in_chunks_with_holes_in_the_mask(device, kind):
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
 @pytest.mark.parametrize("told_by", ["position_ids", "cu_seq_lens"])
 def test_packed_batches(device, kind, told_by):
+    if IS_RELEASE_4 and (kind, told_by) == ("gpt_oss", "position_ids"):
+        pytest.skip("this model then made its mask without the position IDs")
     ours, eager = models(kind)
     documents = torch.randint(1, 64, (1, 17)).split([9, 1, 7], dim=1)
     options = {"position_ids": torch.cat([torch.arange(each.shape[1]) for each in documents])[None]}
@@ -195,6 +197,7 @@ def test_a_compiled_forward_pass_makes_its_own_masks(device):
     assert torch.equal(*(model(tokens, attention_mask=present).logits for model in (compiled, ours)))
 
 
+@pytest.mark.skipif(IS_RELEASE_4, reason="BERT then had attention code of its own")
 def test_an_encoder(device):
     sizes = {name: SIZES[name] for name in list(SIZES)[:5]} | {"initializer_range": 0.15}
     ours, eager = models("bert", transformers.AutoModel, **sizes)
@@ -297,6 +300,9 @@ def test_continuous_batching(device, monkeypatch, kind, dtype):
         options["continuous_batching_config"] = transformers.ContinuousBatchingConfig(**sizes, **{page: 8})
     else:
         vars(config).update(sizes, block_size=8)
+        # Older releases cannot tell how much host memory there is.
+        handler = transformers.generation.continuous_batching.cache.PagedAttentionMemoryHandler
+        monkeypatch.setattr(handler, "get_available_memory", lambda *_: 2**30)
     with falls_back("float32") if dtype == "float" else contextlib.nullcontext():
         results = getattr(ours, dtype)().generate_batch(requests, config, progress_bar=False, **options)
 

@@ -76,7 +76,9 @@ def attention_forward(
     if q.shape[0] != k.shape[0]:  # learned queries, shared by the batch
         q, k, v = [x.expand(max(q.shape[0], k.shape[0]), -1, -1, -1) for x in (q, k, v)]
 
-    mask, prepared = _read_mask(module, attention_mask, q, k, options)
+    mask, prepared = None, None
+    if attention_mask is not None or kwargs.get("cu_seq_lens_q") is None:
+        mask, prepared = _read_mask(module, attention_mask, q, k, options)
     if kwargs.get("cu_seq_lens_q") is not None and (mask is None or options["causal"]):
         _refuse_bias_when_packed(mask if position_bias is None else position_bias)
         options.update(_packing(q, k, options, kwargs))
@@ -141,6 +143,9 @@ def _read_mask(
 ) -> tuple[Tensor | None, Any]:
     """Put a mask's pattern into `options`. Returns the tensor that remains, and any prepared form."""
     if mask is None:
+        # transformers' own bidirectional layers mean no window when they pass no mask, as in DiffusionGemma.
+        if not options["causal"] and type(module).__module__.startswith("transformers."):
+            options["window"] = None
         return None, None
     if not isinstance(mask, Tensor) or mask.dim() == 2:
         kind = "2-D mask" if isinstance(mask, Tensor) else type(mask).__name__

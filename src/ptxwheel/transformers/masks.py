@@ -12,6 +12,7 @@ from ptxwheel.torch import modes, prepare_mask
 from ptxwheel.torch.loaded_kernels import has_kernels
 from ptxwheel.transformers.lazy_mask import Pattern, lazy_mask
 
+_CAUSAL = masking_utils.causal_mask_function
 _BIDIRECTIONAL = getattr(masking_utils, "bidirectional_mask_function", None)  # new in transformers 5
 
 
@@ -61,34 +62,28 @@ def _queries(arguments: dict[str, Any]) -> tuple[int, Any, Any]:
 
 def _bidirectional(queries: int, end: Any, arguments: dict[str, Any]) -> Pattern | None:
     """There is a mask even if it hides nothing: without one, some such layers would claim to be causal."""
-    # A model forbids skipping the mask when it adds a pattern of its own, or needs a tensor.
     if not arguments.get("allow_is_bidirectional_skip"):
         return None
-    keys, kv_offset, reach = (
-        arguments["kv_length"],
-        arguments.get("kv_offset", 0),
-        arguments.get("local_size"),
-    )
-    if reach is None:
-        if arguments.get("mask_function") is not _BIDIRECTIONAL:
+    keys, kv_offset, window = arguments["kv_length"], arguments.get("kv_offset", 0), None
+    if arguments.get("mask_function") is not _BIDIRECTIONAL:
+        reach = _plain_window(arguments)
+        if reach is None or isinstance(end, Tensor) or end != kv_offset + keys:
             return None
-    else:
-        ends_at_last_key = not isinstance(end, Tensor) and end == kv_offset + keys
-        if not ends_at_last_key or reach != getattr(arguments.get("config"), "sliding_window", None):
-            return None
+        window = reach, reach
     padding = _key_padding(_extended(arguments.get("attention_mask"), kv_offset + keys), keys, kv_offset)
-    return Pattern(queries, keys, False, None if reach is None else (reach, reach), None, padding, None)
+    return Pattern(queries, keys, False, window, None, padding, None)
 
 
 def _causal(queries: int, end: Any, device: Any, arguments: dict[str, Any]) -> Pattern | None:
-    if end is None or not _is_plain_causal(arguments):
+    if end is None:
         return None
-    keys, kv_offset, tokens = (
-        arguments["kv_length"],
-        arguments.get("kv_offset", 0),
-        arguments.get("attention_mask"),
-    )
-    filled, lengths = end - kv_offset, None
+    window = None
+    if arguments.get("mask_function", _CAUSAL) is not _CAUSAL:
+        window = window_of(_plain_window(arguments))
+        if window is None or not arguments.get("allow_is_causal_skip", True):
+            return None
+    keys, kv_offset = arguments["kv_length"], arguments.get("kv_offset", 0)
+    filled, lengths, tokens = end - kv_offset, None, arguments.get("attention_mask")
     is_static = isinstance(filled, Tensor)
     if not is_static and filled > keys:
         return None
@@ -96,18 +91,18 @@ def _causal(queries: int, end: Any, device: Any, arguments: dict[str, Any]) -> P
         lengths = torch.zeros(arguments["batch_size"], dtype=torch.int32, device=device) + filled
     # Keys from `end` on are not yet in the cache, so it is no reason for a mask that `tokens` stops there.
     padding = _key_padding(tokens if is_static else _extended(tokens, end), keys, kv_offset)
-    return Pattern(queries, keys, True, window_of(arguments.get("local_size")), lengths, padding, None)
+    return Pattern(queries, keys, True, window, lengths, padding, None)
 
 
-def _is_plain_causal(arguments: dict[str, Any]) -> bool:
-    window, config = arguments.get("local_size"), arguments.get("config")
-    if window is None:
-        plain = masking_utils.causal_mask_function
-        return arguments.get("mask_function", plain) is plain
-    # A model forbids skipping when it adds a pattern to the window, and for a static cache's decoding.
-    may_skip = arguments.get("allow_is_causal_skip", True)
-    is_chunked = getattr(config, "attention_chunk_size", None) == window
-    return bool(may_skip and not is_chunked and getattr(config, "sliding_window", None) == window)
+def _plain_window(arguments: dict[str, Any]) -> int | None:
+    """The size of the mask's sliding window, if it is the model's ordinary one.
+
+    The caller must also check that the mask may be skipped. A model forbids that when it adds a pattern.
+    """
+    size: int | None = arguments.get("local_size")
+    config = arguments.get("config")
+    is_chunked = getattr(config, "attention_chunk_size", None) == size
+    return size if getattr(config, "sliding_window", None) == size and not is_chunked else None
 
 
 def _extended(tokens: Tensor | None, length: int) -> Tensor | None:
