@@ -1,1 +1,1 @@
-"""Compatibility of the adapters. Run from the root of the checkout: `python -m benchmarks.adapters.sweep`."""
+"""Benchmarks of the adapters for PyTorch and transformers. They need no GPU."""

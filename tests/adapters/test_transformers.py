@@ -285,7 +285,10 @@ def test_an_older_release_is_refused(monkeypatch):
 
 @pytest.mark.parametrize(("kind", "dtype"), [("llama", "half"), ("gpt_oss", "half"), ("llama", "float")])
 def test_continuous_batching(device, monkeypatch, kind, dtype):
-    ours, eager = models(kind)
+    is_new = hasattr(getattr(transformers, "ContinuousBatchingConfig", None), "page_size")
+    # Older releases list the wrong slots once a request outgrows the window, with any attention.
+    window = {"sliding_window": 24} if kind == "gpt_oss" and not is_new else {}
+    ours, eager = models(kind, **SIZES | DECODERS[kind] | window)
     requests, calls = [torch.randint(1, 64, (length,)).tolist() for length in (3, 13, 7)], []
     attention = batching.attention_of_any_head_size
     monkeypatch.setattr(
@@ -296,10 +299,11 @@ def test_continuous_batching(device, monkeypatch, kind, dtype):
     config = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1, pad_token_id=0)
     sizes, options = {"num_blocks": 32, "max_batch_tokens": 10}, {}  # so that a prompt is split over steps
     if hasattr(transformers, "ContinuousBatchingConfig"):
-        page = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
+        page = "page_size" if is_new else "block_size"
         options["continuous_batching_config"] = transformers.ContinuousBatchingConfig(**sizes, **{page: 8})
     else:
         vars(config).update(sizes, block_size=8)
+    if not is_new:
         # Older releases cannot tell how much host memory there is.
         handler = transformers.generation.continuous_batching.cache.PagedAttentionMemoryHandler
         monkeypatch.setattr(handler, "get_available_memory", lambda *_: 2**30)
