@@ -89,8 +89,9 @@ def test_run_passes_on_arguments_and_the_exit_status():
     assert "Name a command" in none.stderr
 
 
-@pytest.mark.parametrize("library", ["transformers", "diffusers"])
-def test_libraries_run_on_us_as_flash_attention(library):
+# transformers is compared with fp32, and diffusers with its own attention in fp16.
+@pytest.mark.parametrize(("library", "tolerance"), [("transformers", 1e-2), ("diffusers", 5e-4)])
+def test_libraries_run_on_us_as_flash_attention(library, tolerance):
     if not importlib.util.find_spec(library):
         pytest.skip(f"needs {library}")
     done = run(*RUN, sys.executable, "-m", "tests.adapters.flash_attn_users", library, PTXWHEEL_DEVICE="cpu")
@@ -99,4 +100,4 @@ def test_libraries_run_on_us_as_flash_attention(library):
     assert len(results) >= 2
     for name, (launches, error) in results.items():
         assert launches > 0, name
-        assert error < 0.01, name
+        assert error < tolerance, name

@@ -139,8 +139,13 @@ def test_tensors_as_numbers_and_other_kinds_of_tensor(device):
     expected = sdpa(q, k, v, scale=0.5)
     assert torch.equal(sdpa(q, k, v, dropout_p=torch.tensor(0.0), scale=torch.tensor(0.5)), expected)
     assert torch.equal(sdpa(q, torch.nn.Parameter(k, requires_grad=False), v, scale=0.5), expected)
-    assert torch.equal(sdpa(q, torch._neg_view(-k), v, scale=0.5), expected)
     assert not sdpa(q, k[:, :, :0], v[:, :, :0]).any()
+
+
+def test_a_lazily_negated_view(monkeypatch):
+    monkeypatch.setenv("PTXWHEEL_DEVICE", "cpu")
+    q, k, v = random(3, 1, 2, 5, 32)
+    assert torch.equal(sdpa(q, torch._neg_view(-k), v), sdpa(q, k, v))
 
 
 def test_refusals(device):
