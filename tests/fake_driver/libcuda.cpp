@@ -281,6 +281,8 @@ API(cuStreamEndCapture, (Stream* stream, Graph** graph),
   require(!(*graph)->invalid, CAPTURE_INVALIDATED);
   require(joined, CAPTURE_UNJOINED))
 API(cuGraphInstantiateWithFlags, (Graph** executable, Graph* graph, uint64_t), *executable = &live(graph))
+API(cuGraphDestroy, (Graph* graph), live(graph))
+API(cuGraphExecDestroy, (Graph* graph), live(graph))
 API(cuGraphLaunch, (Graph* graph, Stream* stream), use(stream); for (auto& node : live(graph).nodes) node())
 
 // Memory is the host's. It is never given back, and holds NaN whenever it is not allocated.

@@ -102,6 +102,32 @@ def test_jax():
     assert_right(np.asarray(out), None, *QKV, causal=True)
 
 
+def test_a_jax_array_is_donated_while_the_kernel_reads_it():
+    jax = pytest.importorskip("jax")
+    if jax.default_backend() != "gpu":
+        pytest.skip("this build of JAX has no CUDA")
+    saxpy, overwrite = function("saxpy"), jax.jit(lambda x: x * 0, donate_argnums=0)
+    for _ in range(20):
+        x = jax.numpy.asarray(VALUES) + 1
+        result = doubled(saxpy, x)
+        overwrite(x)
+        assert x.is_deleted()
+        np.testing.assert_array_equal(result, 2 * (VALUES + 1))
+
+
+def test_launch_options():
+    stage, out = function("stage"), driver.Allocation(4, 0, 0)
+    blocks = stage.resident_blocks(32, shared=16) * driver.device(0).multiprocessors
+    options = [
+        {"grid": blocks, "cooperative": driver.device(0).arch.major >= 6},
+        {"grid": 1, "dependent": True},
+    ]
+    options += [{"grid": 4, "cluster": 2}] if driver.device(0).arch.major >= 9 else []
+    for value, each in enumerate(options, 1):
+        stage(out.pointer, value, block=32, shared=16, stream=0, **each)
+        assert driver.read(out.pointer, 4, 0) == struct.pack("I", value)
+
+
 def test_numba():
     cuda = pytest.importorskip("numba.cuda")
     result = doubled(function("saxpy"), cuda.to_device(VALUES, stream=cuda.stream()))

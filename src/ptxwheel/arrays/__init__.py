@@ -1,4 +1,4 @@
-"""Other libraries' GPU arrays as pointers, shapes and strides, without a copy and in stream order.
+"""Describes other libraries' arrays as pointers, shapes and strides, without a copy and in stream order.
 
 A kernel's Python interface makes one scope for each call:
 
@@ -8,12 +8,13 @@ A kernel's Python interface makes one scope for each call:
         function.launch(pack(source.pointer, target.pointer), grid, block, 0, scope.stream)
         return scope.result(target)
 
-No library is imported here: one is only used when its arrays turn up.
+No array library is imported here. Each is only used once a caller has passed one of its arrays.
 """
 
 from ptxwheel.arrays.device_array import DeviceArray
 from ptxwheel.arrays.host import HostScope
-from ptxwheel.arrays.scope import Scope, default_stream, gpu_scope_for, is_array, scope_for
+from ptxwheel.arrays.recognition import is_array
+from ptxwheel.arrays.scope import Scope, default_stream, gpu_scope_for, scope_for
 from ptxwheel.arrays.stream import stream_handle
 from ptxwheel.arrays.view import ITEM_SIZES, ArrayView, contiguous_strides
 

@@ -1,4 +1,4 @@
-"""The result for callers whose own library we do not know."""
+"""The array that a call returns when ptxwheel cannot make one of the caller's own kind."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ TYPE_KINDS = {"b": "bool", "i": "int", "u": "uint", "f": "float", "c": "complex"
 
 
 class DeviceArray:
-    """A contiguous GPU array that is ready in the order of `stream`.
+    """A contiguous GPU array, whose values are ready for later work on `stream`.
 
     Any library takes it without a copy, by its `from_dlpack` or through `__cuda_array_interface__`.
     """

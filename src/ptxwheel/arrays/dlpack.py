@@ -67,7 +67,7 @@ def _open(capsule: object) -> tuple[_Tensor, bool]:
 
 
 def read(array: Any, name: str, stream: int) -> tuple[ArrayView, bool]:
-    """An array's view, ready on `stream` (-1: unordered), and whether it is read-only.
+    """Return an array's view and whether it is read-only. It is ready on `stream`, unless that is -1.
 
     The view's owner is the capsule. It is never marked as consumed, so dropping it frees the export.
     """
@@ -89,6 +89,8 @@ def read(array: Any, name: str, stream: int) -> tuple[ArrayView, bool]:
 
 
 class _HostDisguise:
+    """Presents GPU memory to NumPy as a host array, which must never be read."""
+
     def __init__(self, view: ArrayView) -> None:
         self.owner = view.owner
         size = ITEM_SIZES[view.dtype]

@@ -37,8 +37,8 @@ def pool_array(shape: tuple[int, ...], dtype: str, queue: Queue, *, lasting: boo
 class Library:
     """Any DLPack producer. Subclasses say what a library does differently."""
 
-    # Whether memory that is freed may be reused at once by later work on the library's current stream,
-    # and by no other. Then work on that stream need not keep its arrays alive.
+    # Whether the library only hands freed memory to later work on its current stream. If so, a launch on that
+    # stream need not keep its arrays alive.
     frees_in_stream_order = False
 
     def device(self, array: Any, name: str) -> int | None:
@@ -54,7 +54,7 @@ class Library:
 
     def view(self, array: Any, name: str, queue: Queue) -> tuple[ArrayView, bool]:
         """The view, and whether it is read-only."""
-        # A graph cannot wait for work outside it. DLPack calls stream 0 by its other name.
+        # A graph cannot wait for outside work. DLPack's number for the default stream is 1.
         return dlpack.read(array, name, -1 if queue.capturing else queue.stream or 1)
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, queue: Queue) -> ArrayView:
@@ -66,6 +66,8 @@ class Library:
 
 
 class Own(Library):
+    """Our own `DeviceArray`."""
+
     frees_in_stream_order = True
 
     def stream(self, array: DeviceArray, device: int) -> tuple[int, object]:

@@ -1,4 +1,4 @@
-"""Every library's stream object as the driver's integer handle."""
+"""Turns any library's stream object into the driver's integer handle."""
 
 from typing import Any
 

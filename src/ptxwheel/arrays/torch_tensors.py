@@ -1,4 +1,4 @@
-"""torch's tensors, read directly: this is on the path of every call."""
+"""Reads torch's tensors directly, since DLPack would be too slow for the path of every call."""
 
 import functools
 import sys

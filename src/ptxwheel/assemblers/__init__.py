@@ -1,4 +1,4 @@
-"""The ways from PTX to something that the driver can load, and the order in which they are tried."""
+"""The assemblers, which turn PTX into something that the driver can load, and their order."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""What every assembler is asked, and what it can answer."""
+"""The interface of an assembler, and the checks of its CUDA release."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -12,7 +12,7 @@ _RENAMED_IN_CUDA_13 = (10, 1)
 
 
 class Job(NamedTuple):
-    """All about an assembly but its PTX, which is unpacked only for an assembler that can take it."""
+    """What to assemble for. It omits the PTX, which is only unpacked once an assembler accepts the job."""
 
     ptx_version: Version
     machine: Target
@@ -23,7 +23,7 @@ class Job(NamedTuple):
 
 
 class UnusableError(Exception):
-    """Why one assembler cannot do a job, and what would let it. The loader goes on to the next."""
+    """One assembler cannot do a job, for a reason that may have a remedy. The loader tries the next."""
 
     def __init__(self, reason: str, remedy: str = "") -> None:
         super().__init__(f"{reason}. {remedy}" if remedy else reason)

@@ -5,8 +5,8 @@ from ptxwheel.assemblers.base import Assembler, Job, UnusableError
 from ptxwheel.errors import DriverError
 from ptxwheel.targets import Target, Version, driver_branch, format_version, oldest_cuda
 
-# The errors that are about an image or the JIT compiler, so that another assembler may do better.
-# Any other, such as lack of memory, is the caller's to see.
+# These errors concern an image or the JIT compiler, so another assembler may do better. Any other error,
+# such as a lack of memory, is passed on to the caller.
 _REFUSALS = {
     "CUDA_ERROR_JIT_COMPILATION_DISABLED": (
         "its JIT compiler is switched off",

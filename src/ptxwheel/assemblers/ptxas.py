@@ -41,7 +41,7 @@ def _likely_paths() -> Iterator[str]:
 
 
 def find_ptxas() -> Iterator["Ptxas"]:
-    """Yield each `ptxas` once, best first; or a single absent one, which says how to get it."""
+    """Yield each `ptxas` once, best first. If there is none, yield a stand-in that says how to get one."""
     if named := os.environ.get("PTXWHEEL_PTXAS"):
         yield from (Ptxas(os.path.abspath(path)) for path in named.split(os.pathsep) if path)
         return

@@ -1,4 +1,4 @@
-"""Tries what a load would do to the cache, to find out what would go wrong."""
+"""Tests whether the cache can be written, locked and read, for `ptxwheel doctor`."""
 
 import os
 from contextlib import suppress

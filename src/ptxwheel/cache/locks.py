@@ -1,4 +1,4 @@
-"""Advisory file locks that save work and guard nothing: without one, a module is just assembled twice.
+"""Advisory file locks. They only save work: without one, a module may be assembled twice.
 
 The system releases a lock when its holder dies. Waits poll, since a blocking lock has no time limit.
 """
@@ -78,7 +78,7 @@ def _wait_for(path: Path, seconds: float, needless: Callable[[], bool]) -> int |
 
 @contextmanager
 def locked(path: Path, seconds: float, needless: Callable[[], bool]) -> Iterator[None]:
-    """Run the block with the lock; or without, after `seconds`, once `needless()`, or if locks fail."""
+    """Hold the lock during the block. Go on without it after `seconds`, once `needless()`, or on an error."""
     try:
         descriptor = _wait_for(path, seconds, needless)
     except OSError as error:

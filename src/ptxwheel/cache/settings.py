@@ -1,4 +1,4 @@
-"""Where the cache is and what bounds it, from the environment."""
+"""Reads the cache's folders and limits from the environment."""
 
 import math
 import os
@@ -48,7 +48,7 @@ def _root() -> Path:
 
 
 class Settings(NamedTuple):
-    """The cache's settings. A bad one gives way to its default and is described in `problems`."""
+    """The cache's settings. A malformed one is replaced by its default and described in `problems`."""
 
     root: Path | None
     layers: tuple[Path, ...] = ()

@@ -1,4 +1,4 @@
-"""One key's place in the cache: read it, wait for whoever is filling it, fill it."""
+"""Reads and stores the entry of one key, and waits for another process that is making it."""
 
 import functools
 import logging
@@ -42,7 +42,7 @@ def _identity(path: Path) -> tuple[int, int, int] | None:
 
 
 def publish(path: Path, data: bytes) -> None:
-    """Put a whole file in a release's folder, or nothing. The checksum stands in for fsync."""
+    """Write a file into a release's folder atomically. It needs no fsync, as its checksum shows damage."""
     privacy.make_private_folder(path.parent)
     # Some mounts ignore modes or squash owners, and such an entry would never be read.
     check = functools.partial(privacy.require_private, path)

@@ -1,4 +1,4 @@
-"""What `doctor` finds out, as plain data."""
+"""Runs the checks of `ptxwheel doctor`, and returns the findings as plain data."""
 
 import os
 import platform

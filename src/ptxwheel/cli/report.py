@@ -1,4 +1,4 @@
-"""What a subcommand gives back, and the pieces that its text is made of."""
+"""The result of a subcommand, and helpers for formatting its text."""
 
 import argparse
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""PTX to a cubin, by the driver's own linker."""
+"""Assembles PTX into a cubin with the driver's own linker."""
 
 import ctypes
 import re
@@ -19,7 +19,7 @@ _JIT_OPTIONS = {
 
 
 def jit_options(options: Iterable[str]) -> dict[Any, object]:
-    """ptxas options as the driver takes them. One that it lacks is an error, never dropped."""
+    """Translate ptxas options for the driver. One that the driver lacks is an error."""
     translated: dict[Any, object] = {}
     for option in options:
         for pattern, name in _JIT_OPTIONS.items():

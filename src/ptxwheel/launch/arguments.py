@@ -1,4 +1,4 @@
-"""Python values as the bytes of a kernel's parameters, by what its PTX signature tells of them."""
+"""Converts Python values to the bytes of a kernel's parameters, according to its signature."""
 
 import ctypes
 import numbers

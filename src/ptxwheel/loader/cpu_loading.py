@@ -1,4 +1,4 @@
-"""A module's way to the CPU device: the cache first, then the decoder in an assembler's place."""
+"""Loads one module onto the CPU device, from the cache or else through the device's decoder."""
 
 import functools
 from collections.abc import Mapping

@@ -27,8 +27,8 @@ class InstalledKernel(NamedTuple):
     path: str
 
 
-class _Carrier(NamedTuple):
-    """An import package that carries bundles."""
+class _KernelPackage(NamedTuple):
+    """An import package that has bundles."""
 
     package: str
     distribution: str
@@ -41,7 +41,9 @@ class _Carrier(NamedTuple):
         ]
 
 
-_OWN = _Carrier("ptxwheel", "ptxwheel", os.path.join(os.path.dirname(os.path.dirname(__file__)), FOLDER))
+_OWN = _KernelPackage(
+    "ptxwheel", "ptxwheel", os.path.join(os.path.dirname(os.path.dirname(__file__)), FOLDER)
+)
 
 
 def find_bundle(name: str, package: str | None = None) -> Bundle:
@@ -49,8 +51,8 @@ def find_bundle(name: str, package: str | None = None) -> Bundle:
     if not isinstance(name, str) or not isinstance(package, str | None):
         raise ArgumentTypeError(f"A kernel and its package are named by str, not {name!r} and {package!r}.")
     unreadable: list[str] = []
-    carriers = _registered_carriers(unreadable) if package is None else _carrier_named(package, unreadable)
-    kernels = [kernel for carrier in carriers for kernel in carrier.kernels(unreadable)]
+    packages = _registered_packages(unreadable) if package is None else _packages_named(package, unreadable)
+    kernels = [kernel for each in packages for kernel in each.kernels(unreadable)]
     matches = [kernel for kernel in kernels if kernel.name == name]
     if len(matches) > 1:
         choices = " or ".join(f"package={kernel.package!r}" for kernel in matches)
@@ -64,7 +66,7 @@ def find_bundle(name: str, package: str | None = None) -> Bundle:
 
 def installed_kernels() -> list[InstalledKernel]:
     """Every registered kernel. No bundle is opened, so a damaged one is listed like the others."""
-    return [kernel for carrier in _registered_carriers([]) for kernel in carrier.kernels([])]
+    return [kernel for each in _registered_packages([]) for kernel in each.kernels([])]
 
 
 def installed_bundles() -> list[Bundle]:
@@ -72,7 +74,7 @@ def installed_bundles() -> list[Bundle]:
     return [read_bundle(kernel.path) for kernel in installed_kernels()]
 
 
-def _registered_carriers(unreadable: list[str]) -> Iterator[_Carrier]:
+def _registered_packages(unreadable: list[str]) -> Iterator[_KernelPackage]:
     """As with imports, the first copy of a package on `sys.path` hides the others."""
     yield _OWN
     seen = {_OWN.package}
@@ -93,13 +95,13 @@ def _registered_carriers(unreadable: list[str]) -> Iterator[_Carrier]:
                 continue
             if package not in seen:
                 seen.add(package)
-                yield _Carrier(package, filename.removesuffix(REGISTRATION_SUFFIX), bundles)
+                yield _KernelPackage(package, filename.removesuffix(REGISTRATION_SUFFIX), bundles)
 
 
-def _carrier_named(package: str, unreadable: list[str]) -> Iterator[_Carrier]:
-    for carrier in _registered_carriers(unreadable):
-        if package == carrier.package or normalize_name(package) == carrier.distribution:
-            yield carrier
+def _packages_named(package: str, unreadable: list[str]) -> Iterator[_KernelPackage]:
+    for each in _registered_packages(unreadable):
+        if package == each.package or normalize_name(package) == each.distribution:
+            yield each
             return
     # A package that was vendored, or built in place and put on the path, has no registration.
     try:
@@ -107,7 +109,7 @@ def _carrier_named(package: str, unreadable: list[str]) -> Iterator[_Carrier]:
     except (ImportError, ValueError):
         return
     for folder in (spec and spec.submodule_search_locations) or ():
-        yield _Carrier(package, package, os.path.join(folder, FOLDER))
+        yield _KernelPackage(package, package, os.path.join(folder, FOLDER))
 
 
 def _note(error: OSError, path: str, unreadable: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""Keeps `fork` out of the middle of a load.
+"""Makes `fork` wait until other threads' loads have finished.
 
 A child has only the thread that forked. Whatever another thread held at that moment (a linker's
 mutex, an import lock, a cache lock) would stay held in the child for ever.
@@ -13,7 +13,7 @@ from contextlib import contextmanager
 _LONGEST_WAIT_SECONDS = 120.0
 
 
-class _Gate:
+class _ForkGate:
     def __init__(self) -> None:
         self.reset()
 
@@ -46,7 +46,7 @@ class _Gate:
             self._changed.notify_all()
 
 
-_gate = _Gate()
+_gate = _ForkGate()
 postponed = _gate.postponed
 
 if hasattr(os, "register_at_fork"):

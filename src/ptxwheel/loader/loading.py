@@ -1,4 +1,4 @@
-"""One module's way from a bundle to the driver: the cache first, then each assembler in turn."""
+"""Loads one module from a bundle into the driver, trying the cache first and then each assembler."""
 
 from __future__ import annotations
 
@@ -147,7 +147,7 @@ class Load:
                 makers = (each for each in assemblers.candidates(self._forced) if each.makes_cubin)
                 if made := self._from_cache() or self._from_first(makers):
                     return made
-        # Outside the lock: no other process gains by waiting for what cannot be stored.
+        # The driver's own code cannot be cached, so other processes are not made to wait for it.
         if self._forced in (None, "driver") and (made := self._from_first(assemblers.candidates("driver"))):
             return made
         tried = f"PTXWHEEL_ASSEMBLER={self._forced} cannot" if self._forced else "No assembler can"

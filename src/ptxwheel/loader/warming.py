@@ -1,4 +1,4 @@
-"""Loads several modules at once, on threads: every assembler works outside the interpreter's lock."""
+"""Loads several modules at once. Threads are enough, since every assembler releases the GIL."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("ptxwheel")
 
-# An assembler takes a few hundred MB, and every rank on a machine may be warming.
+# An assembler takes a few hundred MB, and every process of a job on one machine may be warming.
 _MOST_THREADS = 16
 _THREAD_NAME = "ptxwheel-warm"
 
