@@ -1,4 +1,4 @@
-"""Each test that takes `device` runs twice: on CPU tensors over the CPU harness, and on a GPU."""
+"""Each test that takes `device` runs twice: on CPU tensors over the CPU device, and on a GPU."""
 
 import pytest
 
@@ -7,10 +7,9 @@ import pytest
 def device(request, monkeypatch):
     import torch
 
-    from tests.adapters.on_cpu import route_to_harness
-
     if request.param == "cpu":
-        route_to_harness(monkeypatch)
+        monkeypatch.setenv("PTXWHEEL_DEVICE", "cpu")
+        monkeypatch.setenv("PTXWHEEL_CPU_MULTIPROCESSORS", "3")
     elif not torch.cuda.is_available():
         pytest.skip("this build of torch has no CUDA")
     torch.manual_seed(0)

@@ -1,19 +1,20 @@
-"""Each test that takes `attention` or `family` runs on the CPU harness, and under `-m gpu` on each target."""
+"""Each test that takes `attention` or `family` runs on the CPU device, and under `-m gpu` on each target."""
 
 import tomllib
+from pathlib import Path
 
 import pytest
 
-from ptxwheel import driver
+from ptxwheel import cpu, driver
 from ptxwheel.targets import parse_target
-from tests.harness import compiler, host_attention
-from tests.harness.gpu import GpuAttention
+from tests.attention.on_cpu import cpu_attention
+from tests.attention.on_gpu import GpuAttention
 
-MATRIX = tomllib.loads((compiler.KERNELS.parents[1] / "arch_matrix.toml").read_text())["targets"]
+MATRIX = tomllib.loads((Path(__file__).parents[2] / "arch_matrix.toml").read_text())["targets"]
 
 # One for each distinct set of sources or shared-memory limit. The others compile to the same code.
-HOST_TARGETS = ["5.0", "7.5", "8.0", "8.6", "9.0a"]
-HOST_FAMILIES = [
+CPU_TARGETS = ["5.0", "7.5", "8.0", "8.6", "9.0a"]
+CPU_FAMILIES = [
     ("5.0", "simt"), ("7.5", "decode"), ("7.5", "prefill"),
     ("8.0", "decode"), ("8.0", "prefill"), ("9.0a", "wgmma"),
 ]  # fmt: skip
@@ -33,23 +34,33 @@ def _on(machine, *case):
 def _load(monkeypatch, machine, target):
     if machine == "cpu":
         # So few that even small cases give each persistent block several works.
-        return host_attention(monkeypatch, target, multiprocessors=3)
+        return cpu_attention(monkeypatch, target, multiprocessors=3)
     if not parse_target(target).runs_on(driver.device(0).arch):
         pytest.skip(f"{driver.device(0).name} cannot run target {target}")
     monkeypatch.setenv("PTXWHEEL_TARGET", target)
-    attention = GpuAttention()
-    attention.override = attention._kernel.override
-    return attention
+    return GpuAttention()
 
 
-@pytest.fixture(params=[_on("cpu", each) for each in HOST_TARGETS] + [_on("gpu", each) for each in MATRIX])
+@pytest.fixture(autouse=True)
+def _strict():
+    with cpu.strict():
+        yield
+
+
+@pytest.fixture
+def counts():
+    with cpu.counting() as counted:
+        yield counted
+
+
+@pytest.fixture(params=[_on("cpu", each) for each in CPU_TARGETS] + [_on("gpu", each) for each in MATRIX])
 def attention(request, monkeypatch):
     """One target, with the planner's own choices."""
     return _load(monkeypatch, *request.param)
 
 
 @pytest.fixture(
-    params=[_on("cpu", *each) for each in HOST_FAMILIES]
+    params=[_on("cpu", *each) for each in CPU_FAMILIES]
     + [_on("gpu", target, name) for target in MATRIX for name in families_of(target)]
 )
 def family(request, monkeypatch):
@@ -69,4 +80,4 @@ def splits(request):
 @pytest.fixture
 def host(monkeypatch):
     """For tests of the host side alone."""
-    return host_attention(monkeypatch, "8.0")
+    return cpu_attention(monkeypatch, "8.0")

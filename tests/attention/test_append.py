@@ -83,9 +83,9 @@ def test_tokens_with_no_place_are_dropped(attention):
         ({"rotary_cos": normal(9, 40), "rotary_sin": normal(9, 40)}, "at most 32 columns"),
     ],
 )
-def test_bad_arguments_are_refused_before_a_launch(host, change, message):
+def test_bad_arguments_are_refused_before_a_launch(host, counts, change, message):
     _, k_cache, v_cache = qkv(2, 1, 9)
     given = {"k": normal(2, 1, 2, 64), "v": normal(2, 1, 2, 64), "kv_lengths": ints(0, 1), **change}
     with pytest.raises(ptxwheel.Error, match=message):
         host.append(k_cache, v_cache, **given)
-    assert not host.launches
+    assert not counts.launches

@@ -56,11 +56,11 @@ WRONG_VALUES = [
 WRONG_TYPES = [
     ({"q": Q.astype(np.float32)}, "q is float32 and must be float16 or bfloat16"),
     ({"k": K.astype(BFLOAT16)}, "k is bfloat16 and must be float16, like q"),
-    ({"v": None}, "v must be a GPU array"),
+    ({"v": None}, "v is of type NoneType"),
     ({"out": np.zeros(Q.shape, np.float32)}, "out is float32"),
     ({"mask": np.ones((3, 5), np.int64)}, "mask is int64 and must be bool or"),
     ({"kv_lengths": np.array([5, 5])}, "kv_lengths is int64 and must be int32"),
-    ({"kv_lengths": [5, 5]}, "kv_lengths must be a GPU array"),
+    ({"kv_lengths": [5, 5]}, "kv_lengths is of type list"),
     ({"alibi_slopes": normal(4)}, "alibi_slopes is float16 and must be float32"),
     ({"window": 128}, r"window must be a pair \(left, right\)"),
     ({"window": (1.5, 0)}, "each side of window must be a Python int"),
@@ -74,11 +74,11 @@ WRONG_TYPES = [
     ("kind", "change", "message"),
     [(ValueError, *case) for case in WRONG_VALUES] + [(TypeError, *case) for case in WRONG_TYPES],
 )
-def test_refused(host, kind, change, message):
+def test_refused(host, counts, kind, change, message):
     with pytest.raises(kind, match=message) as caught:
         host(**{"q": Q, "k": K, "v": V, **change})
     assert isinstance(caught.value, ptxwheel.Error)
-    assert not host.launches
+    assert not counts.launches
 
 
 def test_numpy_scalars_serve_as_options(host):

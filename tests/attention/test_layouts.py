@@ -1,13 +1,11 @@
 """Views of any strides and alignment, and very many batches or heads."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
 from tests.attention.inputs import ints, normal, qkv, same_bits
+from tests.attention.on_cpu import cpu_attention, run_only_some_blocks
 from tests.attention.reference import check
-from tests.harness.attention import HostAttention
 
 
 def one_element_in(tensor):
@@ -94,13 +92,14 @@ def test_small_vectors_with_strides(family):
 
 
 @pytest.mark.parametrize("shape", [(65536, 1, 1, 8), (1, 1, 65536, 8)], ids=["batch", "heads"])
-def test_more_than_a_grids_y_can_count(family, shape):
+def test_more_than_a_grids_y_can_count(monkeypatch, family, shape):
     q, k, v = (normal(*shape, seed=seed) for seed in range(3))
-    if not isinstance(family, HostAttention):
+    if family.device != "cpu":
         assert same_bits(family(q, k, v), v)
         return
     # The CPU runs a sample of the blocks, from the first to the last, with one work to each.
-    family.properties = dataclasses.replace(family.properties, multiprocessors=65536)
-    family.block_step = 771
-    out = family(q, k, v).reshape(65536, 8)
+    wide = cpu_attention(monkeypatch, family.target, multiprocessors=65536)
+    wide.override(family=family.family)
+    run_only_some_blocks(monkeypatch, wide, 771)
+    out = wide(q, k, v).reshape(65536, 8)
     assert same_bits(out[::771], v.reshape(65536, 8)[::771])

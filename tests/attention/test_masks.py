@@ -114,8 +114,9 @@ def test_hidden_tiles_load_no_keys_or_values(family, splits, prepared):
 def test_clear_tiles_load_no_mask(host):
     q, k, v = qkv(1, 70, 200)
     prepared = host.prepare_mask(np.ones((70, 200), bool))
+    out, _ = check(host, q, k, v, mask=np.ones((70, 200), bool), prepared=True)
     prepared.values[:] = np.nan
-    assert same_bits(host(q, k, v, mask=prepared), host(q, k, v))
+    assert same_bits(host(q, k, v, mask=prepared), out)
 
 
 @pytest.mark.parametrize("size", [128, 256, 512])

@@ -1,12 +1,13 @@
-"""The PTX that ships has the sizes that the harness tests, and the assembler finds it sound."""
+"""Every module that ships runs, and the assembler finds it sound."""
 
+import numpy as np
 import pytest
 
 from ptxwheel import load_kernel
-from ptxwheel.bundle.signature import block_size
-from ptxwheel.targets import parse_target
 from tests.attention.conftest import MATRIX
-from tests.harness.attention import programs
+from tests.attention.inputs import ints, qkv
+from tests.attention.on_cpu import cpu_attention
+from tests.attention.reference import BFLOAT16, FLOAT16, check
 
 
 def shipped(monkeypatch, target):
@@ -15,15 +16,21 @@ def shipped(monkeypatch, target):
 
 
 @pytest.mark.parametrize("target", MATRIX)
-def test_the_harness_runs_what_ships(monkeypatch, target):
-    fattn, on_cpu = shipped(monkeypatch, target), programs(parse_target(target))
-    assert sorted(fattn.modules) == sorted(on_cpu)
-    for name, (_, program) in on_cpu.items():
-        info = fattn.info(name)
-        assert info.exports == program.exports
-        assert {
-            kernel: block_size(each.parameters) for kernel, each in info.functions.items()
-        } == program.parameter_bytes
+def test_every_module_gives_right_results(monkeypatch, target):
+    fattn = cpu_attention(monkeypatch, target, multiprocessors=3)
+    for name in fattn.modules:
+        sizes = fattn.info(name).exports
+        if "tile_keys" in sizes:
+            fattn.override(module=name)
+            dtype = FLOAT16 if "_f16_" in name else BFLOAT16
+            size = sizes.get("qk_size", sizes["v_size"])
+            check(fattn, *qkv(1, 5, 9, 1, 1, size, sizes["v_size"], dtype), num_splits=1)
+    fattn.override()
+    q, k, v = qkv(1, 1, 300)
+    assert fattn.append(k, v, k[:, :1].copy(), v[:, :1].copy(), ints(299))[1] == 300
+    assert np.array_equal(k[:, 0], k[:, 299])
+    check(fattn, q, k, v, mask=np.arange(300) % 3 > 0, prepared=True, num_splits=2)
+    assert {name for name, *_ in fattn._loaded} == set(fattn.modules)
 
 
 @pytest.mark.parametrize("target", MATRIX)

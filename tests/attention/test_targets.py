@@ -5,8 +5,8 @@ import pytest
 
 import ptxwheel
 from tests.attention.inputs import ints, paged, qkv
+from tests.attention.on_cpu import cpu_attention
 from tests.attention.reference import BFLOAT16, FLOAT16, check
-from tests.harness import host_attention
 
 
 @pytest.mark.parametrize(
@@ -14,7 +14,7 @@ from tests.harness import host_attention
 )
 @pytest.mark.parametrize("size", [128, 512])
 def test_an_older_target_on_a_newer_gpu(monkeypatch, target, arch, size):
-    attention = host_attention(monkeypatch, target, arch)
+    attention = cpu_attention(monkeypatch, target, arch)
     for queries in (1, 70):
         check(attention, *qkv(1, queries, 200, 2, 1, size), causal=True)
 
@@ -22,10 +22,10 @@ def test_an_older_target_on_a_newer_gpu(monkeypatch, target, arch, size):
 @pytest.mark.parametrize("target", ["6.1", "7.5", "8.6", "9.0a"])
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
 def test_calls_load_only_what_was_warmed(monkeypatch, target, dtype):
-    attention = host_attention(monkeypatch, target)
+    attention = cpu_attention(monkeypatch, target)
     options = {"window": (100, 0), "softcap": 30.0}
     attention.warm(dtype=dtype, head_size=48, mask=[None, "prepared", "bool"], paged=True, **options)
-    warmed = set(attention.loaded)
+    warmed = set(attention._loaded)
     for queries, keys in [(1, 1), (1, 600), (40, 90), (70, 600)]:
         q, k, v = qkv(1, queries, keys, 4, 1, 48, dtype=dtype)
         *caches, table = paged(k, v, 16)
@@ -35,7 +35,7 @@ def test_calls_load_only_what_was_warmed(monkeypatch, target, dtype):
             attention(
                 q, *caches, block_table=table, kv_lengths=ints(keys), max_seqlen_k=keys, mask=given, **options
             )
-    assert attention.loaded == warmed
+    assert set(attention._loaded) == warmed
 
 
 @pytest.mark.parametrize(

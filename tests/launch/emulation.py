@@ -1,30 +1,50 @@
-"""Gives the fake driver a GPU: each launch of an fattn cubin runs that module's source on the CPU harness."""
+"""Gives the fake driver a GPU: each launch of a cubin runs that cubin's PTX on the CPU device."""
 
 import functools
 
+from ptxwheel.bundle.signature import block_size, parse_signatures
+from ptxwheel.cpu import CpuDevice, memory
 from ptxwheel.loader.kernel import Kernel
-from ptxwheel.targets import parse_target
-from ptxwheel_build.config.kernel_spec import modules_for
+from ptxwheel.targets import Target
 from tests.fake_driver import inside
-from tests.harness import compiler
-from tests.harness.attention import program_of
-from tests.harness.tensor_map import HostTensorMap
 
-_ALL_MEMORY = [(0, 2**63, True)]  # the harness's own tests see to bounds
+_DEVICE = CpuDevice.acting_as(Target(9, 0))  # the fake driver has checked its own GPU's limits
 
 
 @functools.cache
-def _program(target, name):
-    target = parse_target(target)
-    spec = next(spec for spec in modules_for(compiler.KERNELS, target) if spec.name == name)
-    return program_of(spec, target)
+def _entry(ptx, symbol):
+    parameters = parse_signatures(ptx)[symbol]
+    offsets = [each.offset for each in parameters]
+    return _DEVICE.load(ptx.encode()).entry(symbol, offsets, block_size(parameters)), parameters
 
 
-def _for_harness(descriptor):
-    if not any(descriptor):
-        return descriptor
-    layout = inside.read_tensor_map(descriptor)
-    return HostTensorMap(0, layout["shape"], layout["byte_strides"], layout["box"]).at(layout["address"])
+def _with_own_tensor_maps(argument):
+    """The fake driver and the CPU device each have their own format."""
+    maps = []
+    for start in range(0, len(argument), 128):
+        descriptor = argument[start : start + 128]
+        if any(descriptor):
+            layout = inside.read_tensor_map(descriptor)
+            own = _DEVICE.tensor_map(layout["shape"], layout["byte_strides"], layout["box"])
+            descriptor = own.at(layout["address"])
+        maps.append(descriptor)
+    return b"".join(maps)
+
+
+def run_on_cpu(ptx, launch):
+    entry, parameters = _entry(ptx, launch.function)
+    block = bytearray(block_size(parameters))
+    for parameter, argument in zip(parameters, launch.arguments, strict=True):
+        holds_maps = parameter.alignment >= 64 and "cp.async.bulk.tensor" in ptx
+        block[parameter.offset : parameter.offset + parameter.size] = (
+            _with_own_tensor_maps(argument) if holds_maps else argument
+        )
+    grant = memory.Grant()  # the CPU device's own tests see to bounds
+    grant.add(memory.Region(4096, 2**56, True, "the fake driver's memory"), None)
+    entry.launch(
+        bytes(block), launch.grid, launch.block, launch.shared, 0, launch.cooperative, launch.cluster
+    )
+    grant.close()
 
 
 def run_launches(*other_loaders):
@@ -37,21 +57,15 @@ def run_launches(*other_loaders):
     def noting(load):
         def module(kernel, name, /, **constants):
             loaded = load(kernel, name, **constants)
-            image = loaded.cubin or kernel.ptx(name, **constants).encode()
-            sources[image] = kernel.target, name, loaded.info.resolve(constants)
+            if loaded.cubin and loaded.cubin not in sources:
+                sources[loaded.cubin] = kernel.ptx(name, **constants)
             return loaded
 
         return module
 
-    def run(launch):
-        target, name, constants = sources[launch.image]
-        parameters = b"".join(launch.arguments)
-        if name.startswith("wgmma"):
-            maps = [_for_harness(parameters[start : start + 128]) for start in range(0, 512, 128)]
-            parameters = b"".join(maps) + parameters[512:]
-        sizes = launch.grid, launch.block, launch.shared
-        _program(target, name).launch(launch.function, parameters, *sizes, _ALL_MEMORY, constants)
-
     for loader in (Kernel, *other_loaders):
         loader.module = noting(loader.module)
-    return inside.watch_launches(run)
+    # Where the driver compiles, the image is the PTX itself.
+    return inside.watch_launches(
+        lambda launch: run_on_cpu(sources.get(launch.image) or launch.image.rstrip(b"\0").decode(), launch)
+    )

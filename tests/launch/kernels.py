@@ -11,7 +11,7 @@ from ptxwheel.bundle import FunctionInfo, ModuleInfo
 from ptxwheel.bundle.signature import parse_signatures
 from ptxwheel.launch.module import Module
 from tests.fake_driver import find_ptxas
-from tests.fake_driver.inside import memory
+from tests.launch.emulation import run_on_cpu
 
 # saxpy: y[i] += a * x[i]. stage: *out = value, by way of the last word of dynamic shared memory.
 # echo: out = the first word of each struct, then the 32-bit integer. weigh: *out = weights[1].
@@ -89,9 +89,7 @@ def tiny_module(device=0, arch=80, target=50):
 
 def run_saxpy(launch):
     """What a GPU would do, for the fake driver."""
-    if launch.function == "saxpy":
-        n, a, x, y = launch.unpack("IfQQ")
-        memory(y, n, "float32")[:] += a * memory(x, n, "float32")
+    run_on_cpu(PTX, launch)
 
 
 def doubled(saxpy, x, stream=None):

@@ -1,6 +1,6 @@
 """The installed fattn bundle through the whole stack: planner, loader, cuda-bindings and the fake driver.
 
-The driver checks each launch against the real cubin, and the CPU harness then does the kernel's work.
+The driver checks each launch against the real cubin, and the CPU device then runs its PTX.
 """
 
 import math
@@ -13,10 +13,10 @@ import pytest
 from cuda.bindings import driver as cu
 
 from ptxwheel import ArgumentError, load_kernel
+from tests.attention.on_gpu import GpuAttention
 from tests.attention.reference import BFLOAT16, assert_right, check
 from tests.fake_driver import SYNCHRONIZING, inside, on_fake_driver
 from tests.fake_driver.inside import DLPackArray, InterfaceArray, ok
-from tests.harness.gpu import GpuAttention
 from tests.launch import stand_ins
 from tests.launch.emulation import run_launches
 

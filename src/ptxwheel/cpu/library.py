@@ -73,9 +73,9 @@ _lock = threading.Lock()
 _COMPILE_SECONDS = 600.0
 
 
-def _cached_or_compiled() -> bytes:
+def core_slot() -> Slot:
     settings = Settings.from_environment()
-    slot = Slot(
+    return Slot(
         settings._replace(lock_seconds=max(settings.lock_seconds, _COMPILE_SECONDS)),
         distribution="ptxwheel",
         release="cpu-device",
@@ -83,6 +83,10 @@ def _cached_or_compiled() -> bytes:
         machine="sm_0",
         key=make_key(core=toolchain.identity()),
     )
+
+
+def _cached_or_compiled() -> bytes:
+    slot = core_slot()
     if entry := next(slot.entries(), None):
         return entry[0]
     with slot.turn():

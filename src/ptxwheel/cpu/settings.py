@@ -26,8 +26,8 @@ def strict() -> Iterator[None]:
 
 def count_from(variable: str) -> int | None:
     text = os.environ.get(variable, "").strip()
-    if text and not (text.isdecimal() and len(text) < 5 and int(text)):
-        raise ArgumentError(f"{variable} is {text!r}. Set it to a number from 1 to 9999, or unset it.")
+    if text and not (text.isdecimal() and len(text) < 7 and int(text)):
+        raise ArgumentError(f"{variable} is {text!r}. Set it to a number from 1 to 999999, or unset it.")
     return int(text) if text else None
 
 

@@ -25,7 +25,12 @@ SOURCES = Path(__file__).parent / "core"
 _FLAGS = ["-std=c++17", "-O2", "-ftree-vectorize", "-g0", "-fPIC", "-fvisibility=hidden", "-w"]
 # Results must not depend on what the host's compiler would fuse or reorder.
 _FLAGS += ["-ffp-contract=off", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-fwrapv"]
-_FLAGS += ["-march=native"] if platform.machine().lower() in ("x86_64", "amd64") else []
+_FLAGS += (
+    ["-march=native", "-mprefer-vector-width=512"]
+    if platform.machine().lower() in ("x86_64", "amd64")
+    else []
+)
+_PARTS = 4
 
 
 def digest_of(folder: Path, pattern: str) -> str:
@@ -58,11 +63,21 @@ def _compile_with(compiler: list[str], folder: Path) -> bytes:
     def run(*arguments: str | Path) -> None:
         subprocess.run([*compiler, *arguments], check=True, capture_output=True, text=True, errors="replace")
 
-    sources = sorted(SOURCES.glob("*.cpp"), key=lambda path: -path.stat().st_size)
+    # Compiled one by one, the files would spend most of their time on the same standard headers.
+    files = sorted(SOURCES.glob("*.cpp"), key=lambda path: path.name)
+    sources = [folder / f"part{part}.cpp" for part in range(_PARTS)]
+    for part, source in enumerate(sources):
+        source.write_text("".join(f'#include "{path.name}"\n' for path in files[part::_PARTS]))
     objects = [folder / f"{source.stem}.o" for source in sources]
-    pool = ThreadPoolExecutor(min(settings.host_threads(), 8))
+    pool = ThreadPoolExecutor(settings.host_threads())
     try:
-        list(pool.map(lambda source, output: run(*_FLAGS, "-c", source, "-o", output), sources, objects))
+        list(
+            pool.map(
+                lambda source, output: run(*_FLAGS, f"-I{SOURCES}", "-c", source, "-o", output),
+                sources,
+                objects,
+            )
+        )
     finally:
         pool.shutdown(cancel_futures=True)
     # With its own C++ library, the core does not care which one the process has loaded already.

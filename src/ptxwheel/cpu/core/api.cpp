@@ -37,7 +37,8 @@ EXPORT const char* describe_instruction(const Module* module, u64 index, u32* li
 }
 
 // Makes `workers` workers. The request's arrays need not outlive this call.
-EXPORT Launch* begin_launch(const Module* module, const Function* kernel, const Request* request, u32 workers) try {
+EXPORT Launch* begin_launch(const Module* module, const Function* kernel, const Request* request,
+                            u32 workers) try {
   auto launch = std::make_unique<Launch>(*module, *kernel, *request);
   while (workers--) launch->workers.emplace_back(new Worker)->launch = launch.get();
   if (request->counting) launch->counts.resize(2 + 2 * module->instructions.size());
@@ -71,7 +72,8 @@ EXPORT u64 take_output(Launch* launch, char* text, u64 size) {
 
 EXPORT const u64* launch_counts(Launch* launch, u64* length) {
   for (const auto& worker : launch->workers)
-    for (size_t index = 0; index < worker->counts.size(); ++index) launch->counts[index] += worker->counts[index];
+    for (size_t index = 0; index < worker->counts.size(); ++index)
+      launch->counts[index] += worker->counts[index];
   return *length = launch->counts.size(), launch->counts.data();
 }
 

@@ -14,9 +14,14 @@ u64 combine_floats(const Instruction& i, u64 old, u64 b) {
   const auto tidy = [&](u64 bits) { return flushes ? flushed(bits, type.kind) : bits; };
   u64 result = 0;
   for (int shift = 0; shift < type.width(); shift += type.bits) {
-    const double x = widen(tidy(type.extend(old >> shift)), type.kind), y = widen(tidy(type.extend(b >> shift)), type.kind);
+    const double x = widen(tidy(type.extend(old >> shift)), type.kind),
+                 y = widen(tidy(type.extend(b >> shift)), type.kind);
     const double sum = type.kind == Kind::F64 ? x + y : sum_to_odd(x, y, Rounding::NEAREST);
-    result |= tidy(narrow(i.mode == ADD ? sum : i.mode == MIN ? __builtin_fmin(x, y) : __builtin_fmax(x, y), type.kind)) << shift;
+    result |= tidy(narrow(i.mode == ADD   ? sum
+                          : i.mode == MIN ? __builtin_fmin(x, y)
+                                          : __builtin_fmax(x, y),
+                          type.kind))
+              << shift;
   }
   return result;
 }
@@ -26,28 +31,41 @@ u64 combine(const Instruction& i, u64 old, u64 b, u64 c) {
   old = i.type.extend(old), b = i.type.extend(b);
   const bool less = i.type.is_signed() ? i64(old) < i64(b) : old < b;
   switch (i.mode) {
-    case ADD: return old + b;
-    case MIN: return less ? old : b;
-    case MAX: return less ? b : old;
-    case AND: return old & b;
-    case OR: return old | b;
-    case XOR: return old ^ b;
-    case INCREMENT: return less ? old + 1 : 0;
-    case DECREMENT: return !old || old > b ? b : old - 1;
-    case EXCHANGE: return b;
-    default: return old == b ? c : old;
+    case ADD:
+      return old + b;
+    case MIN:
+      return less ? old : b;
+    case MAX:
+      return less ? b : old;
+    case AND:
+      return old & b;
+    case OR:
+      return old | b;
+    case XOR:
+      return old ^ b;
+    case INCREMENT:
+      return less ? old + 1 : 0;
+    case DECREMENT:
+      return !old || old > b ? b : old - 1;
+    case EXCHANGE:
+      return b;
+    default:
+      return old == b ? c : old;
   }
 }
 
-template <class T> u64 update(Warp& w, const Instruction& i, T* at, u64 b, u64 c) {
+template <class T>
+u64 update(Warp& w, const Instruction& i, T* at, u64 b, u64 c) {
   T old = __atomic_load_n(at, __ATOMIC_SEQ_CST), made;
   do made = combine(i, old, b, c);
-  while (made != old && !__atomic_compare_exchange_n(at, &old, made, true, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST));
+  while (made != old &&
+         !__atomic_compare_exchange_n(at, &old, made, true, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST));
   w.block->cluster->changes += made != old;
   return old;
 }
 
-// The operands are the address, the value that compare-and-swap stores, then a result and a source for each element.
+// The operands are the address, the value that compare-and-swap stores, then a result and a source for each
+// element.
 void atomic(Warp& w, const Instruction& i, u32 lanes) {
   const u32 size = i.type.width() / 8;
   const Places places(w, i.space, i.operands[0], i.displacement, lanes, size * i.elements, true);
@@ -58,11 +76,14 @@ void atomic(Warp& w, const Instruction& i, u32 lanes) {
   Accessor by = w.accessor(Access::STRONG_WRITE);
   FOR_LANES(lane, lanes) {
     by.stamp.lane = lane;
-    if (const Place place = places[lane]; place.block) place.block->shadow.write(by, place.offset(), places.bytes, nullptr);
+    if (const Place place = places[lane]; place.block)
+      place.block->shadow.write(by, place.offset(), places.bytes, nullptr);
     else if (w.counts) w.counts[0] += places.bytes;
     for (int element = 0; element < i.elements; ++element) {
       const Operand* own = i.operands + 2 + 2 * element;
-      w.set(own[0], lane, update_atomically(w, i, places.at[lane] + size * element, w.get(own[1], lane), w.get(i.operands[1], lane)));
+      w.set(own[0], lane,
+            update_atomically(w, i, places.at[lane] + size * element, w.get(own[1], lane),
+                              w.get(i.operands[1], lane)));
     }
   }
   w.polled |= i.has(HAS_RESULT);
@@ -70,7 +91,8 @@ void atomic(Warp& w, const Instruction& i, u32 lanes) {
   w.end_step();
 }
 
-template <bool RETURNS> void bind_atomic(Binder& b) {
+template <bool RETURNS>
+void bind_atomic(Binder& b) {
   Instruction& i = *b.instruction;
   i.space = b.space(), i.elements = b.vector(), i.type = b.type();
   b.expect(i.type.width() >= 16 && i.type.width() * i.elements <= 128);
@@ -94,7 +116,8 @@ void fence(Warp& w, const Instruction&, u32) { w.has_fenced = true, acquire_flag
 
 // It covers every write that the thread knows of, its own or not.
 void fence_async_proxy(Warp& w, const Instruction&, u32) {
-  for (const Warp* other : w.block->cluster->warps) w.knowledge.learn(other->agent + FENCED, w.knowledge.of(other->agent));
+  for (const Warp* other : w.block->cluster->warps)
+    w.knowledge.learn(other->agent + FENCED, w.knowledge.of(other->agent));
   w.end_step();
 }
 
@@ -121,5 +144,9 @@ void bind_atomic_operation(Binder& b) {
 }
 
 const Opcode ATOMIC_OPCODES[] = {
-    {"atom", bind_atomic<true>}, {"red", bind_atomic<false>}, {"fence", bind_fence}, {"membar", bind_fence}, {},
+    {"atom", bind_atomic<true>},
+    {"red", bind_atomic<false>},
+    {"fence", bind_fence},
+    {"membar", bind_fence},
+    {},
 };

@@ -22,16 +22,20 @@ bool is_whole_warp(Warp& w, const Instruction& i, u32 lanes) {
 }
 
 void release_if_complete(Block& block, NamedBarrier& barrier) {
-  if (!barrier.arrived || barrier.arrived < (barrier.expected ? barrier.expected : block.living_warps)) return;
+  if (!barrier.arrived || barrier.arrived < (barrier.expected ? barrier.expected : block.living_warps))
+    return;
   if (!barrier.expected) barrier.knowledge.learn(block.exits);
   for (Warp* warp : barrier.waiting) {
     warp->knowledge.learn(barrier.knowledge);
     Frame* const running = warp->frame;
     for (const Path& each : warp->arrivals) {
       const Instruction& i = *each.next;
-      const u32 outcome = i.mode == COUNT_VOTES ? barrier.votes : i.mode == ALL_VOTES ? barrier.votes == barrier.voters : barrier.votes != 0;
+      const u32 outcome = i.mode == COUNT_VOTES ? barrier.votes
+                          : i.mode == ALL_VOTES ? barrier.votes == barrier.voters
+                                                : barrier.votes != 0;
       warp->enter(each.frame);
-      if (i.mode >= COUNT_VOTES) FOR_LANES(lane, each.lanes) warp->set(i.operands[3], lane, outcome);
+      if (i.mode >= COUNT_VOTES)
+        FOR_LANES(lane, each.lanes) warp->set(i.operands[3], lane, outcome);
     }
     warp->enter(running), warp->arrivals.clear(), warp->blocked_at = nullptr;
   }
@@ -41,9 +45,12 @@ void release_if_complete(Block& block, NamedBarrier& barrier) {
 }
 
 void check_nobody_left(const Block& block, const NamedBarrier& barrier) {
-  if (!block.cluster->launch->request.strict || !barrier.arrived || barrier.expected || block.living_warps == block.warp_count) return;
+  if (!block.cluster->launch->request.strict || !barrier.arrived || barrier.expected ||
+      block.living_warps == block.warp_count)
+    return;
   barrier.last_warp->current = barrier.last;
-  barrier.last_warp->fault("barrier", 0, "it waits at a barrier that a warp of its block has skipped by exiting");
+  barrier.last_warp->fault("barrier", 0,
+                           "it waits at a barrier that a warp of its block has skipped by exiting");
 }
 
 // The operands are the barrier's number, its threads or 0, and for a reduction the vote and the result.
@@ -51,15 +58,21 @@ void finish_barrier(Warp& w, const Instruction& i, u32 lanes) {
   const int lane = first_lane(lanes);
   const u32 number = w.get(i.operands[0], lane), threads = w.get(i.operands[1], lane);
   if (number > 15 || threads % LANES)
-    w.fault("barrier", lane, formatted("barriers go from 0 to 15 and take whole warps, not barrier %u with %u threads", number, threads));
+    w.fault("barrier", lane,
+            formatted("barriers go from 0 to 15 and take whole warps, not barrier %u with %u threads", number,
+                      threads));
   NamedBarrier& barrier = w.block->barriers[number];
   if (i.mode >= COUNT_VOTES)
-    barrier.voters += __builtin_popcount(lanes), barrier.votes += __builtin_popcount(lanes & w.mask(i.operands[2]));
+    barrier.voters += __builtin_popcount(lanes),
+        barrier.votes += __builtin_popcount(lanes & w.mask(i.operands[2]));
   if (!is_whole_warp(w, i, lanes)) return;
 
   const auto warps_of = [&](u32 expected) { return expected ? expected : w.block->warp_count; };
   if (barrier.arrived && warps_of(barrier.expected) != warps_of(threads / LANES))
-    w.fault("barrier", lane, formatted("it expects %u threads at barrier %u, unlike the arrival", LANES * warps_of(threads / LANES), number), barrier.last);
+    w.fault("barrier", lane,
+            formatted("it expects %u threads at barrier %u, unlike the arrival",
+                      LANES * warps_of(threads / LANES), number),
+            barrier.last);
   barrier.expected = threads / LANES, barrier.last = &i, barrier.last_warp = &w, ++barrier.arrived;
   w.publish(barrier.knowledge);
   if (i.mode == ARRIVE) w.arrivals.clear();
@@ -68,7 +81,8 @@ void finish_barrier(Warp& w, const Instruction& i, u32 lanes) {
   release_if_complete(*w.block, barrier);
 }
 
-template <bool ALWAYS_ALIGNED> void bind_barrier(Binder& b) {
+template <bool ALWAYS_ALIGNED>
+void bind_barrier(Binder& b) {
   Instruction& i = *b.instruction;
   b.ignore({"cta"});
   if (b.take("aligned") || ALWAYS_ALIGNED) i.flags |= ALIGNED;
@@ -91,14 +105,16 @@ void advance_cluster_barrier(Cluster& cluster) {
   ++cluster.barrier_phase, ++cluster.changes;
   cluster.barrier_released = cluster.barrier_gathering;
   for (Warp* warp : cluster.warps)
-    if (warp->blocked_at && warp->blocked_at->has(CLUSTER_WIDE)) warp->knowledge.learn(cluster.barrier_released), warp->blocked_at = nullptr;
+    if (warp->blocked_at && warp->blocked_at->has(CLUSTER_WIDE))
+      warp->knowledge.learn(cluster.barrier_released), warp->blocked_at = nullptr;
 }
 
 void finish_cluster_barrier(Warp& w, const Instruction& i, u32 lanes) {
   if (!is_whole_warp(w, i, lanes)) return;
   w.arrivals.clear();
   Cluster& cluster = *w.block->cluster;
-  if (i.mode == ARRIVE) ++w.cluster_arrivals, w.publish(cluster.barrier_gathering), advance_cluster_barrier(cluster);
+  if (i.mode == ARRIVE)
+    ++w.cluster_arrivals, w.publish(cluster.barrier_gathering), advance_cluster_barrier(cluster);
   else if (w.cluster_arrivals > cluster.barrier_phase) w.block_at_current();
   else w.knowledge.learn(cluster.barrier_released);
 }
@@ -140,7 +156,8 @@ void note_warp_exit(Warp& w) {
   --block.cluster->living_warps;
   w.publish(block.exits);
   if (!--block.living_warps) check_block_idle(block);
-  for (NamedBarrier& barrier : block.barriers) check_nobody_left(block, barrier), release_if_complete(block, barrier);
+  for (NamedBarrier& barrier : block.barriers)
+    check_nobody_left(block, barrier), release_if_complete(block, barrier);
   w.publish(block.cluster->barrier_gathering), advance_cluster_barrier(*block.cluster);
 }
 
@@ -149,7 +166,8 @@ const Opcode BARRIER_OPCODES[] = {
     {"barrier", bind_barrier<false>},
     {"barrier.cluster", bind_cluster_barrier},
     // Registers are not scarce here.
-    {"setmaxnreg", [](Binder& b) {
+    {"setmaxnreg",
+     [](Binder& b) {
        b.require({"inc", "dec"}), b.ignore({"sync", "aligned", "u32"}), b.immediate(0, 24, 256);
        use(b, Handler([](Warp& w, const Instruction&, u32 lanes) { w.converge(lanes); }));
      }},

@@ -24,11 +24,12 @@ constexpr u32 ALL_LANES = ~0u;
 inline int first_lane(u32 lanes) { return __builtin_ctz(lanes); }
 inline bool has_lane(u32 lanes, int lane) { return lanes >> lane & 1; }
 
-#define FOR_LANES(lane, lanes) \
+#define FOR_LANES(lane, lanes)                                                                 \
   for (u32 left_##lane = (lanes), lane; left_##lane && (lane = first_lane(left_##lane), true); \
        left_##lane &= left_##lane - 1)
 
-template <class To, class From> To bits_as(From from) {
+template <class To, class From>
+To bits_as(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(&to, &from, sizeof to);
@@ -71,7 +72,8 @@ Problem make_problem(const char* kind, const std::string& message);
 std::string formatted(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
 // Memory that grows on demand and is not cleared, so that pages which nothing touches cost nothing.
-template <class T> class Buffer {
+template <class T>
+class Buffer {
  public:
   Buffer() = default;
   Buffer(const Buffer&) = delete;
@@ -103,7 +105,8 @@ class SpinLock {
   class Holder {
    public:
     explicit Holder(SpinLock& lock) : lock(lock) {
-      while (__atomic_test_and_set(&lock.held, __ATOMIC_ACQUIRE)) {}
+      while (__atomic_test_and_set(&lock.held, __ATOMIC_ACQUIRE)) {
+      }
     }
     ~Holder() { __atomic_clear(&lock.held, __ATOMIC_RELEASE); }
 

@@ -1,7 +1,7 @@
 // Finds each statement's opcode, and hands out its modifiers.
-#include <cstdio>
-
 #include "binder.hpp"
+
+#include <cstdio>
 
 void return_lanes(Warp&, const Instruction&, u32 lanes);
 
@@ -9,15 +9,23 @@ namespace {
 
 const Opcode* const TABLES[] = {
     FLOAT_OPCODES, INTEGER_OPCODES, BITWISE_OPCODES, CONVERSION_OPCODES, COMPARISON_OPCODES, MOVE_OPCODES,
-    LOAD_OPCODES, ATOMIC_OPCODES, CONTROL_OPCODES, COLLECTIVE_OPCODES, BARRIER_OPCODES, MBARRIER_OPCODES,
-    COPY_OPCODES, TENSOR_OPCODES, MATRIX_OPCODES, WGMMA_OPCODES,
+    LOAD_OPCODES,  ATOMIC_OPCODES,  CONTROL_OPCODES, COLLECTIVE_OPCODES, BARRIER_OPCODES,    MBARRIER_OPCODES,
+    COPY_OPCODES,  TENSOR_OPCODES,  MATRIX_OPCODES,  WGMMA_OPCODES,
 };
 
 Type type_named(std::string word) {
   static const std::pair<const char*, Type> NAMED[] = {
-      {"pred", PRED}, {"f16", {Kind::F16, 16}}, {"bf16", {Kind::BF16, 16}}, {"tf32", {Kind::TF32, 32}}, {"f32", F32},
-      {"f64", {Kind::F64, 64}}, {"e4m3", {Kind::E4M3, 8}}, {"e5m2", {Kind::E5M2, 8}}, {"b1", {Kind::BITS, 1}},
-      {"s4", {Kind::SIGNED, 4}}, {"u4", {Kind::UNSIGNED, 4}},
+      {"pred", PRED},
+      {"f16", {Kind::F16, 16}},
+      {"bf16", {Kind::BF16, 16}},
+      {"tf32", {Kind::TF32, 32}},
+      {"f32", F32},
+      {"f64", {Kind::F64, 64}},
+      {"e4m3", {Kind::E4M3, 8}},
+      {"e5m2", {Kind::E5M2, 8}},
+      {"b1", {Kind::BITS, 1}},
+      {"s4", {Kind::SIGNED, 4}},
+      {"u4", {Kind::UNSIGNED, 4}},
   };
   const bool paired = word.size() > 2 && word.compare(word.size() - 2, 2, "x2") == 0;
   if (paired) word.resize(word.size() - 2);
@@ -76,7 +84,8 @@ void Binder::bind_function(size_t index) {
     Instruction& each = function->code[at];
     each.operands = function->operands.data() + first_operands[at];
     each.needs_care = each.has(READS_CLOCK);
-    for (int n = 0; n < each.count && !each.has(IS_WGMMA); ++n) each.needs_care |= each.operands[n].watched != 0;
+    for (int n = 0; n < each.count && !each.has(IS_WGMMA); ++n)
+      each.needs_care |= each.operands[n].watched != 0;
   }
 
   // A function may end without `ret`.
@@ -84,7 +93,8 @@ void Binder::bind_function(size_t index) {
   last.run = return_lanes, last.opcode = module.opcodes.size();
   last.line = text->statements.empty() ? 0 : text->statements.back().line;
   module.opcodes.push_back("ret");
-  for (Instruction& each : function->code) each.index = module.instructions.size(), module.instructions.push_back(&each);
+  for (Instruction& each : function->code)
+    each.index = module.instructions.size(), module.instructions.push_back(&each);
   statement = nullptr;
   if (function->is_kernel) return;
   for (i64 node : text->parameters) function->parameters.push_back(argument(image.nodes[node], true));
@@ -135,7 +145,8 @@ int Binder::require(Choices words) {
 }
 
 void Binder::ignore(Choices words) {
-  while (choose(words) >= 0) {}
+  while (choose(words) >= 0) {
+  }
 }
 
 bool Binder::flag(const char* word, Flag flag) {
@@ -189,8 +200,8 @@ void Binder::ordering() {
 }
 
 bool Binder::cache_hints() {
-  ignore({"ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "L1::evict_normal", "L1::evict_unchanged", "L1::evict_first",
-          "L1::evict_last", "L1::no_allocate", "L2::evict_normal", "L2::evict_first", "L2::evict_last", "L2::64B",
-          "L2::128B", "L2::256B"});
+  ignore({"ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "L1::evict_normal", "L1::evict_unchanged",
+          "L1::evict_first", "L1::evict_last", "L1::no_allocate", "L2::evict_normal", "L2::evict_first",
+          "L2::evict_last", "L2::64B", "L2::128B", "L2::256B"});
   return take("L2::cache_hint");
 }

@@ -71,7 +71,8 @@ class Binder {
   i64 immediate(size_t index, i64 least, i64 most);
   Argument argument(const Node& node, bool written);
 
-  template <class T> T& details() {
+  template <class T>
+  T& details() {
     module.details.push_back(std::make_unique<T>());
     instruction->details = module.details.back().get();
     return static_cast<T&>(*module.details.back());

@@ -9,13 +9,18 @@ Type bit_type(Binder& b, int least_bits = 16, int most_bits = 64) {
   return type;
 }
 
-template <char OPERATOR, class T> T logic(T a, T b) { return OPERATOR == '&' ? a & b : OPERATOR == '|' ? a | b : OPERATOR == '^' ? a ^ b : ~a; }
+template <char OPERATOR, class T>
+T logic(T a, T b) {
+  return OPERATOR == '&' ? a & b : OPERATOR == '|' ? a | b : OPERATOR == '^' ? a ^ b : ~a;
+}
 
-template <char OPERATOR> void predicate_logic(Warp& w, const Instruction& i, u32 lanes) {
+template <char OPERATOR>
+void predicate_logic(Warp& w, const Instruction& i, u32 lanes) {
   w.set_mask(i.operands[0], logic<OPERATOR>(w.mask(i.operands[1]), w.mask(i.operands[2])), lanes);
 }
 
-template <char OPERATOR> void bind_logic(Binder& b) {
+template <char OPERATOR>
+void bind_logic(Binder& b) {
   const Type type = b.take("pred") ? PRED : bit_type(b);
   b.operands(type, {type});
   b.read(OPERATOR == '~' ? 1 : 2, type);
@@ -27,7 +32,8 @@ template <char OPERATOR> void bind_logic(Binder& b) {
 void bind_shift_left(Binder& b) {
   const Type type = bit_type(b);
   b.operands(type, {type, B32});
-  use(b, type.bits == 64 ? BINARY(u64, u64, u32, b < 64 ? a << (b & 63) : 0) : BINARY(u32, u32, u32, b < 32 ? a << (b & 31) : 0));
+  use(b, type.bits == 64 ? BINARY(u64, u64, u32, b < 64 ? a << (b & 63) : 0)
+                         : BINARY(u32, u32, u32, b < 32 ? a << (b & 31) : 0));
 }
 
 u64 shift_right(const Instruction& i, Values v) {
@@ -44,7 +50,9 @@ void bind_shift_right(Binder& b) {
 }
 
 // A count that `.clamp` limits to 32, or of which `.wrap` takes the low bits.
-u32 limited(const Instruction& i, u64 count) { return i.has(SATURATE) ? std::min<u64>(count, 32) : count & 31; }
+u32 limited(const Instruction& i, u64 count) {
+  return i.has(SATURATE) ? std::min<u64>(count, 32) : count & 31;
+}
 
 void take_limit(Binder& b) {
   bit_type(b, 32, 32);
@@ -72,7 +80,9 @@ u64 insert_field(const Instruction& i, Values v) {
   return (v.b & ~mask) | (v.a << start & mask);
 }
 
-int leading_zeros(u64 value, int bits) { return low_bits(value, bits) ? __builtin_clzll(value << (64 - bits)) : bits; }
+int leading_zeros(u64 value, int bits) {
+  return low_bits(value, bits) ? __builtin_clzll(value << (64 - bits)) : bits;
+}
 
 u64 find_top_bit(const Instruction& i, Values v) {
   const bool negative = i.type.is_signed() && i64(i.type.extend(v.a)) < 0;
@@ -128,6 +138,8 @@ void bind_field(Binder& b, bool inserts) {
   const Type type = bit_type(b, 32);
   if (inserts) b.operands(type, {type, type, B32, B32}), use(b, insert_field);
   else b.operands(type, {type, B32, B32}), use(b, extract_field);
+  if (!inserts && type.bits == 32 && !type.is_signed())
+    use(b, TERNARY(u32, u32, u32, (b & 0xE0 ? 0 : a >> (b & 31)) & (c & 0xE0 ? ~0u : (1u << (c & 31)) - 1)));
 }
 
 }  // namespace
@@ -149,15 +161,18 @@ const Opcode BITWISE_OPCODES[] = {
     {"bfind", [](Binder& b) { b.instruction->mode = b.take("shiftamt"), bind_count(b, find_top_bit); }},
     {"fns", [](Binder& b) { b.operands(bit_type(b, 32, 32), {B32, B32, B32}), use(b, find_nth_bit); }},
     {"lop3", [](Binder& b) { b.operands(bit_type(b, 32, 32), {B32, B32, B32, B32}), use(b, look_up); }},
-    {"prmt", [](Binder& b) {
+    {"prmt",
+     [](Binder& b) {
        b.instruction->mode = b.choose({"f4e", "b4e", "rc8", "ecl", "ecr", "rc16"}) + 1;
        b.operands(bit_type(b, 32, 32), {B32, B32, B32}), use(b, permute);
      }},
-    {"bmsk", [](Binder& b) {
+    {"bmsk",
+     [](Binder& b) {
        take_limit(b), b.operands(B32, {B32, B32});
        use(b, SCALAR(low_bits(~u64(0), limited(i, v.b)) << limited(i, v.a)));
      }},
-    {"szext", [](Binder& b) {
+    {"szext",
+     [](Binder& b) {
        take_limit(b), b.operands(B32, {B32, B32});
        use(b, SCALAR(extract_field(i, {v.a, 0, limited(i, v.b)})));
      }},

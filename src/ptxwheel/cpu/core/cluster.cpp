@@ -5,10 +5,12 @@ namespace {
 
 // mbarrier.try_wait may give up. It does so here only when nothing else can run, and this many times.
 constexpr u32 TIMEOUTS = 100;
-// After this many rounds of spinning that changed no memory, it may be waiting for a block that has not started.
+// After this many rounds of spinning that changed no memory, it may be waiting for a block that has not
+// started.
 constexpr u32 ROUNDS_BEFORE_WAITING = 64;
 
-template <class T> void take(std::vector<T*>& used, std::vector<std::unique_ptr<T>>& owned, size_t count) {
+template <class T>
+void take(std::vector<T*>& used, std::vector<std::unique_ptr<T>>& owned, size_t count) {
   while (owned.size() < count) owned.emplace_back(new T());
   used.clear();
   for (size_t index = 0; index < count; ++index) used.push_back(owned[index].get());
@@ -40,19 +42,24 @@ void Cluster::start(Launch& owner, u64 number, u64* counts) {
     block.warps = &warps[rank * warps_per_block];
     // As floats these bytes are NaN, so reading what was never written shows in the result.
     block.shared_bytes = owner.kernel.static_shared + request.dynamic_shared;
+    if (owner.module.uses_reserved_shared)
+      block.shared_bytes = round_up(block.shared_bytes, 128) + RESERVED_SHARED_BYTES;
     memset(block.shared.reserve(block.shared_bytes), 0xFF, block.shared_bytes);
     block.shadow.reset(block.shared.data(), block.shared_bytes);
     for (NamedBarrier& barrier : block.barriers)
-      barrier.arrived = barrier.voters = barrier.votes = 0, barrier.waiting.clear(), barrier.knowledge.clear();
+      barrier.arrived = barrier.voters = barrier.votes = 0, barrier.waiting.clear(),
+      barrier.knowledge.clear();
     block.mbarriers.clear(), block.exits.clear();
-    for (u32 warp = 0; warp < warps_per_block; ++warp) block.warps[warp]->counts = counts, block.warps[warp]->start(block, warp);
+    for (u32 warp = 0; warp < warps_per_block; ++warp)
+      block.warps[warp]->counts = counts, block.warps[warp]->start(block, warp);
   }
 }
 
 Progress Cluster::run_round() {
   // The order differs from round to round, so that no kernel is right only by one lucky order.
   random = random * 1664525 + 1013904223;
-  const size_t count = warps.size(), first = (random >> 16) % count, stride = random >> 15 & 1 ? 1 : count - 1;
+  const size_t count = warps.size(), first = (random >> 16) % count,
+               stride = random >> 15 & 1 ? 1 : count - 1;
   const u64 changes_before = changes;
   bool ran = false, only_polled = true;
   for (size_t turn = 0; turn < count; ++turn) {
@@ -95,11 +102,13 @@ void Cluster::report_deadlock() const {
   const Path own = place_of(*blamed);
   blamed->current = own.next;
   std::string message = blamed->blocked_at ? "deadlock: it waits for threads that never come"
-                        : own.wait == Wait::PHASE ? "deadlock: it waits for an mbarrier's phase that never completes"
-                                                  : "deadlock: it spins on memory that no running thread will change";
+                        : own.wait == Wait::PHASE
+                            ? "deadlock: it waits for an mbarrier's phase that never completes"
+                            : "deadlock: it spins on memory that no running thread will change";
   for (const Warp* warp : warps)
     if (const Instruction* other = warp->alive ? place_of(*warp).next : own.next; other != own.next) {
-      message += formatted(", while warp %u is in `%s`", warp->index, launch->module.opcodes[other->opcode].c_str());
+      message +=
+          formatted(", while warp %u is in `%s`", warp->index, launch->module.opcodes[other->opcode].c_str());
       blamed->fault("deadlock", first_lane(own.lanes), message, other);
     }
   blamed->fault("deadlock", first_lane(own.lanes), message);

@@ -1,5 +1,6 @@
 // Instructions by which the lanes of a warp trade values. Each lane offers its value and waits for the lanes
-// in its member mask, which may be at another instruction of the same kind. Then `finish` gives it its result.
+// in its member mask, which may be at another instruction of the same kind. Then `finish` gives it its
+// result.
 #include "lanewise.hpp"
 
 namespace {
@@ -11,7 +12,8 @@ void offer(Warp& w, const Instruction& i, u32 lanes) {
   if (lanes == ALL_LANES && value.bytes == 4 && !i.has(ALIGNED)) {
     std::copy_n(w.lanes_of<u32>(value), LANES, w.offered), std::copy_n(masks, LANES, w.members);
   } else {
-    FOR_LANES(lane, lanes) w.offered[lane] = w.get(value, lane), w.members[lane] = i.has(ALIGNED) ? lanes : masks[lane];
+    FOR_LANES(lane, lanes)
+      w.offered[lane] = w.get(value, lane), w.members[lane] = i.has(ALIGNED) ? lanes : masks[lane];
   }
   w.meet(lanes);
 }
@@ -29,8 +31,12 @@ void finish_shuffle(Warp& w, const Instruction& i, u32 lanes) {
   const u32 *b = w.lanes_of<u32>(i.operands[2]), *c = w.lanes_of<u32>(i.operands[3]);
   alignas(64) u32 results[LANES], in_range = 0;
   for (int lane = 0; lane < LANES; ++lane) {
-    const int step = b[lane] & 31, segment = c[lane] >> 8 & 31, limit = (lane & segment) | (c[lane] & 31 & ~segment);
-    const int wanted = i.mode == UP ? lane - step : i.mode == DOWN ? lane + step : i.mode == BUTTERFLY ? lane ^ step : (lane & segment) | (step & ~segment);
+    const int step = b[lane] & 31, segment = c[lane] >> 8 & 31,
+              limit = (lane & segment) | (c[lane] & 31 & ~segment);
+    const int wanted = i.mode == UP          ? lane - step
+                       : i.mode == DOWN      ? lane + step
+                       : i.mode == BUTTERFLY ? lane ^ step
+                                             : (lane & segment) | (step & ~segment);
     const bool valid = i.mode == UP ? wanted >= limit : wanted <= limit;
     const int source = valid ? wanted : lane;
     // What an absent lane gives is undefined. Kernels that ignore it, or take it for zero, work on a GPU.
@@ -83,7 +89,8 @@ void finish_reduction(Warp& w, const Instruction& i, u32 lanes) {
     i64 total = i.type.extend(w.offered[lane]);
     FOR_LANES(other, w.members[lane] & w.alive & ~(1u << lane)) {
       const i64 value = i.type.extend(w.offered[other]);
-      const i64 outcomes[] = {total + value, std::min(total, value), std::max(total, value), total & value, total | value, total ^ value};
+      const i64 outcomes[] = {total + value, std::min(total, value), std::max(total, value),
+                              total & value, total | value,          total ^ value};
       total = outcomes[i.mode];
     }
     w.set(i.operands[0], lane, total);
@@ -104,7 +111,9 @@ void finish_election(Warp& w, const Instruction& i, u32 lanes) {
   }
 }
 
-void active_mask(Warp& w, const Instruction& i, u32 lanes) { FOR_LANES(lane, lanes) w.set(i.operands[0], lane, lanes); }
+void active_mask(Warp& w, const Instruction& i, u32 lanes) {
+  FOR_LANES(lane, lanes) w.set(i.operands[0], lane, lanes);
+}
 
 }  // namespace
 
@@ -113,7 +122,8 @@ const Opcode COLLECTIVE_OPCODES[] = {
     {"vote", bind_vote},
     {"match", bind_match},
     {"redux.sync", bind_reduction},
-    {"elect.sync", [](Binder& b) { b.write_pair(0, B32), b.read_constant(0), take_members(b, 1, finish_election); }},
+    {"elect.sync",
+     [](Binder& b) { b.write_pair(0, B32), b.read_constant(0), take_members(b, 1, finish_election); }},
     {"bar.warp.sync", [](Binder& b) { b.read_constant(0), take_members(b, 0, do_nothing); }},
     {"activemask.b32", [](Binder& b) { b.write(size_t(0), B32), use(b, active_mask); }},
     {},

@@ -7,9 +7,13 @@ namespace {
 // A comparison is the set of relations for which it holds.
 enum Relation : u8 { LESS = 1, EQUAL = 2, GREATER = 4, UNORDERED = 8 };
 
-template <class T> inline u32 relation(T a, T b) { return a < b ? LESS : a == b ? EQUAL : a > b ? GREATER : UNORDERED; }
+template <class T>
+inline u32 relation(T a, T b) {
+  return a < b ? LESS : a == b ? EQUAL : a > b ? GREATER : UNORDERED;
+}
 
-template <class T> u32 compare_all(const Warp& w, const Instruction& i) {
+template <class T>
+u32 compare_all(const Warp& w, const Instruction& i) {
   const T *a = w.lanes_of<T>(i.operands[2]), *b = w.lanes_of<T>(i.operands[3]);
   const u32 wanted = i.mode;
   u32 holds = 0;
@@ -19,8 +23,10 @@ template <class T> u32 compare_all(const Warp& w, const Instruction& i) {
 
 u32 compare(const Warp& w, const Instruction& i, u32 lanes, int shift) {
   const Type type = i.type;
-  if (type.bits == 32 && type.is_integer()) return type.is_signed() ? compare_all<i32>(w, i) : compare_all<u32>(w, i);
-  if (type.bits == 64 && type.is_integer()) return type.is_signed() ? compare_all<i64>(w, i) : compare_all<u64>(w, i);
+  if (type.bits == 32 && type.is_integer())
+    return type.is_signed() ? compare_all<i32>(w, i) : compare_all<u32>(w, i);
+  if (type.bits == 64 && type.is_integer())
+    return type.is_signed() ? compare_all<i64>(w, i) : compare_all<u64>(w, i);
   if (type.kind == Kind::F32 && !i.has(FLUSH)) return compare_all<float>(w, i);
   const auto value = [&](int operand, int lane) -> double {
     const u64 bits = type.extend(w.get(i.operands[operand], lane) >> shift);
@@ -39,7 +45,8 @@ u32 combined(const Warp& w, const Instruction& i, u32 holds) {
 // The second result is the opposite of the first, or for a pair, the outcome of the upper halves.
 void set_predicates(Warp& w, const Instruction& i, u32 lanes) {
   const u32 holds = compare(w, i, lanes, 0);
-  const u32 first = combined(w, i, holds), second = combined(w, i, i.type.count > 1 ? compare(w, i, lanes, i.type.bits) : ~holds);
+  const u32 first = combined(w, i, holds),
+            second = combined(w, i, i.type.count > 1 ? compare(w, i, lanes, i.type.bits) : ~holds);
   w.set_mask(i.operands[0], first, lanes), w.set_mask(i.operands[1], second, lanes);
 }
 
@@ -49,14 +56,18 @@ void set_value(Warp& w, const Instruction& i, u32 lanes) {
   const u64 truth = result.is_float() ? narrow(1.0, result.kind) : low_bits(~u64(0), bits);
   const u32 low = combined(w, i, compare(w, i, lanes, 0));
   const u32 high = i.type.count > 1 ? combined(w, i, compare(w, i, lanes, i.type.bits)) : 0;
-  FOR_LANES(lane, lanes) w.set(i.operands[0], lane, (has_lane(low, lane) ? truth : 0) | (has_lane(high, lane) ? truth << bits : 0));
+  FOR_LANES(lane, lanes)
+    w.set(i.operands[0], lane,
+          (has_lane(low, lane) ? truth : 0) | (has_lane(high, lane) ? truth << bits : 0));
 }
 
 void bind_comparison(Binder& b) {
   constexpr u8 L = LESS, E = EQUAL, G = GREATER, U = UNORDERED;
-  static const u8 RELATIONS[] = {E, L | G, L, L | E, G, G | E, L, L | E, G, G | E, U | E, U | L | G, U | L, U | L | E, U | G, U | G | E, L | E | G, U};
+  static const u8 RELATIONS[] = {E,     L | G, L,         L | E, G,         G | E, L,         L | E,     G,
+                                 G | E, U | E, U | L | G, U | L, U | L | E, U | G, U | G | E, L | E | G, U};
   Instruction& i = *b.instruction;
-  i.mode = RELATIONS[b.require({"eq", "ne", "lt", "le", "gt", "ge", "lo", "ls", "hi", "hs", "equ", "neu", "ltu", "leu", "gtu", "geu", "num", "nan"})];
+  i.mode = RELATIONS[b.require({"eq", "ne", "lt", "le", "gt", "ge", "lo", "ls", "hi", "hs", "equ", "neu",
+                                "ltu", "leu", "gtu", "geu", "num", "nan"})];
   i.type = b.type();
   b.expect(i.type.bits >= 16 && (i.type.count == 1 || (i.type.is_float() && i.type.bits == 16)));
   b.flag("ftz", FLUSH);
@@ -67,7 +78,8 @@ void bind_comparison(Binder& b) {
   else b.read(3, PRED);
 }
 
-template <class T> void select(Warp& w, const Instruction& i, u32 lanes) {
+template <class T>
+void select(Warp& w, const Instruction& i, u32 lanes) {
   const T *a = w.lanes_of<T>(i.operands[1]), *b = w.lanes_of<T>(i.operands[2]);
   const u32 chosen = w.mask(i.operands[3]);
   alignas(64) T results[LANES];
@@ -88,16 +100,19 @@ Type selected_type(Binder& b) {
 
 const Opcode COMPARISON_OPCODES[] = {
     {"setp", [](Binder& b) { b.write_pair(0, PRED), bind_comparison(b), use(b, set_predicates); }},
-    {"set", [](Binder& b) {
+    {"set",
+     [](Binder& b) {
        b.write(size_t(0), b.instruction->source_type = selected_type(b)), b.write_nowhere(PRED);
        bind_comparison(b), use(b, set_value);
      }},
-    {"selp", [](Binder& b) {
+    {"selp",
+     [](Binder& b) {
        const Type type = selected_type(b);
        b.operands(type, {type, type, PRED});
        use(b, type.width() == 64 ? select<u64> : select<u32>);
      }},
-    {"slct", [](Binder& b) {
+    {"slct",
+     [](Binder& b) {
        const Type type = selected_type(b), test = b.type();
        b.expect(test.width() == 32), b.flag("ftz", FLUSH);
        b.operands(type, {type, type, test});

@@ -14,7 +14,8 @@ struct Targets : Details {
 };
 
 // Calls `visit(value, lanes)` for each value that the operand has among the lanes.
-template <class Visit> void for_each_value(Warp& w, Operand operand, u32 lanes, Visit visit) {
+template <class Visit>
+void for_each_value(Warp& w, Operand operand, u32 lanes, Visit visit) {
   while (lanes) {
     const u64 value = w.get(operand, first_lane(lanes));
     u32 same = 0;
@@ -29,7 +30,8 @@ void branch(Warp& w, const Instruction& i, u32 lanes) { w.jump(lanes, &i + i.dis
 void branch_by_index(Warp& w, const Instruction& i, u32 lanes) {
   const auto& targets = i.as<Targets>().targets;
   for_each_value(w, i.operands[0], lanes, [&](u64 index, u32 same) {
-    if (index >= targets.size()) w.fault("bounds", first_lane(same), "the index is out of bounds in the table of branch targets");
+    if (index >= targets.size())
+      w.fault("bounds", first_lane(same), "the index is out of bounds in the table of branch targets");
     w.jump(same, targets[index]);
   });
 }
@@ -47,7 +49,8 @@ u8* bytes_of(Warp& w, const Frame& frame, const Argument& argument, int lane, u3
   return bank + argument.operand.offset + lane * argument.operand.bytes;
 }
 
-void pass(Warp& w, u32 lanes, const Frame& from, const std::vector<Argument>& sources, const Frame& to, const std::vector<Argument>& targets) {
+void pass(Warp& w, u32 lanes, const Frame& from, const std::vector<Argument>& sources, const Frame& to,
+          const std::vector<Argument>& targets) {
   for (size_t index = 0; index < std::min(sources.size(), targets.size()); ++index)
     FOR_LANES(lane, lanes) {
       u32 size = ~0u;
@@ -80,7 +83,8 @@ void call_function(Warp& w, const Instruction& i, u32 lanes) {
   for_each_value(w, i.operands[0], lanes, [&](u64 address, u32 same) {
     const u64 index = address - FUNCTION_BASE;
     if (index >= functions.size() || functions[index].code.empty() || functions[index].is_kernel)
-      w.fault("bounds", first_lane(same), formatted("it calls %#llx, which is no function of this module", (unsigned long long)address));
+      w.fault("bounds", first_lane(same),
+              formatted("it calls %#llx, which is no function of this module", (unsigned long long)address));
     Frame* frame = w.new_frame(functions[index], same);
     pass(w, same, *w.frame, i.as<Call>().arguments, *frame, functions[index].parameters);
     w.divert({functions[index].code.data(), frame, same, Wait::NONE});
@@ -108,7 +112,9 @@ void bind_call(Binder& b) {
 
 void bind_bare(Binder& b, Handler handler) { b.ignore({"uni"}), use(b, handler); }
 
-void trap(Warp& w, const Instruction&, u32 lanes) { w.fault("trap", first_lane(lanes), "the kernel trapped"); }
+void trap(Warp& w, const Instruction&, u32 lanes) {
+  w.fault("trap", first_lane(lanes), "the kernel trapped");
+}
 
 }  // namespace
 
@@ -121,18 +127,26 @@ void return_lanes(Warp& w, const Instruction&, u32 lanes) {
 }
 
 const Opcode CONTROL_OPCODES[] = {
-    {"bra", [](Binder& b) { b.instruction->displacement = target_of(b, b.operand(0)) - b.instruction, bind_bare(b, branch); }},
-    {"brx.idx", [](Binder& b) {
+    {"bra",
+     [](Binder& b) {
+       b.instruction->displacement = target_of(b, b.operand(0)) - b.instruction, bind_bare(b, branch);
+     }},
+    {"brx.idx",
+     [](Binder& b) {
        Targets& table = b.details<Targets>();
        for (const Node* node : b.elements(b.operand(1))) table.targets.push_back(target_of(b, *node));
        b.read(size_t(0), B32), bind_bare(b, branch_by_index);
      }},
     {"call", bind_call},
     {"ret", [](Binder& b) { bind_bare(b, return_lanes); }},
-    {"exit", [](Binder& b) { use(b, Handler([](Warp& w, const Instruction&, u32 lanes) { w.exit(lanes); })); }},
+    {"exit",
+     [](Binder& b) { use(b, Handler([](Warp& w, const Instruction&, u32 lanes) { w.exit(lanes); })); }},
     {"trap", [](Binder& b) { use(b, trap); }},
     {"brkpt", [](Binder& b) { use(b, trap); }},
-    {"nanosleep.u32", [](Binder& b) { b.read(size_t(0), B32), use(b, Handler([](Warp& w, const Instruction&, u32) { w.polled = true; })); }},
+    {"nanosleep.u32",
+     [](Binder& b) {
+       b.read(size_t(0), B32), use(b, Handler([](Warp& w, const Instruction&, u32) { w.polled = true; }));
+     }},
     // Each launch ends before the next begins.
     {"griddepcontrol", [](Binder& b) { b.require({"wait", "launch_dependents"}), use(b, do_nothing); }},
     {},

@@ -19,13 +19,18 @@ void copy_small(Warp& w, const Instruction& i, u32 lanes) {
   alignas(16) u8 data[LANES][16] = {};
   FOR_LANES(lane, lanes) {
     const u64 third = w.get(i.operands[2], lane), bytes = i.operands[2].bytes ? third : third ? 0 : size;
-    if (bytes > size) w.fault("bounds", lane, formatted("it asks for %llu bytes of a copy of %u", (unsigned long long)bytes, size));
+    if (bytes > size)
+      w.fault("bounds", lane,
+              formatted("it asks for %llu bytes of a copy of %u", (unsigned long long)bytes, size));
     if (!bytes) continue;
-    const u8* source = locate(w, lane, Space::GLOBAL, w.get(i.operands[1], lane) + i.as<Displacements>().source, bytes, size, false).at;
+    const u8* source = locate(w, lane, Space::GLOBAL,
+                              w.get(i.operands[1], lane) + i.as<Displacements>().source, bytes, size, false)
+                           .at;
     if (bytes == 16) memcpy(data[lane], source, 16);
     else memcpy(data[lane], source, bytes);
   }
-  targets.store(w.async_accessor(Access::ASYNC_WRITE, w.agent + SMALL_COPIES, w.small_copies.issue(i)), data[0], 16);
+  targets.store(w.async_accessor(Access::ASYNC_WRITE, w.agent + SMALL_COPIES, w.small_copies.issue(i)),
+                data[0], 16);
 }
 
 void bind_small_copy(Binder& b) {
@@ -42,14 +47,20 @@ void bind_small_copy(Binder& b) {
   use(b, copy_small);
 }
 
-template <Groups Warp::*GROUPS> void commit(Warp& w, const Instruction&, u32) { (w.*GROUPS).commit(); }
+template <Groups Warp::* GROUPS>
+void commit(Warp& w, const Instruction&, u32) {
+  (w.*GROUPS).commit();
+}
 
-template <Groups Warp::*GROUPS, Agent AGENT> void wait(Warp& w, const Instruction& i, u32) {
+template <Groups Warp::* GROUPS, Agent AGENT>
+void wait(Warp& w, const Instruction& i, u32) {
   if (i.mode) (w.*GROUPS).commit();
   w.knowledge.learn(w.agent + AGENT, (w.*GROUPS).wait(i.displacement));
 }
 
-void bind_wait(Binder& b, Handler handler) { b.instruction->displacement = b.immediate(0, 0, 1 << 16), use(b, handler); }
+void bind_wait(Binder& b, Handler handler) {
+  b.instruction->displacement = b.immediate(0, 0, 1 << 16), use(b, handler);
+}
 
 // The mbarrier's phase will vouch for the copies so far. With .noinc, this is also one of its arrivals.
 void arrive_after_copies(Warp& w, const Instruction& i, u32 lanes) {
@@ -61,13 +72,17 @@ void arrive_after_copies(Warp& w, const Instruction& i, u32 lanes) {
   }
 }
 
-// The operands are the destination, the source, the size, and for a copy into shared memory its mbarrier and its blocks.
+// The operands are the destination, the source, the size, and for a copy into shared memory its mbarrier and
+// its blocks.
 void copy_bulk(Warp& w, const Instruction& i, u32 lanes) {
   const Displacements& more = i.as<Displacements>();
   const Space from = Space(i.elements);
   FOR_LANES(lane, lanes) {
     const u64 address = w.get(i.operands[0], lane) + i.displacement, size = w.get(i.operands[2], lane);
-    if (size % 16) w.fault("alignment", lane, formatted("a bulk copy of %llu bytes is misaligned: it takes multiples of 16", (unsigned long long)size));
+    if (size % 16)
+      w.fault("alignment", lane,
+              formatted("a bulk copy of %llu bytes is misaligned: it takes multiples of 16",
+                        (unsigned long long)size));
     if (!size) continue;
     const Place source = locate(w, lane, from, w.get(i.operands[1], lane) + more.source, size, 16, false);
     const auto move_to = [&](u8* target) {
@@ -94,15 +109,18 @@ void copy_bulk(Warp& w, const Instruction& i, u32 lanes) {
   }
 }
 
-template <bool REDUCES> void bind_bulk_copy(Binder& b) {
+template <bool REDUCES>
+void bind_bulk_copy(Binder& b) {
   Instruction& i = *b.instruction;
   i.space = b.space();
   const Space from = b.space();
   const bool loads = i.space == Space::SHARED || i.space == Space::CLUSTER;
-  b.expect((loads && from == Space::GLOBAL) || (from == Space::SHARED && (loads || i.space == Space::GLOBAL)));
+  b.expect((loads && from == Space::GLOBAL) ||
+           (from == Space::SHARED && (loads || i.space == Space::GLOBAL)));
   b.require({loads ? "mbarrier::complete_tx::bytes" : "bulk_group"});
   i.elements = u8(from);
-  if (REDUCES) i.type = b.type(), i.flags |= STRONG, bind_atomic_operation(b), b.expect(!loads && i.type.width() >= 16);
+  if (REDUCES)
+    i.type = b.type(), i.flags |= STRONG, bind_atomic_operation(b), b.expect(!loads && i.type.width() >= 16);
   Displacements& more = b.details<Displacements>();
   i.displacement = b.address(b.operand(0)), more.source = b.address(b.operand(1));
   b.read(2, B32);
@@ -121,7 +139,8 @@ void bind_prefetch(Binder& b) {
 }  // namespace
 
 Accessor begin_bulk_store(Warp& w, int lane) {
-  Accessor by = w.async_accessor(Access::ASYNC_READ, w.agent + BULK_STORES, w.bulk_stores.issue(*w.current), 28 + w.index % 4);
+  Accessor by = w.async_accessor(Access::ASYNC_READ, w.agent + BULK_STORES, w.bulk_stores.issue(*w.current),
+                                 BULK_SLOTS + w.index % 4);
   by.stamp.lane = lane;
   ++w.block->cluster->changes;
   return by;
@@ -131,8 +150,10 @@ const Opcode COPY_OPCODES[] = {
     {"cp.async", bind_small_copy},
     {"cp.async.commit_group", [](Binder& b) { use(b, commit<&Warp::small_copies>); }},
     {"cp.async.wait_group", [](Binder& b) { bind_wait(b, wait<&Warp::small_copies, SMALL_COPIES>); }},
-    {"cp.async.wait_all", [](Binder& b) { b.instruction->mode = 1, use(b, wait<&Warp::small_copies, SMALL_COPIES>); }},
-    {"cp.async.mbarrier.arrive", [](Binder& b) {
+    {"cp.async.wait_all",
+     [](Binder& b) { b.instruction->mode = 1, use(b, wait<&Warp::small_copies, SMALL_COPIES>); }},
+    {"cp.async.mbarrier.arrive",
+     [](Binder& b) {
        b.instruction->mode = b.take("noinc"), b.instruction->space = b.space(), b.require({"b64"});
        b.instruction->displacement = b.address(b.operand(0)), use(b, arrive_after_copies);
      }},
@@ -140,6 +161,7 @@ const Opcode COPY_OPCODES[] = {
     {"cp.reduce.async.bulk", bind_bulk_copy<true>},
     {"cp.async.bulk.prefetch", bind_prefetch},
     {"cp.async.bulk.commit_group", [](Binder& b) { use(b, commit<&Warp::bulk_stores>); }},
-    {"cp.async.bulk.wait_group", [](Binder& b) { b.ignore({"read"}), bind_wait(b, wait<&Warp::bulk_stores, BULK_STORES>); }},
+    {"cp.async.bulk.wait_group",
+     [](Binder& b) { b.ignore({"read"}), bind_wait(b, wait<&Warp::bulk_stores, BULK_STORES>); }},
     {},
 };

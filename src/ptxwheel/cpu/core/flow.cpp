@@ -39,7 +39,8 @@ Graph with_exits_after_loops(const Graph& successors) {
       if (latch != header) loop_of[latch] = loop, body.push_back(latch);
       for (size_t next = 1; next < body.size(); ++next)
         for (u32 before : predecessors[body[next]])
-          if (loop_of[before] != loop && ranks[before] > ranks[header]) loop_of[before] = loop, body.push_back(before);
+          if (loop_of[before] != loop && ranks[before] > ranks[header])
+            loop_of[before] = loop, body.push_back(before);
       for (u32 block : body)
         for (u32 next : successors[block])
           if (loop_of[next] != loop && ranks[next] > ranks[block]) result[latch].push_back(next);
@@ -68,7 +69,8 @@ void order_blocks(const Image& image, const FunctionText& text, Function& functi
     if ((ends[at] = ends_block(text.statements[at])))
       for_targets(text.statements[at], [&](i64 target) { function.code[target].joins = true; });
   std::vector<u32> block_of(count + 1);
-  for (size_t at = 1; at <= count; ++at) block_of[at] = block_of[at - 1] + (ends[at - 1] || function.code[at].joins);
+  for (size_t at = 1; at <= count; ++at)
+    block_of[at] = block_of[at - 1] + (ends[at - 1] || function.code[at].joins);
 
   Graph successors(block_of[count] + 1);
   for (size_t at = 0; at < count; ++at) {

@@ -4,7 +4,18 @@
 #include "basics.hpp"
 
 enum class Tag : u8 {
-  REGISTER, INTEGER, FLOAT32, FLOAT64, VARIABLE, FUNCTION, LABEL, SPECIAL, SINK, LIST, ADDRESS, PAIR
+  REGISTER,
+  INTEGER,
+  FLOAT32,
+  FLOAT64,
+  VARIABLE,
+  FUNCTION,
+  LABEL,
+  SPECIAL,
+  SINK,
+  LIST,
+  ADDRESS,
+  PAIR
 };
 
 // A run of the image's words.
@@ -65,7 +76,8 @@ struct Image {
   std::vector<FunctionText> functions;
 
   // Calls `visit` with each node inside this one that has no parts.
-  template <class Visit> void for_leaves(i64 index, Visit&& visit) const {
+  template <class Visit>
+  void for_leaves(i64 index, Visit&& visit) const {
     const Node& node = nodes[index];
     if (node.tag < Tag::LIST) return visit(node);
     // A table of branch targets may name itself, so only its labels count.

@@ -1,7 +1,11 @@
 #include "lanewise.hpp"
 
-void blend(u32* target, const u32* values, u32 lanes) { FOR_LANES(lane, lanes) target[lane] = values[lane]; }
-void blend(u64* target, const u64* values, u32 lanes) { FOR_LANES(lane, lanes) target[lane] = values[lane]; }
+void blend(u32* target, const u32* values, u32 lanes) {
+  FOR_LANES(lane, lanes) target[lane] = values[lane];
+}
+void blend(u64* target, const u64* values, u32 lanes) {
+  FOR_LANES(lane, lanes) target[lane] = values[lane];
+}
 
 void in_each_lane(Warp& w, const Instruction& i, u32 lanes) {
   FOR_LANES(lane, lanes) {

@@ -6,10 +6,18 @@
 #include "binder.hpp"
 #include "machine.hpp"
 
+// Two registers are the same or do not overlap, so a loop over lanes may go in any order.
+#ifdef __clang__
+#define INDEPENDENT_LANES _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT_LANES _Pragma("GCC ivdep")
+#endif
+
 void blend(u32* target, const u32* values, u32 lanes);
 void blend(u64* target, const u64* values, u32 lanes);
 
-template <class T> inline void put(const Warp& w, Operand operand, const T (&values)[LANES], u32 lanes) {
+template <class T>
+inline void put(const Warp& w, Operand operand, const T (&values)[LANES], u32 lanes) {
   using Bits = std::conditional_t<sizeof(T) == 4, u32, u64>;
   if (lanes == ALL_LANES) memcpy(w.lanes_of<T>(operand), values, sizeof values);
   else blend(w.lanes_of<Bits>(operand), reinterpret_cast<const Bits*>(values), lanes);
@@ -21,13 +29,16 @@ inline void in_all_lanes(Warp& w, const Instruction& i, u32 lanes, Compute compu
   const A* a = w.lanes_of<A>(i.operands[1]);
   const B* b = w.lanes_of<B>(i.operands[SOURCES > 1 ? 2 : 1]);
   const C* c = w.lanes_of<C>(i.operands[SOURCES > 2 ? 3 : 1]);
-  alignas(64) Result results[LANES];
+  alignas(64) Result spare[LANES];
+  Result *target = w.lanes_of<Result>(i.operands[0]), *results = lanes == ALL_LANES ? target : spare;
+  INDEPENDENT_LANES
   for (int lane = 0; lane < LANES; ++lane) results[lane] = compute(a[lane], b[lane], c[lane]);
-  put(w, i.operands[0], results, lanes);
+  using Bits = std::conditional_t<sizeof(Result) == 4, u32, u64>;
+  if (lanes != ALL_LANES) blend(reinterpret_cast<Bits*>(target), reinterpret_cast<const Bits*>(spare), lanes);
 }
 
-#define IN_ALL_LANES(Result, A, B, C, SOURCES, expression)                                       \
-  Handler([](Warp& w, const Instruction& i, u32 lanes) {                                          \
+#define IN_ALL_LANES(Result, A, B, C, SOURCES, expression)                                         \
+  Handler([](Warp& w, const Instruction& i, u32 lanes) {                                           \
     in_all_lanes<Result, A, B, C, SOURCES>(w, i, lanes, [](A a, B b, C c) { return expression; }); \
   })
 #define UNARY(Result, A, expression) IN_ALL_LANES(Result, A, A, A, 1, expression)
@@ -39,7 +50,9 @@ void in_each_lane(Warp& w, const Instruction& i, u32 lanes);
 
 #define SCALAR(...) Scalar([](const Instruction& i, Values v) -> u64 { return __VA_ARGS__; })
 
-inline void use(Binder& b, Scalar scalar) { b.instruction->run = in_each_lane, b.instruction->scalar = scalar; }
+inline void use(Binder& b, Scalar scalar) {
+  b.instruction->run = in_each_lane, b.instruction->scalar = scalar;
+}
 inline void use(Binder& b, Handler handler) { b.instruction->run = handler; }
 
 inline void do_nothing(Warp&, const Instruction&, u32) {}

@@ -8,10 +8,12 @@
 
 namespace {
 
-// Clusters keep their buffers for the next launch, since fresh pages would cost a small one more than its work.
+// Clusters keep their buffers for the next launch, since fresh pages would cost a small one more than its
+// work.
 constexpr size_t MOST_SPARE_CLUSTERS = 16;
 SpinLock spare_lock;
-auto& spare_clusters = *new std::vector<std::unique_ptr<Cluster>>;  // a launch may outlive the process's destructors
+auto& spare_clusters =
+    *new std::vector<std::unique_ptr<Cluster>>;  // a launch may outlive the process's destructors
 
 std::unique_ptr<Cluster> new_cluster() {
   SpinLock::Holder hold(spare_lock);
@@ -28,10 +30,12 @@ void retire(std::unique_ptr<Cluster> cluster) {
 
 // Regions that only touch stay apart, so that no access can straddle two arrays.
 void merge_overlaps(std::vector<Region>& regions) {
-  std::sort(regions.begin(), regions.end(), [](const Region& a, const Region& b) { return a.begin < b.begin; });
+  std::sort(regions.begin(), regions.end(),
+            [](const Region& a, const Region& b) { return a.begin < b.begin; });
   size_t kept = 0;
   for (const Region region : regions)
-    if (kept && region.begin < regions[kept - 1].end) regions[kept - 1].end = std::max(regions[kept - 1].end, region.end);
+    if (kept && region.begin < regions[kept - 1].end)
+      regions[kept - 1].end = std::max(regions[kept - 1].end, region.end);
     else regions[kept++] = region;
   regions.resize(kept);
 }
@@ -46,11 +50,15 @@ struct DefaultArithmetic {
 }  // namespace
 
 u64 nanoseconds() {
-  return std::chrono::duration_cast<std::chrono::nanoseconds>(std::chrono::steady_clock::now().time_since_epoch()).count();
+  return std::chrono::duration_cast<std::chrono::nanoseconds>(
+             std::chrono::steady_clock::now().time_since_epoch())
+      .count();
 }
 
 Launch::Launch(const Module& module, const Function& kernel, const Request& request)
-    : module(module), kernel(kernel), request(request),
+    : module(module),
+      kernel(kernel),
+      request(request),
       parameters(request.parameters, request.parameters + request.parameter_bytes) {
   regions[0].assign(request.regions, request.regions + request.region_count);
   regions[0].insert(regions[0].end(), module.regions.begin(), module.regions.end());
@@ -78,7 +86,8 @@ bool Worker::admit() {
   u64 number;
   {
     SpinLock::Holder hold(launch->lock);
-    const bool full = launch->resident_clusters * launch->blocks_per_cluster >= launch->request.resident_blocks;
+    const bool full =
+        launch->resident_clusters * launch->blocks_per_cluster >= launch->request.resident_blocks;
     if (launch->next_cluster == launch->cluster_count || (full && !resident.empty())) return false;
     number = launch->next_cluster++, ++launch->resident_clusters;
   }

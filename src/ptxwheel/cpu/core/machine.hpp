@@ -112,7 +112,10 @@ struct Warp {
   bool fenced_since_wait;
   Region last_region[2];  // of a read and of a write
 
-  template <class T> T* lanes_of(Operand operand) const { return reinterpret_cast<T*>(banks[operand.bank] + operand.offset); }
+  template <class T>
+  T* lanes_of(Operand operand) const {
+    return reinterpret_cast<T*>(banks[operand.bank] + operand.offset);
+  }
   u32 mask(Operand operand) const { return *lanes_of<u32>(operand) ^ -u32(operand.negated); }
 
   void set_mask(Operand operand, u32 value, u32 lanes) const {
@@ -121,7 +124,9 @@ struct Warp {
   }
 
   u64 get(Operand operand, int lane) const {
-    return operand.bytes == 4 ? lanes_of<u32>(operand)[lane] : operand.bytes ? lanes_of<u64>(operand)[lane] : has_lane(mask(operand), lane);
+    return operand.bytes == 4 ? lanes_of<u32>(operand)[lane]
+           : operand.bytes    ? lanes_of<u64>(operand)[lane]
+                              : has_lane(mask(operand), lane);
   }
 
   void set(Operand operand, int lane, u64 value) const {
@@ -157,8 +162,8 @@ struct Warp {
   Accessor accessor(Access access);
   Accessor async_accessor(Access access, u32 async_agent, u32 step, u32 slot = 0);
 
-  [[noreturn]] void fault(const char* kind, int lane, const std::string& message, const Instruction* other = nullptr,
-                          u64 address = 0) const;
+  [[noreturn]] void fault(const char* kind, int lane, const std::string& message,
+                          const Instruction* other = nullptr, u64 address = 0) const;
 
  private:
   void add(Path path);

@@ -7,20 +7,15 @@
 namespace {
 
 // An 8 x 8 matrix of 16-bit elements is exactly one register of all lanes.
-void transpose(u16* matrix) {
-  u16 before[64];
-  memcpy(before, matrix, sizeof before);
-  for (int index = 0; index < 64; ++index) matrix[index] = before[index % 8 * 8 + index / 8];
-}
-
 // The operands are the address of each lane's row, then the registers.
 void load_matrices(Warp& w, const Instruction& i, u32 lanes) {
   if (!w.converge_whole(lanes)) return;
-  const Places rows(w, i.space, i.operands[0], i.displacement, low_bits(ALL_LANES, 8 * i.elements), 16, false);
+  const Places rows(w, i.space, i.operands[0], i.displacement, low_bits(ALL_LANES, 8 * i.elements), 16,
+                    false);
   rows.note_reads(Access::READ), w.end_step();
   for (int matrix = 0; matrix < i.elements; ++matrix) {
-    u16* target = w.lanes_of<u16>(i.operands[1 + matrix]);
-    for (int row = 0; row < 8; ++row) memcpy(target + 8 * row, rows.at[8 * matrix + row], 16);
+    Halves* target = w.lanes_of<Halves>(i.operands[1 + matrix]);
+    for (int row = 0; row < 8; ++row) memcpy(target + row, rows.at[8 * matrix + row], 16);
     if (i.has(TRANSPOSED)) transpose(target);
   }
 }
@@ -28,7 +23,7 @@ void load_matrices(Warp& w, const Instruction& i, u32 lanes) {
 void store_matrices(Warp& w, const Instruction& i, u32 lanes) {
   if (!w.converge_whole(lanes)) return;
   const Places rows(w, i.space, i.operands[0], i.displacement, low_bits(ALL_LANES, 8 * i.elements), 16, true);
-  u16 data[4][64];
+  Halves data[4][8];
   for (int matrix = 0; matrix < i.elements; ++matrix) {
     memcpy(data[matrix], w.lanes_of<u16>(i.operands[1 + matrix]), sizeof data[0]);
     if (i.has(TRANSPOSED)) transpose(data[matrix]);
@@ -39,12 +34,15 @@ void store_matrices(Warp& w, const Instruction& i, u32 lanes) {
 void move_matrix(Warp& w, const Instruction& i, u32 lanes) {
   if (!w.converge_whole(lanes)) return;
   memmove(w.lanes_of<u16>(i.operands[0]), w.lanes_of<u16>(i.operands[1]), 128);
-  transpose(w.lanes_of<u16>(i.operands[0]));
+  transpose(w.lanes_of<Halves>(i.operands[0]));
 }
 
-void take_small_matrix(Binder& b) { b.ignore({"sync", "aligned"}), b.require({"m8n8"}), b.require({"b16"}), b.flag("trans", TRANSPOSED); }
+void take_small_matrix(Binder& b) {
+  b.ignore({"sync", "aligned"}), b.require({"m8n8"}), b.require({"b16"}), b.flag("trans", TRANSPOSED);
+}
 
-template <bool LOADS> void bind_matrices(Binder& b) {
+template <bool LOADS>
+void bind_matrices(Binder& b) {
   Instruction& i = *b.instruction;
   take_small_matrix(b);
   i.space = b.space(), i.elements = 1 << b.require({"x1", "x2", "x4"});
@@ -71,19 +69,10 @@ void multiply_halves(Warp& w, const Instruction& i, u32 lanes) {
   const Product& product = i.as<Product>();
   LeftMatrix a;
   unpack_left(w, product.a_of(i), product.a, a);
-  alignas(32) float b[16][8];
-  for (int index = 0; index < product.b.registers; ++index) {
-    const u16* halves = w.lanes_of<u16>(product.b_of(i)[index]);
-    u16 arranged[8][8];
-    for (int k = 0; k < 8; ++k)
-      for (int n = 0; n < 8; ++n) arranged[k][octet_place(n)] = halves[8 * n + k];
-    float* target = b[8 * index];
-    if (product.b.type.kind == Kind::F16)
-      for (int n = 0; n < 64; ++n) target[n] = half_to_float((&arranged[0][0])[n]);
-    else
-      for (int n = 0; n < 64; ++n) target[n] = bfloat_to_float((&arranged[0][0])[n]);
-  }
-  multiply_tile(w, a, reinterpret_cast<const Octet*>(b), product.a.columns, product.c_of(i), i.operands);
+  Octet b[16];
+  for (int index = 0; index < product.b.registers; ++index)
+    widen_columns(w.lanes_of<Halves>(product.b_of(i)[index]), product.b.type.kind, b + 8 * index);
+  multiply_tile(w, a, b, product.a.columns, product.c_of(i), i.operands);
 }
 
 // Every other shape and type. Single bits are combined by AND, which is their product, or by XOR.
@@ -93,17 +82,21 @@ void multiply_any(Warp& w, const Instruction& i, u32 lanes) {
   double a[16 * 256], b[8 * 256], c[16 * 16];
   const auto unpack = [&](const Fragment& fragment, const Operand* registers, double* matrix) {
     fragment.for_elements([&](int index, int lane, int shift, int row, int column) {
-      matrix[row * fragment.columns + column] = element_value(w.get(registers[index], lane) >> shift, fragment.type);
+      matrix[row * fragment.columns + column] =
+          element_value(w.get(registers[index], lane) >> shift, fragment.type);
     });
   };
-  unpack(product.a, product.a_of(i), a), unpack(product.b, product.b_of(i), b), unpack(product.c, product.c_of(i), c);
+  unpack(product.a, product.a_of(i), a), unpack(product.b, product.b_of(i), b),
+      unpack(product.c, product.c_of(i), c);
   const int depth = product.a.columns;
   const bool doubles = product.d.type.kind == Kind::F64;
   product.d.for_elements([&](int index, int lane, int shift, int row, int column) {
     const double *x = a + row * depth, *y = b + column * depth;
     double sum = c[row * product.c.columns + column];
-    for (int k = 0; k < depth; ++k) sum = doubles ? std::fma(x[k], y[k], sum) : sum + (i.mode ? x[k] != y[k] : x[k] * y[k]);
-    set_element(w, i.operands[index], lane, shift, product.d.type, element_bits(sum, product.d.type, i.has(FINITE)));
+    for (int k = 0; k < depth; ++k)
+      sum = doubles ? std::fma(x[k], y[k], sum) : sum + (i.mode ? x[k] != y[k] : x[k] * y[k]);
+    set_element(w, i.operands[index], lane, shift, product.d.type,
+                element_bits(sum, product.d.type, i.has(FINITE)));
   });
 }
 
@@ -123,17 +116,23 @@ void multiply_in_quad_pairs(Warp& w, const Instruction& i, u32 lanes) {
   for (int lane = 0; lane < LANES; ++lane) {
     const int pair = lane / 4 % 4, upper = lane / 16 * 4;
     for (int element = 0; element < 4; ++element) {
-      (product.a_by_columns ? a[pair][element + upper][lane % 4] : a[pair][lane % 4 + upper][element]) = value(product.a_of(i), product.a.type, lane, element);
-      (product.b_by_rows ? b[pair][element + upper][lane % 4] : b[pair][lane % 4 + upper][element]) = value(product.b_of(i), product.b.type, lane, element);
+      (product.a_by_columns ? a[pair][element + upper][lane % 4] : a[pair][lane % 4 + upper][element]) =
+          value(product.a_of(i), product.a.type, lane, element);
+      (product.b_by_rows ? b[pair][element + upper][lane % 4] : b[pair][lane % 4 + upper][element]) =
+          value(product.b_of(i), product.b.type, lane, element);
     }
-    for (int element = 0; element < 8; ++element) sum_at(product.c.type, lane, element) = value(product.c_of(i), product.c.type, lane, element);
+    for (int element = 0; element < 8; ++element)
+      sum_at(product.c.type, lane, element) = value(product.c_of(i), product.c.type, lane, element);
   }
   for (int index = 0; index < 4 * 8 * 8; ++index)
-    for (int k = 0; k < 4; ++k) c[index / 64][index / 8 % 8][index % 8] += a[index / 64][index / 8 % 8][k] * b[index / 64][index % 8][k];
+    for (int k = 0; k < 4; ++k)
+      c[index / 64][index / 8 % 8][index % 8] +=
+          a[index / 64][index / 8 % 8][k] * b[index / 64][index % 8][k];
   const Type type = product.d.type;
   for (int lane = 0; lane < LANES; ++lane)
     for (int element = 0; element < 8; ++element)
-      set_element(w, i.operands[element * type.bits / 32], lane, element * type.bits % 32, type, narrow(sum_at(type, lane, element), type.kind));
+      set_element(w, i.operands[element * type.bits / 32], lane, element * type.bits % 32, type,
+                  narrow(sum_at(type, lane, element), type.kind));
 }
 
 // wmma keeps fp16 inputs in eight registers whatever their shape.
@@ -149,7 +148,8 @@ void take_registers(Binder& b, size_t index, const Fragment& fragment, bool writ
     else b.read(*node, fragment.register_type());
 }
 
-template <bool WMMA> void bind_product(Binder& b) {
+template <bool WMMA>
+void bind_product(Binder& b) {
   Instruction& i = *b.instruction;
   Product& product = b.details<Product>();
   int m, n, k;
@@ -159,18 +159,22 @@ template <bool WMMA> void bind_product(Binder& b) {
   Type d = b.type(), left = b.type(), right = b.optional_type(), c = b.optional_type();
   if (WMMA && right.kind == Kind::NONE) c = left, left = right = {Kind::F16, 16};
   if (left.bits == 1) i.mode = b.require({"and", "xor"}), b.require({"popc"});
-  b.expect(d.bits >= 16 && c.bits >= 16 && left.bits && left.bits == right.bits && d.count * c.count * left.count * right.count == 1);
+  b.expect(d.bits >= 16 && c.bits >= 16 && left.bits && left.bits == right.bits &&
+           d.count * c.count * left.count * right.count == 1);
   b.expect(m > 0 && n > 0 && k > 0 && m * n <= 256 && m * k <= 16 * 256 && n * k <= 8 * 256);
   const auto input = WMMA ? wmma_input : Fragment::input;
-  product.d = Fragment::sums(m, n, d), product.a = input(m, k, left), product.b = input(n, k, right), product.c = Fragment::sums(m, n, c);
+  product.d = Fragment::sums(m, n, d), product.a = input(m, k, left), product.b = input(n, k, right),
+  product.c = Fragment::sums(m, n, c);
 
   if (!WMMA && m == 8 && n == 8 && k == 4 && left.kind == Kind::F16) {
     product.a.registers = product.b.registers = 2;
     product.d.registers = d.bits / 4, product.c.registers = c.bits / 4;
     b.expect(d.is_float() && c.is_float() && d.bits <= 32 && c.bits <= 32), use(b, multiply_in_quad_pairs);
   } else {
-    b.expect(product.a.is_whole() && product.b.is_whole() && product.d.is_whole() && (WMMA || !(product.a_by_columns || product.b_by_rows)));
-    const bool halves = !WMMA && m == 16 && n == 8 && k <= 16 && left.is_float() && left.bits == 16 && d.kind == Kind::F32 && c.kind == Kind::F32;
+    b.expect(product.a.is_whole() && product.b.is_whole() && product.d.is_whole() &&
+             (WMMA || !(product.a_by_columns || product.b_by_rows)));
+    const bool halves = !WMMA && m == 16 && n == 8 && k <= 16 && left.is_float() && left.bits == 16 &&
+                        d.kind == Kind::F32 && c.kind == Kind::F32;
     use(b, halves ? multiply_halves : multiply_any);
   }
   take_registers(b, 0, product.d, true), take_registers(b, 1, product.a, false);
@@ -182,12 +186,14 @@ struct StoredFragment : Details {
 };
 
 // The operands are the address, the stride in elements, and the registers.
-template <bool LOADS> void move_fragment(Warp& w, const Instruction& i, u32 lanes) {
+template <bool LOADS>
+void move_fragment(Warp& w, const Instruction& i, u32 lanes) {
   if (!w.converge_whole(lanes)) return;
   const Fragment& fragment = i.as<StoredFragment>().fragment;
   const u32 bits = fragment.type.bits, size = std::max(bits / 8, 1u);
   const u64 start = w.get(i.operands[0], 0) + i.displacement, stride = w.get(i.operands[1], 0);
-  if (start % 16 || stride * bits % 128) w.fault("alignment", 0, "the matrix is misaligned: its address and stride must be multiples of 16 bytes");
+  if (start % 16 || stride * bits % 128)
+    w.fault("alignment", 0, "the matrix is misaligned: its address and stride must be multiples of 16 bytes");
   Accessor by = w.accessor(LOADS ? Access::READ : Access::WRITE);
   fragment.for_elements([&](int index, int lane, int shift, int row, int column) {
     const u64 bit = (i.has(TRANSPOSED) ? column * stride + row : row * stride + column) * bits;
@@ -206,7 +212,8 @@ template <bool LOADS> void move_fragment(Warp& w, const Instruction& i, u32 lane
   w.end_step();
 }
 
-template <bool LOADS> void bind_fragment(Binder& b) {
+template <bool LOADS>
+void bind_fragment(Binder& b) {
   Instruction& i = *b.instruction;
   int m, n, k;
   b.ignore({"sync", "aligned"}), b.shape(m, n, k);

@@ -39,7 +39,8 @@ void initialise(Warp& w, const Instruction& i, u32 lanes) {
   FOR_LANES(lane, lanes) {
     const Place place = locate_mbarrier(w, lane, i.space, w.get(i.operands[0], lane) + i.displacement);
     const u32 count = w.get(i.operands[1], lane);
-    if (!count || count > LARGEST_COUNT) w.fault("barrier", lane, formatted("an mbarrier cannot expect %u arrivals", count));
+    if (!count || count > LARGEST_COUNT)
+      w.fault("barrier", lane, formatted("an mbarrier cannot expect %u arrivals", count));
     Accessor by = w.accessor(Access::WRITE);
     by.stamp.lane = lane;
     place.block->shadow.write(by, place.offset(), 8, reinterpret_cast<const u8*>(&MARK));
@@ -53,7 +54,8 @@ void initialise(Warp& w, const Instruction& i, u32 lanes) {
 }
 
 void invalidate(Warp& w, const Instruction& i, u32 lanes) {
-  FOR_LANES(lane, lanes) memset(locate_mbarrier(w, lane, i.space, w.get(i.operands[0], lane) + i.displacement).at, 0xFF, 8);
+  FOR_LANES(lane, lanes)
+    memset(locate_mbarrier(w, lane, i.space, w.get(i.operands[0], lane) + i.displacement).at, 0xFF, 8);
 }
 
 // The operands are the address, a count of arrivals or of bytes, and the state.
@@ -68,12 +70,15 @@ void arrival(Warp& w, const Instruction& i, u32 lanes) {
   }
 }
 
-template <int SIGN> void change_bytes(Warp& w, const Instruction& i, u32 lanes) {
-  FOR_LANES(lane, lanes) complete_bytes(w, operand_mbarrier(w, i, lane), SIGN * i64(w.get(i.operands[1], lane)));
+template <int SIGN>
+void change_bytes(Warp& w, const Instruction& i, u32 lanes) {
+  FOR_LANES(lane, lanes)
+    complete_bytes(w, operand_mbarrier(w, i, lane), SIGN * i64(w.get(i.operands[1], lane)));
 }
 
 // The operands are the address, a parity or a state, and the result.
-template <bool SUSPENDS> void test_phase(Warp& w, const Instruction& i, u32 lanes) {
+template <bool SUSPENDS>
+void test_phase(Warp& w, const Instruction& i, u32 lanes) {
   u32 complete = 0;
   const Mbarrier* barrier = nullptr;
   u64 address = 0;
@@ -98,7 +103,8 @@ void take_address(Binder& b, size_t index) {
   b.instruction->displacement = b.address(b.operand(index));
 }
 
-template <u8 MODE> void bind_arrival(Binder& b) {
+template <u8 MODE>
+void bind_arrival(Binder& b) {
   take_address(b, 1), b.ignore({"noComplete"});
   b.instruction->mode = MODE | (b.take("expect_tx") ? EXPECTS : 0);
   if (b.operand_count() > 2) b.read(2, B32);
@@ -106,7 +112,8 @@ template <u8 MODE> void bind_arrival(Binder& b) {
   b.write(size_t(0), B64), use(b, arrival);
 }
 
-template <bool SUSPENDS> void bind_test(Binder& b) {
+template <bool SUSPENDS>
+void bind_test(Binder& b) {
   take_address(b, 1);
   b.read(2, b.flag("parity", PARITY) ? B32 : B64), b.write(size_t(0), PRED);
   if (SUSPENDS && b.operand_count() > 3) b.operand(3);  // how long to suspend
@@ -121,9 +128,13 @@ Mbarrier& find_mbarrier(Warp& w, int lane, Space space, u64 address) {
   const Place place = locate_mbarrier(w, lane, space, address);
   Mbarrier* barrier = existing(place);
   if (!barrier || memcmp(place.at, &MARK, 8))
-    w.fault("barrier", lane, formatted(barrier ? "the mbarrier at byte %u of shared memory has been overwritten or invalidated"
-                                               : "no mbarrier has been initialised at byte %u of shared memory, or no barrier follows that",
-                                       place.offset()));
+    w.fault(
+        "barrier", lane,
+        formatted(
+            barrier
+                ? "the mbarrier at byte %u of shared memory has been overwritten or invalidated"
+                : "no mbarrier has been initialised at byte %u of shared memory, or no barrier follows that",
+            place.offset()));
   w.end_step();
   Accessor by = w.accessor(Access::STRONG_READ);
   by.stamp.lane = lane;
@@ -133,7 +144,9 @@ Mbarrier& find_mbarrier(Warp& w, int lane, Space space, u64 address) {
 
 void arrive(Warp& w, int lane, Mbarrier& barrier, u32 count) {
   if (count > barrier.pending)
-    w.fault("barrier", lane, formatted("the mbarrier at byte %u of shared memory has more arrivals than it expects", barrier.offset));
+    w.fault("barrier", lane,
+            formatted("the mbarrier at byte %u of shared memory has more arrivals than it expects",
+                      barrier.offset));
   barrier.pending -= count;
   w.publish(barrier.gathering);
   advance_if_complete(w, barrier);
@@ -158,7 +171,8 @@ void check_mbarriers_idle(const Block& block) {
   for (const auto& barrier : block.mbarriers)
     if (barrier->last_copy_step > block.exits.of(barrier->agent)) {
       barrier->last_copier->current = barrier->last_copy;
-      barrier->last_copier->fault("async", 0, "the block ends with this copy in flight, as nobody has waited for its mbarrier");
+      barrier->last_copier->fault(
+          "async", 0, "the block ends with this copy in flight, as nobody has waited for its mbarrier");
     }
 }
 

@@ -4,10 +4,6 @@ namespace {
 
 const char* const SPACE_NAMES[] = {"generic", "global", "shared", "constant", "local", "parameter", "shared"};
 
-Space space_of(u32 address) {
-  return address >= CONST_BASE ? Space::CONST : address >= LOCAL_BASE ? Space::LOCAL : address >= PARAM_BASE ? Space::PARAM : Space::CLUSTER;
-}
-
 bool holds(const Region& region, u64 address, u64 bytes) {
   return address >= region.begin && address < region.end && bytes <= region.end - address;
 }
@@ -33,13 +29,16 @@ void find_region(Warp& w, int lane, u64 address, u64 bytes, bool writes) {
 Place locate_windowed(Warp& w, int lane, Space space, u32 address, u64 bytes, bool writes) {
   const Space found = space_of(address);
   // A device function's parameters are in its local memory.
-  const bool fits = space == found || space == Space::GENERIC || (space == Space::SHARED && found == Space::CLUSTER) ||
+  const bool fits = space == found || space == Space::GENERIC ||
+                    (space == Space::SHARED && found == Space::CLUSTER) ||
                     (space == Space::PARAM && found == Space::LOCAL);
   const Space meant = fits ? found : space;
   Block* block = nullptr;
   u8* data = nullptr;
   u64 size = 0;
-  i64 offset = i32(address - (meant == Space::CONST ? CONST_BASE : meant == Space::LOCAL ? LOCAL_BASE : PARAM_BASE));
+  i64 offset = i32(address - (meant == Space::CONST   ? CONST_BASE
+                              : meant == Space::LOCAL ? LOCAL_BASE
+                                                      : PARAM_BASE));
   if (meant == Space::CONST) {
     data = w.launch->module.constant_space.data(), size = w.launch->module.constant_space_bytes;
   } else if (meant == Space::LOCAL) {
@@ -54,12 +53,14 @@ Place locate_windowed(Warp& w, int lane, Space space, u32 address, u64 bytes, bo
     // An address without a rank, as compilers make by masking, is in the block's own memory.
     offset = i32(address - (space == Space::SHARED && !rank ? 0 : block->rank << RANK_SHIFT) - SHARED_BASE);
     if (!block->living_warps)
-      w.fault("bounds", lane, formatted("it touches the shared memory of the cluster's block %u, which has exited", rank));
+      w.fault("bounds", lane,
+              formatted("it touches the shared memory of the cluster's block %u, which has exited", rank));
   }
   if (offset < 0 || bytes > size || u64(offset) > size - bytes)
     w.fault("bounds", lane,
-            formatted("%s at byte %lld of %s memory is out of bounds, as there are %llu bytes", access_of(bytes, writes).c_str(),
-                      (long long)offset, SPACE_NAMES[int(meant)], (unsigned long long)size));
+            formatted("%s at byte %lld of %s memory is out of bounds, as there are %llu bytes",
+                      access_of(bytes, writes).c_str(), (long long)offset, SPACE_NAMES[int(meant)],
+                      (unsigned long long)size));
   if (writes && (meant == Space::CONST || meant == Space::PARAM))
     w.fault("bounds", lane, formatted("it writes to %s memory, which is read-only", SPACE_NAMES[int(meant)]));
   return {data + offset, block};
@@ -68,11 +69,12 @@ Place locate_windowed(Warp& w, int lane, Space space, u32 address, u64 bytes, bo
 }  // namespace
 
 Place locate(Warp& w, int lane, Space space, u64 address, u64 bytes, u32 alignment, bool writes) {
-  const bool global = space == Space::GLOBAL || (space == Space::GENERIC && address >> 32 != WINDOW >> 32);
+  const bool global = space == Space::GLOBAL || (space == Space::GENERIC && !is_windowed(address));
   if (address & (alignment - 1))
     w.fault("alignment", lane,
-            formatted("%s is misaligned: its address %#llx is not a multiple of %u", access_of(bytes, writes).c_str(),
-                      (unsigned long long)(global ? address : u32(address)), alignment),
+            formatted("%s is misaligned: its address %#llx is not a multiple of %u",
+                      access_of(bytes, writes).c_str(), (unsigned long long)(global ? address : u32(address)),
+                      alignment),
             nullptr, global ? address : 0);
   if (!global) return locate_windowed(w, lane, space, address, bytes, writes);
   if (!holds(w.last_region[writes], address, bytes)) find_region(w, lane, address, bytes, writes);
@@ -84,16 +86,19 @@ Places::Places(Warp& w, Space space, Operand base, i64 displacement, u32 lanes, 
     : w(w), lanes(lanes), bytes(bytes) {
   u64 addresses[LANES];
   if (base.bytes == 4)
-    for (int lane = 0; lane < LANES; ++lane) addresses[lane] = u32(w.lanes_of<u32>(base)[lane] + displacement);
+    for (int lane = 0; lane < LANES; ++lane)
+      addresses[lane] = u32(w.lanes_of<u32>(base)[lane] + displacement);
   else
     for (int lane = 0; lane < LANES; ++lane) addresses[lane] = w.lanes_of<u64>(base)[lane] + displacement;
   const int first = first_lane(lanes);
-  if (lanes != ALL_LANES) FOR_LANES(lane, ~lanes) addresses[lane] = addresses[first];
+  if (lanes != ALL_LANES)
+    FOR_LANES(lane, ~lanes) addresses[lane] = addresses[first];
 
   if (space != Space::SHARED || !locate_own_shared(addresses)) {
     u64 differences = 0;
     for (int lane = 0; lane < LANES; ++lane) differences |= addresses[lane] ^ addresses[0];
-    uniform = !differences && (space == Space::CONST || (space == Space::PARAM && u32(addresses[0]) < LOCAL_BASE));
+    uniform =
+        !differences && (space == Space::CONST || (space == Space::PARAM && u32(addresses[0]) < LOCAL_BASE));
     FOR_LANES(lane, uniform ? 1u << first : lanes) {
       const Place place = locate(w, lane, space, addresses[lane], bytes, bytes, writes);
       at[lane] = place.at, blocks[lane] = place.block;
@@ -139,18 +144,21 @@ void Places::count_bank_conflicts() const {
 void Places::note_reads(Access access) const {
   if (!shared) return;
   // Lanes often repeat the address of their neighbour, or of the lane four before.
-  u32 repeats = 0, repeated = 0;
-  if (shared == ALL_LANES)
-    for (int distance : {1, 4}) {
-      u32 same = 0;
-      for (int lane = distance; lane < LANES; ++lane) same |= u32(at[lane] == at[lane - distance]) << lane;
-      repeats |= same, repeated |= same >> distance;
-    }
+  u32 of_neighbour = 0, of_fourth = 0;
+  if (shared == ALL_LANES) {
+    u32 keys[LANES + 4] = {};
+    for (int lane = 0; lane < LANES; ++lane) keys[lane + 4] = u64(at[lane]);
+    for (u32 lane = 0; lane < LANES; ++lane)
+      of_neighbour |= u32(keys[lane + 4] == keys[lane + 3]) << lane,
+          of_fourth |= u32(keys[lane + 4] == keys[lane]) << lane;
+  }
+  const u32 repeats = (of_neighbour & ~1u) | (of_fourth & ~15u),
+            repeated = of_neighbour >> 1 | of_fourth >> 4;
   Accessor by = w.accessor(access);
   FOR_LANES(lane, shared & ~repeats) {
     Shadow& shadow = blocks[lane]->shadow;
     by.stamp.lane = has_lane(repeated, lane) ? SEVERAL_LANES + lane : lane;
-    shadow.read(by, (*this)[lane].offset(), bytes);
+    shadow.read(by, at[lane] - blocks[lane]->shared.data(), bytes);
   }
 }
 

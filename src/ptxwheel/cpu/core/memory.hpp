@@ -3,6 +3,15 @@
 
 #include "machine.hpp"
 
+inline bool is_windowed(u64 generic_address) { return generic_address >> 32 == WINDOW >> 32; }
+
+inline Space space_of(u32 address) {
+  return address >= CONST_BASE   ? Space::CONST
+         : address >= LOCAL_BASE ? Space::LOCAL
+         : address >= PARAM_BASE ? Space::PARAM
+                                 : Space::CLUSTER;
+}
+
 struct Place {
   u8* at;
   Block* block;  // whose shared memory it is in, if any
@@ -59,4 +68,6 @@ void arrive(Warp& w, int lane, Mbarrier& barrier, u32 count);
 // The stamp for a bulk copy's reads of shared memory.
 Accessor begin_bulk_store(Warp& w, int lane);
 // The same address in the cluster's block `rank`.
-inline u64 in_block(u64 address, u32 rank) { return (address & ~(u64(0xFF) << RANK_SHIFT)) | u64(rank) << RANK_SHIFT; }
+inline u64 in_block(u64 address, u32 rank) {
+  return (address & ~(u64(0xFF) << RANK_SHIFT)) | u64(rank) << RANK_SHIFT;
+}

@@ -52,7 +52,8 @@ void relocate(const Image& image, Module& module, const std::vector<u64>& addres
       const Space space = node.tag == Tag::VARIABLE ? image.variables[node.value].space : Space::GENERIC;
       if (node.tag != Tag::FUNCTION && space != Space::GLOBAL && space != Space::CONST)
         throw make_problem("unsupported", "the address in the initial value of " + variable.name);
-      u64 address = node.tag == Tag::FUNCTION ? FUNCTION_BASE + node.value : addresses[node.value] + node.extra;
+      u64 address =
+          node.tag == Tag::FUNCTION ? FUNCTION_BASE + node.value : addresses[node.value] + node.extra;
       if (each.generic && space == Space::CONST) address |= WINDOW;
       address >>= 8 * each.first_byte;
       memcpy(stored->data + each.offset, &address, each.size);

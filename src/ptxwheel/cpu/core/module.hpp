@@ -10,7 +10,7 @@ struct Function;
 // Addresses in every space but the global one fit in 32 bits, and tell their space. A generic address
 // adds WINDOW, which no host pointer has.
 constexpr u64 WINDOW = u64(0xF7) << 56;
-constexpr u32 SHARED_BASE = 1024, RANK_SHIFT = 24;
+constexpr u32 SHARED_BASE = 1024, RANK_SHIFT = 24, RESERVED_SHARED_BYTES = 1024;
 constexpr u32 PARAM_BASE = 0x30000000, LOCAL_BASE = 0x40000000, CONST_BASE = 0x50000000;
 constexpr u32 FUNCTION_BASE = 0x70000000, SPACE_BYTES = 0x10000000;
 
@@ -36,10 +36,26 @@ enum class Rounding : u8 { NEAREST, ZERO, DOWN, UP, AWAY };
 
 // The opcode's modifiers, where they matter to a handler.
 enum Flag : u32 {
-  FLUSH = 1 << 0, SATURATE = 1 << 1, FINITE = 1 << 2, RELU = 1 << 3, KEEP_NAN = 1 << 4, XOR_SIGN = 1 << 5,
-  INTEGRAL = 1 << 6, CARRY_IN = 1 << 7, CARRY_OUT = 1 << 8, STRONG = 1 << 9, ORDERS = 1 << 10,
-  ALIGNED = 1 << 11, TRANSPOSED = 1 << 12, HAS_RESULT = 1 << 13, HAS_COUNT = 1 << 14, MULTICAST = 1 << 15,
-  COPIES_REGISTERS = 1 << 16, READS_CLOCK = 1 << 17, IS_WGMMA = 1 << 18, PARITY = 1 << 19,
+  FLUSH = 1 << 0,
+  SATURATE = 1 << 1,
+  FINITE = 1 << 2,
+  RELU = 1 << 3,
+  KEEP_NAN = 1 << 4,
+  XOR_SIGN = 1 << 5,
+  INTEGRAL = 1 << 6,
+  CARRY_IN = 1 << 7,
+  CARRY_OUT = 1 << 8,
+  STRONG = 1 << 9,
+  ORDERS = 1 << 10,
+  ALIGNED = 1 << 11,
+  TRANSPOSED = 1 << 12,
+  HAS_RESULT = 1 << 13,
+  HAS_COUNT = 1 << 14,
+  MULTICAST = 1 << 15,
+  COPIES_REGISTERS = 1 << 16,
+  READS_CLOCK = 1 << 17,
+  IS_WGMMA = 1 << 18,
+  PARITY = 1 << 19,
   CLUSTER_WIDE = 1 << 20,
 };
 
@@ -73,7 +89,10 @@ struct Instruction {
   u32 line, opcode;
 
   bool has(Flag flag) const { return flags & flag; }
-  template <class T> const T& as() const { return *static_cast<const T*>(details); }
+  template <class T>
+  const T& as() const {
+    return *static_cast<const T*>(details);
+  }
 };
 
 // A parameter or result of a call: a variable in the frame's local memory, or else an operand.
@@ -109,7 +128,7 @@ struct Special {
   u64 (*value)(const Warp&, int lane, const Special&);
   i64 argument, addend;
   Operand operand;
-  bool is_clock;
+  bool is_clock, is_reserved_memory;
 };
 
 struct Region {
@@ -132,6 +151,7 @@ struct Module {
   Buffer<u8> constants, globals, constant_space;
   u64 constant_space_bytes = 0;
   std::vector<Special> specials;
+  bool uses_reserved_shared = false;
   u32 special_bytes = 0, watched_registers = 1;
   std::vector<ModuleVariable> variables;
   std::vector<Region> regions;

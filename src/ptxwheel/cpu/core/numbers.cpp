@@ -13,13 +13,20 @@ struct Layout {
 
 Layout layout_of(Kind kind) {
   switch (kind) {
-    case Kind::F16: return {5, 10, 0};
-    case Kind::BF16: return {8, 7, 0};
-    case Kind::TF32: return {8, 10, 13};
-    case Kind::E4M3: return {4, 3, 0};
-    case Kind::E5M2: return {5, 2, 0};
-    case Kind::F64: return {11, 52, 0};
-    default: return {8, 23, 0};
+    case Kind::F16:
+      return {5, 10, 0};
+    case Kind::BF16:
+      return {8, 7, 0};
+    case Kind::TF32:
+      return {8, 10, 13};
+    case Kind::E4M3:
+      return {4, 3, 0};
+    case Kind::E5M2:
+      return {5, 2, 0};
+    case Kind::F64:
+      return {11, 52, 0};
+    default:
+      return {8, 23, 0};
   }
 }
 
@@ -27,13 +34,20 @@ Layout layout_of(Kind kind) {
 
 double widen(u64 bits, Kind kind) {
   switch (kind) {
-    case Kind::F16: return half_to_float(bits);
-    case Kind::BF16: return bfloat_to_float(bits);
-    case Kind::TF32: return bits_as<float>(u32(bits) & ~0x1FFFu);
-    case Kind::E5M2: return half_to_float(bits << 8);
-    case Kind::E4M3: return (bits & 0x7F) == 0x7F ? NAN : 256 * half_to_float((bits & 0x80) << 8 | (bits & 0x7F) << 7);
-    case Kind::F64: return bits_as<double>(bits);
-    default: return bits_as<float>(u32(bits));
+    case Kind::F16:
+      return half_to_float(bits);
+    case Kind::BF16:
+      return bfloat_to_float(bits);
+    case Kind::TF32:
+      return bits_as<float>(u32(bits) & ~0x1FFFu);
+    case Kind::E5M2:
+      return half_to_float(bits << 8);
+    case Kind::E4M3:
+      return (bits & 0x7F) == 0x7F ? NAN : 256 * half_to_float((bits & 0x80) << 8 | (bits & 0x7F) << 7);
+    case Kind::F64:
+      return bits_as<double>(bits);
+    default:
+      return bits_as<float>(u32(bits));
   }
 }
 
@@ -57,7 +71,8 @@ u64 narrow(double value, Kind kind, Rounding rounding, bool finite) {
   else code += rest && !inwards;
 
   // e4m3 has no infinity, and uses all but the last of those codes for numbers.
-  const u64 infinity = kind == Kind::E4M3 ? all_ones : all_ones >> layout.fraction_bits << layout.fraction_bits;
+  const u64 infinity =
+      kind == Kind::E4M3 ? all_ones : all_ones >> layout.fraction_bits << layout.fraction_bits;
   if (code >= infinity) code = infinity - (finite || (inwards && !std::isinf(value)));
   return (u64(negative) << layout.magnitude_bits() | code) << layout.unused_bits;
 }
@@ -65,7 +80,8 @@ u64 narrow(double value, Kind kind, Rounding rounding, bool finite) {
 u64 flushed(u64 bits, Kind kind) {
   const Layout layout = layout_of(kind);
   const int fraction_bits = layout.fraction_bits + layout.unused_bits;
-  return low_bits(bits >> fraction_bits, layout.exponent_bits) ? bits : bits >> fraction_bits << fraction_bits;
+  return low_bits(bits >> fraction_bits, layout.exponent_bits) ? bits
+                                                               : bits >> fraction_bits << fraction_bits;
 }
 
 double sum_to_odd(double a, double b, Rounding rounding) {
@@ -85,7 +101,9 @@ u64 finish_float(const Instruction& i, double value) {
 
 HostRounding::HostRounding(Rounding rounding) : changed(rounding != Rounding::NEAREST) {
   if (changed)
-    fesetround(rounding == Rounding::ZERO ? FE_TOWARDZERO : rounding == Rounding::DOWN ? FE_DOWNWARD : FE_UPWARD);
+    fesetround(rounding == Rounding::ZERO   ? FE_TOWARDZERO
+               : rounding == Rounding::DOWN ? FE_DOWNWARD
+                                            : FE_UPWARD);
 }
 
 HostRounding::~HostRounding() {

@@ -6,7 +6,9 @@ namespace {
 
 u8 lane_bytes(Type type) { return type.kind == Kind::PREDICATE ? 0 : type.width() > 32 ? 8 : 4; }
 
-Operand operand_in(Bank bank, u32 offset, Type type) { return {offset, 0, bank, false, false, lane_bytes(type)}; }
+Operand operand_in(Bank bank, u32 offset, Type type) {
+  return {offset, 0, bank, false, false, lane_bytes(type)};
+}
 
 u64 literal_as(const Node& node, Type type) {
   if (type.kind == Kind::PREDICATE) return node.value != 0;
@@ -31,7 +33,8 @@ const Node& Binder::part(const Node& node, size_t index) {
 std::vector<const Node*> Binder::elements(const Node& node, int count) {
   std::vector<const Node*> found;
   if (node.tag != Tag::LIST) found.push_back(&node);
-  else for (i64 index : node.parts) found.push_back(&image.nodes[index]);
+  else
+    for (i64 index : node.parts) found.push_back(&image.nodes[index]);
   if (count >= 0 && found.size() != size_t(count))
     invalid(formatted("a vector has %zu elements and needs %d", found.size(), count));
   return found;
@@ -59,10 +62,12 @@ Operand Binder::constant(u64 value, Type type) {
 }
 
 void Binder::store_constants() {
-  std::copy(constant_words.begin(), constant_words.end(), reinterpret_cast<u32*>(module.constants.reserve(4 * constant_words.size())));
+  std::copy(constant_words.begin(), constant_words.end(),
+            reinterpret_cast<u32*>(module.constants.reserve(4 * constant_words.size())));
 }
 
 Operand Binder::special(Special wanted, Type type) {
+  module.uses_reserved_shared |= wanted.is_reserved_memory;
   if (wanted.is_clock) instruction->flags |= READS_CLOCK;
   for (const Special& each : module.specials)
     if (each.value == wanted.value && each.argument == wanted.argument && each.addend == wanted.addend &&
@@ -90,16 +95,21 @@ Operand Binder::source(const Node& node, Type type, bool may_be_wider) {
   switch (node.tag) {
     case Tag::INTEGER:
     case Tag::FLOAT32:
-    case Tag::FLOAT64: return constant(literal_as(node, type), type);
-    case Tag::VARIABLE: return variable_address(node, type);
-    case Tag::FUNCTION: return constant(FUNCTION_BASE + node.value, type);
+    case Tag::FLOAT64:
+      return constant(literal_as(node, type), type);
+    case Tag::VARIABLE:
+      return variable_address(node, type);
+    case Tag::FUNCTION:
+      return constant(FUNCTION_BASE + node.value, type);
     case Tag::SPECIAL:
       if (Special found{}; find_special(image.strings[node.value], found)) return special(found, type);
       unsupported("the undeclared register " + image.strings[node.value]);
     case Tag::LIST:
-      if (node.parts.size == 1 && part(node, 0).tag != Tag::LIST) return source(part(node, 0), type, may_be_wider);
+      if (node.parts.size == 1 && part(node, 0).tag != Tag::LIST)
+        return source(part(node, 0), type, may_be_wider);
       [[fallthrough]];
-    default: return register_operand(node, type, may_be_wider);
+    default:
+      return register_operand(node, type, may_be_wider);
   }
 }
 
@@ -145,7 +155,8 @@ i64 Binder::address(const Node& node) {
 i64 Binder::immediate(size_t index, i64 least, i64 most) {
   const Node& node = operand(index);
   if (node.tag != Tag::INTEGER || node.value < least || node.value > most)
-    invalid(formatted("operand %zu must be a number from %lld to %lld", index + 1, (long long)least, (long long)most));
+    invalid(formatted("operand %zu must be a number from %lld to %lld", index + 1, (long long)least,
+                      (long long)most));
   return node.value;
 }
 

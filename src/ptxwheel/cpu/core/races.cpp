@@ -4,11 +4,13 @@ void Knowledge::learn(const Knowledge& other) {
   if (other.steps.size() > steps.size()) steps.resize(other.steps.size());
   u32* own = steps.data();
   const u32* theirs = other.steps.data();
-  for (size_t agent = 0, count = other.steps.size(); agent < count; ++agent) own[agent] = std::max(own[agent], theirs[agent]);
+  for (size_t agent = 0, count = other.steps.size(); agent < count; ++agent)
+    own[agent] = std::max(own[agent], theirs[agent]);
 }
 
 void Knowledge::keep_common(const Knowledge& other) {
-  for (size_t agent = 0; agent < steps.size(); ++agent) steps[agent] = std::min(steps[agent], other.of(agent));
+  for (size_t agent = 0; agent < steps.size(); ++agent)
+    steps[agent] = std::min(steps[agent], other.of(agent));
 }
 
 namespace {
@@ -17,29 +19,35 @@ bool is_strong(Access access) { return access == Access::STRONG_READ || access =
 bool is_async(Access access) { return access == Access::ASYNC_READ || access == Access::ASYNC_WRITE; }
 
 inline bool is_ordered(const Stamp& earlier, const Accessor& by) {
-  if (earlier.step > by.knowledge->of(earlier.agent)) return is_strong(earlier.access) && is_strong(by.stamp.access);
+  if (earlier.step > by.knowledge->of(earlier.agent))
+    return is_strong(earlier.access) && is_strong(by.stamp.access);
   // Within one step of a warp, only a lane's own accesses are in order.
   return earlier.step != by.stamp.step || earlier.agent != by.stamp.agent || earlier.lane == by.stamp.lane ||
          is_strong(by.stamp.access) || by.warp->lockstep;
 }
 
-[[noreturn]] void report(const Stamp& earlier, const Accessor& by, u32 offset, bool lacks_only_fence = false) {
+[[noreturn]] void report(const Stamp& earlier, const Accessor& by, u32 offset,
+                         bool lacks_only_fence = false) {
   const Warp& warp = *by.warp;
   const Instruction& other = *warp.launch->module.instructions[earlier.instruction];
   const char* opcode = warp.launch->module.opcodes[other.opcode].c_str();
   const bool wrote = earlier.access >= Access::WRITE;
-  std::string message = formatted("it %s byte %u of shared memory", by.stamp.access >= Access::WRITE ? "writes" : "reads", offset);
+  std::string message = formatted("it %s byte %u of shared memory",
+                                  by.stamp.access >= Access::WRITE ? "writes" : "reads", offset);
   const char* kind = "async";
   if (is_async(earlier.access)) {
-    message += formatted(" before a wait, and a barrier after that, has shown this thread the end of the "
-                         "asynchronous %s by `%s`", wrote ? "write" : "read", opcode);
+    message += formatted(
+        " before a wait, and a barrier after that, has shown this thread the end of the "
+        "asynchronous %s by `%s`",
+        wrote ? "write" : "read", opcode);
   } else {
     const Warp& theirs = *warp.block->cluster->warps[earlier.agent / AGENTS_PER_WARP];
-    std::string who = earlier.lane >= SEVERAL_LANES ? formatted("warp %u", theirs.index)
-                                                    : formatted("thread %u", theirs.index * LANES + earlier.lane);
+    std::string who = earlier.lane >= SEVERAL_LANES
+                          ? formatted("warp %u", theirs.index)
+                          : formatted("thread %u", theirs.index * LANES + earlier.lane);
     if (theirs.block != warp.block) who += formatted(" of the cluster's block %u", theirs.block->rank);
     kind = lacks_only_fence ? "fence" : "race";
-    message += lacks_only_fence ? " with no proxy fence (fence.proxy.async) since"
+    message += lacks_only_fence   ? " with no proxy fence (fence.proxy.async) since"
                : &theirs == &warp ? " in a race: there is no __syncwarp() or barrier since"
                                   : " in a race: no barrier orders it with";
     message += formatted(" the %s of %s by `%s`", wrote ? "write" : "read", who.c_str(), opcode);
@@ -61,11 +69,13 @@ inline void check_read(const Stamp& write, const Accessor& by, u32 offset) {
 void Shadow::reset(const u8* new_memory, u32 bytes) {
   memory = new_memory, size = round_up(bytes, 16);
   memset(cells[0].reserve(size / 16), 0, size / 16 * sizeof(Cell));
-  for (int level = 0; level < LEVELS; ++level) cells[level].reserve(size / size_at(level)), ready_slots[level] = 0;
+  for (int level = 0; level < LEVELS; ++level)
+    cells[level].reserve(size / size_at(level)), ready_slots[level] = 0;
 }
 
 inline Stamp& Shadow::read_at(int level, u32 slot, u32 index) {
-  if (!(ready_slots[level] >> slot & 1)) reads[level][slot].reserve(size / size_at(level)), ready_slots[level] |= 1u << slot;
+  if (!(ready_slots[level] >> slot & 1))
+    reads[level][slot].reserve(size / size_at(level)), ready_slots[level] |= 1u << slot;
   return reads[level][slot][index];
 }
 
@@ -78,7 +88,8 @@ void Shadow::split(int level, u32 index) {
   whole.write.access = Access::SPLIT;
 }
 
-template <int LEVEL, class Visit> inline void Shadow::visit(u32 offset, u32 bytes, Visit& on_cell) {
+template <int LEVEL, class Visit>
+inline void Shadow::visit(u32 offset, u32 bytes, Visit& on_cell) {
   constexpr u32 SIZE = size_at(LEVEL);
   for (const u32 end = offset + bytes; offset < end;) {
     const u32 index = offset / SIZE, covered = std::min(end, (index + 1) * SIZE) - offset;
@@ -93,25 +104,23 @@ template <int LEVEL, class Visit> inline void Shadow::visit(u32 offset, u32 byte
   }
 }
 
-void Shadow::read(const Accessor& by, u32 offset, u32 bytes) {
+void Shadow::read_any(const Accessor& by, u32 offset, u32 bytes) {
   auto on_cell = [&](int level, u32 index, Cell& cell) {
     check_read(cell.write, by, index * size_at(level));
-    Stamp& last = read_at(level, by.slot, index);
-    const bool shares = cell.readers >> by.slot & 1 && last.step == by.stamp.step && last.agent == by.stamp.agent &&
-                        last.lane != by.stamp.lane;
-    last = by.stamp, cell.readers |= 1u << by.slot;
-    if (shares) last.lane |= SEVERAL_LANES;
+    note_read(by, cell, read_at(level, by.slot, index));
   };
   visit<0>(offset, bytes, on_cell);
 }
 
 void Shadow::glance(const Accessor& by, u32 offset, u32 bytes) {
-  auto on_cell = [&](int level, u32 index, Cell& cell) { check_read(cell.write, by, index * size_at(level)); };
+  auto on_cell = [&](int level, u32 index, Cell& cell) {
+    check_read(cell.write, by, index * size_at(level));
+  };
   visit<0>(offset, bytes, on_cell);
 }
 
 void Shadow::write(const Accessor& by, u32 offset, u32 bytes, const u8* data) {
-  bool all_stamped = true;
+  bool all_stamped = by.stamp.access != Access::STRONG_WRITE;
   auto on_cell = [&](int level, u32 index, Cell& cell) {
     const u32 start = index * size_at(level);
     if (cell.write.step && !is_ordered(cell.write, by)) {
@@ -129,8 +138,16 @@ void Shadow::write(const Accessor& by, u32 offset, u32 bytes, const u8* data) {
       return;
     }
     FOR_LANES(slot, cell.readers)
-      if (const Stamp& earlier = reads[level][slot][index]; !is_ordered(earlier, by)) report(earlier, by, start);
-    cell = {by.stamp, 0};
+      if (const Stamp& earlier = reads[level][slot][index]; !is_ordered(earlier, by))
+        report(earlier, by, start);
+    if (by.stamp.access != Access::STRONG_WRITE) {
+      cell.readers = 0;
+    } else if (cell.write.step && !is_strong(cell.write.access)) {
+      // Other warps' atomics must still be in order with the plain write, so it stays, among the reads.
+      read_at(level, SLOT_OF_REPLACED_WRITE, index) = cell.write,
+                                             cell.readers |= 1u << SLOT_OF_REPLACED_WRITE;
+    }
+    cell.write = by.stamp;
   };
   visit<0>(offset, bytes, on_cell);
   if (all_stamped && offset % 16 == 0 && bytes % 16 == 0)

@@ -39,6 +39,9 @@ struct Stamp {
   Access access;
 };
 
+// Reads are kept in slots: first those of warps, then of warpgroups' products, then of bulk stores.
+constexpr u32 WARP_SLOTS = 23, SLOT_OF_REPLACED_WRITE = 23, PRODUCT_SLOTS = 24, BULK_SLOTS = 28;
+
 struct Accessor {
   Warp* warp;
   const Knowledge* knowledge;
@@ -52,7 +55,19 @@ class Shadow {
   static constexpr u32 SLOTS = 32;
 
   void reset(const u8* memory, u32 bytes);
-  void read(const Accessor& by, u32 offset, u32 bytes);
+
+  // The usual read is of one cell that an earlier step is known to have written.
+  void read(const Accessor& by, u32 offset, u32 bytes) {
+    Cell& cell = cells[0][offset / 16];
+    const Stamp& write = cell.write;
+    const bool plain = write.access == Access::ASYNC_WRITE ||
+                       (write.access == Access::WRITE && by.stamp.access == Access::READ &&
+                        (write.agent != by.stamp.agent || write.step != by.stamp.step));
+    if (bytes == 16 && plain && write.step <= by.knowledge->of(write.agent) && ready_slots[0] >> by.slot & 1)
+      note_read(by, cell, reads[0][by.slot][offset / 16]);
+    else read_any(by, offset, bytes);
+  }
+
   // Call it before storing `data`: two writes of the same value are no race.
   void write(const Accessor& by, u32 offset, u32 bytes, const u8* data);
   // Checks as a read would, and leaves no trace.
@@ -74,7 +89,15 @@ class Shadow {
   Buffer<Stamp> reads[LEVELS][SLOTS];
   u32 ready_slots[LEVELS];
 
+  static void note_read(const Accessor& by, Cell& cell, Stamp& last) {
+    if (cell.readers >> by.slot & 1 && last.step == by.stamp.step && last.agent == by.stamp.agent)
+      last.lane |= last.lane == by.stamp.lane ? 0 : SEVERAL_LANES;
+    else last = by.stamp, cell.readers |= 1u << by.slot;
+  }
+
+  void read_any(const Accessor& by, u32 offset, u32 bytes);
   Stamp& read_at(int level, u32 slot, u32 index);
   void split(int level, u32 index);
-  template <int LEVEL, class Visit> void visit(u32 offset, u32 bytes, Visit& on_cell);
+  template <int LEVEL, class Visit>
+  void visit(u32 offset, u32 bytes, Visit& on_cell);
 };

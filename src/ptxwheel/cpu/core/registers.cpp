@@ -28,7 +28,8 @@ std::vector<Life> find_lives(const Image& image, const FunctionText& text, const
     };
     if (statement.guard >= 0) use(statement.guard, false);
     for (size_t index = statement.operands.size; index--;)
-      use(statement.operands[index], index == 0 && statement.guard < 0 && !image.starts_with(statement, "wgmma") &&
+      use(statement.operands[index], index == 0 && statement.guard < 0 &&
+                                         !image.starts_with(statement, "wgmma") &&
                                          image.nodes[statement.operands[0]].tag != Tag::ADDRESS);
   }
   for (Words declared : {text.parameters, text.results})
@@ -38,11 +39,13 @@ std::vector<Life> find_lives(const Image& image, const FunctionText& text, const
 }
 
 // The registers that wgmma works on, and those that are copied from them.
-void watch_products(const Image& image, const FunctionText& text, Module& module, std::vector<Operand>& places) {
+void watch_products(const Image& image, const FunctionText& text, Module& module,
+                    std::vector<Operand>& places) {
   bool grew = false;
   const auto watch = [&](const Node& node) {
     if (node.tag != Tag::REGISTER || places[node.value].watched) return;
-    if (module.watched_registers > 0xFFFF) throw make_problem("unsupported", "so many wgmma registers in a module");
+    if (module.watched_registers > 0xFFFF)
+      throw make_problem("unsupported", "so many wgmma registers in a module");
     places[node.value].watched = module.watched_registers++, grew = true;
   };
   for (const Statement& statement : text.statements)
@@ -64,7 +67,8 @@ void watch_products(const Image& image, const FunctionText& text, Module& module
 
 }  // namespace
 
-std::vector<Operand> place_registers(const Image& image, const FunctionText& text, Module& module, Function& function) {
+std::vector<Operand> place_registers(const Image& image, const FunctionText& text, Module& module,
+                                     Function& function) {
   const std::vector<Life> lives = find_lives(image, text, function);
   std::vector<Operand> places(lives.size());
   std::vector<u32> order;

@@ -33,7 +33,8 @@ u64 print(Warp& w, int lane, const u64* arguments) {
   };
   std::string text;
   for (size_t at = 0; at < format.size(); ++at) {
-    const size_t end = format[at] == '%' ? format.find_first_not_of("-+ #0123456789.*hlzjt", at + 1) : format.npos;
+    const size_t end =
+        format[at] == '%' ? format.find_first_not_of("-+ #0123456789.*hlzjt", at + 1) : format.npos;
     if (end == format.npos) {
       text += format[at];
       continue;
@@ -46,7 +47,8 @@ u64 print(Warp& w, int lane, const u64* arguments) {
       else spec += each;
     const char kind = format[end];
     if (kind == '%') text += '%';
-    else if (strchr("diouxX", kind) && is_long) text += formatted((spec + "ll" + kind).c_str(), (long long)take(8));
+    else if (strchr("diouxX", kind) && is_long)
+      text += formatted((spec + "ll" + kind).c_str(), (long long)take(8));
     else if (strchr("diouxXc", kind)) text += formatted((spec + kind).c_str(), int(take(4)));
     else if (strchr("aAeEfFgG", kind)) text += formatted((spec + kind).c_str(), bits_as<double>(take(8)));
     else if (kind == 's') text += formatted((spec + kind).c_str(), read_string(w, lane, take(8)).c_str());
@@ -80,7 +82,8 @@ u64 release(Warp& w, int lane, const u64* arguments) {
   if (!arguments[0]) return 0;
   SpinLock::Holder hold(heap_lock);
   const auto found = heap_blocks.find(arguments[0]);
-  if (found == heap_blocks.end()) w.fault("bounds", lane, "it frees an address that malloc did not return, or frees it twice");
+  if (found == heap_blocks.end())
+    w.fault("bounds", lane, "it frees an address that malloc did not return, or frees it twice");
   heap_used -= found->second + 16;
   heap_blocks.erase(found);
   free(reinterpret_cast<void*>(arguments[0]));
@@ -98,5 +101,9 @@ bool find_in_heap(u64 address, Region& region) {
 }
 
 SystemCall find_system_call(const std::string& name) {
-  return name == "vprintf" ? print : name == "__assertfail" ? fail_assertion : name == "malloc" ? allocate : name == "free" ? release : nullptr;
+  return name == "vprintf"        ? print
+         : name == "__assertfail" ? fail_assertion
+         : name == "malloc"       ? allocate
+         : name == "free"         ? release
+                                  : nullptr;
 }

@@ -16,7 +16,9 @@ bool goes_before(const Path& a, const Path& b) {
   return a.next->rank != b.next->rank ? a.next->rank < b.next->rank : a.next < b.next;
 }
 
-bool same_meeting(const Instruction& a, const Instruction& b) { return a.finish == b.finish && a.mode == b.mode; }
+bool same_meeting(const Instruction& a, const Instruction& b) {
+  return a.finish == b.finish && a.mode == b.mode;
+}
 
 }  // namespace
 
@@ -52,10 +54,11 @@ Frame* Warp::new_frame(const Function& function, u32 lanes) {
     fault("bounds", first_lane(lanes), formatted("the stack overflows, %u calls deep", made.depth));
   u8* const own_registers = banks[REGISTERS];
   banks[REGISTERS] = made.registers.reserve(function.register_bytes);
-  if (function.local_bytes) FOR_LANES(lane, lanes) {
-    if (local[lane].size() < made.local_end()) local[lane].resize(made.local_end());
-    memset(local[lane].data() + made.local_start, 0xFF, function.local_bytes);
-  }
+  if (function.local_bytes)
+    FOR_LANES(lane, lanes) {
+      if (local[lane].size() < made.local_end()) local[lane].resize(made.local_end());
+      memset(local[lane].data() + made.local_start, 0xFF, function.local_bytes);
+    }
   for (const LocalAddress& each : function.local_addresses)
     FOR_LANES(lane, lanes) set(each.operand, lane, LOCAL_BASE + made.local_start + each.offset);
   banks[REGISTERS] = own_registers;
@@ -63,7 +66,8 @@ Frame* Warp::new_frame(const Function& function, u32 lanes) {
 }
 
 bool Warp::can_run() const {
-  return !blocked_at && std::any_of(paths.begin(), paths.end(), [](const Path& path) { return path.wait <= Wait::TURN; });
+  return !blocked_at &&
+         std::any_of(paths.begin(), paths.end(), [](const Path& path) { return path.wait <= Wait::TURN; });
 }
 
 void Warp::add(Path path) {
@@ -168,8 +172,10 @@ bool Warp::converge_whole(u32 lanes) {
   if (!converge(lanes)) return false;
   if (lanes != ALL_LANES)
     fault("divergence", first_lane(lanes),
-          formatted("the warp has diverged at an instruction that needs all its lanes: lane %d has exited or does "
-                    "not exist", first_lane(~lanes)));
+          formatted(
+              "the warp has diverged at an instruction that needs all its lanes: lane %d has exited or does "
+              "not exist",
+              first_lane(~lanes)));
   return true;
 }
 
@@ -178,7 +184,8 @@ void Warp::meet(u32 lanes) {
   for (int lane = 0; lane < LANES; ++lane) needed |= has_lane(lanes, lane) ? members[lane] : 0;
   FOR_LANES(lane, lanes)
     if (!has_lane(members[lane], lane))
-      fault("divergence", lane, formatted("the member mask %#x leaves out this thread's own lane", members[lane]));
+      fault("divergence", lane,
+            formatted("the member mask %#x leaves out this thread's own lane", members[lane]));
   if (needed & alive & ~lanes) {
     divert({current, frame, lanes, Wait::MEMBERS});
     return settle_meetings();
@@ -193,12 +200,15 @@ void Warp::settle_meetings() {
   for (size_t first = 0; first < paths.size(); ++first) {
     if (paths[first].wait != Wait::MEMBERS) continue;
     const Instruction& kind = *paths[first].next;
-    const auto takes_part = [&](const Path& path) { return path.wait == Wait::MEMBERS && same_meeting(*path.next, kind); };
+    const auto takes_part = [&](const Path& path) {
+      return path.wait == Wait::MEMBERS && same_meeting(*path.next, kind);
+    };
     u32 present = 0, ready = 0;
     for (const Path& path : paths) present |= takes_part(path) ? path.lanes : 0;
     FOR_LANES(lane, present) {
       bool complete = !(members[lane] & alive & ~present);
-      FOR_LANES(other, complete ? members[lane] & alive : 0) complete &= !((members[other] ^ members[lane]) & alive);
+      FOR_LANES(other, complete ? members[lane] & alive : 0)
+        complete &= !((members[other] ^ members[lane]) & alive);
       ready |= u32(complete) << lane;
     }
     if (!ready) continue;
@@ -225,10 +235,12 @@ void Warp::check_not_stuck() {
     if (path.wait != Wait::CONVERGED && path.wait != Wait::MEMBERS) return;
   current = paths[0].next;
   const Path& other = paths.back();
-  if (paths.size() == 1) fault("divergence", first_lane(other.lanes), "the warp's lanes disagree on the member mask");
+  if (paths.size() == 1)
+    fault("divergence", first_lane(other.lanes), "the warp's lanes disagree on the member mask");
   fault("divergence", first_lane(paths[0].lanes),
-        formatted("the warp has diverged: lanes %#010x wait here for the others, while lanes %#010x wait in `%s`",
-                  paths[0].lanes, other.lanes, launch->module.opcodes[other.next->opcode].c_str()),
+        formatted(
+            "the warp has diverged: lanes %#010x wait here for the others, while lanes %#010x wait in `%s`",
+            paths[0].lanes, other.lanes, launch->module.opcodes[other.next->opcode].c_str()),
         other.next);
 }
 
@@ -246,14 +258,18 @@ u64 Warp::digest() const {
 
 Accessor Warp::accessor(Access access) {
   if (step_is_over) knowledge.learn(agent, knowledge.of(agent) + 1), step_is_over = false;
-  return {this, &knowledge, {knowledge.of(agent), current->index, u16(agent), 0, access}, agent / AGENTS_PER_WARP % 24};
+  return {this,
+          &knowledge,
+          {knowledge.of(agent), current->index, u16(agent), 0, access},
+          agent / AGENTS_PER_WARP % WARP_SLOTS};
 }
 
 Accessor Warp::async_accessor(Access access, u32 async_agent, u32 step, u32 slot) {
   return {this, &knowledge, {step, current->index, u16(async_agent), 0, access}, slot};
 }
 
-void Warp::fault(const char* kind, int lane, const std::string& message, const Instruction* other, u64 address) const {
+void Warp::fault(const char* kind, int lane, const std::string& message, const Instruction* other,
+                 u64 address) const {
   Problem problem = make_problem(kind, message);
   snprintf(problem.opcode, sizeof problem.opcode, "%s", launch->module.opcodes[current->opcode].c_str());
   problem.line = current->line, problem.other_line = other ? other->line : 0, problem.address = address;

@@ -1,4 +1,4 @@
-"""Gives a real GPU's FlashAttention the harness's NumPy interface, so that one test serves both."""
+"""Gives a real GPU's FlashAttention the CPU device's NumPy interface, so that one test serves both."""
 
 import ctypes
 import math
@@ -7,9 +7,9 @@ import numpy as np
 
 from ptxwheel import driver, load_kernel
 from ptxwheel.arrays import ITEM_SIZES, DeviceArray
+from ptxwheel.arrays.host import HostScope, numpy_type
 from ptxwheel.driver.api import call, cuda
-from ptxwheel.driver.context import Activation
-from tests.harness.scope import numpy_type, numpy_view, region
+from ptxwheel.driver.context import in_context
 
 _ALIGNMENT = 256
 
@@ -19,17 +19,18 @@ class _Mirror:
 
     def __init__(self, base, device):
         self._base, self._device = base, device
-        self._begin, end, _ = region(numpy_view(base), False)
+        self._begin, end = np.lib.array_utils.byte_bounds(base) if base.size else (0, 0)
         self._bytes = end - self._begin
         self._memory = driver.Allocation(self._bytes + _ALIGNMENT, device, 0)
         self._pointer = self._memory.pointer + self._begin % _ALIGNMENT
         if self._bytes:
-            with Activation(device):
-                call(cuda().cuMemcpyHtoD, self._pointer, self._begin, self._bytes)
+            in_context(device, call, cuda().cuMemcpyHtoD, self._pointer, self._begin, self._bytes)
 
     def array(self, view):
         pointer = self._pointer + (view.ctypes.data - self._begin if view.size else 0)
-        return DeviceArray(numpy_view(view)._replace(pointer=pointer, device=self._device, owner=self), 0)
+        with HostScope(view, "an array") as scope:
+            described = scope.view(view, "an array")
+        return DeviceArray(described._replace(pointer=pointer, device=self._device, owner=self), 0)
 
     def copy_back(self):
         if self._bytes and self._base.flags.writeable:
@@ -39,7 +40,11 @@ class _Mirror:
 class GpuAttention:
     def __init__(self):
         self._kernel = load_kernel("fattn")
-        self.properties = self._kernel.properties
+        self.properties, self.device, self.override = (
+            self._kernel.properties,
+            self._kernel.device,
+            self._kernel.override,
+        )
 
     def __call__(self, *args, **kwargs):
         return self._run(self._kernel, args, kwargs)

@@ -1,0 +1,96 @@
+"""Another compiler's use of ldmatrix, mma, cp.async, TMA and wgmma. Compiling needs no GPU and no torch."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+pytest.importorskip("triton", reason="these kernels are Triton's")
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from ptxwheel import load_ptx
+from tests.attention.inputs import qkv
+from tests.attention.reference import assert_right
+from tests.cpu import triton_kernels
+from tests.cpu.programs import aligned_copy
+
+NAMES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int32": "i32", "float8_e5m2": "fp8e5"}
+
+
+def run(kernel, arch, grid, arguments, warps=4, **constants):
+    """Returns the PTX."""
+    kinds = [
+        f"*{NAMES[each.dtype.name]}" if hasattr(each, "dtype") else {int: "i32", float: "fp32"}[type(each)]
+        for each in arguments
+    ]
+    signature = dict(zip(kernel.arg_names, kinds + ["constexpr"] * len(constants), strict=True))
+    aligned = [index for index, each in enumerate(arguments) if hasattr(each, "dtype") or each % 16 == 0]
+    source = triton.compiler.ASTSource(
+        kernel, signature, constants, {(index,): [["tt.divisibility", 16]] for index in aligned}
+    )
+    compiled = triton.compile(
+        source, target=GPUTarget("cuda", arch, 32), options={"num_warps": warps, "num_stages": 3}
+    )
+    function = load_ptx(compiled.asm["ptx"], device="cpu").function(compiled.metadata.name)
+    scratch = aligned_copy(np.zeros(np.prod(grid) * compiled.metadata.global_scratch_size + 1, np.uint8))
+    extra = [scratch, *[0] * (len(function.info.parameters) - len(arguments) - 1)]
+    function(
+        *arguments, *extra, grid=grid, block=32 * compiled.metadata.num_warps, shared=compiled.metadata.shared
+    )
+    return compiled.asm["ptx"]
+
+
+def multiplied(kernel, arch, dtype, **options):
+    a, b = (np.random.default_rng(0).integers(-3, 4, shape) for shape in ((200, 320), (320, 128)))
+    out = aligned_copy(np.zeros((200, 128), np.float32))
+    arguments = aligned_copy(a.astype(dtype)), aligned_copy(b.astype(dtype)), out, 200, 128, 320
+    ptx = run(kernel, arch, (-(-200 // options["TILE"]), 128 // options["TILE"]), arguments, **options)
+    assert np.array_equal(out, a @ b)
+    return ptx
+
+
+@pytest.mark.parametrize(
+    ("arch", "instructions"), [(80, ("ldmatrix", "mma.sync", "cp.async")), (90, ("wgmma",))]
+)
+@pytest.mark.parametrize(
+    ("dtype", "depth"),
+    [
+        (np.float16, 64),
+        (ml_dtypes.bfloat16, 32),
+        (np.float16, 16),
+        (np.float32, 32),
+        (ml_dtypes.float8_e5m2, 64),
+    ],
+)
+def test_matmul(arch, instructions, dtype, depth):
+    ptx = multiplied(triton_kernels.matmul, arch, dtype, TILE=64, DEPTH=depth)
+    assert all(each in ptx for each in instructions)
+
+
+@pytest.mark.parametrize(("tile", "depth", "warps"), [(64, 64, 4), (128, 32, 8), (64, 16, 4)])
+def test_matmul_by_tma(tile, depth, warps):
+    ptx = multiplied(
+        triton_kernels.matmul_by_descriptors, 90, np.float16, TILE=tile, DEPTH=depth, warps=warps
+    )
+    assert "cp.async.bulk.tensor.2d.global.shared" in ptx
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_attention(arch):
+    q, k, v = map(aligned_copy, qkv(1, 128, 320, 1))
+    out = aligned_copy(np.zeros_like(q))
+    run(triton_kernels.attention, arch, (2,), (q, k, v, out, 320, 0.125), TILE=64)
+    assert_right(out, None, q, k, v)
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_reductions_scans_and_sorting(arch):
+    x = aligned_copy(np.random.default_rng(0).standard_normal((3, 200), np.float32))
+    out, total = aligned_copy(np.zeros((3, 2, 256), np.float32)), aligned_copy(np.zeros(1, np.int32))
+    run(triton_kernels.statistics, arch, (3,), (x, out, total, 200), TILE=256)
+    np.testing.assert_allclose(
+        out[:, 0, :200], (np.exp(x) / np.exp(x).sum(1, keepdims=True)).cumsum(1), rtol=1e-5
+    )
+    assert np.array_equal(out[:, 1, 56:], np.sort(x))
+    assert total == x.argmax(1).sum()
