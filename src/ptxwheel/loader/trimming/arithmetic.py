@@ -34,6 +34,7 @@ _COMPARISONS: dict[str, Callable[[int, int], bool]] = {
     "setp.eq": operator.eq, "setp.ne": operator.ne, "setp.lt": operator.lt, "setp.le": operator.le,
     "setp.gt": operator.gt, "setp.ge": operator.ge,
 }  # fmt: skip
+_DECIDED_BY_ONE = ("and", "or", "mul.lo")  # for some values of one operand, the other does not matter
 _SHIFTS = {"shl": operator.lshift, "shr": operator.rshift}
 
 
@@ -78,7 +79,9 @@ def result_of(opcode: str, count: int, operand: Operand) -> Value:
         if (a := read(0)) is not None and (b := read(1, "u32")) is not None:
             result = _SHIFTS[name](a, min(b, 64))
     elif count == 2 and name in _BINARY:
-        result = _binary(name, type_name, read(0), read(1))
+        a = read(0)
+        if a is not None or name in _DECIDED_BY_ONE:
+            result = _binary(name, type_name, a, read(1))
     elif count == 3 and name == "selp":
         condition = read(2, "pred")
         result = read(1 - condition) if condition is not None else a if (a := read(0)) == read(1) else None

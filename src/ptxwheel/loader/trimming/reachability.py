@@ -4,6 +4,9 @@ A register is known at some point if every write that can reach that point gives
 a known predicate has one way out. That leaves other blocks unreachable, and so their writes no longer count.
 """
 
+from collections import deque
+from collections.abc import Iterator
+
 from ptxwheel.loader.trimming.arithmetic import Value, literal, result_of
 from ptxwheel.loader.trimming.blocks import FLOAT_REGISTER, BasicBlock, FunctionBody, Write
 
@@ -61,37 +64,33 @@ class Reachability:
             return literal(operand)
         if len(writes) == 1:  # a read that comes before it is undefined
             return self._result(writes[0], depth)
-        writes = [write for write in writes if write[1] in self.live]
         value = None
-        for write in self._reaching(writes, position, block) or writes:
+        for write in self._reaching(writes, position, block):
             result = self._result(write, depth)
             if result is None or value not in (None, result):
                 return None
             value = result
         return value
 
-    def _reaching(self, writes: list[Write], position: int, block: BasicBlock) -> list[Write] | None:
-        """Return the writes that may be the last before a position, or None if the search is too long."""
+    def _reaching(self, writes: list[Write], position: int, block: BasicBlock) -> Iterator[Write]:
+        """Yield the writes that may be the last before a position, or all if the search is too long."""
         if earlier := [write for write in writes if write[1] is block and write[0] < position]:
-            return earlier[-1:]
+            yield earlier[-1]
+            return
         last_in = {write[1]: write for write in writes}
-        found, seen, waiting = [], set(), [block]
-        while waiting:
-            later = waiting.pop()
+        seen, waiting = set(), deque([block])
+        while waiting and len(seen) <= _LONGEST_SEARCH:
+            later = waiting.popleft()
             for source in later.sources:
-                if (
-                    source not in seen
-                    and source in self.live
-                    and self.only_way_out.get(source, later) is later
-                ):
+                leads_here = source in self.live and self.only_way_out.get(source, later) is later
+                if leads_here and source not in seen:
                     seen.add(source)
                     if source in last_in:
-                        found.append(last_in[source])
+                        yield last_in[source]
                     else:
                         waiting.append(source)
-            if len(seen) > _LONGEST_SEARCH:
-                return None
-        return found
+        if waiting:
+            yield from (write for write in writes if write[1] in self.live)
 
     def _result(self, write: Write, depth: int) -> Value:
         position, block, instruction = write
