@@ -41,6 +41,7 @@ infos = st.builds(
     ),
     ptx_bytes=st.just(0),
     measured_on=names,
+    int64_type=names,
 )
 entries = st.builds(ShippedModule, targets(), infos, st.text("abc \n{};", max_size=30), st.sampled_from("xy"))
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ptxwheel.errors import TargetError
+from ptxwheel_build.compile.link import link
 from tests.backend.projects import SAXPY, assert_mentions, stored, storing
 
 SHARED = """
@@ -156,3 +157,8 @@ def test_ptx_that_no_module_names_is_not_dropped_silently(sample, capsys):
     assert_mentions(
         capsys.readouterr().err, "kernels/k/b.ptx is in no module", "kernels/alone/c.ptx is in no"
     )
+
+
+def test_a_file_directive_without_a_number_is_left_for_the_assembler_to_refuse():
+    """Inline assembly can put any text into the PTX."""
+    assert link(dict.fromkeys("ab", ".address_size 64\n.file oops\n")).count(".file oops") == 2

@@ -7,7 +7,6 @@ import contextlib
 import functools
 import tempfile
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,57 +16,20 @@ from ptxwheel.targets import Target, parse_targets
 from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.checks import Checked, check, check_against_spec
 from ptxwheel_build.compile.compiler import Compiler
-from ptxwheel_build.compile.modules import CudaSources, Made, Maker, PtxFile
+from ptxwheel_build.compile.failures import raise_failures
+from ptxwheel_build.compile.modules import CudaSources, Made, PtxFile
 from ptxwheel_build.compile.nvcc import Nvcc
 from ptxwheel_build.compile.nvrtc import Nvrtc
 from ptxwheel_build.compile.omissions import warn_of_unused_sources, warn_of_unused_templates
 from ptxwheel_build.compile.sharing import share_compiles
 from ptxwheel_build.compile.sources import SourceTree
+from ptxwheel_build.compile.units import BuiltKernel, ModuleBuild, Unit
 from ptxwheel_build.compile.workers import run_all
-from ptxwheel_build.config.kernel_spec import KernelSpec, ModuleSpec
-from ptxwheel_build.config.project import MATRIX_FILE, Project
+from ptxwheel_build.config.project import Project
 from ptxwheel_build.console import listed, say, warn
 from ptxwheel_build.errors import BuildError
 
 Result = TypeVar("Result")
-
-# Where device functions that ordinary code uses first appear.
-_FEATURE_STEPS = parse_targets("6.0 6.1 7.0 7.5 8.0 9.0")
-_MOST_FAILURES_SHOWN = 8
-
-
-@dataclass
-class BuiltKernel:
-    spec: KernelSpec
-    tree: SourceTree
-    modules: list[ShippedModule] = field(default_factory=list)
-
-
-@dataclass(eq=False)
-class _Module:
-    kernel: BuiltKernel
-    spec: ModuleSpec
-    failures: dict[Target, str] = field(default_factory=dict)
-    """For each target that failed, the rest of a sentence that starts with the module's name."""
-    maker: Maker = field(init=False)
-
-    def __str__(self) -> str:
-        return f"{self.kernel.spec.name}/{self.spec.name}"
-
-    @property
-    def source(self) -> str:
-        return self.kernel.tree.name_of(self.spec.source)
-
-
-@dataclass
-class _Unit:
-    """One module, with targets that get the same PTX."""
-
-    module: _Module
-    targets: list[Target]
-
-    def __str__(self) -> str:
-        return f"{self.module} for {listed(self.targets)}"
 
 
 def build_kernels(project: Project, cache: BuildCache) -> list[BuiltKernel]:
@@ -80,7 +42,7 @@ def build_kernels(project: Project, cache: BuildCache) -> list[BuiltKernel]:
         with contextlib.chdir(folder):
             made = build.compile(build.share(units))
             build.check(made)
-            build.report_failures()
+            raise_failures(build.modules)
     for kernel in build.kernels:
         warn_of_unused_templates(kernel.spec.name, (m for unit, m in made if unit.module.kernel is kernel))
     return [kernel for kernel in build.kernels if kernel.modules]
@@ -90,26 +52,26 @@ class _Build:
     def __init__(self, project: Project, cache: BuildCache) -> None:
         self._project, self._cache = project, cache
         self.kernels = [BuiltKernel(spec, SourceTree(project.root, spec)) for spec in project.kernels]
-        self._modules = [_Module(kernel, spec) for kernel in self.kernels for spec in kernel.spec.modules]
+        self.modules = [ModuleBuild(kernel, spec) for kernel in self.kernels for spec in kernel.spec.modules]
         self._compiler = functools.cache(self._start_compiler)
 
-    def plan(self) -> list[_Unit]:
+    def plan(self) -> list[Unit]:
         """One unit for each module and target."""
         matrix = self._project.targets
         self._refuse_unknown_targets()
         units = []
-        passed_over: dict[tuple[str, str], list[_Module]] = {}
-        for module in self._modules:
+        passed_over: dict[tuple[str, str], list[ModuleBuild]] = {}
+        for module in self.modules:
             wanted = [target for target in matrix if target in module.spec.targets]
             if not (wanted and self._prepare(module, wanted[0])):
                 continue
             refusals = {target: why for target in wanted if (why := module.maker.refusal(target))}
-            units += [_Unit(module, [target]) for target in wanted if target not in refusals]
+            units += [Unit(module, [target]) for target in wanted if target not in refusals]
             if refusals:
                 passed_over.setdefault((listed(refusals), min(refusals.values())), []).append(module)
         for (targets, why), modules in passed_over.items():
             warn(f"{listed(modules, 4)}: not shipped for {targets}, because {why}.")
-        if any(module.failures for module in self._modules):
+        if any(module.failures for module in self.modules):
             return units
         for kernel in self.kernels:
             served = {unit.targets[0] for unit in units if unit.module.kernel is kernel}
@@ -124,16 +86,16 @@ class _Build:
         warn_of_unused_sources(self._project, [kernel.tree for kernel in self.kernels])
         return units
 
-    def share(self, units: list[_Unit]) -> list[_Unit]:
+    def share(self, units: list[Unit]) -> list[Unit]:
         """Merge the targets on which the compiler would read the same text."""
-        texts: dict[_Module, dict[Target, Hashable | None]] = {}
+        texts: dict[ModuleBuild, dict[Target, Hashable | None]] = {}
         for _, unit, text in self._stage(_preprocess, units):
             texts.setdefault(unit.module, {})[unit.targets[0]] = text
-        return [_Unit(module, group) for module in texts for group in share_compiles(texts[module])]
+        return [Unit(module, group) for module in texts for group in share_compiles(texts[module])]
 
-    def compile(self, units: list[_Unit]) -> list[tuple[_Unit, Made]]:
+    def compile(self, units: list[Unit]) -> list[tuple[Unit, Made]]:
         """Merge the targets on which a module turns out the same."""
-        distinct: dict[Hashable, tuple[_Unit, Made]] = {}
+        distinct: dict[Hashable, tuple[Unit, Made]] = {}
         logs = set()
         fresh = cached = 0
         for number, unit, made in self._stage(_compile, units):
@@ -152,10 +114,10 @@ class _Build:
         say(f"ptxwheel: {fresh} compiled, {cached} from the build cache")
         return list(distinct.values())
 
-    def check(self, results: list[tuple[_Unit, Made]]) -> None:
+    def check(self, results: list[tuple[Unit, Made]]) -> None:
         made = {id(unit): result for unit, result in results}
 
-        def work(unit: _Unit) -> Checked:
+        def work(unit: Unit) -> Checked:
             module = unit.module
             with _failing_as("does not assemble "):
                 return check(module.spec, made[id(unit)], unit.targets, module.maker.toolchain, self._cache)
@@ -172,28 +134,12 @@ class _Build:
         for warning in warnings:
             warn(warning)
 
-    def report_failures(self) -> None:
-        """Each module's failure on its oldest target. Variants that fail alike are reported once."""
-        alike: dict[tuple[str, str], list[_Module]] = {}
-        for module in self._modules:
-            if module.failures:
-                alike.setdefault((module.source, module.failures[min(module.failures)]), []).append(module)
-        reports = []
-        for (source, failure), (module, *others) in list(alike.items())[:_MOST_FAILURES_SHOWN]:
-            advice = _later_target_advice(module) if failure.startswith("does not compile") else ""
-            same = f"\n\nThe same goes for {listed(others, 4)}." if others else ""
-            reports.append(f"Module {module} ({source}) {failure}{advice}{same}")
-        if rest := [module for modules in list(alike.values())[_MOST_FAILURES_SHOWN:] for module in modules]:
-            reports.append(f"These fail too: {listed(rest, 20)}.")
-        if reports:
-            raise BuildError("\n\n".join(reports))
-
     def _stage(
-        self, work: Callable[[_Unit], Result], units: Sequence[_Unit]
-    ) -> Iterator[tuple[int, _Unit, Result]]:
+        self, work: Callable[[Unit], Result], units: Sequence[Unit]
+    ) -> Iterator[tuple[int, Unit, Result]]:
         """The number, unit and result of each that succeeds, in order. Failures are kept in the modules."""
 
-        def attempt(unit: _Unit) -> list[Result]:
+        def attempt(unit: Unit) -> list[Result]:
             # Only the failure on the oldest target is reported, so later targets need not be tried.
             if not any(target < unit.targets[0] for target in list(unit.module.failures)):
                 try:
@@ -206,7 +152,7 @@ class _Build:
         for number, (unit, outcome) in enumerate(zip(units, outcomes, strict=True), 1):
             yield from ((number, unit, result) for result in outcome)
 
-    def _prepare(self, module: _Module, target: Target) -> bool:
+    def _prepare(self, module: ModuleBuild, target: Target) -> bool:
         spec, tree = module.spec, module.kernel.tree
         compiler = None if spec.is_ptx else self._compiler(spec.compiler)
         try:
@@ -226,7 +172,7 @@ class _Build:
 
     def _refuse_unknown_targets(self) -> None:
         """A target that only one of two compilers knows gives a warning for the other's modules instead."""
-        if all(module.spec.compiler == "nvcc" or module.spec.is_ptx for module in self._modules):
+        if all(module.spec.compiler == "nvcc" or module.spec.is_ptx for module in self.modules):
             return  # such a project need not have NVRTC, and `plan` warns of each target that it leaves out
         names = ["nvrtc", "nvcc"] if self._project.uses_nvcc else ["nvrtc"]
         known = sorted({target for name in names for target in self._compiler(name)[1]})
@@ -248,34 +194,14 @@ def _failing_as(lead: str) -> Iterator[None]:
         raise BuildError(f"{lead}{error}") from None
 
 
-def _preprocess(unit: _Unit) -> Hashable | None:
+def _preprocess(unit: Unit) -> Hashable | None:
     with _failing_as(f"does not compile for target {unit.targets[0]}:\n"):
         return unit.module.maker.fingerprint(unit.targets[0])
 
 
-def _compile(unit: _Unit) -> Made:
+def _compile(unit: Unit) -> Made:
     module, target = unit.module, unit.targets[0]
     with _failing_as(f"does not compile for target {target}:\n"):
         made = module.maker.make(target)
     check_against_spec(module.spec, made, target, module.kernel.spec.spec_file)
     return made
-
-
-def _later_target_advice(module: _Module) -> str:
-    """The compiler calls a function that the target lacks undefined, which does not say what is wrong."""
-
-    def compiles_for(target: Target) -> bool:
-        try:
-            module.maker.make(target)
-        except Error:
-            return False
-        return True
-
-    later = [t for t in _FEATURE_STEPS if t > min(module.failures) and not module.maker.refusal(t)]
-    if not later or not compiles_for(later[-1]):
-        return ""
-    target = next(filter(compiles_for, later))
-    return (
-        f"\n\nIt does compile for {target}. If it needs a GPU that new, drop the older targets from "
-        f'{MATRIX_FILE}, or give the module `targets = ">={target}"` in {module.kernel.spec.spec_file}.'
-    )

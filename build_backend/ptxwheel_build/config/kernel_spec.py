@@ -8,10 +8,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ptxwheel.bundle.manifest import INT32, Constant
+from ptxwheel.bundle.manifest import Constant
 from ptxwheel.bundle.staleness import cuda_files
 from ptxwheel.errors import TargetError
 from ptxwheel.targets import Target, parse_target
+from ptxwheel_build.config.macros import check_identifier, read_axis, read_constant, read_defines
 from ptxwheel_build.config.options import Options, sort_options
 from ptxwheel_build.config.tables import Table, read_toml
 from ptxwheel_build.config.target_ranges import TargetRanges, parse_ranges
@@ -23,7 +24,6 @@ MAX_VARIANTS = 512
 """The most modules that one `[[module]]` may expand to."""
 
 _SHARED_KEYS = ("compiler", "headers", "options", "defines", "constants")
-_IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
 _PLACEHOLDER = r"\{([^{}]*)\}"
 
 
@@ -119,7 +119,7 @@ def _expand(table: Table, top: Table, folder: Path) -> Iterator[ModuleSpec]:
         except TargetError as error:
             raise table.error("targets", str(error)) from None
     variants = table.table("variants")
-    axes = {axis: _axis(variants, axis) for axis in variants.values}
+    axes = {axis: read_axis(variants, axis) for axis in variants.values}
     if (count := math.prod(map(len, axes.values()))) > MAX_VARIANTS:
         raise table.error(
             "variants",
@@ -149,8 +149,11 @@ def _with_settings(module: ModuleSpec, *tables: Table) -> ModuleSpec:
             module,
             compiler=compiler,
             headers=tuple(dict.fromkeys([*module.headers, *_headers(table)])),
-            defines={**module.defines, **_defines(table, "defines")},
-            constants={**module.constants, **{name: _constant(constants, name) for name in constants.values}},
+            defines={**module.defines, **read_defines(table, "defines")},
+            constants={
+                **module.constants,
+                **{name: read_constant(constants, name) for name in constants.values},
+            },
             options=Options(
                 module.options.compiler + options.compiler, module.options.assembler + options.assembler
             ),
@@ -178,7 +181,7 @@ def _headers(table: Table) -> Iterator[str]:
 
 def _instances(table: Table) -> dict[str, str]:
     for name in table.values:
-        _check_identifier(table, name)
+        check_identifier(table, name)
         if re.search(r"[\n\0;]", table.string(name) or ""):
             raise table.error(name, 'expected the C++ name of one kernel, such as "gemm<float, 64>".')
     return {name: text.strip() for name, text in table.values.items()}
@@ -231,50 +234,3 @@ def _name_pattern(table: Table, source: Path, axes: Mapping[str, Mapping[str, ob
         if axis not in named and len(labels) > 1:
             raise table.error("name", f"{pattern!r} would name several variants. Put {{{axis}}} in it.")
     return pattern
-
-
-def _axis(variants: Table, axis: str) -> dict[str, dict[str, str]]:
-    """For each label, the defines that it stands for."""
-    values = variants.values[axis]
-    if values in ([], {}):
-        raise variants.error(axis, "it has no values, so nothing would be built. Give it at least one.")
-    if isinstance(values, dict):
-        return {label: _defines(variants.table(axis), label) for label in values}
-    texts = [_define(variants, axis, value) for value in (values if isinstance(values, list) else [values])]
-    labels = {re.sub(r"[^\w.-]+", "_", text): {axis: text} for text in texts}
-    if len(labels) < len(texts):
-        raise variants.error(axis, f"{values!r} repeats a value. Give each once.")
-    return labels
-
-
-def _defines(table: Table, key: str) -> dict[str, str]:
-    """A table, or a list such as ["N=4", "FAST"]."""
-    if isinstance(table.values.get(key), list | str):
-        pairs = (item.removeprefix("-D").partition("=") for item in table.strings(key))
-        values = {name.strip(): value.strip() if equals else "1" for name, equals, value in pairs}
-        table = Table({key: values}, table.file, table.prefix)
-    defines = table.table(key)
-    return {name: _define(defines, name, value) for name, value in defines.values.items()}
-
-
-def _define(table: Table, name: str, value: object) -> str:
-    _check_identifier(table, name)
-    if not isinstance(value, int | float | str) or re.search(r"[\n\0]", str(value)):
-        raise table.error(name, f"a define is a number, a boolean or one line of text, not {value!r}.")
-    return str(int(value) if isinstance(value, bool) else value)
-
-
-def _constant(table: Table, name: str) -> Constant:
-    _check_identifier(table, name)
-    value = table.values[name]
-    numbers = value if isinstance(value, list) else [value]
-    if not numbers or not all(isinstance(number, int) and number in INT32 for number in numbers):
-        raise table.error(name, f"a constant is false, true, an int32 or a list of int32, not {value!r}.")
-    if isinstance(value, list):
-        return Constant(int(value[0]), tuple(dict.fromkeys(map(int, value))))
-    return Constant(int(value), (0, 1) if isinstance(value, bool) else None)
-
-
-def _check_identifier(table: Table, name: str) -> None:
-    if not re.fullmatch(_IDENTIFIER, name):
-        raise table.error(name, "this is not a C identifier. Use letters, digits and underscores.")
