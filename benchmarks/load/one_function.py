@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.load.projects import build_in_place
-from benchmarks.load.worker import first_load, least_processor_seconds, verdict
+from benchmarks.load.worker import first_load, median_processor_seconds, verdict
 
 KERNELS, ARCH = 142, "8.0"
 MOST_RATIO = 1.5
@@ -57,11 +57,11 @@ def main():
             first_load, arch=ARCH, kernel="norms", package="norms", environment=environment
         )
         one_of = functools.partial(load, function=f"normalise<{index}>")
-        among, alone = least_processor_seconds(repeats, lambda: one_of("all"), lambda: one_of("one"))
+        among, alone = median_processor_seconds(repeats, lambda: one_of("all"), lambda: one_of("one"))
         whole = load("all").processor_seconds
     met = among <= MOST_RATIO * alone
     print(
-        f"Processor time, least of {repeats}: {among * 1e3:.0f} ms among {KERNELS} kernels, "
+        f"Processor time, medians of {repeats}: {among * 1e3:.0f} ms among {KERNELS} kernels, "
         f"{alone * 1e3:.0f} ms alone; ratio {among / alone:.2f}, at most {MOST_RATIO}: {verdict(met)}. "
         f"All {KERNELS} take {whole:.1f} s."
     )

@@ -12,10 +12,11 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 from benchmarks import released
 from benchmarks.load.projects import build_in_place
-from benchmarks.load.worker import first_load, least_processor_seconds, processor_time, verdict
+from benchmarks.load.worker import first_load, median_processor_seconds, processor_time, verdict
 from ptxwheel import load_kernel
 from ptxwheel.assemblers import candidates
 from ptxwheel.bundle import read_bundle
@@ -32,7 +33,9 @@ KERNELS = Path(__file__).parents[2] / "kernels"
 def against_release(repeats):
     with released.checkout(ARCH) as environment:
         load = functools.partial(first_load, MODULE, ARCH)
-        now, before = least_processor_seconds(repeats, load, functools.partial(load, environment=environment))
+        now, before = median_processor_seconds(
+            repeats, load, functools.partial(load, environment=environment)
+        )
     met = now <= MOST_OF_RELEASE * before
     print(
         f"First load of {MODULE} for {ARCH}: {now * 1e3:.0f} ms, and {before * 1e3:.0f} ms in the release; "
@@ -82,7 +85,7 @@ def against_plain_build(arch, pattern, repeats):
             ]
             for _ in range(repeats)
         ]
-        cutting, uncut, rest, peer = map(min, zip(*rounds, strict=True))
+        cutting, uncut, rest, peer = map(median, zip(*rounds, strict=True))
         ratios.append((cutting + rest) / peer)
         print(
             f"| {target} | {name} | {uncut:.0f} | {cutting:.0f} + {rest:.0f} "
@@ -99,7 +102,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     met = against_release(arguments.repeats)
-    print(f"ptxas, least of {arguments.repeats}, in ms")
+    print(f"ptxas, medians of {arguments.repeats}, in ms")
     print("| Target | Module | Uncut | Cutting + the rest | Plain build | Ratio |\n" + "|---" * 6 + "|")
     worst = max(
         ratio

@@ -14,6 +14,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 from types import SimpleNamespace
 
 _IMPORTED_BEFOREHAND = ("assemblers", "fattn", "packing", "loader.trimming")
@@ -66,10 +67,10 @@ def first_load(module, arch, **keywords):
         return load_afresh(module, arch, cache, **keywords)
 
 
-def least_processor_seconds(repeats, *loads):
-    """Run the loads in turn. The least time is the one that other work on the machine disturbed least."""
+def median_processor_seconds(repeats, *loads):
+    """Run the loads in turn, so that other work on the machine disturbs them alike."""
     rounds = [[load().processor_seconds for load in loads] for _ in range(repeats)]
-    return [min(column) for column in zip(*rounds, strict=True)]
+    return [median(column) for column in zip(*rounds, strict=True)]
 
 
 def verdict(met):

@@ -78,7 +78,8 @@ class Reachability:
             yield earlier[-1]
             return
         last_in = {write[1]: write for write in writes}
-        seen, waiting = set(), deque([block])
+        seen: set[BasicBlock] = set()
+        waiting = deque([block])
         while waiting and len(seen) <= _LONGEST_SEARCH:
             later = waiting.popleft()
             for source in later.sources:
