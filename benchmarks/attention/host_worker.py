@@ -11,15 +11,17 @@ import time
 import torch
 from cuda.bindings import driver as cuda
 
+import ptxwheel.torch
+
 HEADS, KV_HEADS, HEAD_SIZE, KEYS = 32, 8, 128, 4096
 CALLS = 256
 
 
 def stub_the_driver():
-    cuda.cuInit(0)
+    """Replace the calls that every launch makes."""
     cuda.cuCtxSetCurrent(cuda.cuDevicePrimaryCtxRetain(0)[1])
     context = cuda.cuCtxGetId(None)
-    cuda.cuCtxGetId = {None: context}.get
+    cuda.cuCtxGetId = lambda _: context
     success = context[:1]
     cuda.cuLaunchKernel = cuda.cuLaunchKernelEx = lambda *_: success
 
@@ -61,11 +63,10 @@ def microseconds(function, calls):
 
 
 def main():
-    stub_the_driver()
     claim_a_gpu()
-    import ptxwheel.torch
-
     fattn = ptxwheel.torch.kernel(0)
+    fattn.warm(dtype="bfloat16", head_size=HEAD_SIZE, mask=[None, "bool"])
+    stub_the_driver()
     with torch.inference_mode():
         for number, _ in enumerate(sys.stdin):
             each_case = cases(fattn, ptxwheel.torch.scaled_dot_product_attention, KEYS + number * CALLS)
