@@ -4,6 +4,7 @@
 // teams has a row to itself; with many, several teams share the splits of one row.
 #include "common/padding.cuh"
 #include "common/softmax.cuh"
+#include "ptx/dependent_launch.cuh"
 
 constexpr int TEAM = 8, TEAMS = 16, THREADS = TEAM * TEAMS, COLUMNS = 4 * TEAM;
 constexpr int SPLITS_IN_FLIGHT = 4;  // for each thread
@@ -40,8 +41,8 @@ INLINE Partial merge_team_splits(const Problem& p, u32 row, int column, int team
 #pragma unroll
     for (int i = 0; i < SPLITS_IN_FLIGHT; ++i)
       if (const int split = first + i * p.merge_teams; split < p.splits)
-        partials[i] = {load_global<float4>(partial_output(p, split, row) + column),
-                       load_global<float2>(partial_total(p, split, row))};
+        partials[i] = {load_fresh<float4>(partial_output(p, split, row) + column),
+                       load_fresh<float2>(partial_total(p, split, row))};
 #pragma unroll
     for (int i = 0; i < SPLITS_IN_FLIGHT; ++i) merged.add(p, partials[i]);
   }
@@ -56,6 +57,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) merge(const GRID_CONSTANT 
   const int column = blockIdx.y * COLUMNS + threadIdx.x % TEAM * 4;
   const bool exists = row < p.output_rows && column < p.v_size && !is_padding(p, query);
 
+  wait_for_previous_kernel();
   Partial merged;
   if (exists) merged = merge_team_splits(p, row, column, team_in_row);
   store_shared(shared_output(threadIdx.x), merged.output);

@@ -11,6 +11,14 @@
 #include "mma/loads.cuh"
 #include "mma/products.cuh"
 
+// Only a decode is short enough to gain from starting the merge early. Leaving the instruction out of the
+// prefill tiles lets 8.0 to 9.0 share their PTX.
+#if MIN_GROUPS == 1
+#include "ptx/dependent_launch.cuh"
+#else
+INLINE void allow_next_kernel() {}
+#endif
+
 PTXWHEEL_EXPORT(qk_size, QK_SIZE);
 PTXWHEEL_EXPORT(v_size, V_SIZE);
 PTXWHEEL_EXPORT(tile_keys, TILE_KEYS);
@@ -27,9 +35,10 @@ PTXWHEEL_EXPORT(fixed_bytes, SAVED_ITEM_BYTES);
 extern "C" __global__ void __launch_bounds__(MAX_GROUPS * GROUP_THREADS, 1)
     attention(const GRID_CONSTANT Problem p) {
   const int groups = MIN_GROUPS == MAX_GROUPS ? MIN_GROUPS : blockDim.x / GROUP_THREADS;
+  if (p.partials) allow_next_kernel();
   clear_padding(p, threadIdx.x, blockDim.x);
   if (p.work_items == 0) return;
-  const WorkItem located = locate_item<TILE_KEYS>(p, blockIdx.x, groups * GROUP_ROWS);
+  const WorkItem located = locate_item<TILE_KEYS>(p, tile_in_sections(p, blockIdx.x), groups * GROUP_ROWS);
   if (located.rows <= 0) return;
   const int group = threadIdx.x / GROUP_THREADS, slice = threadIdx.x / 32 % COLUMN_WARPS;
   const int first_row = group * GROUP_ROWS;
@@ -54,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(MAX_GROUPS * GROUP_THREADS, 1)
     KeyTile tile = walk.tile();
     tile.first_key += slice * WARP_KEYS;
     if (needs_mask(tile)) {
-      const int group_row = u32(from_here(threadIdx.x)) / GROUP_THREADS * GROUP_ROWS;
+      const int group_row = thread_from_here() / GROUP_THREADS * GROUP_ROWS;
 #pragma unroll
       for (int m = 0; m < ROW_BLOCKS; ++m) apply_mask(p, item(), group_row + 16 * m, tile, scores[m]);
     }

@@ -51,7 +51,7 @@ template <int KEYS> class KeyWalk {
   }
 
   INLINE void look_ahead(const Problem& p, const WorkItem& item) {
-    const int first_key = key + lane_index() * KEYS;
+    const int first_key = key + thread_from_here() % 32 * KEYS;
     u32 tile_class = 0;
     if (first_key < end)
       tile_class = p.mask_classes ? read_class(p, item, first_key) : ANY_VISIBLE | ANY_BIAS;

@@ -30,7 +30,7 @@ INLINE void add_bias(const Problem& p, float bias, float& score) {
 }
 
 // A prepared mask has slack behind it, so a tile that overhangs its rows needs no clamping.
-// One with a single column repeats it across a cell, and has a stride of 0.
+// A mask with a single column repeats that column across a cell, and has a column stride of 0.
 template <int N>
 INLINE void add_prepared_mask(const Problem& p, const char* row, int key, int half, float (&scores)[N]) {
 #pragma unroll
@@ -97,7 +97,7 @@ INLINE bool needs_mask(KeyTile tile) {
 template <int N>
 INLINE void apply_mask(const Problem& p, const WorkItem& item, int first_row, KeyTile tile,
                        float (&scores)[N]) {
-  const u32 lane = u32(from_here(threadIdx.x)) % 32;
+  const u32 lane = thread_from_here() % 32;
   const int key = tile.first_key + lane_column(lane);
   const auto row = [&](int half) { return row_of(p, item, first_row + lane_row(half, lane)); };
   reshape_scores(p, scores);

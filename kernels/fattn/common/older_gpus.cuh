@@ -7,7 +7,7 @@ INLINE float tanh_fast(float x) {
 #if __CUDA_ARCH__ >= 750
   return tanh_approx(x);
 #else
-  // The second form cancels near 0, and the cap would magnify the error.
+  // Near 0 the exponential form loses digits, and the cap would magnify that error.
   const float square = x * x;
   if (square < 0.01f) return x * (1.0f + square * (square * (2.0f / 15.0f) - 1.0f / 3.0f));
   return 1.0f - 2.0f * reciprocal_fast(exp2_fast(2.0f * LOG2_E * x) + 1.0f);

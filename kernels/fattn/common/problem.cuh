@@ -49,7 +49,7 @@ struct Problem {
   // The plan. work_item.cuh explains key ranges and sections.
   Divisor packed_heads;  // query heads that share a tile's rows
   int row_tiles, splits, key_ranges, section_ranges, work_items, merge_teams;
-  int tma_key_rows, tma_output;
+  int tile_rows, pairs_tiles, tma_key_rows, tma_output;  // for wgmma.cu alone
 };
 
 // A tile whose sums nearly fill the registers is compiled without explicit masks, which would make it spill.

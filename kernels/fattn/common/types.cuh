@@ -41,5 +41,6 @@ INLINE int from_here(int value) {
   return value;
 }
 
+INLINE u32 thread_from_here() { return from_here(int(threadIdx.x)); }
 INLINE int lane_index() { return threadIdx.x % 32; }
 INLINE int clamp(int x, int low, int high) { return min(max(x, low), high); }

@@ -1,4 +1,4 @@
-// The scheduler. A work item is a tile of query rows, and the keys that those rows may see.
+// Finds a block's work item: a tile of query rows, and the keys that those rows may see.
 // Every length and index read from device memory is clamped here, so later code can trust it.
 #pragma once
 
@@ -101,15 +101,33 @@ template <int KEYS> INLINE void take_split(const Problem& p, WorkItem& item) {
   item.key_end = min(item.key_end, (begin + share + (item.split < longer)) * KEYS);
 }
 
-// A key range is one (sequence, split, head): the row tiles of a key range all read the same keys. Work
-// items are numbered in sections of as many key ranges as the L2 cache can hold. In each section the last
-// rows, which see the most keys, come first. An item with rows <= 0 is a gap between packed sequences.
-template <int KEYS> INLINE WorkItem locate_item(const Problem& p, int index, int tile_rows) {
+// A key range is one (sequence, split, head): all of its row tiles read the same keys.
+struct RowTile {
+  u32 range;
+  int number;
+};
+
+// The usual order of work items. A section has as many key ranges as the L2 cache can hold. Within a
+// section the last rows, which see the most keys, come first.
+INLINE RowTile tile_in_sections(const Problem& p, int index) {
   const u32 from_end = p.work_items - 1 - index, section_items = p.section_ranges * p.row_tiles;
   const u32 first_range = from_end / section_items * p.section_ranges, in_section = from_end % section_items;
   const u32 width = min(u32(p.section_ranges), p.key_ranges - first_range);
-  const u32 range = first_range + in_section % width, head_tiles = p.packed_heads.divide(p.heads);
-  int tile = in_section / width;
+  return {first_range + in_section % width, int(in_section / width)};
+}
+
+// The order for plain causal attention: the longest tile is followed by the shortest, and so on, so that
+// every pair sees equally many keys. Of an odd number of tiles, the middle one is paired with an empty one.
+INLINE RowTile tile_in_pairs(const Problem& p, u32 index) {
+  const u32 range_pairs = u32(p.row_tiles + 1) / 2;
+  const int shorter = index / 2 % range_pairs, longer = p.row_tiles - 1 - shorter;
+  return {index / 2 / range_pairs, index % 2 == 0 ? longer : shorter < longer ? shorter : p.row_tiles};
+}
+
+// The result has rows <= 0 for an empty tile, such as a gap between packed sequences.
+template <int KEYS> INLINE WorkItem locate_item(const Problem& p, RowTile row_tile, int tile_rows) {
+  const u32 range = row_tile.range, head_tiles = p.packed_heads.divide(p.heads);
+  int tile = row_tile.number;
 
   WorkItem item;
   item.first_head = range % head_tiles * p.packed_heads.value;

@@ -15,12 +15,12 @@ class Consumer {
 #pragma unroll 1
     for (;; ++items_done) {
       storage.q_channel().wait_until_full(items_done);
-      const int order = broadcast(storage.order());
+      const int order = read_word(storage.order());
       if (order == STOP) break;
       Softmax softmax;
       float output[OWN_V_COLUMNS / 2] = {};
       if (order == WRITE_EMPTY_ROWS) storage.q_channel().release(items_done);
-      else if (row_group() * 64 < __shfl_sync(ALL_LANES, item().rows, 0)) attend(softmax, output);
+      else if (row_group() * 64 < broadcast(item().rows)) attend(softmax, output);
       else let_tiles_pass();
       write_rows(softmax, output);
     }
@@ -39,13 +39,12 @@ class Consumer {
   INLINE int row_group() const { return COLUMN_GROUPS == 1 ? index : 0; }
   INLINE int column_group() const { return COLUMN_GROUPS == 1 ? 0 : index; }
   INLINE int warp() const { return index * 4 + threadIdx.x / 32 % 4; }
-  INLINE int first_row() const { return row_group() * 64 + threadIdx.x / 32 % 4 * 16; }
+  INLINE int first_row() const { return row_group() * 64 + thread_from_here() / 32 % 4 * 16; }
   // Read again where it is needed, to leave the registers to the sums.
   INLINE WorkItem item() const { return load_shared<WorkItem>(storage.item(items_done)); }
-  // The shuffle tells the assembler that branches on the value keep the warp together.
-  INLINE static u32 broadcast(u32 address) { return __shfl_sync(ALL_LANES, load_shared<u32>(address), 0); }
+  INLINE static u32 read_word(u32 address) { return broadcast(load_shared<u32>(address)); }
 
-  // Consumers issue their products in turn, so that one's softmax runs under another's products.
+  // Consumers issue their products in turn, so that the softmax of one overlaps the products of another.
   INLINE void take_turn() const {
     if (COLUMN_GROUPS == 1) named_barrier_sync(FIRST_BARRIER + index, 2 * WARPGROUP);
   }
@@ -55,7 +54,7 @@ class Consumer {
       named_barrier_arrive(FIRST_BARRIER + (index + 1 == CONSUMERS ? 0 : index + 1), 2 * WARPGROUP);
   }
 
-  // Within a consumer too, the softmax of one tile runs under the previous tile's sum.
+  // Within a consumer too, the softmax of one tile overlaps the previous tile's product with V.
   INLINE void attend(Softmax& softmax, float (&output)[OWN_V_COLUMNS / 2]) {
     float scores[TILE_KEYS / 2];
     u32 weights[TILE_KEYS / 4];
@@ -76,7 +75,7 @@ class Consumer {
       pass_turn();
       wgmma_wait<1>();
       const bool raised = finish_scores(note, softmax, scores);
-      // The assembler moves a wgmma wait up to the last branch, so this one keeps it below the softmax.
+      // The assembler moves a wgmma wait up to the last branch, so a branch here holds it back.
       pin(scores), await_next_keys(note);
       finish_sum(tiles_done - 1, output);
       if (raised) softmax.rescale_output(output);
@@ -96,7 +95,7 @@ class Consumer {
 #pragma unroll 1
     for (bool last = false; !last; ++tiles_done) {
       storage.k_channel().wait_until_full(tiles_done);
-      last = broadcast(storage.tile_note(tiles_done)) & LAST_TILE;
+      last = read_word(storage.tile_note(tiles_done)) & LAST_TILE;
       storage.k_channel().release(tiles_done);
       if (!last) take_turn(), pass_turn();
       storage.v_channel().wait_until_full(tiles_done);
@@ -110,7 +109,7 @@ class Consumer {
     const int column = column_group() * OWN_QK_COLUMNS;
     issue_scores(storage.q() + column * TILE_ROWS * 2 + row_group() * 64 * PANEL_ROW_BYTES,
                  storage.k(tiles_done) + column * TILE_KEYS * 2, scores);
-    return broadcast(storage.tile_note(tiles_done));
+    return read_word(storage.tile_note(tiles_done));
   }
 
   // Turns the scores into weights, and returns whether the output has to be rescaled.
@@ -152,7 +151,7 @@ class Consumer {
   INLINE void write_rows(const Softmax& softmax, float (&output)[OWN_V_COLUMNS / 2]) const {
     const WorkItem done = item();
     normalise_rows(p, done, first_row(), column_group() == 0, softmax, output);
-    // TMA stops at the tensor's end, but not at a packed sequence's. The vote is as in broadcast.
+    // TMA stops at the tensor's end, but not at a packed sequence's. The vote keeps the warp together.
     if (STAGED_OUTPUT && p.tma_output && __any_sync(ALL_LANES, first_row() + 16 <= done.rows))
       store_by_tma(done, output);
     else store_rows(p, done, first_row(), column_group() * OWN_V_COLUMNS, output);
@@ -174,9 +173,7 @@ class Consumer {
     if (!elect_one()) return;
 #pragma unroll
     for (int column = 0; column < OWN_V_COLUMNS; column += PANEL_COLUMNS)
-      tma_store(maps.out, staged + column_offset<16>(column), column,
-                done.first_token + done.first_row + first_row(), done.first_head,
-                p.cu_seqlens_q ? 0 : done.batch);
+      tma_store(maps.out, query_box(p, done, first_row(), column), staged + column_offset<16>(column));
     tma_store_commit();
   }
 };

@@ -1,4 +1,4 @@
-// The Hopper kernel's tile shape, and what its producer and consumers share.
+// The Hopper kernel's tile shape, and what its warps share.
 #pragma once
 
 #include "../common/key_walk.cuh"
@@ -25,15 +25,25 @@ struct TensorMaps {
   TensorMap q, k, v, out;
 };
 
-// What the producer says of a key tile, in one word beside it: its first key, whose low bits are free.
+// The box of Q or of the output that starts at this row of a tile. A box spans the packed heads of its
+// queries, so it fills consecutive rows of the tile.
+INLINE Box query_box(const Problem& p, const WorkItem& item, int tile_row, int column) {
+  const Row row = row_of(p, item, tile_row);
+  return {column, row.head, item.first_token + row.query, p.cu_seqlens_q ? 0 : item.batch};
+}
+
+// The producer describes each key tile in one word: its first key, with these flags in the low bits.
 constexpr u32 EDGE_TILE = 1, MIXED_TILE = 2, LAST_TILE = 4, TILE_FLAGS = 7;
 static_assert(TILE_KEYS % 16 == 0);
 
-// What it says of a work item, beside Q.
+// What the consumers are to do with a work item.
 enum Order : int { ATTEND, WRITE_EMPTY_ROWS, STOP };
 
-// A buffer that the producer fills and the consumers empty, again and again. `use` counts the fills.
-template <int COPIES> struct Channel {
+// Of a value that all lanes share. It tells the assembler that branches on it keep the warp together.
+INLINE int broadcast(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+
+// A buffer that one warp fills and READERS warps empty, again and again. `use` counts the fills.
+template <int COPIES, int READERS = 4 * CONSUMERS> struct Channel {
   u32 barriers;
 
   INLINE u32 full(u32 use) const { return barriers + use % COPIES * 16; }
@@ -48,16 +58,18 @@ template <int COPIES> struct Channel {
   INLINE void init() const {
 #pragma unroll
     for (int copy = 0; copy < COPIES; ++copy)
-      mbarrier_init(full(copy), 1), mbarrier_init(free(copy), 4 * CONSUMERS);
+      mbarrier_init(full(copy), 1), mbarrier_init(free(copy), READERS);
   }
 };
 
 struct Storage {
   static constexpr u32 ALIGNMENT = 1024;  // the swizzle repeats every 8 rows
+  // The scheduler is one item ahead of the producer, and a consumer's epilogue may be two behind it.
+  static constexpr u32 ITEM_COPIES = 4;
   static constexpr u32 K = Q_BYTES, V = K + STAGES * K_BYTES, OUTPUT = V + STAGES * V_BYTES;
   static constexpr u32 SCORES = OUTPUT + OUTPUT_BYTES, ITEMS = SCORES + SCORE_BYTES;
-  static constexpr u32 BARRIERS = ITEMS + 2 * sizeof(WorkItem);
-  static constexpr u32 ZEROING_BARRIER = BARRIERS + 16 * (1 + 2 * STAGES);
+  static constexpr u32 BARRIERS = ITEMS + ITEM_COPIES * sizeof(WorkItem);
+  static constexpr u32 ZEROING_BARRIER = BARRIERS + 16 * (2 + 2 * STAGES);
   static constexpr u32 TILE_NOTES = ZEROING_BARRIER + 8, ORDER = TILE_NOTES + 4 * STAGES;
   static constexpr u32 BYTES = ORDER + 4 + ALIGNMENT;
 
@@ -67,8 +79,7 @@ struct Storage {
   INLINE u32 k(u32 use) const { return base + K + use % STAGES * K_BYTES; }
   INLINE u32 v(u32 use) const { return base + V + use % STAGES * V_BYTES; }
   INLINE u32 tile_note(u32 use) const { return base + TILE_NOTES + use % STAGES * 4; }
-  // Two of them, since a work item's epilogue runs after its Q has been released.
-  INLINE u32 item(u32 use) const { return base + ITEMS + use % 2 * sizeof(WorkItem); }
+  INLINE u32 item(u32 use) const { return base + ITEMS + use % ITEM_COPIES * sizeof(WorkItem); }
   INLINE u32 order() const { return base + ORDER; }
   INLINE u32 output(int warp) const { return base + OUTPUT + warp * 16 * V_SIZE * 2; }
   INLINE u32 scores(u32 use, int warp) const {
@@ -79,5 +90,6 @@ struct Storage {
   INLINE Channel<1> q_channel() const { return {base + BARRIERS}; }
   INLINE Channel<STAGES> k_channel() const { return {base + BARRIERS + 16}; }
   INLINE Channel<STAGES> v_channel() const { return {base + BARRIERS + 16 * (1 + STAGES)}; }
+  INLINE Channel<1, 1> item_channel() const { return {base + BARRIERS + 16 * (1 + 2 * STAGES)}; }
 };
 static_assert(Storage::BYTES <= 227 * 1024);

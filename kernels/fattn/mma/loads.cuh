@@ -66,7 +66,7 @@ class TileRing {
     in_use = (slots() - 1) * SLOT_BYTES;
   }
 
-  // Each waits for the oldest tile, refills the slot that the block has just left, and returns the tile.
+  // These wait for the oldest tile, refill the slot that the block has just left, and return the tile.
   INLINE u32 next_keys() { return next(!v_in_k() && slots() % 2 == 0); }
   INLINE u32 next_values() { return next(slots() % 2); }
 
@@ -112,7 +112,7 @@ class TileRing {
     const Strides strides{values ? v.batch : k.batch, values ? v.row : k.row, values ? v.head : k.head,
                           values ? v.column : k.column};
     const WorkItem own = item();
-    const u32 thread = from_here(threadIdx.x);
+    const u32 thread = thread_from_here();
     const int own_row = thread % 32 / 4 * ROWS_AT_ONCE + thread / 32 * 4 + thread % 4;
     if (!values || !is_paged()) place = place_of_key(p, own, first_key + own_row);
     const char* own_address = key_address(values ? +p.v : +p.k, strides, place, own.kv_head);

@@ -1,9 +1,7 @@
 // Memory access, arithmetic and conversions.
 //
-// All inline PTX lives in this folder, one wrapper to an instruction, and no logic does. The guards are
-// named so that the CPU harness can put its own wrappers in their place.
-#ifndef FATTN_PTX_CORE
-#define FATTN_PTX_CORE
+// All inline PTX lives in this folder, with one wrapper for each instruction and no logic.
+#pragma once
 
 #include "../common/types.cuh"
 
@@ -24,8 +22,10 @@ template <class T> INLINE void store_shared(u32 address, const T& value) {
   *static_cast<T*>(__cvta_shared_to_generic(address)) = value;
 }
 
-// Through the read-only cache: not for memory that the same launch writes.
+// Reads through the read-only cache, so it is not for memory that is written while the kernel runs.
 template <class T> INLINE T load_global(const void* address) { return __ldg(static_cast<const T*>(address)); }
+// Reads from the L2 cache, and so sees what another kernel has written since this one started.
+template <class T> INLINE T load_fresh(const void* address) { return __ldcg(static_cast<const T*>(address)); }
 template <class T> INLINE void store_global(void* address, T value) { *static_cast<T*>(address) = value; }
 
 INLINE float exp2_fast(float x) {
@@ -72,5 +72,3 @@ INLINE u32 convert_to_bf16(float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   return pair;
 }
-
-#endif

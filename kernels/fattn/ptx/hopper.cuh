@@ -1,6 +1,5 @@
 // Hopper's barriers, tensor copies and warpgroup matrix instructions.
-#ifndef FATTN_PTX_HOPPER
-#define FATTN_PTX_HOPPER
+#pragma once
 
 #include "core.cuh"
 
@@ -50,17 +49,32 @@ INLINE void mbarrier_wait(u32 barrier, u32 parity) {
 // Makes this thread's earlier stores to shared memory visible to TMA and wgmma.
 INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-INLINE void tma_load(u32 target, const TensorMap& map, u32 barrier, int column, int row, int head,
-                     int batch) {
+// The first element of the box that a copy moves, in a tensor of [batch, row, head, column].
+struct Box {
+  int column, head, row, batch;
+};
+
+#define COORDINATES(box) "r"(box.column), "r"(box.head), "r"(box.row), "r"(box.batch)
+
+INLINE void tma_load(u32 target, const TensorMap& map, Box box, u32 barrier) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-               "[%0], [%1, {%3, %4, %5, %6}], [%2];"
-               ::"r"(target), "l"(&map), "r"(barrier), "r"(column), "r"(row), "r"(head), "r"(batch)
-               : "memory");
+               "[%0], [%1, {%2, %3, %4, %5}], [%6];"
+               ::"r"(target), "l"(&map), COORDINATES(box), "r"(barrier) : "memory");
 }
 
-INLINE void tma_store(const TensorMap& map, u32 source, int column, int row, int head, int batch) {
-  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];"
-               ::"l"(&map), "r"(source), "r"(column), "r"(row), "r"(head), "r"(batch) : "memory");
+INLINE void tma_store(const TensorMap& map, Box box, u32 source) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+               ::"l"(&map), COORDINATES(box), "r"(source) : "memory");
+}
+
+// Brings a box into the L2 cache.
+INLINE void tma_prefetch(const TensorMap& map, Box box) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+               ::"l"(&map), COORDINATES(box));
+}
+
+INLINE void prefetch_tensor_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 INLINE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
@@ -130,5 +144,3 @@ template <bool BFLOAT, int N> INLINE void wgmma_registers(float* d, const u32* a
     WGMMA(128, 64, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
           "l"(b));
 }
-
-#endif

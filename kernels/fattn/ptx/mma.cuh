@@ -1,6 +1,5 @@
 // Warp-level matrix instructions (7.5 on) and asynchronous copies (8.0 on).
-#ifndef FATTN_PTX_MMA
-#define FATTN_PTX_MMA
+#pragma once
 
 #include "core.cuh"
 
@@ -41,5 +40,3 @@ template <bool BFLOAT> INLINE void mma_k16(float* d, const u32* a, u32 b0, u32 b
   if constexpr (BFLOAT) MMA_K16("bf16");
   else MMA_K16("f16");
 }
-
-#endif

@@ -46,12 +46,12 @@ class _Launch:
         requests += [classifier_request(plan.features.mask)] if plan.classifies_mask else []
         modules = kernel.assemble(requests).wait()
 
-        self.attend = modules[0].function("attention").launch
+        self.attend = modules[0].function("attention").launcher()
         self.geometry = plan.grid, (tile.threads, 1, 1), tile.shared_bytes
         self.merge = None
         if plan.merge_grid:
             sizes = kernel.info("merge").exports
-            self.merge = modules[1].function("merge").launch
+            self.merge = modules[1].function("merge").launcher()
             self.merge_geometry = plan.merge_grid, (sizes["threads"], 1, 1), sizes["shared_bytes"]
         schedule = plan.schedule._asdict() | {"packed_heads": parameters.divisor(plan.schedule.packed_heads)}
         self.fields = call_fields + parameters.SCHEDULE.pack(**schedule) + parameters.PROBLEM.padding
@@ -121,8 +121,7 @@ class Runner:
         stream, merge = scope.stream, launch.merge
         workspace = counter = 0
         if workspace_bytes:
-            memory = scope.empty((workspace_bytes,), "uint8")
-            workspace = memory[0]
+            workspace = scope.workspace(workspace_bytes)
             if launch.counts_items:
                 counter = workspace + launch.counter_offset
                 self._kernel.compute_device.zero(counter, _COUNTER_BYTES, stream)
@@ -145,7 +144,7 @@ class Runner:
         else:
             launch.attend(tensor_maps.at(q[0], k[0], v[0], out[0]) + problem, *launch.geometry, stream)
         if merge:
-            merge(problem, *launch.merge_geometry, stream)
+            merge(problem, *launch.merge_geometry, stream, False, None, True)
         return out, lse
 
     def _size(

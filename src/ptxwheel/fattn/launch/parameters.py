@@ -31,7 +31,8 @@ CALL = Section(
 )
 SCHEDULE = Section(
     (DIVISOR, "packed_heads"),
-    (INT32, "row_tiles splits key_ranges section_ranges work_items merge_teams tma_key_rows tma_output"),
+    (INT32, "row_tiles splits key_ranges section_ranges work_items merge_teams"),
+    (INT32, "tile_rows pairs_tiles tma_key_rows tma_output"),
 )
 PROBLEM = ParameterBlock("Problem", TENSORS, OPTIONAL_ARRAYS, KEYS, MASK, CALL, SCHEDULE)
 

@@ -9,7 +9,7 @@ from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.features import Element, Features
 from ptxwheel.fattn.check.layout import MAX_COUNT, require_at_most
 from ptxwheel.fattn.check.options import UNLIMITED
-from ptxwheel.fattn.integers import ceil_div
+from ptxwheel.fattn.integers import ceil_div, round_up
 from ptxwheel.fattn.planning.architectures import Architecture, architecture_of
 from ptxwheel.fattn.planning.shape import KeySummary
 from ptxwheel.fattn.planning.tiles import Tile
@@ -27,6 +27,8 @@ class Schedule(NamedTuple):
     section_ranges: int
     work_items: int
     merge_teams: int
+    tile_rows: int
+    pairs_tiles: bool
     tma_key_rows: int
     tma_output: bool
 
@@ -42,16 +44,40 @@ class Plan(NamedTuple):
     counts_items: bool  # persistent blocks take their next work item from a counter
 
 
-def packed_heads_for(call: Call, tile: Tile) -> int:
-    """How many query heads share the rows of a tile."""
-    return 1 if tile.family == "wgmma" else call.group
+class RowTiling(NamedTuple):
+    """How the queries and heads of a call are cut into tiles."""
+
+    packed_heads: int  # query heads that share the rows of a tile
+    tile_rows: int  # the rows of a tile that are used
+    row_tiles: int  # of one sequence, or of all together if q is packed
+    head_tiles: int
+
+    @classmethod
+    def of(cls, call: Call, tile: Tile, packed_heads: int) -> "RowTiling":
+        # TMA loads all the packed heads of a query at once, so no query can straddle two tiles.
+        tile_rows = tile.rows // packed_heads * packed_heads if tile.family == "wgmma" else tile.rows
+        rows = call.q_rows * packed_heads
+        row_tiles = rows // tile_rows + call.batch if call.packed_q else ceil_div(rows, tile_rows)
+        return cls(packed_heads, tile_rows, row_tiles, call.heads // packed_heads)
 
 
-def unsplit_blocks(call: Call, tile: Tile) -> int:
+def tile_rows_of(call: Call, tile: Tile, constants: Architecture) -> RowTiling:
+    """The mma.sync tiles always pack a whole group of heads. On Hopper, packing must save tiles."""
+    if tile.family != "wgmma":
+        return RowTiling.of(call, tile, call.group)
+    counts = [count for count in range(1, min(call.group, tile.rows) + 1) if call.group % count == 0]
+    return min(
+        (RowTiling.of(call, tile, count) for count in counts),
+        key=lambda each: (
+            each.row_tiles * each.head_tiles * (constants.least_packing_gain if each.packed_heads > 1 else 1)
+        ),
+    )
+
+
+def unsplit_blocks(call: Call, tile: Tile, tiling: RowTiling) -> int:
     """About how many blocks have rows to work on, if the keys are not split."""
-    packed_heads = packed_heads_for(call, tile)
-    row_tiles = call.batch * ceil_div(call.mean_queries * packed_heads, tile.rows)
-    return max(1, row_tiles * (call.heads // packed_heads) * ceil_div(call.v_size, tile.v_size))
+    row_tiles = call.batch * ceil_div(call.mean_queries * tiling.packed_heads, tiling.tile_rows)
+    return max(1, row_tiles * tiling.head_tiles * ceil_div(call.v_size, tile.v_size))
 
 
 def tma_key_rows(call: Call, tile: Tile) -> int:
@@ -64,13 +90,11 @@ def complete_plan(
 ) -> Plan:
     """`merge` holds the merge module's exports."""
     constants, is_hopper = architecture_of(device.arch), tile.family == "wgmma"
-    packed_heads = packed_heads_for(call, tile)
-    key_ranges = splits * (call.heads // packed_heads)
-    if call.packed_q:
-        row_tiles = call.q_rows * packed_heads // tile.rows + call.batch
-    else:
-        row_tiles, key_ranges = ceil_div(call.q_rows * packed_heads, tile.rows), call.batch * key_ranges
-    work_items = key_ranges * row_tiles if call.batch else 0
+    tiling = tile_rows_of(call, tile, constants)
+    packed_heads, tile_rows, row_tiles, head_tiles = tiling
+    key_ranges = splits * head_tiles * (1 if call.packed_q else call.batch)
+    pairs_tiles = is_hopper and splits == 1 and _pairing_pays(call, keys, tile, tiling, device)
+    work_items = key_ranges * round_up(row_tiles, 1 + pairs_tiles) if call.batch else 0
     require_at_most(work_items, MAX_COUNT // 2, "The number of tiles times splits")
     require_at_most(row_tiles * tile.rows, MAX_COUNT, "The number of rows in all tiles")
 
@@ -81,7 +105,9 @@ def complete_plan(
     merge_teams = min(1 << (ceil_div(splits, merge["splits_in_flight"]) - 1).bit_length(), merge["teams"])
     merge_blocks = ceil_div(call.output_rows, merge["teams"] // merge_teams)
     # With no work items, one block still has to clear the padding.
-    blocks = max(min(work_items, device.multiprocessors) if is_hopper else work_items, 1)
+    blocks = max(min(work_items // (1 + pairs_tiles), device.multiprocessors) if is_hopper else work_items, 1)
+    box_rows = tile.output_box_rows
+    box_fits_heads = box_rows > 0 and max(box_rows, packed_heads) % min(box_rows, packed_heads) == 0
     return Plan(
         tile=tile,
         features=call.features._replace(strided=call.features.strided or keys.strided, v_in_k=keys.v_in_k),
@@ -93,14 +119,16 @@ def complete_plan(
             section_ranges=min(key_ranges, kv_heads_in_l2 * call.group // packed_heads),
             work_items=work_items,
             merge_teams=merge_teams,
+            tile_rows=tile_rows,
+            pairs_tiles=pairs_tiles,
             tma_key_rows=tma_key_rows(call, tile) if is_hopper else 0,
-            tma_output=bool(tile.output_box_rows) and not merges and call.out.suits_tma,
+            tma_output=box_fits_heads and not merges and call.out.suits_tma,
         ),
         grid=(blocks, ceil_div(call.v_size, tile.v_size), 1),
         merge_grid=(merge_blocks, ceil_div(call.v_size, merge["columns"]), 1) if merges else None,
         partial_floats=splits * call.output_rows * (call.v_size + TOTAL_FLOATS) if merges else 0,
         classifies_mask=_classifying_pays(call, keys, constants),
-        counts_items=blocks < work_items and _items_are_uneven(call),
+        counts_items=blocks < work_items and not pairs_tiles and (_is_irregular(call) or call.window_right < UNLIMITED),
     )
 
 
@@ -112,6 +140,19 @@ def _classifying_pays(call: Call, keys: KeySummary, constants: Architecture) -> 
     return long and (keys.raw_mask_is_shared or call.features.mask is Element.bool)
 
 
-def _items_are_uneven(call: Call) -> bool:
-    bounded = call.features.lower_bound or call.window_right < UNLIMITED
-    return bounded or call.features.mask is not Element.none or call.ragged_keys or call.packed_q
+def _is_irregular(call: Call) -> bool:
+    """Whether anything but a bound on the right makes the work items differ in length."""
+    return call.features.lower_bound or call.features.mask is not Element.none or call.ragged_keys or call.packed_q
+
+
+def _pairing_pays(call: Call, keys: KeySummary, tile: Tile, tiling: RowTiling, device: Device) -> bool:
+    """Fixed pairs of long and short tiles need no counter, but leave some blocks idle in the last round."""
+    key_ranges = call.batch * tiling.head_tiles
+    is_causal = call.window_right == 0 and call.q_rows <= keys.usual and not _is_irregular(call)
+    if not is_causal or key_ranges * tiling.row_tiles <= device.multiprocessors:
+        return False
+    queries = tiling.tile_rows // tiling.packed_heads
+    pair_cost = (2 * keys.usual - call.q_rows + queries) / tile.keys
+    rounds = ceil_div(key_ranges * ceil_div(tiling.row_tiles, 2), device.multiprocessors)
+    idle_rounds = rounds - key_ranges * tiling.row_tiles / 2 / device.multiprocessors
+    return idle_rounds * pair_cost <= architecture_of(device.arch).counter_cost

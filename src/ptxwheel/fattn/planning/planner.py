@@ -6,10 +6,10 @@ from ptxwheel.devices import Device
 from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.features import Element, Features
 from ptxwheel.fattn.check.options import UNLIMITED
-from ptxwheel.fattn.integers import ceil_div, round_up
+from ptxwheel.fattn.integers import ceil_div
 from ptxwheel.fattn.planning.architectures import architecture_of
 from ptxwheel.fattn.planning.choice import Choice
-from ptxwheel.fattn.planning.plan import Plan, complete_plan, packed_heads_for, tma_key_rows, unsplit_blocks
+from ptxwheel.fattn.planning.plan import Plan, complete_plan, tile_rows_of, tma_key_rows, unsplit_blocks
 from ptxwheel.fattn.planning.shape import KeySummary
 from ptxwheel.fattn.planning.splits import choose_splits
 from ptxwheel.fattn.planning.tiles import Exports, Tile, at_best_depth, available_tiles
@@ -68,9 +68,10 @@ class Planner:
             families.setdefault(tile.family, []).append(tile)
         queries = call.usual_queries
         rows, decode = queries * call.group, families.get("decode", [])
-        if "wgmma" in families and (queries >= _WARPGROUP_ROWS or len(families) == 1):
+        fits_decode = bool(decode) and rows <= decode[-1].rows
+        if "wgmma" in families and (queries >= _WARPGROUP_ROWS or not fits_decode):
             return min(families["wgmma"], key=lambda tile: self._hopper_cost(call, keys, tile))
-        if "prefill" in families and not (decode and rows <= decode[-1].rows):
+        if "prefill" in families and not fits_decode:
             return self._fullest(families["prefill"])
         # The smallest of the tiles that cover the rows in as few work items as any.
         return min(decode or tiles, key=lambda tile: (ceil_div(rows, tile.rows), tile.rows))
@@ -83,14 +84,15 @@ class Planner:
     def _hopper_cost(self, call: Call, keys: KeySummary, tile: Tile) -> float:
         """The area that the tiles cover, including what they waste past the last query and the diagonal."""
         queries = call.usual_queries
-        tile_queries = tile.rows // packed_heads_for(call, tile)
+        tiling = tile_rows_of(call, tile, self._constants)
+        tile_queries = tiling.tile_rows // tiling.packed_heads
         visible = float(min(keys.usual, call.window_left + call.window_right + 1))
         if call.window_right < UNLIMITED:
             if visible == keys.usual:
                 visible -= min(queries, visible) / 2
             visible += (tile_queries + tile.keys) / 2
         gain = self._constants.tall_tile_gain if tile.rows > 2 * _WARPGROUP_ROWS else 1.0
-        return round_up(queries, tile_queries) * max(visible, 1) / gain
+        return ceil_div(queries, tile_queries) * tiling.head_tiles * tile.rows * max(visible, 1) / gain
 
     def visible_keys(self, call: Call, keys: KeySummary, tile: Tile) -> int:
         """The most keys that one work item sees."""
@@ -107,7 +109,7 @@ class Planner:
         tile_bytes = tile.keys * call.kv_item_size * (call.qk_size + (0 if keys.v_in_k else call.v_size))
         return choose_splits(
             self._constants,
-            work_items=unsplit_blocks(call, tile),
+            work_items=unsplit_blocks(call, tile, tile_rows_of(call, tile, self._constants)),
             key_tiles=ceil_div(visible, tile.keys),
             fill=fill,
             partial_tiles=call.output_rows * call.v_size * _PARTIAL_ITEM_SIZE / tile_bytes,
