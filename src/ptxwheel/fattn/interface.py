@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from ptxwheel import arrays
 from ptxwheel.arrays import ArrayView
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
+from ptxwheel.fattn import table_files
 from ptxwheel.fattn.check.append import AppendCall
 from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.layout import VECTOR_BYTES, ArrayLayout
@@ -227,7 +228,14 @@ class FlashAttention(Kernel):
 
     @functools.cached_property
     def planner(self) -> Planner:
-        return Planner({name: self.info(name).exports for name in self.modules}, self.properties)
+        exports = {name: self.info(name).exports for name in self.modules}
+        return Planner(exports, self.properties, table_files.load_table(self))
+
+    def reload_tuning(self) -> None:
+        """Read the tuning tables again. They are otherwise read once, at the first call."""
+        for kernel in list(self._by_device.values()):
+            vars(kernel).pop("planner", None)
+            kernel._runners.clear()
 
     def modules_for(self, *module_names: str, **options: Any) -> Iterable[Request]:
         """What `warm(dtype="bfloat16", head_size=128, ...)` loads; `Workload` lists the options."""

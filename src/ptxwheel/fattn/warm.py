@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Self
 
 from ptxwheel.errors import ArgumentError
 from ptxwheel.fattn.check import options
@@ -44,18 +44,20 @@ class Workload:
     strided: object = False
 
     @classmethod
-    def named(cls, given: Mapping[str, object]) -> "Workload":
+    def named(cls, given: Mapping[str, object], command: str = "warm") -> Self:
         known = [field.name for field in fields(cls)]
         for name in given:
             if name not in known:
                 hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1))
-                raise ArgumentError(f"warm has no option {name!r}.{hint} Its options: {', '.join(known)}.")
+                raise ArgumentError(
+                    f"{command} has no option {name!r}.{hint} Its options: {', '.join(known)}."
+                )
         return cls(**given)
 
-    def heads(self) -> Iterator[tuple[str, int, int]]:
+    def head_types(self) -> Iterator[tuple[str, int, int]]:
         """Each type, with each head size of q and k, and that of v."""
-        for dtype in (_type_name(each, "dtype", TENSOR_TYPES) for each in _each(self.dtype)):
-            for size in _each(self.head_size):
+        for dtype in (_type_name(each, "dtype", TENSOR_TYPES) for each in listed(self.dtype)):
+            for size in listed(self.head_size):
                 qk_size = options.check_head_size(size, "head_size", options.MAX_QK_SIZE)
                 v_size = min(qk_size, options.MAX_V_SIZE)
                 if self.value_size is not None:
@@ -63,8 +65,8 @@ class Workload:
                 yield dtype, qk_size, v_size
 
     def requests(self, planner: Planner) -> Iterator[Request]:
-        for dtype, qk_size, v_size in self.heads():
-            for features in self._features(dtype, qk_size, v_size):
+        for dtype, qk_size, v_size in self.head_types():
+            for features in self.features(dtype, qk_size, v_size):
                 tiles = planner.reachable_tiles(features, qk_size, v_size)
                 yield from (attention_request(tile, features) for tile in tiles)
             yield merge_request(dtype)
@@ -79,10 +81,11 @@ class Workload:
         kinds = ("prepared", *MASK_TYPES)
         return [
             Element.none if each is None or each is False else Element[_type_name(each, "mask", kinds)]
-            for each in _each(self.mask)
+            for each in listed(self.mask)
         ]
 
-    def _features(self, dtype: str, qk_size: int, v_size: int) -> Iterator[Features]:
+    def features(self, dtype: str, qk_size: int, v_size: int) -> Iterator[Features]:
+        """Every set of JIT-time constants that calls on these heads could have."""
         flags = {
             name: options.check_flag(getattr(self, name), name)
             for name in ("sinks", "alibi", "left_padding", "paged", "strided")
@@ -91,13 +94,13 @@ class Workload:
         form = options.check_scoring(self.scale, self.softcap, qk_size).form
         lower_bound = left < options.UNLIMITED or flags["left_padding"]
         for mask in self._masks():
-            for v_in_k in {False, v_size < qk_size}:
+            for v_in_k in sorted({False, v_size < qk_size}):
                 yield Features(
                     dtype, form, mask, flags["alibi"], lower_bound, flags["paged"], flags["strided"], v_in_k
                 )
 
 
-def _each(value: object) -> list[object]:
+def listed(value: object) -> list[object]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 

@@ -6,7 +6,7 @@ follow from the exact lengths and strides of k, v and the mask.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ptxwheel import arrays
@@ -24,7 +24,8 @@ from ptxwheel.fattn.planning.choice import Choice
 from ptxwheel.fattn.planning.plan import Plan
 from ptxwheel.fattn.planning.planner import Planner
 from ptxwheel.fattn.planning.shape import KeySummary, planned_length
-from ptxwheel.loader.kernel import Kernel
+from ptxwheel.fattn.planning.tiles import smallest_tile_for
+from ptxwheel.loader.kernel import Kernel, Request
 
 _pack_tensors = parameters.TENSORS.pack_in_order
 _pack_optional = parameters.OPTIONAL_ARRAYS.pack_in_order
@@ -39,12 +40,14 @@ _FLOAT_BYTES = _COUNTER_BYTES = 4
 class _Launch:
     """A plan with its modules loaded. The workspace holds partial results, the counter, then mask classes."""
 
-    def __init__(self, kernel: Kernel, plan: Plan, call_fields: bytes) -> None:
+    def __init__(
+        self, kernel: Kernel, plan: Plan, call_fields: bytes, needed_next: Iterable[Request]
+    ) -> None:
         self.plan, tile = plan, plan.tile
         requests = [attention_request(tile, plan.features)]
         requests += [merge_request(plan.features.dtype)] if plan.merge_grid else []
         requests += [classifier_request(plan.features.mask)] if plan.classifies_mask else []
-        modules = kernel.assemble(requests).wait()
+        modules = kernel.assemble(requests, expected=needed_next).wait()
 
         self.attend = modules[0].function("attention").launcher()
         self.geometry = plan.grid, (tile.threads, 1, 1), tile.shared_bytes
@@ -144,7 +147,7 @@ class Runner:
         else:
             launch.attend(tensor_maps.at(q[0], k[0], v[0], out[0]) + problem, *launch.geometry, stream)
         if merge:
-            merge(problem, *launch.merge_geometry, stream, False, None, True)
+            merge(problem, *launch.merge_geometry, stream, False, None, True)  # a dependent launch
         return out, lse
 
     def _size(
@@ -193,9 +196,17 @@ class Runner:
     def _plan(self, summary: KeySummary) -> _Launch:
         plan = self._planner.plan(self._call, summary, self._choice)
         if plan not in self._by_plan:
-            self._by_plan[plan] = _Launch(self._kernel, plan, self._call_fields)
+            self._by_plan[plan] = _Launch(self._kernel, plan, self._call_fields, self._decode_requests(plan))
         launch = self._by_summary[summary] = self._by_plan[plan]
         return launch
+
+    def _decode_requests(self, plan: Plan) -> Iterator[Request]:
+        """A model's first call is its prefill. These are the modules that the tokens after it will need."""
+        call = self._call
+        tiles = self._planner.reachable_tiles(plan.features, call.qk_size, call.v_size)
+        if decode := [tile for tile in tiles if tile.family == "decode"]:
+            yield attention_request(smallest_tile_for(call.group, decode), plan.features)
+        yield merge_request(call.dtype)
 
 
 def _refuse_overlap(

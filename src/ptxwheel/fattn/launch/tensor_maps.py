@@ -17,7 +17,9 @@ class TensorMaps:
     """TensorMaps in hopper/storage.cuh, for one plan and one layout of k and v."""
 
     def __init__(self, device: ComputeDevice, call: Call, plan: Plan, keys: Keys) -> None:
-        def describe(shape: Sequence[int], strides: Strides, box_heads: int, box_rows: int) -> TensorDescriptor:
+        def describe(
+            shape: Sequence[int], strides: Strides, box_heads: int, box_rows: int
+        ) -> TensorDescriptor:
             (batch, rows, heads, columns), (by_batch, by_row, by_head, _) = shape, strides
             box = _PANEL_COLUMNS, box_heads, box_rows, 1
             return device.tensor_map((columns, heads, rows, batch), (by_head, by_row, by_batch), box)

@@ -13,6 +13,7 @@ from ptxwheel.fattn.integers import ceil_div, round_up
 from ptxwheel.fattn.planning.architectures import Architecture, architecture_of
 from ptxwheel.fattn.planning.shape import KeySummary
 from ptxwheel.fattn.planning.tiles import Tile
+from ptxwheel.fattn.planning.tuned import CallKind
 
 TOTAL_FLOATS = 2  # beside a split's output row: its maximum score and its sum of weights
 
@@ -42,6 +43,10 @@ class Plan(NamedTuple):
     partial_floats: int
     classifies_mask: bool
     counts_items: bool  # persistent blocks take their next work item from a counter
+    # For tuning: the plan's place in a table, and what other numbers of splits would divide.
+    kind: CallKind
+    unsplit_blocks: int
+    key_tiles: int
 
 
 class RowTiling(NamedTuple):
@@ -80,6 +85,16 @@ def unsplit_blocks(call: Call, tile: Tile, tiling: RowTiling) -> int:
     return max(1, row_tiles * tiling.head_tiles * ceil_div(call.v_size, tile.v_size))
 
 
+def visible_keys(call: Call, keys: KeySummary, tile: Tile) -> int:
+    """The most keys that one work item sees."""
+    window = call.window_left + min(call.usual_queries, tile.rows) + call.window_right
+    return max(1, min(keys.usual, window))
+
+
+def features_of(call: Call, keys: KeySummary) -> Features:
+    return call.features._replace(strided=call.features.strided or keys.strided, v_in_k=keys.v_in_k)
+
+
 def tma_key_rows(call: Call, tile: Tile) -> int:
     """The most keys that one copy can take without leaving a page."""
     return math.gcd(call.paging.page_size, tile.keys) if call.paging else tile.keys
@@ -108,9 +123,10 @@ def complete_plan(
     blocks = max(min(work_items // (1 + pairs_tiles), device.multiprocessors) if is_hopper else work_items, 1)
     box_rows = tile.output_box_rows
     box_fits_heads = box_rows > 0 and max(box_rows, packed_heads) % min(box_rows, packed_heads) == 0
+    features = features_of(call, keys)
     return Plan(
         tile=tile,
-        features=call.features._replace(strided=call.features.strided or keys.strided, v_in_k=keys.v_in_k),
+        features=features,
         schedule=Schedule(
             packed_heads=packed_heads,
             row_tiles=row_tiles,
@@ -128,7 +144,12 @@ def complete_plan(
         merge_grid=(merge_blocks, ceil_div(call.v_size, merge["columns"]), 1) if merges else None,
         partial_floats=splits * call.output_rows * (call.v_size + TOTAL_FLOATS) if merges else 0,
         classifies_mask=_classifying_pays(call, keys, constants),
-        counts_items=blocks < work_items and not pairs_tiles and (_is_irregular(call) or call.window_right < UNLIMITED),
+        counts_items=blocks < work_items
+        and not pairs_tiles
+        and (_is_irregular(call) or call.window_right < UNLIMITED),
+        kind=CallKind.of(call, keys, features),
+        unsplit_blocks=unsplit_blocks(call, tile, tiling),
+        key_tiles=ceil_div(visible_keys(call, keys, tile), tile.keys),
     )
 
 
@@ -142,7 +163,12 @@ def _classifying_pays(call: Call, keys: KeySummary, constants: Architecture) -> 
 
 def _is_irregular(call: Call) -> bool:
     """Whether anything but a bound on the right makes the work items differ in length."""
-    return call.features.lower_bound or call.features.mask is not Element.none or call.ragged_keys or call.packed_q
+    return (
+        call.features.lower_bound
+        or call.features.mask is not Element.none
+        or call.ragged_keys
+        or call.packed_q
+    )
 
 
 def _pairing_pays(call: Call, keys: KeySummary, tile: Tile, tiling: RowTiling, device: Device) -> bool:

@@ -9,10 +9,19 @@ from ptxwheel.fattn.check.options import UNLIMITED
 from ptxwheel.fattn.integers import ceil_div
 from ptxwheel.fattn.planning.architectures import architecture_of
 from ptxwheel.fattn.planning.choice import Choice
-from ptxwheel.fattn.planning.plan import Plan, complete_plan, tile_rows_of, tma_key_rows, unsplit_blocks
+from ptxwheel.fattn.planning.plan import (
+    Plan,
+    complete_plan,
+    features_of,
+    tile_rows_of,
+    tma_key_rows,
+    unsplit_blocks,
+    visible_keys,
+)
 from ptxwheel.fattn.planning.shape import KeySummary
 from ptxwheel.fattn.planning.splits import choose_splits
-from ptxwheel.fattn.planning.tiles import Exports, Tile, at_best_depth, available_tiles
+from ptxwheel.fattn.planning.tiles import Exports, Tile, at_best_depth, available_tiles, smallest_tile_for
+from ptxwheel.fattn.planning.tuned import CallKind, Table, options_of
 
 _WARPGROUP_ROWS = 64
 _TMA_ROW_STEP = 16  # pieces of a paged tile must keep the swizzle's alignment, and not be too many
@@ -22,8 +31,8 @@ _PARTIAL_ITEM_SIZE = 4
 class Planner:
     """Plans calls for one device and one target's modules."""
 
-    def __init__(self, exports: Exports, device: Device) -> None:
-        self.exports, self.device = exports, device
+    def __init__(self, exports: Exports, device: Device, table: Table | None = None) -> None:
+        self.exports, self.device, self._table = exports, device, table or {}
         self._constants = architecture_of(device.arch)
         self._tiles: dict[tuple[str, int, int], list[Tile]] = {}
 
@@ -46,14 +55,20 @@ class Planner:
 
     def reachable_tiles(self, features: Features, qk_size: int, v_size: int) -> list[Tile]:
         """The tiles that `plan` may choose for these heads, whatever the lengths."""
-        tiles = at_best_depth(self.tiles(features, qk_size, v_size))
-        prefill = [tile for tile in tiles if tile.family == "prefill"]
-        others = [tile for tile in tiles if tile.family != "prefill"]
-        return [*others, self._fullest(prefill)] if prefill else others
+        tiles = self.tiles(features, qk_size, v_size)
+        reachable = [tile for tile in at_best_depth(tiles) if tile.family != "prefill"]
+        if prefill := [tile for tile in at_best_depth(tiles) if tile.family == "prefill"]:
+            reachable.append(self._fullest(prefill))
+        wanted = features.dtype, qk_size, v_size, options_of(features)
+        for kind, winner in self._table.items():
+            if (kind.dtype, kind.qk_size, kind.v_size, kind.options) == wanted:
+                reachable += filter(winner.choice_for().allows, tiles)
+        return list(dict.fromkeys(reachable))
 
     def plan(self, call: Call, keys: KeySummary, choice: Choice | None = None) -> Plan:
-        """A `choice` whose tile cannot run the call is ignored."""
+        """`choice` takes the place of the tuning table. Either is ignored if its tile cannot run the call."""
         tiles = self.usable_tiles(call, keys)
+        choice = choice or self._tuned_choice(call, keys, tiles)
         chosen = [tile for tile in tiles if choice.allows(tile)] if choice else []
         tile = self._choose_tile(call, keys, at_best_depth(chosen or tiles))
         if forced := call.forced_splits or (choice.splits if choice and chosen else None):
@@ -61,6 +76,12 @@ class Planner:
         else:
             splits = self._choose_splits(call, keys, tile)
         return complete_plan(call, keys, tile, splits, self.device, self.exports["merge"])
+
+    def _tuned_choice(self, call: Call, keys: KeySummary, tiles: Sequence[Tile]) -> Choice | None:
+        winner = self._table and self._table.get(CallKind.of(call, keys, features_of(call, keys)))
+        if winner and (tile := next(filter(winner.choice_for().allows, tiles), None)):
+            return winner.choice_for(unsplit_blocks(call, tile, tile_rows_of(call, tile, self._constants)))
+        return None
 
     def _choose_tile(self, call: Call, keys: KeySummary, tiles: Sequence[Tile]) -> Tile:
         families: dict[str, list[Tile]] = {}
@@ -73,8 +94,7 @@ class Planner:
             return min(families["wgmma"], key=lambda tile: self._hopper_cost(call, keys, tile))
         if "prefill" in families and not fits_decode:
             return self._fullest(families["prefill"])
-        # The smallest of the tiles that cover the rows in as few work items as any.
-        return min(decode or tiles, key=lambda tile: (ceil_div(rows, tile.rows), tile.rows))
+        return smallest_tile_for(rows, decode or tiles)
 
     def _fullest(self, tiles: Sequence[Tile]) -> Tile:
         """Enough warps come first, then long tiles of keys, then blocks that can overlap each other."""
@@ -94,14 +114,8 @@ class Planner:
         gain = self._constants.tall_tile_gain if tile.rows > 2 * _WARPGROUP_ROWS else 1.0
         return ceil_div(queries, tile_queries) * tiling.head_tiles * tile.rows * max(visible, 1) / gain
 
-    def visible_keys(self, call: Call, keys: KeySummary, tile: Tile) -> int:
-        """The most keys that one work item sees."""
-        return max(
-            1, min(keys.usual, call.window_left + min(call.usual_queries, tile.rows) + call.window_right)
-        )
-
     def _choose_splits(self, call: Call, keys: KeySummary, tile: Tile) -> int:
-        visible, fill = self.visible_keys(call, keys, tile), 1.0
+        visible, fill = visible_keys(call, keys, tile), 1.0
         if call.window_right < UNLIMITED and visible == keys.usual:
             fill -= min(max(call.usual_queries - tile.rows, 0), visible) / visible / 2
         if call.ragged_keys and call.batch > 1:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ptxwheel.devices import Device
 from ptxwheel.errors import UnsupportedError
+from ptxwheel.fattn.integers import ceil_div
 from ptxwheel.fattn.planning.architectures import architecture_of
 
 Exports = Mapping[str, Mapping[str, int]]
@@ -69,6 +70,11 @@ def at_best_depth(tiles: Iterable[Tile]) -> list[Tile]:
     """Of the launches that differ only in depth, keep the deepest that costs no resident block."""
     shapes = itertools.groupby(tiles, lambda tile: (tile.module, tile.rows))
     return [max(depths, key=lambda tile: (tile.residents, tile.slots)) for _, depths in shapes]
+
+
+def smallest_tile_for(rows: int, tiles: Iterable[Tile]) -> Tile:
+    """The smallest of the tiles that cover the rows in as few work items as any."""
+    return min(tiles, key=lambda tile: (ceil_div(rows, tile.rows), tile.rows))
 
 
 def _launches(family: str, name: str, sizes: Mapping[str, int], device: Device) -> Iterator[Tile]:

@@ -1,0 +1,5 @@
+"""Measures the planner's alternatives on the user's GPU. Nothing here runs during an attention call."""
+
+from ptxwheel.fattn.tuning.search import ShapeResult, Tuner
+
+__all__ = ["ShapeResult", "Tuner"]

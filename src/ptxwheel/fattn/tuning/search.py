@@ -1,0 +1,159 @@
+"""Finds the fastest tile, pipeline depth and number of splits for each of a model's shapes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ptxwheel.errors import ArgumentError
+from ptxwheel.fattn import table_files
+from ptxwheel.fattn.integers import ceil_div
+from ptxwheel.fattn.interface import FlashAttention
+from ptxwheel.fattn.launch.requests import attention_request, merge_request
+from ptxwheel.fattn.planning.choice import Choice
+from ptxwheel.fattn.planning.plan import Plan
+from ptxwheel.fattn.planning.splits import split_counts
+from ptxwheel.fattn.planning.tiles import Tile
+from ptxwheel.fattn.planning.tuned import Winner
+from ptxwheel.fattn.tuning import inputs
+from ptxwheel.fattn.tuning.bench import Bench
+from ptxwheel.fattn.tuning.model import Model, Shape
+
+LARGEST_SHAPE_BYTES = 1 << 30  # a larger call fills any GPU, and the model may need the memory
+_TILES_TO_SPLIT = 2  # how many of the fastest tiles are tried with every number of splits
+_LEAST_GAIN = 1.02  # a smaller one may be noise
+_REMATCHES = 3
+
+# Two plans round in different orders. This is four last places of the largest value in a row.
+_OUTPUT_TOLERANCE = {"float16": 2**-8, "bfloat16": 2**-5}
+_LSE_TOLERANCE = 1e-3
+
+
+class Measured(NamedTuple):
+    plan: Plan
+    cost: float
+
+    @property
+    def choice(self) -> Choice:
+        return Choice.of(self.plan.tile, self.plan.schedule.splits)
+
+
+class ShapeResult(NamedTuple):
+    shape: Shape
+    default: Measured  # the planner's own choice
+    best: Measured
+    tried: int
+    wrong: list[Choice]  # the alternatives whose results differed from the default's
+
+    @property
+    def gain(self) -> float:
+        return self.default.cost / self.best.cost
+
+
+class Tuner:
+    """Tunes one model on the kernel's device. The options are checked at once, and `run` measures."""
+
+    def __init__(self, kernel: FlashAttention, **description: object) -> None:
+        if kernel.device is None:
+            raise ArgumentError(
+                "Tuning measures a device: load the kernel with device=, and not arch= alone."
+            )
+        self._kernel, self._model = kernel, Model.described(description)
+        shapes = list(self._model.shapes())
+        self.shapes = [shape for shape in shapes if inputs.tensor_bytes(shape) <= LARGEST_SHAPE_BYTES]
+        self.too_large = [shape for shape in shapes if shape not in self.shapes]
+        self.path = table_files.prepare_path(kernel)
+        self._bench = Bench(kernel)
+        self.unit = self._bench.unit
+
+    def run(self) -> Iterator[ShapeResult]:
+        """Each shape's winner is stored before its result is given, so an interrupt loses nothing."""
+        for shape in self.shapes:
+            result = _Search(self._bench, inputs.make_calls(self._bench, self._model, shape), shape).run()
+            self._bench.scope.drop_results()
+            plan = result.best.plan
+            tile = plan.tile
+            winner = Winner(tile.module, tile.rows, tile.slots, plan.schedule.splits, plan.unsplit_blocks)
+            table_files.store(self._kernel, plan.kind, winner)
+            self._kernel.reload_tuning()
+            yield result
+
+
+class _Search:
+    """First every tile with the planner's splits for it, then every number of splits for the best tiles."""
+
+    def __init__(self, bench: Bench, calls: Sequence[Callable[[], Any]], shape: Shape) -> None:
+        self._bench, self._calls, self._shape = bench, calls, shape
+        self._measured: dict[Choice, Measured] = {}
+        self._wrong: list[Choice] = []
+        self._expected: Sequence[Any] = ()
+
+    def run(self) -> ShapeResult:
+        fattn = self._bench.fattn
+        self._try(Choice())
+        (default,) = self._measured.values()
+        features, tiles = default.plan.features, self._tiles_worth_trying(default.plan)
+        fattn.assemble(
+            [*(attention_request(tile, features) for tile in tiles), merge_request(features.dtype)]
+        )
+        for tile in tiles:
+            self._try(Choice.of(tile, None))
+        for plan, _ in self._ranking()[:_TILES_TO_SPLIT]:
+            for splits in split_counts(plan.unsplit_blocks, plan.key_tiles, fattn.properties.multiprocessors):
+                self._try(Choice.of(plan.tile, splits))
+
+        best = self._ranking()[0]
+        if best is not default and self._bench.on_gpu:
+            default, best = self._rematch(default, best)
+        if default.cost < best.cost * _LEAST_GAIN:
+            best = default
+        return ShapeResult(self._shape, default, best, len(self._measured) + len(self._wrong), self._wrong)
+
+    def _tiles_worth_trying(self, default: Plan) -> list[Tile]:
+        """Leave out those that are mostly empty, and those that would read K and V many times over."""
+        shape = self._shape
+        tiles = self._bench.fattn.planner.tiles(default.features, shape.qk_size, shape.v_size)
+        rows, own = shape.queries * shape.heads // shape.kv_heads, default.tile
+        return [
+            tile
+            for tile in tiles
+            if tile.rows <= max(2 * rows, own.rows)
+            and ceil_div(rows, tile.rows) <= 2 * ceil_div(rows, own.rows)
+        ]
+
+    def _ranking(self) -> list[Measured]:
+        return sorted(self._measured.values(), key=lambda each: each.cost)
+
+    def _try(self, choice: Choice) -> None:
+        if choice in self._measured:
+            return
+        plan, results = self._run(choice)
+        taken = Choice.of(plan.tile, plan.schedule.splits)
+        if taken in self._measured or taken in self._wrong:
+            return
+        self._expected = self._expected or results
+        if not self._measured or self._agree(*results):
+            self._measured[taken] = Measured(plan, self._bench.cost(self._calls))
+        else:
+            self._wrong.append(taken)
+
+    def _run(self, choice: Choice) -> tuple[Plan, list[Any]]:
+        self._bench.fattn.override(**choice._asdict())
+        results = [self._bench.take(view) for view in self._calls[0]()]
+        return self._bench.fattn.plans[-1], results
+
+    def _agree(self, out: Any, lse: Any) -> bool:
+        expected_out, expected_lse = self._expected
+        allowed = np.abs(expected_out).max(-1, keepdims=True) * _OUTPUT_TOLERANCE[self._shape.dtype]
+        outputs_agree = (np.abs(out - expected_out) <= allowed).all()
+        return bool(outputs_agree and np.allclose(lse, expected_lse, rtol=1e-5, atol=_LSE_TOLERANCE))
+
+    def _rematch(self, *rivals: Measured) -> list[Measured]:
+        """Measure them again in turn, since a GPU's clock changes as it warms up."""
+        costs = [[self._cost_again(each) for each in rivals] for _ in range(_REMATCHES)]
+        return [each._replace(cost=min(own)) for each, *own in zip(rivals, *costs, strict=True)]
+
+    def _cost_again(self, measured: Measured) -> float:
+        self._bench.fattn.override(**measured.choice._asdict())
+        self._calls[0]()
+        return self._bench.cost(self._calls)

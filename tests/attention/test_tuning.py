@@ -1,0 +1,249 @@
+"""Tuning on the CPU device, where the clock is a count of instructions."""
+
+import json
+import logging
+import os
+
+import pytest
+
+from ptxwheel import cpu, load_kernel
+from ptxwheel.cache import Settings
+from ptxwheel.cli import main
+from ptxwheel.fattn import table_files
+from ptxwheel.fattn.planning.choice import Choice
+from ptxwheel.fattn.planning.tuned import Winner
+from ptxwheel.fattn.tuning import Tuner
+from ptxwheel.fattn.tuning.bench import Bench
+from ptxwheel.fattn.warm import Workload
+from tests.attention.inputs import qkv
+from tests.attention.reference import check
+
+MODEL = {"dtype": "float16", "head_size": 64, "heads": 4, "kv_heads": 1, "causal": True}
+ONE_DECODE = MODEL | {"batch": 1, "context": 512, "prefill": 0}
+UNUSUAL = Winner("decode_f16_64", rows=32, slots=3, splits=4, unsplit_blocks=4)
+
+
+@pytest.fixture(autouse=True)
+def root(tmp_path, monkeypatch):
+    """An empty cache. The usual one stays readable as a layer, for the CPU device's compiled core."""
+    usual = Settings.from_environment()
+    load_kernel("fattn", device="cpu").module("merge").function("merge").launcher()
+    monkeypatch.setenv("PTXWHEEL_CACHE_PATH", os.pathsep.join(map(str, (usual.root, *usual.layers))))
+    monkeypatch.setenv("PTXWHEEL_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("PTXWHEEL_CPU_MULTIPROCESSORS", "5")
+    monkeypatch.delenv("PTXWHEEL_TUNING", raising=False)
+    return tmp_path / "cache"
+
+
+def fresh(arch="8.0"):
+    return load_kernel("fattn", device="cpu", arch=arch)
+
+
+def choice_of_a_call(fattn=None, batch=4, keys=512, **options):
+    fattn = fattn or fresh()
+    with cpu.counting() as counts:
+        check(fattn, *qkv(batch, 1, keys, 4, 1), **options)
+    plan = fattn.plans[-1]
+    assert counts.launches == 1 + bool(plan.merge_grid), "nothing may be measured during a call"
+    return Choice.of(plan.tile, plan.schedule.splits)._replace(family=None)
+
+
+@pytest.fixture
+def stored():
+    """The path of a table whose one entry is UNUSUAL, and what the planner would choose without it."""
+    fattn = fresh()
+    default = choice_of_a_call(fattn)
+    assert default != UNUSUAL.choice_for()
+    table_files.store(fattn, fattn.plans[-1].kind, UNUSUAL)
+    return table_files.prepare_path(fattn), default
+
+
+def test_the_cheapest_alternative_wins_and_later_calls_use_it(monkeypatch):
+    costs, own_cost = [], Bench.cost
+    monkeypatch.setattr(Bench, "cost", lambda *given: costs.append(own_cost(*given)) or costs[-1])
+    fattn = fresh()
+    default = choice_of_a_call(fattn, batch=1)
+    (result,) = Tuner(fattn, **ONE_DECODE).run()
+    assert result.tried == len(costs) > 4 and not result.wrong
+    assert (result.default.cost, result.best.cost) == (costs[0], min(costs)) and result.gain > 1.02
+    assert result.default.choice._replace(family=None) == default
+    for kernel in (fattn, fresh()):
+        assert choice_of_a_call(kernel, batch=1) == result.best.choice._replace(family=None)
+    (again,) = Tuner(fresh(), **ONE_DECODE).run()
+    assert again.default == result.default, "the gain is over the planner, not over the last table"
+
+
+def test_an_alternative_with_a_wrong_result_never_wins(monkeypatch):
+    (honest,) = Tuner(fresh(), **ONE_DECODE).run()
+    take = Bench.take
+
+    def spoil_the_winner(bench, view):
+        values, plan = take(bench, view), bench.fattn.plans[-1]
+        if plan == honest.best.plan and view.dtype == "float16":
+            values[0, 0, 3, 7] += 0.02
+        return values
+
+    monkeypatch.setattr(Bench, "take", spoil_the_winner)
+    (result,) = Tuner(fresh(), **ONE_DECODE).run()
+    assert result.wrong == [honest.best.choice] and result.best.choice != honest.best.choice
+
+
+@pytest.mark.parametrize(
+    ("arch", "more"),
+    [
+        (
+            "9.0",
+            {"prefill": 64, "batch": 0, "dtype": "bf16", "mask": "prepared", "paged": True, "page_size": 48},
+        ),
+        ("8.6", {"mask": "bfloat16", "sinks": True, "alibi": True, "left_padding": True, "strided": True}),
+        ("7.5", {"head_size": 128, "value_size": 64, "v_in_k": True, "window": (50, 0), "softcap": 30}),
+        ("6.1", {"mask": "bool", "queries": 3}),
+    ],
+)
+def test_every_option_reaches_the_calls_that_are_measured(arch, more):
+    tuner = Tuner(fresh(arch), **ONE_DECODE | {"context": 128} | more)
+    (result,) = tuner.run()
+    assert result.tried > 1 and not result.wrong
+    warm_options = {name: value for name, value in (MODEL | more).items() if name in vars(Workload)}
+    constants = result.best.plan.features.constants() | {"SLOTS": result.best.plan.tile.slots}
+    assert (result.best.plan.tile.module, constants) in fresh(arch).modules_for(**warm_options)
+    assert constants["V_IN_K"] == more.get("v_in_k", False)
+
+
+def test_an_entry_serves_similar_calls_and_no_others(stored):
+    assert choice_of_a_call() == choice_of_a_call(keys=600, causal=True) == UNUSUAL.choice_for()
+    assert choice_of_a_call(batch=5) == UNUSUAL.choice_for()._replace(splits=3), (
+        "no more blocks than measured"
+    )
+    assert choice_of_a_call(num_splits=2) == UNUSUAL.choice_for()._replace(splits=2)
+    for other in ({"keys": 1024}, {"batch": 1}, {"softcap": 30.0}, {"window": (100, 0)}):
+        assert choice_of_a_call(**other).rows == 16
+    assert choice_of_a_call(fresh("8.6")).rows == 16
+
+
+def test_warming_covers_a_tuned_choice(stored):
+    requests = fresh().modules_for(dtype="float16", head_size=64)
+    assert any(name == UNUSUAL.module and constants["SLOTS"] == UNUSUAL.slots for name, constants in requests)
+
+
+def test_a_table_can_be_switched_off(stored, monkeypatch):
+    monkeypatch.setenv("PTXWHEEL_TUNING", "off")
+    assert choice_of_a_call() == stored[1]
+
+
+def test_a_table_is_found_in_a_read_only_layer_and_outlasts_clearing(stored, root, monkeypatch):
+    assert main(["cache", "clear"]) == 0
+    layer = root.rename(root.with_name("image"))
+    assert choice_of_a_call() == stored[1]
+    monkeypatch.setenv("PTXWHEEL_CACHE_PATH", f"{layer}{os.pathsep}{os.environ['PTXWHEEL_CACHE_PATH']}")
+    assert choice_of_a_call() == UNUSUAL.choice_for()
+
+
+def test_a_checked_in_table_is_the_default_of_any_release(stored, tmp_path, monkeypatch):
+    path, _ = stored
+    monkeypatch.setattr(table_files, "DEFAULTS", tmp_path)
+    (tmp_path / path.name).write_text(json.dumps(json.loads(path.read_text()) | {"release": "0.0.1"}))
+    path.unlink()
+    fattn = fresh()
+    assert choice_of_a_call(fattn) == UNUSUAL.choice_for()
+    table_files.store(fattn, fattn.plans[-1].kind, UNUSUAL._replace(slots=2))
+    assert choice_of_a_call().slots == 2
+
+
+def with_a_checksum(text, **change):
+    content = json.loads(text)
+    content["entries"][0] |= change
+    return json.dumps(content | {"sha256": table_files._checksum(content["entries"])})
+
+
+SPOILERS = {
+    "cut short": (lambda text: text[:-20], "damaged"),
+    "empty": (lambda text: "", "damaged"),
+    "a changed digit": (lambda text: text.replace('"splits": 4', '"splits": 5'), "damaged"),
+    "not an object": (lambda text: "[1]", "damaged"),
+    "deeply nested": (lambda text: "[" * 100_000, "damaged"),
+    "a wrong type": (lambda text: with_a_checksum(text, splits="4"), "damaged"),
+    "a negative count": (lambda text: with_a_checksum(text, splits=-4), "damaged"),
+    "another GPU": (lambda text: text.replace("CPU device", "Other"), "its gpu is Other"),
+    "another release": (lambda text: text.replace('"release": "', '"release": "9'), "its release is 9"),
+    "another format": (lambda text: text.replace('"format": 1', '"format": 2'), "its format is 2"),
+}
+
+
+@pytest.mark.parametrize("kind", SPOILERS)
+def test_a_damaged_or_foreign_table_is_ignored_and_then_replaced(stored, caplog, kind):
+    (path, default), (spoil, reason) = stored, SPOILERS[kind]
+    path.write_text(spoil(path.read_text()))
+    fattn = fresh()
+    with caplog.at_level(logging.WARNING, "ptxwheel"):
+        assert choice_of_a_call(fattn) == default
+    assert reason in caplog.text and str(path) in caplog.text
+    table_files.store(fattn, fattn.plans[-1].kind, UNUSUAL)
+    assert choice_of_a_call() == UNUSUAL.choice_for()
+
+
+def test_a_table_that_others_can_write_is_ignored(stored):
+    stored[0].chmod(0o666)
+    assert choice_of_a_call() == stored[1]
+
+
+def test_an_entry_whose_tile_does_not_exist_is_ignored(stored):
+    stored[0].write_text(with_a_checksum(stored[0].read_text(), module="decode_f16_512"))
+    assert choice_of_a_call() == stored[1]
+
+
+def test_an_interrupted_run_keeps_its_finished_shapes_and_older_entries(stored):
+    tuner = Tuner(fresh(), **ONE_DECODE | {"context": 128, "batch": (1, 2)})
+    next(tuner.run())
+    entries = json.loads(tuner.path.read_text())["entries"]
+    assert [(each["batch"], each["keys"]) for each in entries] == [(1, 128), (4, 512)]
+
+
+def test_the_usual_shapes_cover_every_power_of_two_that_fits_in_memory():
+    tuner = Tuner(fresh(), dtype="bfloat16", head_size=128, heads=32, kv_heads=8)
+    decodes = {(shape.batch, shape.keys) for shape in tuner.shapes + tuner.too_large if shape.queries == 1}
+    assert decodes == {(2**batch, 2**keys) for batch in range(6) for keys in range(9, 16)}
+    assert [shape.keys for shape in tuner.shapes if shape.queries > 1] == [2**n for n in range(7, 14)]
+    assert all(shape.batch * shape.keys >= 2**18 for shape in tuner.too_large) and tuner.too_large
+
+
+def command(*more, **description):
+    sets = [word for name, value in description.items() for word in ("--set", f"{name}={value}")]
+    return main(["tune", "--device", "cpu", *sets, *more])
+
+
+def test_the_command_prints_progress_and_each_gain(capsys):
+    assert command(**ONE_DECODE | {"context": 256, "prefill": 32}) == 0
+    printed, progress = capsys.readouterr()
+    assert "2/2 CPU device as sm_80" in progress
+    rows = [line.split() for line in printed.splitlines() if " rows, " in line]
+    assert [row[:3] for row in rows] == [["1", "1", "256"], ["1", "32", "32"]]
+    for _, _, _, before, after, gain, *_ in rows:
+        ratio = float(before.replace(",", "")) / float(after.replace(",", ""))
+        assert float(gain.rstrip("x")) == pytest.approx(ratio, abs=0.006)
+    assert command("--json", "-q", "--arch", "8.6", **ONE_DECODE | {"context": 64}) == 0
+    data = json.loads(capsys.readouterr().out)
+    assert (data["target"], data["unit"], len(data["shapes"])) == ("8.6", "instructions", 1)
+    assert os.path.exists(data["table"])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"heads": None}, "tune needs the model's heads"),
+        ({"kv_heads": 3}, "must be a multiple of kv_heads"),
+        ({"kv_head": 1}, "tune has no option 'kv_head'. Did you mean kv_heads"),
+        ({"batch": -1}, "batch must be 0 or more"),
+        ({"context": "long"}, "context must be a Python int"),
+        ({"softcap": -1}, "softcap must be from"),
+    ],
+)
+def test_a_wrong_description_is_refused_before_anything_runs(capsys, root, counts, change, message):
+    assert command(**ONE_DECODE | change) == 2
+    assert message in capsys.readouterr().err and not counts.launches and not root.exists()
+
+
+def test_a_cache_that_cannot_hold_the_table_is_reported_first(capsys, root, counts):
+    root.write_text("a file")
+    assert command(**ONE_DECODE) == 1
+    assert "cannot be stored" in capsys.readouterr().err and not counts.launches
