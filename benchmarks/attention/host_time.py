@@ -1,7 +1,8 @@
 """The Python time of a split decode, against the released commit. It needs torch and g++, and no GPU.
 
 Both commits run on the tests' fake driver as an H100, with the launch itself stubbed, and take turns.
-The shape is Llama 3's: 32 query heads, 8 KV heads of 128, and from 4,096 keys up.
+The shape is Llama 3's: 32 query heads, 8 KV heads of 128, and from 4,096 keys up. Each figure is the
+least of the rounds, since other processes can only add to it.
 """
 
 import argparse
@@ -12,7 +13,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from statistics import median
 
 from benchmarks import released
 from tests.fake_driver import FakeDriver
@@ -38,7 +38,7 @@ def worker(python_path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=30)
     count = parser.parse_args().rounds
     with (
         released.checkout("9.0a") as environment,
@@ -47,7 +47,7 @@ def main():
     ):
         rounds = [(theirs(), ours()) for _ in range(count + 1)][1:]  # the first one loads the modules
     before, now = (
-        {name: median(each[name] for each in side) for name in side[0]} for side in zip(*rounds, strict=True)
+        {name: min(each[name] for each in side) for name in side[0]} for side in zip(*rounds, strict=True)
     )
 
     print(f"{'':20} {'released':>11} {'now':>11}  ratio")

@@ -115,12 +115,14 @@ class FlashAttention(Kernel):
             options = scale, causal, window, softcap, max_seqlen_q, num_splits, return_lse, layout, out_layout
 
             # The key holds all that `Call` depends on, and so not the lengths or strides of k, v or a mask.
-            k_address, v_address = k_view[0], v_view[0]
+            q_address, q_shape, q_strides, q_type, _, _ = q_view
+            k_address, k_shape, _, k_type, _, _ = k_view
+            v_address, v_shape, _, v_type, _, _ = v_view
             try:
                 key: object = (
-                    scope.device, options, optional_key, q_view[1], q_view[2], q_view[3],
-                    k_view[3], v_view[3], k_view[1][-2 if layout == "bshd" else -3], v_view[1][-1],
-                    q_view[0] % VECTOR_BYTES, (k_address | v_address) % VECTOR_BYTES, k_address == v_address,
+                    scope.device, options, optional_key, q_shape, q_strides, q_type, k_type, v_type,
+                    k_shape[-2 if layout == "bshd" else -3], v_shape[-1],
+                    q_address % VECTOR_BYTES, (k_address | v_address) % VECTOR_BYTES, k_address == v_address,
                 )  # fmt: skip
                 runner = self._runners.get(key)
             except (

@@ -6,8 +6,7 @@ follow from the exact lengths and strides of k, v and the mask.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ptxwheel import arrays
 from ptxwheel.arrays import ArrayView
@@ -50,12 +49,11 @@ class _Launch:
         modules = kernel.assemble(requests, expected=needed_next).wait()
 
         self.attend = modules[0].function("attention").launcher()
-        self.geometry = plan.grid, (tile.threads, 1, 1), tile.shared_bytes
-        self.merge = None
-        if plan.merge_grid:
-            sizes = kernel.info("merge").exports
-            self.merge = modules[1].function("merge").launcher()
-            self.merge_geometry = plan.merge_grid, (sizes["threads"], 1, 1), sizes["shared_bytes"]
+        self.grid, self.block, self.shared_bytes = plan.grid, (tile.threads, 1, 1), tile.shared_bytes
+        self.merge = modules[1].function("merge").launcher() if plan.merge_grid else None
+        sizes = kernel.info("merge").exports
+        self.merge_grid, self.merge_block = plan.merge_grid, (sizes["threads"], 1, 1)
+        self.merge_shared_bytes = sizes["shared_bytes"]
         schedule = plan.schedule._asdict() | {"packed_heads": parameters.divisor(plan.schedule.packed_heads)}
         self.fields = call_fields + parameters.SCHEDULE.pack(**schedule) + parameters.PROBLEM.padding
         self.uses_tma, self.counts_items = tile.family == "wgmma", plan.counts_items
@@ -63,18 +61,16 @@ class _Launch:
         self.classes_offset = self.counter_offset + plan.counts_items * _COUNTER_BYTES
 
 
-class _Sized(NamedTuple):
-    sizes: object  # what these values were made for
-    launch: _Launch | None  # None if the output is empty
-    fields: bytes = b""  # the parameter block after its addresses
-    workspace_bytes: int = 0
-    tensor_maps: TensorMaps | None = None
-    classifier: Classifier | None = None
-    # For each input, the distances from `out` to it between which the two might overlap.
-    near_out: Sequence[tuple[int, int]] = ()
-
-
-_new_sized: Callable[..., _Sized] = tuple.__new__  # skips the slower keyword handling
+# A plain tuple, because it is made for every new length and unpacked in every call.
+_Sized = tuple[
+    object,  # the sizes that it was made for
+    _Launch | None,  # None if the output is empty
+    bytes,  # the parameter block after its addresses
+    int,  # the bytes of workspace
+    TensorMaps | None,
+    Classifier | None,
+    Sequence[tuple[int, int]],  # for each input, the distances from `out` at which the two might overlap
+]
 
 
 class Runner:
@@ -86,7 +82,7 @@ class Runner:
         self._out_shape, self._dtype, self._lse_shape = call.out_shape, call.dtype, call.lse_shape
         self._by_summary: dict[tuple[object, ...], _Launch] = {}
         self._by_plan: dict[Plan, _Launch] = {}
-        self._latest = _Sized(None, None)
+        self._latest: _Sized = None, None, b"", 0, None, None, ()
 
     @property
     def plans(self) -> list[Plan]:
@@ -142,12 +138,12 @@ class Runner:
             + optional_addresses
             + fields
         )
-        if tensor_maps is None:
-            launch.attend(problem, *launch.geometry, stream)
-        else:
-            launch.attend(tensor_maps.at(q[0], k[0], v[0], out[0]) + problem, *launch.geometry, stream)
+        arguments = problem if tensor_maps is None else tensor_maps.at(q[0], k[0], v[0], out[0]) + problem
+        launch.attend(arguments, launch.grid, launch.block, launch.shared_bytes, stream)
         if merge:
-            merge(problem, *launch.merge_geometry, stream, False, None, True)  # a dependent launch
+            # The last argument asks for a dependent launch, so the merge starts up while attention runs.
+            grid, shared_bytes = launch.merge_grid, launch.merge_shared_bytes
+            merge(problem, grid, launch.merge_block, shared_bytes, stream, False, None, True)
         return out, lse
 
     def _size(
@@ -175,7 +171,7 @@ class Runner:
             max_queries, max_keys = fit_mask(call, mask, max_keys, max_seqlen_k)
             mask_fields = _pack_mask(*mask.strides, *mask.class_strides)
         if not call.output_rows:
-            return _Sized(sizes, None)
+            return sizes, None, b"", 0, None, None, ()
 
         usual = most = planned_length(max_keys)
         if max_seqlen_k or call.keys_have_no_batch:
@@ -191,7 +187,7 @@ class Runner:
             classifier = Classifier(self._kernel, call.features.mask, mask)
             workspace_bytes += mask.cells
         near_out = () if out is None else overlap.danger_zones(out, (q, k, v, *(optional or {}).values()))
-        return _new_sized(_Sized, (sizes, launch, fields, workspace_bytes, tensor_maps, classifier, near_out))
+        return sizes, launch, fields, workspace_bytes, tensor_maps, classifier, near_out
 
     def _plan(self, summary: KeySummary) -> _Launch:
         plan = self._planner.plan(self._call, summary, self._choice)
