@@ -32,8 +32,9 @@ def _on(machine, *case):
 
 
 def _load(monkeypatch, machine, target):
+    monkeypatch.setenv("PTXWHEEL_TUNING", "off")
     if machine == "cpu":
-        # So few that even small cases give each persistent block several works.
+        # So few that even small cases give each persistent block several work items.
         return cpu_attention(monkeypatch, target, multiprocessors=3)
     if not parse_target(target).runs_on(driver.device(0).arch):
         pytest.skip(f"{driver.device(0).name} cannot run target {target}")
@@ -70,6 +71,11 @@ def family(request, monkeypatch):
     attention.override(family=name)
     attention.family = name
     return attention
+
+
+@pytest.fixture(params=[_on("cpu", "9.0a"), _on("gpu", "9.0a")])
+def hopper(request, monkeypatch):
+    return _load(monkeypatch, *request.param)
 
 
 @pytest.fixture(params=[1, 3], ids=["unsplit", "split"])

@@ -46,6 +46,10 @@ class GpuAttention:
             self._kernel.override,
         )
 
+    @property
+    def plans(self):
+        return self._kernel.plans
+
     def __call__(self, *args, **kwargs):
         return self._run(self._kernel, args, kwargs)
 

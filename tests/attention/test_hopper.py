@@ -38,15 +38,18 @@ def test_decodes_and_a_prefill_in_one_packed_batch(hopper, group):
     assert hopper.plans[0].schedule.packed_heads == group
 
 
-@pytest.mark.parametrize(("queries", "keys", "heads"), [(256, 256, 6), (500, 530, 3), (300, 300, 1)])
+@pytest.mark.parametrize(("queries", "keys", "heads"), [(256, 256, 2), (500, 530, 1), (300, 300, 1)])
 def test_causal_tiles_are_dealt_in_pairs(hopper, queries, keys, heads):
-    check(hopper, *qkv(3 if heads == 1 else 1, queries, keys, heads, size=128), causal=True, num_splits=1)
+    batch = hopper.properties.multiprocessors
+    check(hopper, *qkv(batch, queries, keys, heads, size=128), causal=True, num_splits=1)
     (plan,) = hopper.plans
     assert plan.schedule.pairs_tiles and not plan.counts_items
 
 
 def test_uneven_tiles_come_from_a_counter(hopper):
-    check(hopper, *qkv(2, 500, 500, size=128), window=(100, 0), num_splits=1)
+    check(
+        hopper, *qkv(hopper.properties.multiprocessors, 500, 500, 1, size=128), window=(100, 0), num_splits=1
+    )
     assert hopper.plans[0].counts_items
 
 

@@ -97,7 +97,7 @@ def test_more_than_a_grids_y_can_count(monkeypatch, family, shape):
     if family.device != "cpu":
         assert same_bits(family(q, k, v), v)
         return
-    # The CPU runs a sample of the blocks, from the first to the last, with one work to each.
+    # The CPU runs a sample of the blocks, from the first to the last, with one work item to each.
     wide = cpu_attention(monkeypatch, family.target, multiprocessors=65536)
     wide.override(family=family.family)
     run_only_some_blocks(monkeypatch, wide, 771)

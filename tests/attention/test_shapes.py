@@ -28,7 +28,7 @@ def test_head_sizes(family, size, v_size, dtype):
 def test_the_family_fixture_runs_its_family(family):
     check(family, *qkv(1, 2, 5))
     check(family, *qkv(1, 200, 5))
-    assert [each.tile.family for each in getattr(family, "_kernel", family).plans] == [family.family] * 2
+    assert [each.tile.family for each in family.plans] == [family.family] * 2
 
 
 @pytest.mark.parametrize("causal", [False, True])

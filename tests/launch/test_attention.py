@@ -6,6 +6,8 @@ The driver checks each launch against the real cubin, and the CPU device then ru
 import math
 import os
 import sys
+import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -52,14 +54,14 @@ def streams_given_work():
 def test_hopper_gets_tensor_maps_of_each_calls_own_arrays():
     seen, fattn, stream = start()
     for _ in range(2):
-        q, k, v = tensors(70, 70, heads=140, kv_heads=2)
+        q, k, v = tensors(190, 70, heads=142, kv_heads=2)
         k = k.transpose(0, 2, 1, 3).copy().transpose(0, 2, 1, 3)
-        out = fattn(*map(InterfaceArray, (q, k, v)), causal=True, num_splits=1, stream=stream)
-        assert_right(fetch(out), None, q, k, v, causal=True)
+        out = fattn(*map(InterfaceArray, (q, k, v)), window=(30, 0), num_splits=1, stream=stream)
+        assert_right(fetch(out), None, q, k, v, window=(30, 0))
         parameters = b"".join(seen[-1].arguments)
         maps = [inside.read_tensor_map(parameters[128 * i :]) for i in range(4)]
         assert [each["address"] for each in maps] == [*(x.ctypes.data for x in (q, k, v)), out.view.pointer]
-        assert (maps[1]["shape"], maps[1]["byte_strides"][:2]) == ((64, 70, 2, 1), (128, 70 * 128))
+        assert (maps[1]["shape"], maps[1]["byte_strides"][:2]) == ((64, 2, 70, 1), (70 * 128, 128))
     exports = fattn.info(fattn.plans[0].tile.module).exports
     assert seen[-1][2:5] == ((132, 1, 1), (exports["threads"], 1, 1), exports["shared_bytes"])
     assert len(inside.calls("cuTensorMapEncodeTiled")) == 4
@@ -100,6 +102,48 @@ def test_helper_kernels_use_the_side_stream_and_join_a_graph():
     assert np.array_equal(fetch(step(*given)[2]), fetch(out))
     assert streams_given_work() == {stream}
     assert held and not inside.calls(*SYNCHRONIZING)
+
+
+@pytest.mark.parametrize(("target", "overlaps"), [("9.0a", True), ("8.0", False)])
+@on_fake_driver(devices=["9.0"])
+def test_the_merge_is_a_dependent_launch_where_its_ptx_can_wait(target, overlaps):
+    os.environ["PTXWHEEL_TARGET"] = target
+    seen, fattn, _ = start()
+    q, k, v = tensors(1, 200)
+    assert_right(fetch(fattn(*map(DLPackArray, (q, k, v)), num_splits=2)), None, q, k, v)
+    assert [(each.function, each.dependent) for each in seen] == [("attention", False), ("merge", overlaps)]
+    assert ("griddepcontrol.wait" in fattn.ptx("merge")) == overlaps
+
+
+@on_fake_driver(devices=["8.6"])
+def test_a_first_prefill_also_assembles_what_decoding_needs():
+    _, fattn, _ = start()
+    fattn(*map(DLPackArray, tensors(70, 70)), softcap=20.0, alibi_slopes=DLPackArray(np.ones(2, np.float32)))
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread() and not thread.daemon:
+            thread.join()
+    loaded = set(fattn._loaded)
+    fattn(*map(DLPackArray, tensors(1, 999)), softcap=20.0, alibi_slopes=DLPackArray(np.ones(2, np.float32)))
+    assert [plan.tile.family for plan in fattn.plans] == ["prefill", "decode"] and fattn.plans[1].merge_grid
+    assert set(fattn._loaded) == loaded
+
+
+@on_fake_driver(devices=["7.0"])
+def test_tuning_replays_graphs_that_hold_only_kernels():
+    from ptxwheel.fattn.tuning import Tuner, inputs
+
+    inputs._MOST_COPIES = 2
+    seen, fattn, _ = start()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["PTXWHEEL_CACHE_PATH"] = os.environ["PTXWHEEL_CACHE_DIR"]
+        os.environ["PTXWHEEL_CACHE_DIR"] = folder
+        tuner = Tuner(fattn, dtype="float16", head_size=8, heads=1, batch=1, context=128, prefill=0)
+        (result,) = tuner.run()
+        assert tuner.path.exists() and tuner.unit == "µs"
+    assert result.tried == 2 and not result.wrong and 0 < result.best.cost <= result.default.cost
+    assert len(inside.calls("cuGraphExecDestroy")) == len(inside.calls("cuStreamBeginCapture")) >= 2
+    assert not [call for call in inside.calls("cuMemAllocFromPoolAsync") if call["stream"] > 2]
+    assert len({launch.arguments[0][8:16] for launch in seen}) == 2, "the calls take turns with copies of K"
 
 
 @on_fake_driver()
