@@ -2,6 +2,8 @@
 
 pip install torch transformers
 python examples/generate.py "Why is the sky blue?"
+
+With no GPU, PTXWHEEL_DEVICE=cpu runs the same kernels on the CPU device.
 """
 
 import argparse
@@ -40,9 +42,15 @@ def main() -> None:
     )
     parser.add_argument("--tokens", type=int, default=100, help="the most to generate")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.exit(1, "This example needs an NVIDIA GPU and a CUDA build of torch.\n")
-    generate(arguments.model, arguments.prompt, arguments.tokens, "cuda")
+    try:
+        on_cpu = ptxwheel.load_kernel("fattn").device == "cpu"
+    except ptxwheel.NoDeviceError:
+        parser.exit(1, "This example needs an NVIDIA GPU, or PTXWHEEL_DEVICE=cpu for the CPU device.\n")
+    if not on_cpu and not torch.cuda.is_available():
+        parser.exit(
+            1, "This example needs a CUDA build of torch, or PTXWHEEL_DEVICE=cpu for the CPU device.\n"
+        )
+    generate(arguments.model, arguments.prompt, arguments.tokens, "cpu" if on_cpu else "cuda")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""examples/generate.py, on a tiny model saved to a folder."""
+"""examples/generate.py, on a tiny model saved to a folder and on its own pretrained one."""
 
 import pytest
 
@@ -9,7 +9,8 @@ import tokenizers
 import torch
 import transformers
 
-from examples.generate import generate
+from examples.generate import generate, main
+from ptxwheel import cpu
 
 
 def test_it_continues_a_prompt_as_eager_attention_does(device, tmp_path, capsys):
@@ -25,3 +26,23 @@ def test_it_continues_a_prompt_as_eager_attention_does(device, tmp_path, capsys)
         answer = generate(str(tmp_path), "d e f", 4, device)
     assert answer == words.decode(expected.tolist())
     assert answer in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("arch", "instruction"), [("8.0", "mma.sync"), ("9.0", "wgmma.mma_async")])
+def test_a_pretrained_model_answers_through_the_shipped_ptx(monkeypatch, capsys, arch, instruction):
+    try:
+        transformers.AutoConfig.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    # Long enough for Hopper's own kernel.
+    prompt = (
+        "I am planning a trip through Europe next summer with my family, and we would like to begin in the "
+        "largest cities before we go on to the countryside and the coast. What is the capital of France?"
+    )
+    monkeypatch.setattr("sys.argv", ["generate.py", prompt, "--tokens", "9"])
+    for name, value in {"DEVICE": "cpu", "CPU_ARCH": arch, "FALLBACK": "error"}.items():
+        monkeypatch.setenv(f"PTXWHEEL_{name}", value)
+    with cpu.counting() as counts:
+        main()
+    assert "Paris" in capsys.readouterr().out
+    assert any(line.opcode.startswith(instruction) for line in counts.instructions_by_line)

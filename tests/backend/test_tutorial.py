@@ -1,6 +1,9 @@
-"""The tutorial's files build as it shows them."""
+"""The tutorial's files build as it shows them, and its own tests pass."""
 
+import os
 import re
+import subprocess
+import sys
 
 from ptxwheel import load_kernel
 from ptxwheel.bundle import read_wheel
@@ -22,3 +25,8 @@ def test_both_stages_of_the_tutorial_build(sample, monkeypatch):
     kernel = load_kernel("saxpy", package="mypkg", arch="9.0")
     assert kernel.modules == ("saxpy_float", "saxpy_double")
     assert kernel.module("saxpy_float", RELU=True).cubin != kernel.module("saxpy_float").cubin
+
+    command = [sys.executable, "-m", "pytest", "-q", "test_saxpy.py"]
+    environment = os.environ | {"PYTHONPATH": str(sample.root / "src")}
+    done = subprocess.run(command, cwd=sample.root, env=environment, capture_output=True, text=True)
+    assert (done.returncode, "4 passed" in done.stdout) == (0, True), done.stdout
