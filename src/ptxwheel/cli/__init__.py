@@ -9,11 +9,19 @@ import sys
 from collections.abc import Sequence
 
 import ptxwheel
-from ptxwheel.cli import cache, doctor, inspect, run, tune, warm
+from ptxwheel.cli import cache, doctor, inspect, run, selftest, tune, warm
 from ptxwheel.cli.report import FAILED, INTERRUPTED, MISUSED, Report, add_common_options
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, Error
 
-_COMMANDS = {"doctor": doctor, "inspect": inspect, "warm": warm, "tune": tune, "cache": cache, "run": run}
+_COMMANDS = {
+    "doctor": doctor,
+    "selftest": selftest,
+    "inspect": inspect,
+    "warm": warm,
+    "tune": tune,
+    "cache": cache,
+    "run": run,
+}
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,0 +1,15 @@
+"""Checks each family of fattn's kernels against float64, on a GPU or the CPU device.
+
+`supervisor` starts `child` for each family, and `child` runs that family's `checks`. Only the child needs
+NumPy. docs/selftest.md is the manual.
+"""
+
+FAMILIES = {
+    "simt": "attention on CUDA cores",
+    "decode": "attention by mma.sync, for few queries",
+    "prefill": "attention by mma.sync, for many queries",
+    "wgmma": "attention by wgmma and TMA",
+    "merge": "joins the results of split keys",
+    "append": "writes to a KV cache, with rotary embedding",
+    "prepare_mask": "casts a mask and classifies its tiles",
+}

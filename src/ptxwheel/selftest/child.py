@@ -1,0 +1,115 @@
+"""The process that runs one family's checks. Its arguments are the job, as JSON, and a file for events."""
+
+import faulthandler
+import itertools
+import json
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+from ptxwheel.arrays.host import numpy_type
+from ptxwheel.devices import CPU
+from ptxwheel.errors import UnsupportedError
+from ptxwheel.fattn import FlashAttention
+from ptxwheel.loader.discovery import find_bundle
+from ptxwheel.loader.kernel import Request, forced_target, select_target
+from ptxwheel.loader.warming import Warming
+from ptxwheel.selftest.checks import Check, Trial, checks_of
+from ptxwheel.selftest.formats import TYPES
+from ptxwheel.selftest.job import Job, append_event
+from ptxwheel.selftest.reference import WrongResultError
+from ptxwheel.targets import parse_target
+
+
+class _LoadRecorder(logging.Handler):
+    def __init__(self, events: Path) -> None:
+        super().__init__()
+        self._events = events
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr)
+        if module := vars(record).get("kernel_module"):
+            fields = {name: vars(record)[name] for name in ("origin", "assembler", "seconds")}
+            append_event(self._events, "load", module=module, **fields)
+
+
+class _OnDemand(FlashAttention):
+    """Loads nothing ahead of time, so that the first and the cached process load the same modules."""
+
+    def assemble(
+        self, requests: Iterable[Request], background: bool = False, *, expected: Iterable[Request] = ()
+    ) -> Warming:
+        return super().assemble(requests, background)
+
+
+def _kernels(job: Job) -> list[FlashAttention]:
+    """The device's own target, then the older ones that it can run, for the families that the first lacks."""
+    bundle, arch, forced = find_bundle("fattn", "ptxwheel"), parse_target(job.arch), forced_target()
+    own = select_target(bundle, arch, forced)
+    others = [] if forced else [each for each in bundle.targets if each != own and each.runs_on(arch)]
+    return [_OnDemand(bundle, arch, job.device, each) for each in (own, *sorted(others, reverse=True))]
+
+
+def _choose(kernels: list[FlashAttention], check: Check, dtype: str) -> FlashAttention:
+    if kernels[0].device == CPU:
+        numpy_type(dtype)  # raises UnsupportedError for bfloat16 without ml_dtypes
+    for kernel in kernels:
+        if check.suits(kernel, dtype):
+            return kernel
+    where = f"target {kernels[0].target}" if forced_target() else f"compute capability {kernels[0].arch}"
+    raise UnsupportedError(f"the wheel has no such module for {where}")
+
+
+def _run(kernel: FlashAttention, check: Check, dtype: str) -> dict[str, object]:
+    kernel.override(family=check.family)
+    try:
+        share = check.run(Trial(kernel, dtype))
+        # The planner passes over a family that cannot take the call, which would leave it unchecked.
+        if check.family and (used := {plan.tile.family for plan in kernel.plans}) != {check.family}:
+            raise RuntimeError(f"the call ran on {', '.join(used)} and not on {check.family}")
+    except WrongResultError as error:
+        return {"outcome": "wrong", "message": str(error)}
+    except Exception as error:
+        traceback.print_exc()
+        return {"outcome": "error", "message": f"{type(error).__name__}: {error}"}
+    return {"outcome": "passed", "error_share": share}
+
+
+def main(job: Job, events: Path) -> None:
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(job.seconds, exit=True)  # even if the supervisor has gone
+    if job.device == CPU:
+        from ptxwheel.cpu.library import core
+
+        core()  # from the user's cache, since an empty one would make it compile again
+    os.environ.update(
+        PTXWHEEL_CACHE_DIR=os.path.join(job.cache, "ptxwheel"),
+        PTXWHEEL_CACHE_PATH="",
+        PTXWHEEL_CACHE_SIZE="",
+        CUDA_CACHE_PATH=os.path.join(job.cache, "driver"),
+    )
+    log = logging.getLogger("ptxwheel")
+    log.setLevel(logging.INFO)
+    log.addHandler(_LoadRecorder(events))
+
+    kernels = _kernels(job)
+    for check, dtype in itertools.product(checks_of(job.family)[: 1 if job.quick else None], TYPES):
+        subject = {"name": check.name, "dtype": dtype}
+        try:
+            kernel = _choose(kernels, check, dtype)
+        except UnsupportedError as error:
+            append_event(events, "check", **subject, outcome="skipped", message=str(error))
+            continue
+        append_event(events, "start", **subject, target=kernel.target)
+        result = _run(kernel, check, dtype)
+        append_event(events, "check", **subject, target=kernel.target, **result)
+        if result["outcome"] == "error":
+            break  # after a fault, a GPU refuses every later call of the process
+    append_event(events, "end")
+
+
+if __name__ == "__main__":
+    main(Job(**json.loads(sys.argv[1])), Path(sys.argv[2]))

@@ -1,0 +1,61 @@
+"""Attention and rotary embedding in float64, and the rule for agreeing with them (docs/testing.md)."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ptxwheel.selftest.formats import Array, last_place, rounded
+
+
+class WrongResultError(Exception):
+    """A kernel ran to its end, and its result breaks the rule."""
+
+
+def attention(
+    q: Array, k: Array, v: Array, bias: Array, step: Callable[[Array], Array] = np.asarray
+) -> tuple[Array, Array]:
+    """The output and the log-sum-exp. `bias` is -inf at hidden keys, and `step` may round each stage."""
+    group = q.shape[2] // k.shape[2]
+    q, k, v = (each.transpose(0, 2, 1, 3) for each in (q, k.repeat(group, 2), v.repeat(group, 2)))
+    scores = step(step(q @ k.swapaxes(2, 3) * q.shape[-1] ** -0.5) + bias)
+    top = scores.max(-1, keepdims=True, initial=-1e300)
+    powers = np.exp(scores - top)
+    total = powers.sum(-1, keepdims=True)
+    with np.errstate(divide="ignore"):
+        lse = (top + np.log(total))[..., 0]
+    weights = step(powers / np.maximum(total, 1))  # the total is 1 or more, unless it is 0
+    return step(weights @ v).transpose(0, 2, 1, 3), lse
+
+
+def rotated(x: Array, cos: Array, sin: Array) -> Array:
+    """Rotate neighbouring columns of x, in pairs. Columns beyond the angles stay as they are."""
+    end, result = 2 * cos.shape[-1], x.copy()
+    first, second = x[..., 0:end:2], x[..., 1:end:2]
+    result[..., 0:end:2], result[..., 1:end:2] = first * cos - second * sin, first * sin + second * cos
+    return result
+
+
+def judge_attention(out: Array, lse: Array, q: Array, k: Array, v: Array, bias: Array, dtype: str) -> float:
+    """The output's largest error as a share of what is allowed. Raises WrongResultError above 1."""
+    exact, exact_lse = attention(q, k, v, bias)
+    plain, _ = attention(q, k, v, bias, lambda values: rounded(values, dtype))
+    sees_keys = np.isfinite(exact_lse)
+    allowed = 2 * abs(plain - exact).max() + last_place(exact, dtype)
+    share = require_within(out, exact, allowed * sees_keys.swapaxes(1, 2)[..., None], "the output")
+    require_within(lse, exact_lse, np.where(sees_keys, 1e-4 + 1e-5 * abs(exact_lse), 0), "the log-sum-exp")
+    return share
+
+
+def require_within(actual: Array, exact: Array, allowed: Array | float, what: str) -> float:
+    """The largest error as a share of what is allowed. Where that is 0, the values must be equal."""
+    allowed = np.broadcast_to(allowed, exact.shape)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        shares = np.where(actual == exact, 0, abs(actual - exact) / allowed)
+    wrong = ~(shares <= 1)  # NaN too
+    if wrong.any():
+        first = tuple(np.argwhere(wrong)[0].tolist())
+        raise WrongResultError(
+            f"{wrong.sum()} of {wrong.size} values of {what} are wrong. The first, at {list(first)}, is "
+            f"{actual[first]:.6g} and should be within {allowed[first]:.2g} of {exact[first]:.6g}."
+        )
+    return float(shares.max())

@@ -1,0 +1,95 @@
+"""Runs a family in child processes under a time limit, so that a crash or a hang is a result."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ptxwheel.devices import DeviceId
+from ptxwheel.selftest.job import Job, read_events
+
+GOOD_OUTCOMES = ("passed", "skipped")
+_GRACE_SECONDS = 5.0  # the child stops itself at the limit, and first prints where it was
+_LOG_CHARACTERS = 6000
+
+
+class _Run(NamedTuple):
+    checks: list[dict[str, Any]]
+    loads: list[dict[str, Any]]
+    log: str
+
+    @property
+    def outcome(self) -> str:
+        outcomes = [check["outcome"] for check in self.checks]
+        failures = [outcome for outcome in outcomes if outcome not in GOOD_OUTCOMES]
+        return failures[-1] if failures else "passed" if "passed" in outcomes else "skipped"
+
+
+def check_family(
+    family: str, device: DeviceId, arch: str, *, quick: bool = False, seconds: float = 120.0
+) -> dict[str, Any]:
+    """Run the family with an empty cache and, if it passes, again from that cache. Returns its report."""
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="ptxwheel-selftest-", ignore_cleanup_errors=True) as folder:
+        job = Job(family, device, arch, quick, seconds, folder)
+        first = _run(job, Path(folder, "first"))
+        cached = _run(job, Path(folder, "cached")) if first.outcome == "passed" else None
+    last = cached or first
+    return {
+        "family": family,
+        "outcome": last.outcome,
+        "seconds": time.monotonic() - started,
+        "checks": last.checks,
+        "from_cache": cached is not None,
+        "first_loads": first.loads,
+        "cached_loads": cached.loads if cached else [],
+        "log": "" if last.outcome in GOOD_OUTCOMES else last.log,
+    }
+
+
+def _run(job: Job, stem: Path) -> _Run:
+    events, log = stem.with_suffix(".jsonl"), stem.with_suffix(".log")
+    events.touch()
+    started = time.monotonic()
+    status = _wait_for_child(job, events, log)
+    checks = read_events(events, "check")
+    if status != 0 or not read_events(events, "end"):
+        starts, finished = read_events(events, "start"), sum("target" in check for check in checks)
+        subject = starts[-1] if len(starts) > finished else {"name": "outside any check", "dtype": None}
+        if time.monotonic() - started >= job.seconds:
+            ending = {"outcome": "hung", "message": f"The process was stopped after {job.seconds:g} s."}
+        else:
+            ending = {"outcome": "crashed", "message": f"The process ended with {_describe(status)}."}
+        checks.append(subject | ending)
+    return _Run(checks, read_events(events, "load"), log.read_text(errors="replace")[-_LOG_CHARACTERS:])
+
+
+def _wait_for_child(job: Job, events: Path, log: Path) -> int | None:
+    """The exit status, or None if the process had to be killed."""
+    command = [sys.executable, "-P", "-m", "ptxwheel.selftest.child", json.dumps(job._asdict()), str(events)]
+    # The child must import the ptxwheel that this process did, however that was found.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    with log.open("wb") as output:
+        child = subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+        )
+    try:
+        return child.wait(job.seconds + _GRACE_SECONDS)
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        child.kill()
+        with suppress(subprocess.TimeoutExpired):  # a process that is stuck in the driver may never end
+            child.wait(_GRACE_SECONDS)
+
+
+def _describe(status: int | None) -> str:
+    if status is not None and status < 0:
+        return f"signal {-status} ({signal.strsignal(-status)})"
+    return f"exit status {status}"
