@@ -4,6 +4,7 @@ import warnings
 
 import torch
 
+from benchmarks.gpu.blame import summary
 from benchmarks.gpu.results import OURS
 
 # Of the error's norm over the result's. Rounding to bf16 alone gives 0.002. A peer may round its scores too.
@@ -41,22 +42,23 @@ class Expected:
         return tensor[self._sequences][:, self._rows].double()
 
 
-def admit(row, name, call, expected):
+def admit(rig, row, name, call, expected):
     """Whether `call` is right. A peer that is not, or refuses, is noted in the row; our failure raises."""
-    is_ours = name.startswith(OURS)
-    try:
-        with warnings.catch_warnings(action="ignore"):  # torch warns of each backend that it passes over
-            expected.check(call(), OUR_TOLERANCE if is_ours else PEER_TOLERANCE)
-    except Exception as error:
-        if is_ours:
-            error.add_note(f"in {name}, {row.case}")
-            raise
-        row.absent[name] = (str(error) or type(error).__name__).splitlines()[0][:150]
+    if not rig.allows(row, name):
         return False
-    return True
+    is_ours = name.startswith(OURS)
+    with rig.running(name):  # whose last step raises if a peer's error has poisoned the context
+        try:
+            with warnings.catch_warnings(action="ignore"):  # torch warns of each backend that it passes over
+                expected.check(call(), OUR_TOLERANCE if is_ours else PEER_TOLERANCE)
+        except Exception as error:
+            if is_ours:
+                raise
+            row.absent[name] = summary(error)
+    return name not in row.absent
 
 
 def race(rig, row, calls, expected):
     """The seconds that one graph replay takes, for each call that is right."""
-    right = {name: call for name, call in calls.items() if admit(row, name, call, expected)}
-    return rig.seconds({name: rig.graphed(call) for name, call in right.items()})
+    right = {name: call for name, call in calls.items() if admit(rig, row, name, call, expected)}
+    return rig.seconds({name: rig.graphed(name, call) for name, call in right.items()})

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.gpu import peers
 from benchmarks.gpu.checking import Expected, admit
-from benchmarks.gpu.results import OURS, Row, Table
+from benchmarks.gpu.results import OURS, Row, Table, rows_where
 
 
 class Case(NamedTuple):
@@ -19,6 +19,13 @@ class Case(NamedTuple):
     kv_heads: int
     qk_size: int
     v_size: int  # where it is smaller, V is a view of K
+    all_buffers_bytes: int = 2 * 10**9
+
+    @property
+    def name(self):
+        return (
+            f"{self.like}, batch {self.batch}, {self.queries} x {self.keys:,}, {self.kv_bytes / 1e6:,.0f} MB"
+        )
 
     @property
     def v_in_k(self):
@@ -41,7 +48,8 @@ CASES = (
     Case("DeepSeek", 1, 1, 32768, 16, 1, 576, 512),
     Case("DeepSeek", 32, 1, 8192, 16, 1, 576, 512),
 )
-ALL_BUFFERS_BYTES, LARGE_BYTES, PAGE_SIZE = 2 * 10**9, 10**8, 16
+QUICK = CASES[1], CASES[2], CASES[8]
+LARGE_BYTES, PAGE_SIZE = 10**8, 16
 PAGED, FLOOR = f"{OURS}, paged", "read only"
 PEERS = {
     peers.CUDNN: partial(peers.sdpa, peers.CUDNN),
@@ -52,37 +60,28 @@ OVER_BEST, OVER_FLOOR, PAGED_OVER_OURS = "ours ÷ best peer", "ours ÷ read only
 _AT_THE_FLOOR = 1.02
 
 
-def run(rig):
-    table, fattn, reader = Table("Decode", "µs per call"), rig.kernel(), rig.reader()
-    reader.check()
-    rows = {case: measure(rig, fattn, reader, case) for case in CASES}
-    table.rows = list(rows.values())
+def tabulate(rows):
+    table = Table("Decode", "µs per call", list(rows.values()))
     at_floor = [row for row in table.rows if _best_peer_is_at_the_floor(row)]
     large = {case: row for case, row in rows.items() if case.kv_bytes >= LARGE_BYTES}
-    for ratio, most, among in (
-        (OVER_BEST, 1.0, [row for row in table.rows if row not in at_floor]),
-        (OVER_BEST, _AT_THE_FLOOR, at_floor),
-        (OVER_FLOOR, 1.10, [row for case, row in large.items() if not case.v_in_k]),
-        (OVER_FLOOR, 1.25, [row for case, row in large.items() if case.v_in_k]),
-        (PAGED_OVER_OURS, 1.10, table.rows),
-    ):
-        if among:
-            table.require(ratio, most=most, among=among)
+    table.require(OVER_BEST, most=1.0, among=[row for row in table.rows if row not in at_floor])
+    table.require(OVER_BEST, most=_AT_THE_FLOOR, among=at_floor)
+    table.require(OVER_FLOOR, most=1.10, among=rows_where(large, lambda case: not case.v_in_k))
+    table.require(OVER_FLOOR, most=1.25, among=rows_where(large, lambda case: case.v_in_k))
+    table.require(PAGED_OVER_OURS, most=1.10)
     return [table]
 
 
 def _best_peer_is_at_the_floor(row):
-    return row.values.get(row.best(PEERS, min), float("inf")) <= _AT_THE_FLOOR * row.values[FLOOR]
+    return row.values.get(row.best(PEERS, min), float("inf")) <= _AT_THE_FLOOR * row.values.get(FLOOR, 0)
 
 
-def measure(rig, fattn, reader, case):
-    row = Row(
-        f"{case.like}, batch {case.batch}, {case.queries} x {case.keys:,}, {case.kv_bytes / 1e6:,.0f} MB"
-    )
+def measure(rig, case):
+    row, fattn = Row(case.name), rig.kernel()
     q = rig.random(case.batch, case.queries, case.heads, case.qk_size)
     # Heads before keys, which is the peers' own layout.
     shape = (1 if case.v_in_k else 2, case.batch, case.kv_heads, case.keys, case.qk_size)
-    buffers = [rig.random(*shape) for _ in range(max(2, round(ALL_BUFFERS_BYTES / case.kv_bytes)))]
+    buffers = [rig.random(*shape) for _ in range(max(2, round(case.all_buffers_bytes / case.kv_bytes)))]
     table = torch.randperm(case.batch * case.keys // PAGE_SIZE, device=rig.device).view(case.batch, -1).int()
 
     def plain(buffer):
@@ -102,9 +101,13 @@ def measure(rig, fattn, reader, case):
     replays = {}
     for name, (attend, layout, right) in contenders.items():
         calls = [partial(attend, q, *layout(buffer)) for buffer in buffers]
-        if admit(row, name, calls[0], right):
-            replays[name] = rig.graphed(partial(_call_each, calls))
-    replays[FLOOR] = rig.graphed(partial(_call_each, [partial(reader, buffer) for buffer in buffers]))
+        if admit(rig, row, name, calls[0], right):
+            replays[name] = rig.graphed(name, partial(_call_each, calls))
+    if rig.allows(row, FLOOR):
+        with rig.running(FLOOR):
+            reader = rig.reader()
+            reader.check()
+        replays[FLOOR] = rig.graphed(FLOOR, partial(_call_each, [partial(reader, each) for each in buffers]))
     row.values = {name: 1e6 * seconds / len(buffers) for name, seconds in rig.seconds(replays).items()}
     row.compare(OVER_BEST, OURS, row.best(PEERS, min))
     row.compare(OVER_FLOOR, OURS, FLOOR)

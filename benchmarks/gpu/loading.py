@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from benchmarks.gpu import peers
 from benchmarks.gpu.checking import OUR_TOLERANCE, Expected, race
-from benchmarks.gpu.results import OURS, Row, Table
+from benchmarks.gpu.results import OURS, Row, Table, rows_where
 from benchmarks.gpu.rig import environment
 from ptxwheel import AssemblyError, Module
 from ptxwheel.assemblers.ptxas import find_ptxas
@@ -23,15 +23,18 @@ class Case(NamedTuple):
     name: str
     q_shape: tuple[int, ...]
     kv_shape: tuple[int, ...]
+    first_call: bool = False  # or else the speed of the loaded code
 
     def tensors(self, rig):
         return rig.random(*self.q_shape), *rig.random(2, *self.kv_shape)
 
 
-CASES = (
+_SHAPES = (
     Case("prefill", (2, 8192, 16, 128), (2, 8192, 16, 128)),
     Case("decode", (8, 1, 32, 128), (8, 8192, 8, 128)),
 )
+CASES = [case._replace(first_call=first_call) for first_call in (False, True) for case in _SHAPES]
+QUICK = CASES[:1]
 FRESH_PROCESSES = 3
 FIRST_CALL_PEERS = (peers.CUDNN, peers.FLEX)
 NOISE = 1.03
@@ -77,14 +80,18 @@ def empty_caches():
             yield
 
 
-def run(rig):
-    speed = Table("From the cache, against assembled ahead of time", "µs per call")
-    first = Table("First call in a process", "ms")
-    for case in CASES:
-        ahead = AheadOfTime(rig.kernel())
-        speed.rows.append(cached_speed(rig, case, ahead))
-        first.rows.append(first_calls(rig, case, max(ahead.seconds)))
+def measure(rig, case):
+    ahead = AheadOfTime(rig.kernel())
+    with rig.running(f"{OURS}, {AHEAD}"):
+        ahead(*case.tensors(rig))
+    return first_calls(rig, case, max(ahead.seconds)) if case.first_call else cached_speed(rig, case, ahead)
+
+
+def tabulate(rows):
+    loaded = rows_where(rows, lambda case: not case.first_call)
+    speed = Table("From the cache, against assembled ahead of time", "µs per call", loaded)
     speed.require(OVER_AHEAD, most=NOISE)
+    first = Table("First call in a process", "ms", rows_where(rows, lambda case: case.first_call))
     first.require(OVER_SLOWEST, most=1.25)
     return speed, first
 
@@ -92,11 +99,10 @@ def run(rig):
 def cached_speed(rig, case, ahead):
     row, tensors = Row(case.name), case.tensors(rig)
     calls = {AHEAD: partial(ahead, *tensors)}
-    calls[AHEAD]()
     # These are the ones that the loader may come to choose. It never links a whole-program module.
     for assembler in ("", "ptxas", "driver", *(() if ahead.whole_program else ("culink", "nvjitlink"))):
         name = f"{OURS} by {assembler}" if assembler else OURS
-        with empty_caches(), environment(PTXWHEEL_ASSEMBLER=assembler):
+        with empty_caches(), environment(PTXWHEEL_ASSEMBLER=assembler), rig.running(name):
             try:
                 for _ in ("assembled", "from the cache"):
                     calls[name] = partial(rig.kernel(), *tensors)
@@ -114,11 +120,14 @@ def first_calls(rig, case, slowest):
     for _ in range(FRESH_PROCESSES):
         with empty_caches():
             for times in samples.values():
-                times.append(rig.in_fresh_process(first_call, case, OURS))
+                with rig.running(OURS):
+                    times.append(rig.in_fresh_process(first_call, case, OURS))
     row.values = {name: 1e3 * statistics.median(times) for name, times in samples.items()}
     row.values |= {BEYOND: row.values[FIRST] - row.values[CACHED], SLOWEST: 1e3 * slowest}
     for peer in FIRST_CALL_PEERS:
-        with empty_caches():
+        if not rig.allows(row, peer):
+            continue
+        with empty_caches(), rig.running(peer):
             try:
                 row.values[peer] = 1e3 * rig.in_fresh_process(first_call, case, peer)
             except RuntimeError as error:
@@ -132,13 +141,10 @@ def first_call(rig, case, contender):
     tensors = case.tensors(rig)
     rig.synchronize()
     started = time.perf_counter()
-    try:
-        if contender == peers.FLEX:
-            out = peers.flex(rig, None, None)(*tensors)
-        else:
-            out = rig.kernel()(*tensors) if contender == OURS else peers.sdpa(contender, *tensors)
-    except Exception as error:  # a compiler's own may not survive the way to the parent process
-        raise RuntimeError(f"{type(error).__name__}: {error}".splitlines()[0][:150]) from error
+    if contender == peers.FLEX:
+        out = peers.flex(rig, None, None)(*tensors)
+    else:
+        out = rig.kernel()(*tensors) if contender == OURS else peers.sdpa(contender, *tensors)
     rig.synchronize()
     seconds = time.perf_counter() - started
     if contender == OURS:

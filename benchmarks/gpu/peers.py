@@ -20,19 +20,28 @@ def _heads_second(function, q, k, v, **options):
     return function(*(x.transpose(1, 2) for x in (q, k, v)), **grouped, **options).transpose(1, 2)
 
 
+def pinned(name):
+    """A context in which PyTorch's attention uses this backend or raises."""
+    return sdpa_kernel(_BACKENDS[name])
+
+
 def sdpa(name, q, k, v, **options):
-    with sdpa_kernel(_BACKENDS[name]):
+    with pinned(name):
         return _heads_second(torch.nn.functional.scaled_dot_product_attention, q, k, v, **options)
 
 
 def flex(rig, visible, length):
-    """FlexAttention for `visible(query, key)`, with its block mask built beforehand."""
+    """FlexAttention for `visible(query, key)`, with its block mask built once."""
 
     def rule(batch, head, query, key):
         return visible(query, key)
 
-    blocks = visible and create_block_mask(rule, None, None, length, length, device=rig.device)
-    return functools.partial(_heads_second, rig.compile(flex_attention), block_mask=blocks)
+    @functools.cache
+    def build():  # at the first call, so that a failure here is this peer's alone
+        blocks = visible and create_block_mask(rule, None, None, length, length, device=rig.device)
+        return functools.partial(_heads_second, rig.compile(flex_attention), block_mask=blocks)
+
+    return lambda q, k, v: build()(q, k, v)
 
 
 def matmul(q, k, v):

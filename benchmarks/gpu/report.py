@@ -1,18 +1,30 @@
 """Results as Markdown, JSON and a plot."""
 
 import dataclasses
+import importlib.util
 import json
-
-from matplotlib.figure import Figure
 
 
 def write(folder, setup, tables):
-    folder.mkdir(parents=True, exist_ok=True)
+    """Each file is replaced whole, so a run that is killed leaves the rows that it had."""
     heading = "".join(f"- {name}: {value}\n" for name, value in setup.items())
-    (folder / "results.md").write_text("\n".join([heading, *map(markdown, tables)]), encoding="utf-8")
     data = {"setup": setup, "tables": [dataclasses.asdict(table) for table in tables]}
-    (folder / "results.json").write_text(json.dumps(data, indent=1), encoding="utf-8")
-    _plot(tables, setup["GPU"]).savefig(folder / "results.png")
+    texts = {"md": "\n".join([heading, *map(markdown, tables)]), "json": json.dumps(data, indent=1)}
+    for suffix, text in texts.items():
+        (folder / "results.partial").write_text(text, encoding="utf-8")
+        (folder / "results.partial").replace(folder / f"results.{suffix}")
+
+
+def plot(folder, title, tables):
+    """Does nothing without matplotlib."""
+    measured = [table for table in tables if _names(table, "values")]
+    if measured and importlib.util.find_spec("matplotlib"):
+        _figure(measured, title).savefig(folder / "results.png")
+
+
+def one_line(row):
+    ratios = ", ".join(f"{name} {_number(value)}" for name, value in row.ratios.items())
+    return f"{row.case}: {f'FAILED {row.failure}' if row.failure else ratios or 'no peer ran'}"
 
 
 def markdown(table):
@@ -26,8 +38,9 @@ def markdown(table):
     for target in table.targets:
         outcome = "NOT MEASURED" if target.measured is None else "met" if target.met else "MISSED"
         lines.append(f"- {target.text}: {_number(target.measured)}, {outcome}")
-    reasons = {name: reason for row in table.rows for name, reason in row.absent.items()}
-    lines += [f"- Where {name} has no figure: {reason}" for name, reason in reasons.items()]
+    reasons = dict.fromkeys(pair for row in table.rows for pair in row.absent.items())
+    lines += [f"- Where {name} has no figure: {reason}" for name, reason in reasons]
+    lines += [f"- {one_line(row)}" for row in table.rows if row.failure]
     return "\n".join(lines) + "\n"
 
 
@@ -43,7 +56,9 @@ def _number(value):
     return "-" if value is None else f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 
-def _plot(tables, gpu):
+def _figure(tables, gpu):
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(14, 4.5 * len(tables)), layout="constrained")
     figure.suptitle(gpu)
     for table, (axes,) in zip(tables, figure.subplots(len(tables), squeeze=False), strict=True):

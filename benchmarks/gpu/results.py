@@ -12,6 +12,7 @@ class Row:
     values: dict[str, float] = field(default_factory=dict)  # by contender
     ratios: dict[str, float] = field(default_factory=dict)
     absent: dict[str, str] = field(default_factory=dict)  # why a contender has no value
+    failure: str | None = None  # why the whole row has none
 
     def compare(self, name, numerator, denominator):
         """Record a ratio, unless one of the two contenders did not run."""
@@ -40,10 +41,17 @@ class Table:
     def require(self, ratio, *, least=None, most=None, mean=False, among=None):
         """A target for the worst row's ratio, or the geometric mean. A row that lacks the ratio misses it."""
         values = [row.ratios.get(ratio) for row in (self.rows if among is None else among)]
+        if not values:  # none of these cases was chosen, or has had its turn
+            return
         measured = None
-        if values and None not in values:
+        if None not in values:
             measured = (statistics.geometric_mean if mean else min if most is None else max)(values)
         met = measured is not None and (measured >= least if most is None else measured <= most)
         bound = f"≥ {least}" if most is None else f"≤ {most}"
         scope = f"geometric mean of {len(values)}" if mean else f"worst of {len(values)}"
         self.targets.append(Target(f"{ratio} {bound}, {scope}", measured, met))
+
+
+def rows_where(rows, condition):
+    """`rows` maps cases to their rows."""
+    return [row for case, row in rows.items() if condition(case)]

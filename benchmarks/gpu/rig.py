@@ -1,5 +1,6 @@
 """All that the suites need of a GPU: kernels, clocks, and fresh processes."""
 
+import gc
 import multiprocessing
 import os
 import statistics
@@ -12,6 +13,7 @@ from unittest import mock
 import torch
 
 import ptxwheel
+from benchmarks.gpu.blame import EVERY_PEER, Accountable, summary
 from benchmarks.gpu.reader import Reader
 
 
@@ -19,11 +21,16 @@ def environment(**settings):
     return mock.patch.dict(os.environ, {name: str(value) for name, value in settings.items()})
 
 
-class Rig:
+class Rig(Accountable):
     device = "cuda"
 
     def __init__(self, samples):
+        super().__init__()
         self.samples = samples
+
+    def release_memory(self):
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def describe(self):
         driver = "unknown"
@@ -31,9 +38,9 @@ class Rig:
             query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
             driver = subprocess.check_output(query, text=True).split()[0]
         return {
-            "GPU": torch.cuda.get_device_name(),
+            "GPU": self.kernel().properties.name,
             "driver": driver,
-            "ptxwheel": f"{ptxwheel.__version__}, target {self.kernel().target}",
+            "ptxwheel": f"{ptxwheel.__version__}, target {self.kernel().target}, in {ptxwheel.__path__[0]}",
             "torch": torch.__version__,
             "cuDNN": torch.backends.cudnn.version(),
             "method": f"bf16, random data, medians of {self.samples} samples taken in turn",
@@ -56,8 +63,14 @@ class Rig:
     def synchronize(self):
         torch.cuda.synchronize()
 
-    def graphed(self, call):
-        """A function that replays the call from a CUDA graph."""
+    def graphed(self, contender, call):
+        """A function that replays the call from a CUDA graph. It has run once."""
+        with self.running(contender):
+            replay = self._capture(call)
+            replay()
+        return replay
+
+    def _capture(self, call):
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):  # libraries make their per-stream workspace on first use
@@ -69,8 +82,11 @@ class Rig:
 
     def seconds(self, calls):
         """The median time of each call. They take turns, so that all meet the same clocks and heat."""
+        with self.running(EVERY_PEER):
+            return self._time_in_turns(calls)
+
+    def _time_in_turns(self, calls):
         events = {name: [] for name in calls}
-        self.synchronize()
         time.sleep(0.3)
         for _ in range(1 + self.samples):
             for name, call in calls.items():
@@ -94,6 +110,13 @@ class Rig:
         return stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
 
     def in_fresh_process(self, function, *arguments):
-        torch.cuda.empty_cache()
+        self.release_memory()
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(function, self, *arguments).result()
+            return pool.submit(_with_plain_errors, function, self, *arguments).result()
+
+
+def _with_plain_errors(function, *arguments):
+    try:
+        return function(*arguments)
+    except Exception as error:  # a compiler's own may not survive the way to the parent process
+        raise RuntimeError(summary(error)) from error

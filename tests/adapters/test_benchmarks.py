@@ -1,6 +1,5 @@
 """The GPU benchmarks' own code, at tiny sizes. Nothing here judges a speed."""
 
-import json
 import subprocess
 import sys
 import time
@@ -11,7 +10,6 @@ import pytest
 
 pytest.importorskip("torch", reason="the GPU benchmarks need torch")
 pytest.importorskip("transformers", reason="the GPU benchmarks need transformers")
-pytest.importorskip("matplotlib", reason="the GPU benchmarks need matplotlib")
 
 import torch
 
@@ -20,30 +18,20 @@ from benchmarks.gpu.results import OURS, Row, Table
 from benchmarks.gpu.rig import Rig
 from ptxwheel.arrays import HostScope
 from ptxwheel.arrays.torch_tensors import Torch
+from ptxwheel.arrays.view import byte_count
 from tests.fake_driver import inside, on_fake_driver
 from tests.launch.emulation import run_launches
 
 TINY = {
-    prefill: {"TOKENS": 32, "WIDTH": 512, "HEAD_SIZES": (256, 512), "LENGTHS": (16,)},
-    decode: {
-        "CASES": (decode.Case("a", 2, 4, 64, 4, 2, 64, 64), decode.Case("b", 1, 1, 32, 2, 1, 576, 512)),
-        "ALL_BUFFERS_BYTES": 1,
-        "LARGE_BYTES": 1,
-    },
-    masks: {"LENGTH": 80, "HEADS": 2, "HEAD_SIZE": 64},
-    overhead: {
-        "HEADS": 2,
-        "KV_HEADS": 1,
-        "HOST_CASES": ((3, 20),),
-        "MEMORY_CASES": ((70, 512, 1, True), (1, 200, 2, False)),
-        "REPEATS": 1,
-    },
-    model: {"SHAPE": dict(zip(model.SHAPE, (32, 64, 32, 1, 2, 1), strict=True)), "CONTEXTS": (9,)},
-    loading: {
-        "CASES": (loading.Case("decode", (1, 1, 2, 64), (1, 16, 1, 64)),),
-        "FRESH_PROCESSES": 1,
-        "FIRST_CALL_PEERS": ("cuDNN", "FlashAttention-2"),
-    },
+    prefill: [prefill.Case(256, True, 16, 32, 512), prefill.Case(512, False, 16, 32, 512)],
+    decode: [decode.Case("a", 2, 4, 64, 4, 2, 64, 64, 1), decode.Case("b", 1, 1, 32, 2, 1, 576, 512, 1)],
+    masks: [case._replace(length=80, heads=2, head_size=64) for case in masks.CASES],
+    overhead: [
+        overhead.HostCase(3, 20),
+        overhead.MemoryCase(70, 512, 1, True),
+        overhead.MemoryCase(1, 200, 2, False),
+    ],
+    model: [model.Case(stage, 9) for stage in ("prefill", "growing", "static")],
 }
 
 
@@ -58,10 +46,10 @@ class HostRig(Rig):
     def synchronize(self):
         pass
 
-    def graphed(self, call):
+    def _capture(self, call):
         return call
 
-    def seconds(self, calls):
+    def _time_in_turns(self, calls):
         times = {}
         for name, call in calls.items():
             started = time.perf_counter()
@@ -70,10 +58,13 @@ class HostRig(Rig):
         return times
 
     def extra_bytes(self, call):
-        allocate = HostScope.workspace
-        with mock.patch.object(HostScope, "workspace", autospec=True, side_effect=allocate) as workspace:
-            call()
-        return sum(each.args[1] for each in workspace.call_args_list)
+        def spy(name):
+            return mock.patch.object(HostScope, name, autospec=True, side_effect=getattr(HostScope, name))
+
+        with spy("workspace") as workspace, spy("empty") as empty:
+            result = call()
+        arrays = sum(byte_count(*each.args[1:]) for each in empty.call_args_list)
+        return sum(each.args[1] for each in workspace.call_args_list) + max(arrays - result.nbytes, 0)
 
     def in_fresh_process(self, function, *arguments):
         return function(self, *arguments)
@@ -91,6 +82,10 @@ def rig(monkeypatch):
     monkeypatch.setenv("PTXWHEEL_DEVICE", "cpu")
     rig = HostRig(samples=1)
     rig.reader = SummingReader
+    for name, value in {"HEADS": 2, "KV_HEADS": 1, "REPEATS": 1}.items():
+        monkeypatch.setattr(overhead, name, value)
+    monkeypatch.setattr(decode, "LARGE_BYTES", 1)
+    monkeypatch.setattr(model, "SHAPE", dict(zip(model.SHAPE, (32, 64, 32, 1, 2, 1), strict=True)))
     return rig
 
 
@@ -106,20 +101,41 @@ def rig(monkeypatch):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_suite_checks_times_and_reports(rig, monkeypatch, tmp_path, suite, peers):
-    for name, value in TINY[suite].items():
-        monkeypatch.setattr(suite, name, value)
-    tables = suite.run(rig)
-    for row in (row for table in tables for row in table.rows):
+def test_a_suite_checks_times_and_reports(rig, suite, peers):
+    assert set(suite.QUICK) <= set(suite.CASES)
+    tables = suite.tabulate({case: suite.measure(rig, case) for case in TINY[suite]})
+    rows = [row for table in tables for row in table.rows]
+    assert [row.case for row in rows] == [case.name for case in TINY[suite]]
+    for row in rows:
         assert {OURS, *peers} <= row.values.keys(), row.absent
         assert not [reason for reason in row.absent.values() if "wrong result" in reason]
     if suite is overhead:
         assert tables[1].targets[0].met, "memory is counted, not timed"
+        assert rows[-1].ratios[overhead.OVER_ALLOWED] > 0.99
+    assert f"| {rows[0].case} |" in report.markdown(tables[0])
 
-    report.write(tmp_path, {"GPU": "none"}, tables)
-    saved = json.loads((tmp_path / "results.json").read_text())["tables"]
-    assert saved[0]["rows"][0]["values"] == tables[0].rows[0].values
-    assert f"| {tables[0].rows[0].case} |" in (tmp_path / "results.md").read_text(encoding="utf-8")
+    for table in suite.tabulate({case: Row(case.name, failure="it broke") for case in TINY[suite]}):
+        assert table.targets and not any(target.met for target in table.targets)
+
+
+def test_only_a_growing_cache_pins_pytorch_to_flash_attention(rig, monkeypatch):
+    cudnn_allowed, forward = [], model.forward
+
+    def noting(*arguments):
+        cudnn_allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return forward(*arguments)
+
+    monkeypatch.setattr(model, "forward", noting)
+    for stage, expected in (("growing", {False}), ("prefill", {True})):
+        cudnn_allowed.clear()
+        model.measure_here(rig, model.Case(stage, 3))
+        assert set(cudnn_allowed) == expected
+
+
+def test_the_plot_passes_over_a_table_of_failed_rows(tmp_path):
+    pytest.importorskip("matplotlib")
+    tables = [Table("a", "", [Row("a", {OURS: 1.0})]), Table("b", "", [Row("b", failure="it broke")])]
+    report.plot(tmp_path, "no GPU", tables)
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -132,10 +148,11 @@ def test_the_suites_that_load_code():
     assert (seen[0].grid, seen[0].unpack("QQQ")[1]) == ((2, 1, 1), 1249)
 
     run_launches(loading.AheadOfTime)
-    vars(loading).update(TINY[loading])
-    speed, first = loading.run(HostRig(samples=1))
+    loading.FRESH_PROCESSES, loading.FIRST_CALL_PEERS = 1, ("cuDNN", "FlashAttention-2")
+    cases = [loading.Case("decode", (1, 1, 2, 64), (1, 16, 1, 64), first) for first in (False, True)]
+    speed, first = loading.tabulate({case: loading.measure(HostRig(samples=1), case) for case in cases})
     assemblers = {f"{OURS} by {name}" for name in ("ptxas", "driver", "culink", "nvjitlink")}
-    assert speed.rows[0].values.keys() == {OURS, loading.AHEAD, *assemblers}
+    assert speed.rows[0].values.keys() == {OURS, loading.AHEAD, *assemblers}, speed.rows[0].absent
     assert loading.OVER_SLOWEST in first.rows[0].ratios
     assert ("FlashAttention-2" in first.rows[0].values, list(first.rows[0].absent)) == (True, ["cuDNN"])
 
@@ -144,12 +161,31 @@ def test_a_wrong_result_is_never_timed(rig):
     q, k, v = rig.random(3, 1, 300, 1, 64)
     expected, row = checking.Expected(q, k, v, masks.causal), Row("case")
     out = rig.kernel()(q, k, v, causal=True)
-    assert checking.admit(row, OURS, lambda: out, expected)
+    assert checking.admit(rig, row, OURS, lambda: out, expected)
     out[0, -1] *= 1.1
-    assert not checking.admit(row, "a peer", lambda: out, expected)
+    assert not checking.admit(rig, row, "a peer", lambda: out, expected)
     assert "wrong result" in row.absent["a peer"]
     with pytest.raises(checking.WrongResultError):
-        checking.admit(row, OURS, lambda: out, expected)
+        checking.admit(rig, row, OURS, lambda: out, expected)
+
+
+def test_a_peer_that_poisons_the_context_keeps_the_blame(rig, tmp_path):
+    rig.blame_file, row = tmp_path / "running", Row("case")
+    refuse = mock.Mock(side_effect=RuntimeError("no kernel for this shape"))
+    assert not checking.admit(rig, row, "a peer", refuse, mock.Mock())
+    assert (row.absent, rig.blame_file.read_text()) == (
+        {"a peer": "RuntimeError: no kernel for this shape"},
+        "",
+    )
+
+    rig.synchronize = mock.Mock(side_effect=[None, RuntimeError("an illegal memory access")])
+    with pytest.raises(RuntimeError, match="illegal"):
+        checking.admit(rig, row, "a peer", refuse, mock.Mock())
+    assert rig.blame_file.read_text() == "a peer"
+
+    rig.left_out, refuse.call_count = {"a peer": "it poisoned the context"}, 0
+    assert not checking.admit(rig, row, "a peer", refuse, mock.Mock())
+    assert (refuse.call_count, row.absent) == (0, rig.left_out)
 
 
 def test_targets():

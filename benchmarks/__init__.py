@@ -1,0 +1,1 @@
+"""The benchmarks. This file keeps an installed package of the same name from taking their place."""
