@@ -1,5 +1,4 @@
 import logging
-import os
 import subprocess
 
 import pytest
@@ -7,8 +6,6 @@ import pytest
 import ptxwheel
 from ptxwheel_build.compile.nvrtc import Nvrtc
 from tests.backend.projects import Sample
-
-_USUAL_CACHE = os.environ.get("PTXWHEEL_CACHE_DIR", "")
 
 
 @pytest.fixture(autouse=True)
@@ -29,9 +26,8 @@ def root_logger_kept():
 
 
 @pytest.fixture
-def on_cpu(monkeypatch, plain_environment):
-    """Loads a kernel of module "k" on the CPU device. The usual cache saves compiling the device again."""
-    monkeypatch.setenv("PTXWHEEL_CACHE_DIR", _USUAL_CACHE)
+def on_cpu():
+    """Loads a kernel of module "k" on the CPU device."""
 
     def load(bundle, name):
         symbol = bundle.info("8.0", "k").function(name).symbol

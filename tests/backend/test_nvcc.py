@@ -133,6 +133,8 @@ def test_several_files_are_linked(sample, on_cpu):
     ("source", "parts"),
     [
         ("\n" + storing("oops"), ['\nkernels/k/k.cu(2): error: identifier "oops"']),
+        ("__global__ void k() { k<<<1, 1>>>(); }", ["cannot launch another kernel"]),
+        ("#include <GL/absent.h>", ["Install the system package"]),
         ("#include <cudnn.h>", ["cudnn.h", 'headers = ["nvidia-cudnn-cu13"]']),
     ],
 )

@@ -9,6 +9,7 @@ import pytest
 from ptxwheel import BundleError, load_kernel
 from ptxwheel.bundle import read_bundle, read_wheel
 from ptxwheel_build.__main__ import main
+from ptxwheel_build.compile.toolchain import NVCC_REQUIREMENTS
 from tests.backend.projects import PYPROJECT, assert_mentions, members, stored, storing
 
 HATCHLING = PYPROJECT.replace('"ptxwheel_build"', '"hatchling.build"') + (
@@ -113,3 +114,12 @@ def test_a_dynamic_version_is_given_to_the_command(sample, tmp_path):
     assert_mentions(str(caught.value), "no project.version", "--release")
     main([*command, "--release", "2.5"])
     assert read_bundle(tmp_path / "out/mypkg/_ptx/k.ptxb").release == "2.5"
+
+
+def test_hatchling_asks_for_nvcc_only_when_a_module_uses_it(sample, hatch):
+    from hatchling.build import get_requires_for_build_wheel
+
+    with contextlib.chdir(sample.root):
+        assert get_requires_for_build_wheel() == []
+        sample.kernel(toml='compiler = "nvcc"')
+        assert get_requires_for_build_wheel() == NVCC_REQUIREMENTS

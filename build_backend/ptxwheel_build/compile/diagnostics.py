@@ -93,6 +93,10 @@ def _advice(messages: list[str], module: ModuleSpec) -> str:
         return f"Correct `options` in kernel.toml. They are {module.compiler}'s."
     if re.search(r"unsupported (GNU|clang) version", log):
         return "Name an older host compiler with NVCC_CCBIN."
+    if re.search(
+        r"kernel launch from __device__|calling a __global__ function.* from a __(global|device)__", log
+    ):
+        return "A kernel in a PTX wheel cannot launch another kernel. Launch each from Python."
     if module.compiler == "nvcc":
         return ""
     if re.search(_HOST_ERRORS, log):
@@ -112,6 +116,10 @@ def _header_advice(name: str, module: ModuleSpec, log: str) -> str:
                 f'and `headers = ["{library}"]` to kernel.toml.'
                 + (f" It is host code, so also {_USE_NVCC}." if needs_nvcc else "")
             )
+    if module.compiler == "nvcc" and re.match(r"mpi\.h|(GL|GLES\d|GLFW|EGL|X11|vulkan)/", name):
+        return (
+            f"{name} is a header of the host. Install the system package that has it, or guard the #include."
+        )
     if name.startswith("c10/cuda/"):
         return f"{name} comes only with a CUDA build of torch. Require one in [build-system] requires."
     is_wanted_by_a_library = re.search(rf'(?m)^(/|\w:[/\\]).*"{re.escape(name)}"', log)
