@@ -31,7 +31,7 @@ _FEWER = {
 }
 _NARROWER = {
     r"(\w+_)?(hidden_size|embed_dim|hidden_dim)|d_model|n_embd|dim|emb_dim|embedding_size|projection_dim": 64,
-    r"(num|n)_(global_)?(key_value|kv)_heads": 2,
+    r"(\w+_)?(num|n)_(global_)?(key_value|kv)_heads": 2,
     r"(\w+_)?attention_heads|(num|n)_heads?": 4,
     r"mamba_(n|num)_heads": 4,
     r"mamba_d_head|mamba_head_dim": 32,
@@ -44,7 +44,7 @@ _SMALL_HEADS = {
     r"(global_|v_|qk_nope_|qk_rope_|attention_)?head_dim|d_kv|d_head|kv_channels": 16,
     r"rotary_dim": 8,
 }
-_ALL_KV_HEADS = {r"(num|n)_(global_)?(key_value|kv)_heads": 4}
+_ALL_KV_HEADS = {r"(\w+_)?(num|n)_(global_)?(key_value|kv)_heads": 4}
 _FILL_IN = {"": 0}  # matches no name, and asks for the values in _MISSING
 # Rotary settings are often written for heads of 128.
 _ONE_WIDE_HEAD = {pattern: {64: 128, 4: 1, 2: 1}.get(value, value) for pattern, value in _NARROWER.items()}

@@ -15,11 +15,12 @@ import ptxwheel.transformers
 from benchmarks.adapters import comparison, tiny_models
 from ptxwheel.transformers import lazy_mask
 
+IS_RELEASE_4 = transformers.__version__.startswith("4.")
 CLASSES = tiny_models.model_classes()
 SAMPLE = random.Random(0).sample(sorted(CLASSES), 8)
 
 # These once failed, or are one of a kind: an encoder with windows, vision, audio and multimodal models.
-OWN_ATTENTION = ["bloom", "mpt", "roformer", "gpt_neo"]
+OWN_ATTENTION = ["bloom", "mpt", "roformer", "gptj" if IS_RELEASE_4 else "gpt_neo"]
 ON_KERNELS = ["bridgetower", "diffusion_gemma", "doge", "modernbert", "vit", "whisper", "llava"]
 
 needs_gemma4 = pytest.mark.skipif("gemma4" not in CLASSES, reason="this release has no Gemma 4")
@@ -36,7 +37,7 @@ def _on_the_cpu_device(device, monkeypatch):
 def test_known_families(family):
     verdict, detail = comparison.compare_family(family, CLASSES[family])
     assert verdict in (comparison.ON_KERNELS, comparison.OWN_ATTENTION), detail
-    if not transformers.__version__.startswith("4."):  # more models then had attention of their own
+    if not IS_RELEASE_4:  # more models then had attention of their own
         assert (verdict == comparison.ON_KERNELS) == (family in ON_KERNELS)
 
 

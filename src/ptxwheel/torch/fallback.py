@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ptxwheel.errors import ArgumentError, UnsupportedError
+from ptxwheel.fattn.check.options import MAX_QK_SIZE, MAX_V_SIZE
 from ptxwheel.torch import modes
 from ptxwheel.torch.calls import HALF_TYPES
 from ptxwheel.torch.loaded_kernels import has_kernels
 
 SETTING = "PTXWHEEL_FALLBACK"
-MAX_QK_SIZE, MAX_V_SIZE = 576, 512
 
 # Not the name in torch.nn.functional, which a program may have pointed at our function.
 pytorch_attention = getattr(

@@ -54,9 +54,9 @@ def _admit_model(original: Function, name: str, model: Any, *args: Any, **kwargs
         table
         for module in modules
         for key, table in module.items()
-        if key.endswith("ATTENTION_CLASSES") and isinstance(table, dict) and "eager" in table
+        if "ATTENTION" in key and isinstance(table, dict) and "eager" in table
     ]
-    for table in tables:  # a layer's class is looked up there by the implementation's name
+    for table in tables:  # a layer's class or function is looked up there by the implementation's name
         table.setdefault(name, table["eager"])
     uses_interface = any("ALL_ATTENTION_FUNCTIONS" in module for module in modules)
     if tables or (not uses_interface and any(map(_defines_attention, modules))):
