@@ -200,3 +200,12 @@ def test_a_distributions_headers_are_found_and_tracked(sample, tmp_path, monkeyp
         assert stored(sample.bundle()) == value
     install_headers(site, 3, {"tiny/n.py": ""})
     assert_mentions(sample.error(), "has no headers in a folder named `include`")
+
+
+@needs_nvcc
+def test_a_file_with_no_external_name_builds_the_same_twice(sample, tmp_path):
+    """nvcc then has no name to make the file's internal symbols from, and may use a random number."""
+    sample.kernel("namespace { __global__ void hidden(int* p) { *p = 1; } }", NVCC)
+    first, second = (sample.bundle(**{"build-cache": str(tmp_path / name)}) for name in "ab")
+    assert first.ptx("8.0", "k") == second.ptx("8.0", "k")
+    assert list(first.info("8.0", "k").functions) == ["hidden"]
