@@ -1,8 +1,8 @@
 """The CUDA driver, through cuda-bindings, which is imported at the first call.
 
-Every call names its device and leaves the thread's current context as it found it. Only `read` waits for the
-GPU, and so does freeing an `Allocation` that came from no pool. All other calls are legal while a stream is
-being captured into a graph, except writing a module's variable on that stream.
+Every call names its device and leaves the thread's current context as it found it. The host waits for the GPU
+only in `read`, in the `timing` module, and when it frees an `Allocation` that came from no pool. All other
+calls are legal while a stream is being captured into a graph, except writing a variable on that stream.
 """
 
 from ptxwheel.devices import Device

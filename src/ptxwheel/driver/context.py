@@ -75,13 +75,3 @@ def relaxed_capture() -> Iterator[None]:
         yield
     finally:
         exchange(previous)
-
-
-@contextmanager
-def Activation(device: int) -> Iterator[None]:
-    """Make the device's primary context current inside a block."""
-    call(cuda().cuCtxPushCurrent, _primary_context(device))
-    try:
-        yield
-    finally:
-        cuda().cuCtxPopCurrent()
