@@ -201,7 +201,8 @@ def _supervise(config, journal):
 def _run_pytest(config, journal, deadline):
     """The exit status, or None if the process was stopped."""
     command = [sys.executable, "-m", "pytest", *map(str, config.invocation_params.args)]
-    environment = os.environ | {_SUPERVISED: str(os.getpid())}
+    # JAX would take most of the GPU's memory from the tests after its own.
+    environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ, _SUPERVISED: str(os.getpid())}
     journal.path.touch()
     process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, process_group=0)
     try:

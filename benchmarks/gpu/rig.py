@@ -88,7 +88,11 @@ class Rig(Accountable):
     def _time_in_turns(self, calls):
         events = {name: [] for name in calls}
         time.sleep(0.3)
+        reported = time.monotonic()
         for _ in range(1 + self.samples):
+            if time.monotonic() - reported > 5:  # many slow samples are no hang
+                self.blame(EVERY_PEER)
+                reported = time.monotonic()
             for name, call in calls.items():
                 start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
                 start.record()

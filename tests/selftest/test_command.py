@@ -115,9 +115,9 @@ def test_a_failure_is_a_result(on_gpu, fault, expected, words):
 
 
 def test_a_hang_is_a_result_and_the_next_family_still_runs(on_gpu):
-    status, data, text = on_gpu("append", "prepare_mask", "--timeout", "2", fault="hang")
+    status, data, text = on_gpu("append", "prepare_mask", "--timeout", "3", fault="hang")
     assert (status, [family["outcome"] for family in data["families"]]) == (1, ["hung", "hung"])
-    assert "hung. The process was stopped after 2 s." in text
+    assert "hung. The process was stopped after 3 s." in text
 
 
 def test_a_child_that_does_not_stop_itself_is_killed(tmp_path, monkeypatch):
@@ -126,3 +126,10 @@ def test_a_child_that_does_not_stop_itself_is_killed(tmp_path, monkeypatch):
     monkeypatch.setattr(supervisor, "_GRACE_SECONDS", 0.2)
     report = supervisor.check_family("append", "cpu", "9.0", seconds=0.1)
     assert (report["outcome"], report["checks"][0]["name"]) == ("hung", "outside any check")
+
+
+def test_the_innermost_frames_of_a_stack_are_shown():
+    frames = [f"  File {depth}" for depth in range(30)]
+    log = "\n".join(["loaded a module", "Thread 0x1 (most recent call first):", *frames])
+    assert selftest_text._excerpt(log)[:2] == frames[:2]
+    assert selftest_text._excerpt("\n".join(frames))[-1] == frames[-1]

@@ -1,13 +1,12 @@
 """The self-test's report, for people."""
 
-import textwrap
 from typing import Any
 
 from ptxwheel.cli.report import counted, table
 from ptxwheel.devices import CPU
 from ptxwheel.selftest.supervisor import GOOD_OUTCOMES
 
-_SHOWN_LOG_LINES = 12
+_SHOWN_LOG_LINES = 8
 
 
 def render(data: dict[str, Any], verbose: bool) -> str:
@@ -69,8 +68,15 @@ def _remarks(family: dict[str, Any]) -> str:
             subject = ", ".join(filter(None, (name, check["dtype"], check["name"], cached)))
             lines.append(f"{subject}: {check['outcome']}. {check['message']}")
     if family["outcome"] in ("crashed", "hung"):
-        lines += textwrap.indent(family["log"], "    ").splitlines()[-_SHOWN_LOG_LINES:]
+        lines += [f"    {line}" for line in _excerpt(family["log"])]
     return "\n".join(lines)
+
+
+def _excerpt(log: str) -> list[str]:
+    """The innermost frames of the main thread's stack, which faulthandler prints last, or the log's end."""
+    _, found, frames = log.rpartition("(most recent call first):\n")
+    lines = frames.splitlines()
+    return lines[:_SHOWN_LOG_LINES] if found else lines[-_SHOWN_LOG_LINES:]
 
 
 def _verdict(data: dict[str, Any]) -> str:
