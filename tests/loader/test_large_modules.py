@@ -1,11 +1,14 @@
 """A large module assembles only the kernels that are asked for."""
 
+import re
+
 import pytest
 
 import ptxwheel
 from ptxwheel import load_kernel
 from ptxwheel.bundle import Constant
 from ptxwheel.loader.trimming import Isolator
+from ptxwheel.loader.trimming.outline import outline
 from tests.fake_driver import inside, on_fake_driver
 from tests.loader import toys
 from tests.loader.cubins import kernels_in
@@ -108,7 +111,8 @@ def test_a_misspelt_kernel_assembles_nothing(ptxas):
 
 def test_line_numbers_stay():
     lines = Isolator(BODY).isolate("calls").splitlines()
-    assert all(line in ("", shipped) for line, shipped in zip(lines, BODY.splitlines(), strict=True))
+    assert all(line in ("", shipped) for line, shipped in zip(lines, BODY.splitlines(), strict=False))
+    assert ".visible .entry calls(.param .u64 destination)" in lines
 
 
 @pytest.mark.parametrize(
@@ -117,12 +121,28 @@ def test_line_numbers_stay():
         kernel("indirect", "prototype: .callprototype ()_ (); call %address, (), prototype;"),
         ".section .debug_info { .b64 plain_too }",
         ".alias other, inner;",
-        "// a stray brace: }",
         "#define X",
     ],
 )
 def test_a_module_that_may_not_come_apart_stays_whole(addition):
-    assert Isolator(BODY).isolate("plain") and Isolator(BODY + addition).isolate("plain") is None
+    assert Isolator(BODY).isolate("calls") and Isolator(BODY + addition).isolate("calls") is None
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        ".func first()\n{\n{\n}\n ret; }",
+        ".func first()\n{\n{\n}\n// .entry fake() {\n ret;\n}",
+        ".func first() { ret; }\n.global .u32 table[1] = {1\n};",
+        ".func first() { ret; } /*\n} */",
+        '.func first()\n{ .pragma "{"; // }\n ret;\n}',
+    ],
+)
+def test_a_function_ends_at_its_own_brace_however_it_is_laid_out(first):
+    text = first + kernel("second")
+    one, *_, two = outline(text)
+    assert re.search(r"ret;\s}$", text[: one.end]) and "second" not in text[: one.end]
+    assert (one.name, two.name, two.end) == ("first", "second", len(text) - 1)
 
 
 @on_fake_driver()

@@ -7,8 +7,7 @@ from ptxwheel.loader.trimming.outline import NAME, Item, UnfamiliarPtxError, out
 
 # The compiler's own read-only data: strings, function names for `assert`, and tables. A copy is harmless.
 _COMPILERS_DATA = re.compile(r"\$str|__unnamed_\d|__cudart_|__const_\$|__(?:func|PRETTY_FUNCTION|FUNCTION)__")
-# A function's address means nothing in another module, and debug information refers to every function.
-_NEEDS_WHOLE_MODULE = (".callprototype", ".calltargets", ".debug_info")
+_INDIRECT_CALL = (".callprototype", ".calltargets")
 
 
 class Isolator:
@@ -21,8 +20,11 @@ class Isolator:
             self._items = outline(text)
         except UnfamiliarPtxError:
             self._items = []
-        if any(word in text for word in _NEEDS_WHOLE_MODULE):
-            self._items = []
+        bounds = [0, *(end for item in self._items for end in (item.start, item.end)), len(text)]
+        if any(
+            ".debug_info" in text[start:end] for start, end in zip(bounds[::2], bounds[1::2], strict=True)
+        ):
+            self._items = []  # debug information refers to every function
         for item in self._items:
             self._by_name[item.name].append(item)
 
@@ -41,6 +43,13 @@ class Isolator:
                 found = self._by_name.keys() & re.findall(NAME, self._text[item.start : item.end])
                 unread += found - needed
                 needed |= found
-        return replaced(
-            self._text, ((each.start, each.end, "") for each in self._items if each.name not in needed)
-        )
+        kept = [item for item in self._items if item.name in needed]
+        # A function's address means nothing in another module, and any kept function's could be handed on.
+        has_functions = any(item.kind == "func" and item.body < item.end for item in kept)
+        searched = self._items if has_functions else kept
+        if any(
+            self._text.find(word, each.start, each.end) >= 0 for each in searched for word in _INDIRECT_CALL
+        ):
+            return None
+        removals = [(each.start, each.end, "") for each in self._items if each.name not in needed]
+        return replaced(self._text, removals, lines_matter_until=kept[-1].end)

@@ -1,21 +1,21 @@
 """Finds the functions and variables of a PTX module, without reading the functions' instructions."""
 
+import functools
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 NAME = r"[A-Za-z_$%][\w$]*"
 
 _NEXT = re.compile(
-    r"\s+|//[^\n]*|/\*.*?\*/|\.(?:version|target|address_size|file)\b[^\n]*|\.section\s[^{}]*\{[^{}]*\}"
+    r"\s+|//[^\n]*|/\*(?s:.*?)\*/"
+    r"|\.(?:version|target|address_size|file)\b[^\n]*|\.section\s[^{}]*\{[^{}]*\}"
     r"|(?P<head>\.[^;{=/]*+(?:(?://[^\n]*+|/)[^;{=/]*+)*+)(?:;|=[^;/]*;|(?P<body>\{))"
 )
 _FUNCTION = re.compile(rf"\.(entry|func)\b\s*(?:\([^()]*\)\s*)?({NAME})")
 _VARIABLE = re.compile(rf"\.(global|const|shared)\b[^\[,]*?\s({NAME})\s*(?:\[\s*\d*\s*\]\s*)*$")
-# A comment or string that would upset the counting of braces. Each pattern starts with a literal, for speed.
-_HIDDEN_BRACES = [
-    re.compile(each) for each in (r"//[^\n{}]*+[{}]", r'"[^\n"{}]*+[{}]', r"/\*(?![^\n{}]*\*/)")
-]
+_BRACE = re.compile(r'[{}]|//[^\n]*|/\*(?s:.*?)\*/|"[^"\n]*"')  # or what may hide one
 
 Edit = tuple[int, int, str]
 """The start and end of some text, and what takes its place."""
@@ -36,14 +36,19 @@ class Item(NamedTuple):
 
 
 def outline(text: str) -> list[Item]:
-    if any(pattern.search(text) for pattern in _HIDDEN_BRACES):
-        raise UnfamiliarPtxError
+    try:
+        return _outline(text, _EndGuesser(text).end_of_body)
+    except UnfamiliarPtxError:
+        return _outline(text, functools.partial(_matching_brace, text))
+
+
+def _outline(text: str, end_of_body: Callable[[int], int]) -> list[Item]:
     items, position = [], 0
     while position < len(text):
         match = _NEXT.match(text, position)
         if match is None:
             raise UnfamiliarPtxError
-        position = _end_of_body(text, match.end()) if match["body"] else match.end()
+        position = end_of_body(match.end()) if match["body"] else match.end()
         if (head := match["head"]) and not head.startswith(".pragma"):
             declared = _FUNCTION.search(head) or _VARIABLE.search(head)
             if declared is None:
@@ -52,23 +57,41 @@ def outline(text: str) -> list[Item]:
     return items
 
 
-def _end_of_body(text: str, start: int) -> int:
-    # Compilers put a function's last brace first on its line, which saves visiting every vector operand.
-    for closing in ("\n}", "}"):
-        depth, end = 1, start
-        while depth > 0 and (found := text.find(closing, end)) >= 0:
-            found += len(closing)
-            depth += text.count("{", end, found) - text.count("}", end, found)
-            end = found
-        if depth == 0 and all(text.find(word, start, end) < 0 for word in (".entry", ".func", ".section")):
-            return end
+class _EndGuesser:
+    """Takes the last brace that starts a line before the next function, which is how compilers write PTX.
+
+    That is many times quicker than matching braces. A wrong guess is always noticed. If it is too early, the
+    function's own brace is left over. If it is too late, the end of an initialiser or a comment is.
+    """
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._next = dict.fromkeys((".entry", ".func", ".section"), 0)
+
+    def end_of_body(self, start: int) -> int:
+        for word, position in self._next.items():
+            if position < start:
+                found = self._text.find(word, start)
+                self._next[word] = len(self._text) if found < 0 else found
+        if (brace := self._text.rfind("\n}", start, min(self._next.values()))) < 0:
+            raise UnfamiliarPtxError
+        return brace + 2
+
+
+def _matching_brace(text: str, start: int) -> int:
+    depth = 1
+    for match in _BRACE.finditer(text, start):
+        depth += (match[0] == "{") - (match[0] == "}")
+        if not depth:
+            return match.end()
     raise UnfamiliarPtxError
 
 
-def replaced(text: str, edits: Iterable[Edit]) -> str:
-    """Apply edits that are in order, and keep the number of lines."""
+def replaced(text: str, edits: Iterable[Edit], lines_matter_until: int = sys.maxsize) -> str:
+    """Apply edits that are in order, and keep each remaining line's number."""
     pieces, position = [], 0
     for start, end, new in edits:
-        pieces += [text[position:start], new, "\n" * text.count("\n", start, end)]
+        lines = text.count("\n", start, end) if start < lines_matter_until else 0
+        pieces += [text[position:start], new, "\n" * lines]
         position = end
     return "".join([*pieces, text[position:]])
