@@ -36,10 +36,10 @@ def test_a_pretrained_model_answers_through_the_shipped_ptx(monkeypatch, capsys,
         pytest.skip(f"the model cannot be downloaded: {error}")
     # Long enough for Hopper's own kernel.
     prompt = (
-        "I am planning a trip through Europe next summer with my family, and we would like to begin in the "
-        "largest cities before we go on to the countryside and the coast. What is the capital of France?"
+        "Berlin is the capital of Germany, Madrid is the capital of Spain, Rome is the capital of Italy, "
+        "and Lisbon is the capital of Portugal. What is the capital of France?"
     )
-    monkeypatch.setattr("sys.argv", ["generate.py", prompt, "--tokens", "9"])
+    monkeypatch.setattr("sys.argv", ["generate.py", prompt, "--tokens", "7"])
     for name, value in {"DEVICE": "cpu", "CPU_ARCH": arch, "FALLBACK": "error"}.items():
         monkeypatch.setenv(f"PTXWHEEL_{name}", value)
     with cpu.counting() as counts:

@@ -4,7 +4,6 @@ import ctypes
 import math
 import sys
 import threading
-from contextlib import suppress
 
 from ptxwheel.cpu import counts, memory, settings
 from ptxwheel.cpu.decoder import Image
@@ -27,8 +26,9 @@ def run(symbol: str, module: int, kernel: int, image: Image, request: Request) -
     launch = library.begin_launch(module, kernel, request, workers)
     if not launch:
         raise MemoryError(f"There is no memory left to launch {symbol} on the CPU device.")
+    helping: set[int] = set()
     try:
-        _work(launch, workers)
+        _work(launch, workers, helping)
         if library.launch_problem(launch, problem := Problem()):
             raise _error(symbol, problem, image, regions)
         if request.counting:
@@ -36,24 +36,29 @@ def run(symbol: str, module: int, kernel: int, image: Image, request: Request) -
             for each in counts.active.get():
                 each.add(counted)
     finally:
-        library.end_launch(launch)
+        if not helping:  # after a second Ctrl-C, a thread may be about to look at it
+            library.end_launch(launch)
 
 
-def _work(launch: int, workers: int) -> None:
-    """Returns only when no thread is inside the launch any more, even if it is interrupted."""
+def _work(launch: int, workers: int, helping: set[int]) -> None:
+    """`helping` holds the workers whose threads have not finished with the launch."""
     library = core()
 
     def help_out(worker: int) -> None:
         while not library.run_worker(launch, worker, _SLICE_MICROSECONDS):
             pass
+        helping.remove(worker)
 
-    helpers: list[threading.Thread] = []
+    helpers = []
     try:
         if not library.run_worker(launch, 0, _ALONE_MICROSECONDS):
-            with suppress(RuntimeError):  # at a limit of threads, fewer do the work
-                for worker in range(1, workers):
-                    helpers.append(threading.Thread(target=help_out, args=[worker], daemon=True))
-                    helpers[-1].start()
+            for worker in range(1, workers):
+                helping.add(worker)
+                try:
+                    (helper := threading.Thread(target=help_out, args=[worker], daemon=True)).start()
+                    helpers.append(helper)
+                except RuntimeError:  # at a limit of threads, fewer do the work
+                    helping.remove(worker)
             while not library.run_worker(launch, 0, _SLICE_MICROSECONDS):
                 _print_output(launch)
         for helper in helpers:
@@ -62,9 +67,7 @@ def _work(launch: int, workers: int) -> None:
     finally:
         library.cancel_launch(launch)
         for helper in helpers:
-            while helper.is_alive():
-                with suppress(KeyboardInterrupt):
-                    helper.join()
+            helper.join()
         _print_output(launch)
 
 

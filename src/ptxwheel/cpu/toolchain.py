@@ -80,12 +80,13 @@ def _compile_with(compiler: list[str], folder: Path) -> bytes:
         )
     finally:
         pool.shutdown(cancel_futures=True)
+    link: list[str | Path] = ["-shared", "-O2", "-s", *objects, "-o", folder / "core.so"]
     # With its own C++ library, the core does not care which one the process has loaded already.
     own_library = ["-static-libstdc++", "-Wl,--exclude-libs,ALL"] if sys.platform == "linux" else []
     try:
-        run("-shared", *objects, "-o", folder / "core.so", *own_library)
+        run(*link, *own_library)
     except subprocess.CalledProcessError:
-        run("-shared", *objects, "-o", folder / "core.so")
+        run(*link)
     return (folder / "core.so").read_bytes()
 
 
@@ -94,7 +95,8 @@ def compile_core() -> bytes:
     failures = []
     for compiler in _compilers():
         log.warning(
-            "compiling the CPU device with %s; this happens once, and can take a minute", shlex.join(compiler)
+            "compiling the CPU device with %s; this happens once, and can take some minutes",
+            shlex.join(compiler),
         )
         try:
             with tempfile.TemporaryDirectory(prefix="ptxwheel-core-") as folder:

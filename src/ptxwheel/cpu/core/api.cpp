@@ -1,4 +1,6 @@
 // The functions that library.py calls. No exception leaves them.
+#include <thread>
+
 #include "machine.hpp"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -48,15 +50,25 @@ EXPORT Launch* begin_launch(const Module* module, const Function* kernel, const 
 }
 
 // Returns 0 if the time is up and there is more to do.
-EXPORT int run_worker(Launch* launch, u32 worker, u32 microseconds) try {
-  return launch->workers[worker]->run(microseconds);
-} catch (const Problem& found) {
-  return launch->fail(found), 1;
-} catch (const std::exception&) {
-  return launch->fail(make_problem("host memory", "")), 1;
+EXPORT int run_worker(Launch* launch, u32 worker, u32 microseconds) {
+  bool done = true;
+  __atomic_add_fetch(&launch->threads_inside, 1, __ATOMIC_SEQ_CST);
+  try {
+    done = launch->workers[worker]->run(microseconds);
+  } catch (const Problem& found) {
+    launch->fail(found);
+  } catch (const std::exception&) {
+    launch->fail(make_problem("host memory", ""));
+  }
+  __atomic_sub_fetch(&launch->threads_inside, 1, __ATOMIC_SEQ_CST);
+  return done;
 }
 
-EXPORT void cancel_launch(Launch* launch) { __atomic_store_n(&launch->cancelled, true, __ATOMIC_RELAXED); }
+// Once this returns, no worker touches the kernel's memory again. Ctrl-C cannot cut it short.
+EXPORT void cancel_launch(Launch* launch) {
+  __atomic_store_n(&launch->cancelled, true, __ATOMIC_SEQ_CST);
+  while (__atomic_load_n(&launch->threads_inside, __ATOMIC_SEQ_CST)) std::this_thread::yield();
+}
 
 EXPORT int launch_problem(const Launch* launch, Problem* problem) {
   return launch->problem ? (*problem = *launch->problem, 1) : 0;

@@ -136,7 +136,7 @@ bool Worker::run(u32 microseconds) {
   set_working(true);
   if (launch->request.counting) counts.resize(2 + 2 * launch->module.instructions.size());
   const u64 deadline = nanoseconds() + u64(microseconds) * 1000;
-  while (!__atomic_load_n(&launch->cancelled, __ATOMIC_RELAXED) && (!resident.empty() || admit())) {
+  while (!__atomic_load_n(&launch->cancelled, __ATOMIC_SEQ_CST) && (!resident.empty() || admit())) {
     const u64 epoch = __atomic_load_n(&launch->epoch, __ATOMIC_SEQ_CST);
     if (run_round()) __atomic_add_fetch(&launch->epoch, 1, __ATOMIC_SEQ_CST);
     else note_stuck(epoch);

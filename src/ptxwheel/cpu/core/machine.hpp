@@ -262,6 +262,7 @@ struct Launch {
   u64 cluster_count;
 
   bool cancelled = false;
+  u32 threads_inside = 0;
   u64 epoch = 1;  // counts the workers' progress
   SpinLock lock;  // guards the rest
   u64 next_cluster = 0, resident_clusters = 0;
