@@ -143,6 +143,11 @@ CASES = {
         f"st.shared.u32 [%r1], 0; bar.sync 0; <|fence.proxy.async;>\n {STORE} !\n {STORED}",
     ),
     "half a warp at mma": ("divergence", "needs all its lanes", f"{ODD} <@%p2|> {MMA} !"),
+    "a barrier in a branch": (
+        "divergence",
+        "skipped it",
+        f"{ODD} @%p2 <bra AFTER|ret>; bar.sync 0; !\n AFTER: st.global.u32 [%d1], 0;",
+    ),
     "two barriers": (
         "divergence",
         "diverged",

@@ -81,4 +81,19 @@ void order_blocks(const Image& image, const FunctionText& text, Function& functi
   }
   const std::vector<u32> ranks = ranks_of(with_exits_after_loops(successors));
   for (size_t at = 0; at <= count; ++at) function.code[at].rank = ranks[block_of[at]];
+  function.successors.resize(successors.size() + 1);
+  for (size_t block = 0; block < successors.size(); ++block)
+    for (u32 next : successors[block]) function.successors[ranks[block]].push_back(ranks[next]);
+}
+
+bool leads_to(const Function& function, const Instruction& from, const Instruction& to) {
+  if (from.rank == to.rank && &from <= &to) return true;
+  std::vector<bool> reached(function.successors.size());
+  for (std::vector<u32> waiting{from.rank}; !waiting.empty();) {
+    const u32 block = waiting.back();
+    waiting.pop_back();
+    for (u32 next : function.successors[block])
+      if (!reached[next]) reached[next] = true, waiting.push_back(next);
+  }
+  return reached[to.rank];
 }

@@ -171,6 +171,7 @@ struct Warp {
   void take_care(const Instruction& instruction, u32 lanes);
   void settle_meetings();
   void check_not_stuck();
+  void check_not_bypassing();
 };
 
 struct NamedBarrier {

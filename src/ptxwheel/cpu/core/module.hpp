@@ -116,6 +116,7 @@ struct Function {
   std::vector<Operand> operands;
   std::vector<Argument> parameters, results;
   std::vector<LocalAddress> local_addresses;
+  std::vector<std::vector<u32>> successors;  // of each basic block, all by rank
   u32 register_bytes = 0;
   u64 local_bytes = 0, parameter_bytes = 0;
   // Of a kernel: where each shared variable lies, and how much they take.
@@ -161,5 +162,7 @@ struct Module {
 std::vector<Operand> place_registers(const Image&, const FunctionText&, Module&, Function&);
 // Sets `joins` and `rank`. See flow.cpp.
 void order_blocks(const Image&, const FunctionText&, Function&);
+// Whether lanes at one instruction of the function can come to another.
+bool leads_to(const Function&, const Instruction& from, const Instruction& to);
 bool find_special(const std::string& name, Special& special);
 u64 shared_variable_address(const Warp&, int lane, const Special&);

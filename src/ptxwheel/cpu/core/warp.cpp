@@ -20,6 +20,15 @@ bool same_meeting(const Instruction& a, const Instruction& b) {
   return a.finish == b.finish && a.mode == b.mode;
 }
 
+// Whether an access to global or shared memory comes before the next branch.
+bool touches_memory_next(const Module& module, const Instruction* next) {
+  for (;; ++next) {
+    const auto is = [&](const char* name) { return module.opcodes[next->opcode].rfind(name, 0) == 0; };
+    if (is("ret") || is("exit") || is("br") || is("call") || is("trap")) return false;
+    if ((is("ld.") || is("st.") || is("atom.") || is("red.")) && next->space <= Space::SHARED) return true;
+  }
+}
+
 }  // namespace
 
 void Warp::start(Block& owner, u32 number) {
@@ -105,6 +114,7 @@ void Warp::run_slice() {
     for (size_t other = paths.size(); other--;)
       if (paths[other].wait == Wait::NONE && paths[other].next == next && paths[other].frame == frame)
         active |= paths[other].lanes, paths[other] = paths.back(), paths.pop_back();
+    check_not_bypassing();
     run_path();
     if (active) add({next, frame, active, Wait::NONE});
   }
@@ -227,6 +237,24 @@ void Warp::settle_meetings() {
     first = -1;
   }
   enter(own_frame), current = own_instruction;
+}
+
+// Lanes may exit while others wait at an aligned instruction, as after an early `return`. They may not skip
+// it and go on to the work that follows it.
+void Warp::check_not_bypassing() {
+  for (const Path& waiting : paths) {
+    if (waiting.wait != Wait::CONVERGED || waiting.frame != frame) continue;
+    const Function& function = *frame->function;
+    if (!touches_memory_next(launch->module, next) || !leads_to(function, *waiting.next, *next) ||
+        leads_to(function, *next, *waiting.next))
+      continue;
+    current = waiting.next;
+    fault("divergence", first_lane(waiting.lanes),
+          formatted("the warp has diverged: lanes %#010x wait here for the others, while lanes %#010x have "
+                    "skipped it and go on",
+                    waiting.lanes, active),
+          next);
+  }
 }
 
 // Only the warp's own lanes could end these waits.
