@@ -247,3 +247,9 @@ def test_a_cache_that_cannot_hold_the_table_is_reported_first(capsys, root, coun
     root.write_text("a file")
     assert command(**ONE_DECODE) == 1
     assert "cannot be stored" in capsys.readouterr().err and not counts.launches
+
+
+def test_a_missing_gpu_is_not_replaced_by_the_cpu_device(capsys):
+    assert main(["tune", "--device", "999"]) == 1
+    assert "tune needs the GPU that it tunes for" in capsys.readouterr().err
+    assert main(["tune", "--arch", "9.0"]) == 2

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ptxwheel.cli import options
 from ptxwheel.cli.progress import Progress
 from ptxwheel.cli.report import FAILED, SUCCEEDED, Report, counted, format_size, table
-from ptxwheel.errors import ArgumentError, UnsupportedError
+from ptxwheel.errors import ArgumentError, NoDeviceError, UnsupportedError
 from ptxwheel.loader.kernel import load_kernel
 
 if TYPE_CHECKING:
@@ -30,10 +30,7 @@ def run(arguments: argparse.Namespace) -> Report:
         raise UnsupportedError(
             f"tune needs NumPy ({error}): install ptxwheel[cu12] or ptxwheel[cu13]."
         ) from None
-    device = int(arguments.device) if (arguments.device or "").isdecimal() else arguments.device
-    if arguments.arch and device != "cpu":
-        raise ArgumentError("tune measures a GPU of this machine, so --arch goes only with --device cpu.")
-    kernel = load_kernel(arguments.kernel, package="ptxwheel", device=device, arch=arguments.arch)
+    kernel = _load(arguments)
     tuners = [Tuner(kernel, **description) for description in options.combinations(arguments.set)]
     progress = Progress(sum(len(tuner.shapes) for tuner in tuners), quiet=arguments.quiet)
     shapes: list[dict[str, Any]] = []
@@ -53,6 +50,17 @@ def run(arguments: argparse.Namespace) -> Report:
     }
     failed = not shapes or any(shape["wrong"] for shape in shapes)
     return Report(data, _render(data, search.LARGEST_SHAPE_BYTES), FAILED if failed else SUCCEEDED)
+
+
+def _load(arguments: argparse.Namespace) -> Any:
+    device = int(arguments.device) if (arguments.device or "").isdecimal() else arguments.device
+    if arguments.arch and device != "cpu":
+        raise ArgumentError("tune measures a GPU of this machine, so --arch goes only with --device cpu.")
+    try:
+        return load_kernel(arguments.kernel, package="ptxwheel", device=device, arch=arguments.arch)
+    except NoDeviceError as error:
+        remedy = "tune needs the GPU that it tunes for. To try the command with none, add --device cpu."
+        raise NoDeviceError(f"{str(error).splitlines()[0]}\n{remedy}", error.name) from None
 
 
 def _describe(result: "ShapeResult") -> dict[str, Any]:

@@ -77,7 +77,7 @@ class FlashAttention(Kernel):
         softcap: bounds each scaled score to softcap * tanh(score / softcap).
         sinks: [heads] logits that join the denominator.
         alibi_slopes: fp32 [heads] or [batch, heads].
-        kv_starts, kv_lengths: int32 [batch]; a sequence's keys are those from the one up to the other.
+        kv_starts, kv_lengths: int32 [batch]; where each sequence's keys begin and end.
         kv_batch_index: int32 [batch]; the row of k and v, or of block_table, that each sequence uses.
         block_table: int32 [batch, pages]; k and v are then [pages, page size, heads, head size].
         cu_seqlens_q, cu_seqlens_k: int32 [batch + 1]; q, or k and v, are then [total, heads, head size].
@@ -125,10 +125,7 @@ class FlashAttention(Kernel):
                     q_address % VECTOR_BYTES, (k_address | v_address) % VECTOR_BYTES, k_address == v_address,
                 )  # fmt: skip
                 runner = self._runners.get(key)
-            except (
-                TypeError,
-                IndexError,
-            ):  # an unhashable option or too few dimensions, which `Call` explains
+            except (TypeError, IndexError):  # `Call` will name the unhashable option or the wrong shape
                 key = runner = None
             if runner is None:
                 views = {"q": q_view, "k": k_view, "v": v_view, **(optional or {})}
@@ -175,9 +172,10 @@ class FlashAttention(Kernel):
     ) -> tuple[Any, Any]:
         """Write k and v into the caches from `kv_lengths` on. Returns (q, the new lengths).
 
-        With `rotary_cos` and `rotary_sin`, [positions, half of the rotated columns], k is rotated for its
-        place in the cache, and q is returned rotated: for successive positions from `kv_lengths`, or, without
-        `rotate_q_in_sequence`, all for that one. Tokens that do not fit are dropped.
+        `rotary_cos` and `rotary_sin` are [positions, half of the rotated columns]. With them, k is rotated
+        for its place in the cache, and the q that is returned is a rotated copy. Its queries take successive
+        positions from `kv_lengths`, or all that one position if `rotate_q_in_sequence` is false.
+        Tokens that do not fit are dropped.
         """
         for name, array in (("v_cache", v_cache), ("k", k), ("v", v), ("kv_lengths", kv_lengths)):
             if array is None:
@@ -208,9 +206,9 @@ class FlashAttention(Kernel):
         slots: int | None = None,
         splits: int | None = None,
     ) -> None:
-        """Take these decisions from the planner, in every later call through this object that can use them.
+        """Make these decisions for the planner, in every later call through this object that can use them.
 
-        This is for tests and experiments. With no arguments, it gives all decisions back.
+        This is for tests and experiments. With no arguments, the planner decides everything again.
         """
         if family not in (None, *FAMILIES):
             raise ArgumentError(f"family must be one of {', '.join(FAMILIES)}, not {family!r}.")

@@ -1,4 +1,4 @@
-"""From what a user knows of a model to every module that its calls could load, whatever their shapes."""
+"""Turns a model's description into every module that its calls could load, whatever their shapes."""
 
 import difflib
 from collections.abc import Iterator, Mapping

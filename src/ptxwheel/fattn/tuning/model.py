@@ -1,4 +1,4 @@
-"""From a model's description to the calls that are worth tuning."""
+"""Turns a model's description into the calls that are worth tuning."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

@@ -1,0 +1,40 @@
+"""The tiles that are shortest of registers do not spill under any option, by the assembler's own report."""
+
+import re
+import subprocess
+
+import pytest
+
+from ptxwheel import load_kernel
+from ptxwheel.fattn.check.features import Element, Features, ScoreForm
+from tests.fake_driver import find_ptxas
+
+SCORING = Features("bfloat16", ScoreForm.CAPPED, alibi=True, lower_bound=True, paged=True)
+
+
+@pytest.mark.parametrize(
+    ("arch", "module", "features"),
+    [
+        ("8.0", "prefill_bf16_128", SCORING._replace(strided=True)),
+        ("8.0", "prefill_bf16_256", SCORING._replace(mask=Element.float32)),
+        ("8.6", "prefill_bf16_64", SCORING),
+        ("8.6", "prefill_bf16_128_keys32", SCORING._replace(mask=Element.bfloat16)),
+        ("8.9", "prefill_bf16_64_keys64", SCORING._replace(mask=Element.float32)),
+        ("12.0", "prefill_bf16_64", SCORING),
+        ("12.0", "prefill_bf16_128_keys32", SCORING._replace(mask=Element.prepared)),
+        ("9.0", "wgmma_bf16_64", SCORING),
+        ("9.0", "wgmma_bf16_128", SCORING._replace(mask=Element.float32)),
+        ("9.0", "wgmma_bf16_256", SCORING._replace(mask=Element.bool)),
+        ("7.5", "prefill_f16_256", Features("float16", ScoreForm.CAPPED, Element.prepared, lower_bound=True)),
+    ],
+    ids=lambda value: value.mask.name if isinstance(value, Features) else value,
+)
+def test_options_cause_no_spill(tmp_path, monkeypatch, arch, module, features):
+    monkeypatch.delenv("PTXWHEEL_TARGET", raising=False)
+    fattn, source = load_kernel("fattn", arch=arch), tmp_path / "module.ptx"
+    source.write_text(fattn.ptx(module, **features.constants()))
+    machine = "sm_" + fattn.target.replace(".", "")
+    command = [find_ptxas(), "-v", f"-arch={machine}", source, "-o", tmp_path / "module.cubin"]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert re.findall(r"(\d+) bytes spill stores", report) == ["0"]
+    assert "serializ" not in report
