@@ -25,7 +25,8 @@ SCORING = Features("bfloat16", ScoreForm.CAPPED, alibi=True, lower_bound=True, p
         ("9.0", "wgmma_bf16_64", SCORING),
         ("9.0", "wgmma_bf16_128", SCORING._replace(mask=Element.float32)),
         ("9.0", "wgmma_bf16_256", SCORING._replace(mask=Element.bool)),
-        ("7.5", "prefill_f16_256", Features("float16", ScoreForm.CAPPED, Element.prepared, lower_bound=True)),
+        ("7.5", "prefill_f16_256", SCORING._replace(dtype="float16")),
+        ("7.5", "prefill_f16_256_keys16", SCORING._replace(dtype="float16", mask=Element.prepared)),
     ],
     ids=lambda value: value.mask.name if isinstance(value, Features) else value,
 )

@@ -104,22 +104,25 @@ class TileRing {
     copy_commit();  // even when empty, so that the count of pending groups stays the same
   }
 
-  // Each lane finds the address of one of the rows that its warp copies, and the others take it from there.
+  // In a paged cache, each lane looks up one of the rows that its warp copies, and hands on the address.
+  // Other tiles do without, because a linker makes slower code of a loop that has shuffles in its branches.
   INLINE void load_with_checks(u32 tile, int first_key, bool values) {
     constexpr int ROWS_AT_ONCE = LOADERS / 8;
     static_assert(TILE_KEYS <= LOADERS);
     const Strides k = p.k_strides, v = p.v_strides;
     const Strides strides{values ? v.batch : k.batch, values ? v.row : k.row, values ? v.head : k.head,
                           values ? v.column : k.column};
+    const char* tensor = values ? +p.v : +p.k;
     const WorkItem own = item();
     const u32 thread = thread_from_here();
     const int own_row = thread % 32 / 4 * ROWS_AT_ONCE + thread / 32 * 4 + thread % 4;
-    if (!values || !is_paged()) place = place_of_key(p, own, first_key + own_row);
-    const char* own_address = key_address(values ? +p.v : +p.k, strides, place, own.kv_head);
-    load_tile<TILE_KEYS, LOADERS>(tile, thread, values ? +p.v_size : +p.qk_size, strides.column,
-                                  [&](u32 row, const char*& address) {
-                                    address = shuffle_address(own_address, row / ROWS_AT_ONCE * 4 + row % 4);
-                                    return address != nullptr;
-                                  });
+    if (is_paged() && !values) place = place_of_key(p, own, first_key + own_row);
+    const char* own_address = key_address(tensor, strides, place, own.kv_head);
+    const auto locate = [&](u32 row, const char*& address) {
+      address = is_paged() ? shuffle_address(own_address, row / ROWS_AT_ONCE * 4 + row % 4)
+                           : key_address(tensor, strides, place_of_key(p, own, first_key + row), own.kv_head);
+      return address != nullptr;
+    };
+    load_tile<TILE_KEYS, LOADERS>(tile, thread, values ? +p.v_size : +p.qk_size, strides.column, locate);
   }
 };
