@@ -69,17 +69,20 @@ def compare(name, config, inputs, eager=None):
             expected[run] = run(eager, inputs)
     halved = {key: value.half() if value.is_floating_point() else value for key, value in inputs.items()}
     allowed = {}
-    with suppress(Exception):
-        _halve(eager)
-        for run, result in expected.items():
-            allowed[run] = max(FP16_TOLERANCE, TIMES_EAGERS_ERROR * _error(run(eager, halved), result))
+    for halve in (_halve_weights, torch.nn.Module.half):  # some models need their buffers halved too
+        with suppress(Exception):
+            halve(eager)
+            for run, result in expected.items():
+                allowed[run] = max(FP16_TOLERANCE, TIMES_EAGERS_ERROR * _error(run(eager, halved), result))
+        if allowed:
+            break
 
     try:
         ours = tiny_models.build(name, config, ptxwheel.transformers.NAME)
         for run, result in expected.items():
             if (error := _error(run(ours, inputs), result)) > FP32_TOLERANCE:
                 return Outcome(DIFFERS, f"{run.__name__} in fp32: {error:.1e}")
-        _halve(ours)
+        halve(ours)
         with mock.patch.object(
             FlashAttention, "__call__", autospec=True, side_effect=FlashAttention.__call__
         ) as calls:
@@ -96,7 +99,7 @@ def compare(name, config, inputs, eager=None):
     return Outcome(verdict, ", ".join([*inputs, *["generation"] * (_generate in expected)]))
 
 
-def _halve(model):
+def _halve_weights(model):
     """Buffers, such as rotary frequencies, stay as they are when a model is loaded in fp16."""
     for weight in model.parameters():
         if weight.is_floating_point():
