@@ -15,6 +15,7 @@ from ptxwheel.fattn.check.options import CallOptions, check_integer
 from ptxwheel.fattn.launch import masks
 from ptxwheel.fattn.launch.append import Appender
 from ptxwheel.fattn.launch.attention import Runner
+from ptxwheel.fattn.launch.functions import Functions
 from ptxwheel.fattn.masks import PreparedMask
 from ptxwheel.fattn.planning.choice import Choice
 from ptxwheel.fattn.planning.plan import Plan
@@ -36,6 +37,7 @@ class FlashAttention(Kernel):
         super().__init__(*args, **kwargs)
         self._runners: dict[object, Runner] = {}
         self._appenders: dict[object, Appender] = {}
+        self._functions = Functions(self)
         self._choice: Choice | None = None
 
     def __call__(
@@ -132,7 +134,8 @@ class FlashAttention(Kernel):
                 layouts = _layouts(views if out_view is None else {**views, "out": out_view})
                 call = Call(layouts, CallOptions(*options), k_address == v_address)
                 kernel = self.on(scope.device)
-                runner = _remember(self._runners, key, Runner(kernel, kernel.planner, call, self._choice))
+                runner = Runner(kernel._functions, kernel.planner, call, self._choice)
+                _remember(self._runners, key, runner)
 
             result, lse = runner.run(
                 scope, q_view, k_view, v_view, optional, out_view, max_seqlen_k, prepared_shape

@@ -6,7 +6,7 @@ follow from the exact lengths and strides of k, v and the mask.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ptxwheel import arrays
 from ptxwheel.arrays import ArrayView
@@ -16,15 +16,16 @@ from ptxwheel.fattn.check.features import Element
 from ptxwheel.fattn.check.keys import check_keys
 from ptxwheel.fattn.check.masks import check_prepared_mask, check_raw_mask, fit_mask
 from ptxwheel.fattn.launch import parameters
+from ptxwheel.fattn.launch.functions import Functions, Launchers
 from ptxwheel.fattn.launch.masks import Classifier
-from ptxwheel.fattn.launch.requests import attention_request, classifier_request, merge_request
+from ptxwheel.fattn.launch.requests import attention_request, merge_request
 from ptxwheel.fattn.launch.tensor_maps import TensorMaps
 from ptxwheel.fattn.planning.choice import Choice
 from ptxwheel.fattn.planning.plan import Plan
 from ptxwheel.fattn.planning.planner import Planner
 from ptxwheel.fattn.planning.shape import KeySummary, planned_length
 from ptxwheel.fattn.planning.tiles import smallest_tile_for
-from ptxwheel.loader.kernel import Kernel, Request
+from ptxwheel.loader.kernel import Request
 
 _pack_tensors = parameters.TENSORS.pack_in_order
 _pack_optional = parameters.OPTIONAL_ARRAYS.pack_in_order
@@ -40,18 +41,12 @@ class _Launch:
     """A plan with its modules loaded. The workspace holds partial results, the counter, then mask classes."""
 
     def __init__(
-        self, kernel: Kernel, plan: Plan, call_fields: bytes, needed_next: Iterable[Request]
+        self, plan: Plan, launchers: Launchers, sizes: Mapping[str, int], call_fields: bytes
     ) -> None:
+        """`sizes` holds the merge module's exports."""
         self.plan, tile = plan, plan.tile
-        requests = [attention_request(tile, plan.features)]
-        requests += [merge_request(plan.features.dtype)] if plan.merge_grid else []
-        requests += [classifier_request(plan.features.mask)] if plan.classifies_mask else []
-        modules = kernel.assemble(requests, expected=needed_next).wait()
-
-        self.attend = modules[0].function("attention").launcher()
+        self.attend, self.merge = launchers
         self.grid, self.block, self.shared_bytes = plan.grid, (tile.threads, 1, 1), tile.shared_bytes
-        self.merge = modules[1].function("merge").launcher() if plan.merge_grid else None
-        sizes = kernel.info("merge").exports
         self.merge_grid, self.merge_block = plan.merge_grid, (sizes["threads"], 1, 1)
         self.merge_shared_bytes = sizes["shared_bytes"]
         schedule = plan.schedule._asdict() | {"packed_heads": parameters.divisor(plan.schedule.packed_heads)}
@@ -76,8 +71,9 @@ _Sized = tuple[
 class Runner:
     """Runs one checked call, for arrays at any addresses and for keys of any length."""
 
-    def __init__(self, kernel: Kernel, planner: Planner, call: Call, choice: Choice | None = None) -> None:
-        self._kernel, self._planner, self._call, self._choice = kernel, planner, call, choice
+    def __init__(self, functions: Functions, planner: Planner, call: Call, choice: Choice | None) -> None:
+        self._functions, self._kernel = functions, functions.kernel
+        self._planner, self._call, self._choice = planner, call, choice
         self._call_fields = _call_fields(call)
         self._out_shape, self._dtype, self._lse_shape = call.out_shape, call.dtype, call.lse_shape
         self._by_summary: dict[tuple[object, ...], _Launch] = {}
@@ -191,9 +187,11 @@ class Runner:
 
     def _plan(self, summary: KeySummary) -> _Launch:
         plan = self._planner.plan(self._call, summary, self._choice)
-        if plan not in self._by_plan:
-            self._by_plan[plan] = _Launch(self._kernel, plan, self._call_fields, self._decode_requests(plan))
-        launch = self._by_summary[summary] = self._by_plan[plan]
+        launch = self._by_plan.get(plan)
+        if launch is None:
+            launchers = self._functions.load(plan, self._decode_requests(plan))
+            launch = _Launch(plan, launchers, self._planner.exports["merge"], self._call_fields)
+        self._by_summary[summary] = self._by_plan[plan] = launch
         return launch
 
     def _decode_requests(self, plan: Plan) -> Iterator[Request]:

@@ -56,8 +56,8 @@ class Planner:
     def reachable_tiles(self, features: Features, qk_size: int, v_size: int) -> list[Tile]:
         """The tiles that `plan` may choose for these heads, whatever the lengths."""
         tiles = self.tiles(features, qk_size, v_size)
-        reachable = [tile for tile in at_best_depth(tiles) if tile.family != "prefill"]
-        if prefill := [tile for tile in at_best_depth(tiles) if tile.family == "prefill"]:
+        reachable = [tile for tile in at_best_depth(*tiles) if tile.family != "prefill"]
+        if prefill := [tile for tile in at_best_depth(*tiles) if tile.family == "prefill"]:
             reachable.append(self._fullest(prefill))
         wanted = features.dtype, qk_size, v_size, options_of(features)
         for kind, winner in self._table.items():
@@ -70,7 +70,7 @@ class Planner:
         tiles = self.usable_tiles(call, keys)
         choice = choice or self._tuned_choice(call, keys, tiles)
         chosen = [tile for tile in tiles if choice.allows(tile)] if choice else []
-        tile = self._choose_tile(call, keys, at_best_depth(chosen or tiles))
+        tile = self._choose_tile(call, keys, at_best_depth(*(chosen or tiles)))
         if forced := call.forced_splits or (choice.splits if choice and chosen else None):
             splits = max(1, min(forced, ceil_div(keys.most, tile.keys)))
         else:

@@ -1,5 +1,6 @@
 """The ways in which a device can launch the attention modules. Every size comes from a module's exports."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -66,10 +67,11 @@ def available_tiles(exports: Exports, device: Device, dtype: str, qk_size: int, 
     )
 
 
-def at_best_depth(tiles: Iterable[Tile]) -> list[Tile]:
+@functools.lru_cache(256)
+def at_best_depth(*tiles: Tile) -> tuple[Tile, ...]:
     """Of the launches that differ only in depth, keep the deepest that costs no resident block."""
     shapes = itertools.groupby(tiles, lambda tile: (tile.module, tile.rows))
-    return [max(depths, key=lambda tile: (tile.residents, tile.slots)) for _, depths in shapes]
+    return tuple(max(depths, key=lambda tile: (tile.residents, tile.slots)) for _, depths in shapes)
 
 
 def smallest_tile_for(rows: int, tiles: Iterable[Tile]) -> Tile:
