@@ -68,6 +68,23 @@ CASES = {
         "atom|st.shared",
         "@%p0 st.shared.u32 [%s], 0; <|bar.sync 0;> atom.shared.add.u32 %r2, [%s], 1; !",
     ),
+    "reads a counter early": (
+        "race",
+        "no barrier",
+        "@%p0 st.shared.u32 [%s], 0; bar.sync 0; red.shared.add.u32 [%s], 1; <|bar.sync 0;> "
+        "@%p0 ld.shared.u32 %r2, [%s]; !",
+    ),
+    "one warp's broadcast": (
+        "race",
+        "no barrier",
+        "setp.lt.u32 %p1, %t, 32; @%p1 st.shared.u32 [%s], 5; <|bar.sync 0;> ld.shared.u32 %r2, [%s]; !",
+    ),
+    "uses all of a wide load": (
+        "race",
+        "in a race",
+        f"ld.shared.v4.u32 {names(2, 4)}, [%s]; add.u32 %r6, %r2, <%r5|%r3>; "
+        "@%p0 st.shared.u32 [%s + 12], %r6; !",
+    ),
     "arrives too early": (
         "race",
         "no barrier",
@@ -146,7 +163,13 @@ CASES = {
     "a barrier in a branch": (
         "divergence",
         "skipped it",
-        f"{ODD} @%p2 <bra AFTER|ret>; bar.sync 0; !\n AFTER: st.global.u32 [%d1], 0;",
+        f"{ODD} @%p2 <bra AFTER|mov.u32 %r3, 0>; bar.sync 0; !\n AFTER: st.global.u32 [%d1], 0;",
+    ),
+    "a barrier in an uneven loop": (
+        "divergence",
+        "skipped it",
+        "and.b32 %r2, %t, <3|0>;\n L: bar.sync 0; !\n add.u32 %r2, %r2, 1; setp.lt.u32 %p1, %r2, 3; "
+        "@%p1 bra L; @%p0 ret; st.global.u32 [%d1], %r2;",
     ),
     "two barriers": (
         "divergence",
@@ -169,8 +192,9 @@ CASES = {
     "bytes that never come": ("deadlock", "mbarrier", f"{MBARRIER} {EXPECT} <|{LOAD}>\n {WAIT} !"),
     "a flag that nobody sets": (
         "deadlock",
-        "spins",
-        "L: ld.volatile.global.u32 %r2, [%out + 4]; setp.ne.u32 %p1, %r2, <5|1>; @%p1 bra L; !",
+        "deadlock",
+        "L: bar.sync 0; add.u32 %r3, %r3, 1; ld.volatile.global.u32 %r2, [%out + 4]; "
+        "setp.ne.u32 %p1, %r2, <5|1>; @%p1 bra L; !",
     ),
     "no mbarrier": (
         "barrier",
@@ -188,6 +212,7 @@ CASES = {
 FORGIVEN = {
     "a warp skips a barrier": "setp.lt.u32 %p1, %t, 32; @%p1 ret; bar.sync 0;",
     "an arrival is left over": "setp.lt.u32 %p1, %t, 32; @%p1 bar.arrive 1, 64;",
+    "lanes return early": f"{ODD} @%p2 bra END; bar.sync 0; END: ret;",
     "a copy is left in flight": COPY,
 }
 

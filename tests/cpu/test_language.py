@@ -152,3 +152,23 @@ def test_narrow_types(module):
     np.testing.assert_allclose(out[:, 2], b * b + b, atol=0.15)
     assert np.array_equal(out[:, 3], x.astype(ml_dtypes.float8_e4m3fn).astype(np.float32))
     assert not out[:, 4].any()
+
+
+def test_a_wait_with_a_barrier_in_it_lets_later_blocks_start(module, monkeypatch):
+    monkeypatch.setenv("PTXWHEEL_CPU_THREADS", "1")
+    flag = np.zeros(1, np.int32)
+    module.function("semaphore")(flag, grid=2, block=64)
+    assert flag == 1
+
+
+def test_volatile_warp_code(module):
+    given, out = np.arange(700, dtype=np.int32), np.zeros(1, np.int32)
+    for count in range(0, 700, 7):
+        module.function("volatile_sum")(given, count, out, grid=1, block=32)
+        assert out == given[:count].sum()
+
+
+def test_an_early_return_and_a_loop_of_compare_and_swap(module):
+    out = np.ones(64, np.int32)
+    module.function("returns_early")(np.arange(64, dtype=np.int32), 40, out, grid=1, block=64)
+    assert out.tolist() == [*range(78, 38, -1), *[0] * 24]

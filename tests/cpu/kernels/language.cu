@@ -174,3 +174,36 @@ KERNEL narrow_types(const float* in, float* out) {
 KERNEL endless(volatile unsigned* count) {
   for (;;) *count = *count + 1;
 }
+
+// The wait has a barrier in it, and the flag comes from a block that has not started.
+KERNEL semaphore(int* flag) {
+  int seen = 0;
+  if (blockIdx.x) atomicExch(flag, 1);
+  else
+    while (__syncthreads_and(seen != 1))
+      if (!threadIdx.x) seen = *static_cast<volatile int*>(flag);
+}
+
+// Old code, which counts on lanes being together again after a loop.
+KERNEL volatile_sum(const int* in, int count, int* out) {
+  __shared__ int storage[32];
+  volatile int* sums = storage;
+  const int t = threadIdx.x;
+  sums[t] = 0;
+#pragma unroll 1
+  for (int i = t; i < count; i += 32) sums[t] = sums[t] + in[i];
+  if (t < 16)
+    for (int step = 16; step; step /= 2) sums[t] = sums[t] + sums[t + step];
+  if (!t) *out = sums[0];
+}
+
+KERNEL returns_early(const int* in, int count, int* out) {
+  __shared__ int staged[64], largest;
+  const int t = threadIdx.x;
+  if (t >= count) return void(out[t] = 0);
+  staged[t] = in[t], largest = 0;
+  __syncthreads();
+  for (int old = largest, assumed = old + 1; old != assumed;) old = atomicCAS(&largest, assumed = old, max(old, t));
+  __syncthreads();
+  out[t] = staged[count - 1 - t] + largest;
+}

@@ -73,11 +73,14 @@ void atomic(Warp& w, const Instruction& i, u32 lanes) {
   const bool orders = i.has(ORDERS) || i.mode >= EXCHANGE || w.has_fenced;
   if (orders) acquire_flags(w);
   w.end_step();
-  Accessor by = w.accessor(Access::STRONG_WRITE);
+  // A loop of compare-and-swap starts from a plain read, and does not mind if that is stale.
+  const bool swaps = i.mode == COMPARE_AND_SWAP;
+  Accessor by = w.accessor(swaps ? Access::STRONG_READ : Access::STRONG_WRITE);
   FOR_LANES(lane, lanes) {
     by.stamp.lane = lane;
-    if (const Place place = places[lane]; place.block)
-      place.block->shadow.write(by, place.offset(), places.bytes, nullptr);
+    if (const Place place = places[lane]; place.block && swaps)
+      place.block->shadow.glance(by, place.offset(), places.bytes);
+    else if (place.block) place.block->shadow.write(by, place.offset(), places.bytes, nullptr);
     else if (w.counts) w.counts[0] += places.bytes;
     for (int element = 0; element < i.elements; ++element) {
       const Operand* own = i.operands + 2 + 2 * element;
@@ -86,7 +89,7 @@ void atomic(Warp& w, const Instruction& i, u32 lanes) {
                               w.get(i.operands[1], lane)));
     }
   }
-  w.polled |= i.has(HAS_RESULT);
+  if (i.has(HAS_RESULT) && !i.operands[2].unread) places.poll();
   if (orders) release_flags(w);
   w.end_step();
 }

@@ -41,7 +41,6 @@ void release_if_complete(Block& block, NamedBarrier& barrier) {
   }
   barrier.arrived = barrier.voters = barrier.votes = 0;
   barrier.waiting.clear(), barrier.knowledge.clear();
-  ++block.cluster->changes;
 }
 
 void check_nobody_left(const Block& block, const NamedBarrier& barrier) {
@@ -102,7 +101,7 @@ void bind_barrier(Binder& b) {
 void advance_cluster_barrier(Cluster& cluster) {
   for (const Warp* warp : cluster.warps)
     if (warp->alive && warp->cluster_arrivals <= cluster.barrier_phase) return;
-  ++cluster.barrier_phase, ++cluster.changes;
+  ++cluster.barrier_phase;
   cluster.barrier_released = cluster.barrier_gathering;
   for (Warp* warp : cluster.warps)
     if (warp->blocked_at && warp->blocked_at->has(CLUSTER_WIDE))

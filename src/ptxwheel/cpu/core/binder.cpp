@@ -195,7 +195,7 @@ void Binder::shape(int& m, int& n, int& k) {
 void Binder::ordering() {
   const int order = choose({"weak", "relaxed", "volatile", "acquire", "release", "acq_rel", "sc"});
   if (order >= 1) instruction->flags |= STRONG;
-  if (order >= 2) instruction->flags |= ORDERS;
+  if (order >= 2) instruction->flags |= order == 2 ? VOLATILE : ORDERS;
   ignore({"cta", "cluster", "gpu", "sys", "mmio"});
 }
 

@@ -5,9 +5,7 @@ namespace {
 
 // mbarrier.try_wait may give up. It does so here only when nothing else can run, and this many times.
 constexpr u32 TIMEOUTS = 100;
-// After this many rounds of spinning that changed no memory, it may be waiting for a block that has not
-// started.
-constexpr u32 ROUNDS_BEFORE_WAITING = 64;
+constexpr u32 POLLS_OF_A_WAIT = 64;
 
 template <class T>
 void take(std::vector<T*>& used, std::vector<std::unique_ptr<T>>& owned, size_t count) {
@@ -30,7 +28,7 @@ void Cluster::start(Launch& owner, u64 number, u64* counts) {
   take(blocks, own_blocks, owner.blocks_per_cluster);
   take(warps, own_warps, living_warps = owner.blocks_per_cluster * warps_per_block);
   agents = living_warps * AGENTS_PER_WARP;
-  changes = changes_at_stall = last_digest = idle_rounds = stalls = barrier_phase = 0;
+  changes = changes_at_stall = repeated_polls = repeated_global_polls = stalls = barrier_phase = 0;
   flags.clear(), barrier_gathering.clear(), barrier_released.clear();
 
   for (u32 rank = 0; rank < blocks.size(); ++rank) {
@@ -61,24 +59,18 @@ Progress Cluster::run_round() {
   const size_t count = warps.size(), first = (random >> 16) % count,
                stride = random >> 15 & 1 ? 1 : count - 1;
   const u64 changes_before = changes;
-  bool ran = false, only_polled = true;
+  bool ran = false, only_waited = true;
   for (size_t turn = 0; turn < count; ++turn) {
     Warp& warp = *warps[(first + turn * stride) % count];
     if (!warp.can_run()) continue;
     warp.run_slice();
-    ran = true, only_polled &= warp.polled;
+    ran = true, only_waited &= warp.polled || !warp.slice_over;
   }
   if (!living_warps) return Progress::FINISHED;
   if (!ran) time_out();
-  if (!ran || !only_polled || changes != changes_before) return idle_rounds = 0, Progress::MOVED;
-  if (++idle_rounds < 2) return Progress::MOVED;
-
-  // A spinning thread whose registers repeat will go on until another block writes something.
-  u64 digest = 0;
-  for (const Warp* warp : warps) digest = 31 * digest + (warp->can_run() ? warp->digest() : 0);
-  if (digest == last_digest && idle_rounds > 2) return Progress::STUCK;
-  last_digest = digest;
-  return idle_rounds < ROUNDS_BEFORE_WAITING ? Progress::MOVED : Progress::WAITING;
+  if (ran && only_waited && changes == changes_before && repeated_polls >= POLLS_OF_A_WAIT)
+    return Progress::STUCK;
+  return repeated_global_polls >= POLLS_OF_A_WAIT ? Progress::WAITING : Progress::MOVED;
 }
 
 void Cluster::time_out() {

@@ -143,10 +143,7 @@ const Opcode CONTROL_OPCODES[] = {
      [](Binder& b) { use(b, Handler([](Warp& w, const Instruction&, u32 lanes) { w.exit(lanes); })); }},
     {"trap", [](Binder& b) { use(b, trap); }},
     {"brkpt", [](Binder& b) { use(b, trap); }},
-    {"nanosleep.u32",
-     [](Binder& b) {
-       b.read(size_t(0), B32), use(b, Handler([](Warp& w, const Instruction&, u32) { w.polled = true; }));
-     }},
+    {"nanosleep.u32", [](Binder& b) { b.read(size_t(0), B32), use(b, do_nothing); }},
     // Each launch ends before the next begins.
     {"griddepcontrol", [](Binder& b) { b.require({"wait", "launch_dependents"}), use(b, do_nothing); }},
     {},

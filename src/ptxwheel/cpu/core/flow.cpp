@@ -72,6 +72,8 @@ void order_blocks(const Image& image, const FunctionText& text, Function& functi
   for (size_t at = 1; at <= count; ++at)
     block_of[at] = block_of[at - 1] + (ends[at - 1] || function.code[at].joins);
 
+  for (size_t at = 1; at <= count; ++at) function.code[at].starts_block = block_of[at] != block_of[at - 1];
+
   Graph successors(block_of[count] + 1);
   for (size_t at = 0; at < count; ++at) {
     std::vector<u32>& next = successors[block_of[at]];

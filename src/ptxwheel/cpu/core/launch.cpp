@@ -8,6 +8,9 @@
 
 namespace {
 
+// No rule tells a long wait from an endless one, as a spinning thread may count or watch a clock.
+constexpr u64 PATIENCE_NANOSECONDS = 4'000'000'000;
+
 // Clusters keep their buffers for the next launch, since fresh pages would cost a small one more than its
 // work.
 constexpr size_t MOST_SPARE_CLUSTERS = 16;
@@ -119,9 +122,11 @@ void Worker::note_stuck(u64 epoch) {
     SpinLock::Holder hold(launch->lock);
     stuck_rounds = stuck_at == epoch ? stuck_rounds + 1 : 0;
     stuck_at = epoch;
-    bool all_stuck = epoch == __atomic_load_n(&launch->epoch, __ATOMIC_SEQ_CST);
+    if (!stuck_rounds) stuck_since = nanoseconds();
+    bool all_stuck = nanoseconds() - stuck_since > PATIENCE_NANOSECONDS &&
+                     epoch == __atomic_load_n(&launch->epoch, __ATOMIC_SEQ_CST);
     for (const auto& worker : launch->workers)
-      all_stuck &= !worker->working || (worker->stuck_at == epoch && worker->stuck_rounds >= 2);
+      all_stuck &= !worker->working || (worker->stuck_at == epoch && worker->stuck_rounds >= 100);
     if (all_stuck) resident[0]->report_deadlock();
   }
   std::this_thread::yield();

@@ -33,8 +33,18 @@ void gather_words(Warp& w, const Places& places, const Operand* targets) {
 void load(Warp& w, const Instruction& i, u32 lanes) {
   const u32 size = i.type.bits / 8;
   const Places places(w, i.space, i.operands[0], i.displacement, lanes, size * i.elements, false);
-  if (i.has(STRONG)) w.polled = true, w.end_step();
-  places.note_reads(i.has(STRONG) ? Access::STRONG_READ : Access::READ);
+  if (i.has(STRONG)) w.end_step();
+  if (i.has(POLLS)) places.poll();
+  // A compiler widens a load over elements that it then ignores, and those race with nothing.
+  const Access access = i.has(STRONG) ? Access::STRONG_READ : Access::READ;
+  const Operand* targets = i.operands + 1;
+  if (i.elements == 1 ||
+      std::none_of(targets, targets + i.elements, [](Operand each) { return each.unread; })) {
+    places.note_reads(access);
+  } else {
+    for (int element = 0; element < i.elements; ++element)
+      if (!targets[element].unread) places.note_reads(access, size * element, size);
+  }
   const bool whole = i.mode && lanes == ALL_LANES && size == 4;
   if (whole && i.elements == 4) gather_words<4>(w, places, i.operands + 1);
   else if (whole && i.elements == 2) gather_words<2>(w, places, i.operands + 1);
@@ -52,7 +62,7 @@ void load(Warp& w, const Instruction& i, u32 lanes) {
                                           : *reinterpret_cast<const u32*>(at)));
         }
     }
-  if (i.has(ORDERS) || (i.has(STRONG) && w.has_fenced)) acquire_flags(w);
+  if (places.orders(i)) acquire_flags(w);
 }
 
 void store(Warp& w, const Instruction& i, u32 lanes) {
@@ -66,8 +76,7 @@ void store(Warp& w, const Instruction& i, u32 lanes) {
     }
   if (i.has(STRONG)) __atomic_thread_fence(__ATOMIC_SEQ_CST), w.end_step();
   places.store(w.accessor(i.has(STRONG) ? Access::STRONG_WRITE : Access::WRITE), data[0], sizeof data[0]);
-  if (i.space != Space::LOCAL && i.space != Space::PARAM) ++w.block->cluster->changes;
-  if (i.has(ORDERS) || (i.has(STRONG) && w.has_fenced)) release_flags(w);
+  if (places.orders(i)) release_flags(w);
   else if (i.has(STRONG)) w.end_step();
 }
 
@@ -79,6 +88,7 @@ void bind_access(Binder& b) {
   i.type = {type.is_signed() ? Kind::SIGNED : Kind::BITS, u8(type.width())};
   b.expect(type.width() >= 8 && type.width() / 8 * i.elements <= int(WIDEST_ACCESS));
   b.ordering();
+  if (i.has(STRONG) || b.choose({"cg", "cv"}) >= 0) i.flags |= POLLS;
   if (b.cache_hints()) b.operand(2);
   i.displacement = b.address(b.operand(LOADS ? 1 : 0));
   for (const Node* node : b.elements(b.operand(LOADS ? 0 : 1), i.elements))

@@ -101,8 +101,11 @@ struct Warp {
   u64 offered[LANES];
   u32 members[LANES];
 
+  // A poll reads memory that another thread may be about to change. A loop spins if its polls repeat.
+  u64 recent_polls[16];
+  u32 repeated_polls;
   bool polled, timed_out, slice_over;
-  u32 polls, turns, long_slices;
+  u32 turns, long_slices;
 
   Knowledge knowledge;
   bool step_is_over, has_fenced;
@@ -146,7 +149,7 @@ struct Warp {
   void take_turn();  // counts a loop's turn or a call, so that a slice always ends
   void exit(u32 lanes);
   void wake(Wait reason);
-  u64 digest() const;
+  void poll(u64 place, u64 value, bool is_global);
 
   // Whether every living lane is here. If not, these wait and run the instruction again.
   bool converge(u32 lanes);
@@ -206,6 +209,8 @@ struct Block {
   std::vector<std::unique_ptr<Mbarrier>> mbarriers;
 };
 
+// A cluster that is WAITING spins on global memory, perhaps for a block that has not started. One that is
+// STUCK does nothing but spin.
 enum class Progress { MOVED, WAITING, STUCK, FINISHED };
 
 struct Cluster {
@@ -216,7 +221,9 @@ struct Cluster {
   std::vector<Block*> blocks;
   std::vector<Warp*> warps;
   u32 living_warps, agents;
-  u64 changes;      // counts all that could end another thread's wait
+  u64 changes;  // of memory or of an mbarrier, and exits
+  // Since a poll last saw something new: all polls, and those of global memory.
+  u32 repeated_polls, repeated_global_polls;
   Knowledge flags;  // what has been released through atomics and volatile stores
   u32 barrier_phase;
   Knowledge barrier_gathering, barrier_released;
@@ -226,8 +233,8 @@ struct Cluster {
   [[noreturn]] void report_deadlock() const;
 
  private:
-  u32 random, idle_rounds, stalls;
-  u64 changes_at_stall, last_digest;
+  u32 random, stalls;
+  u64 changes_at_stall;
 
   void time_out();
 };
@@ -238,7 +245,7 @@ struct Worker {
   std::vector<u64> counts;
   bool working = false;
   u64 stuck_at = 0;  // the launch's epoch, if it could do nothing in it
-  u32 stuck_rounds = 0;
+  u64 stuck_rounds = 0, stuck_since = 0;
 
   // Returns whether it has nothing more to do.
   bool run(u32 microseconds);

@@ -93,7 +93,7 @@ void test_phase(Warp& w, const Instruction& i, u32 lanes) {
   const u32 suspended = SUSPENDS && !w.timed_out ? lanes & ~complete : 0;
   w.set_mask(i.operands[2], complete, lanes & ~suspended);
   if (suspended) w.divert({&i, w.frame, suspended, Wait::PHASE});
-  w.polled |= !SUSPENDS && complete != lanes;
+  if (!SUSPENDS) w.poll(address, barrier->phase, false);
   w.timed_out = false;
 }
 

@@ -141,7 +141,7 @@ void Places::count_bank_conflicts() const {
   }
 }
 
-void Places::note_reads(Access access) const {
+void Places::note_reads(Access access, u32 offset, u32 size) const {
   if (!shared) return;
   // Lanes often repeat the address of their neighbour, or of the lane four before.
   u32 of_neighbour = 0, of_fourth = 0;
@@ -158,21 +158,34 @@ void Places::note_reads(Access access) const {
   FOR_LANES(lane, shared & ~repeats) {
     Shadow& shadow = blocks[lane]->shadow;
     by.stamp.lane = has_lane(repeated, lane) ? SEVERAL_LANES + lane : lane;
-    shadow.read(by, at[lane] - blocks[lane]->shared.data(), bytes);
+    shadow.read(by, at[lane] - blocks[lane]->shared.data() + offset, size ? size : bytes);
   }
 }
 
+void Places::poll() const {
+  u64 places = 0, values = 0;
+  FOR_LANES(lane, lanes) {
+    u64 value = 0;
+    memcpy(&value, at[lane], std::min(bytes, 8u));
+    places = 31 * places + u64(at[lane]), values = 31 * values + value;
+  }
+  w.poll(places, values, !shared);
+}
+
 void Places::store(Accessor by, const u8* data, u32 stride) const {
+  bool changed = false;
   FOR_LANES(lane, lanes) {
     const u8* own = data + lane * stride;
     by.stamp.lane = lane;
     if (has_lane(shared, lane)) blocks[lane]->shadow.write(by, (*this)[lane].offset(), bytes, own);
+    changed = changed || memcmp(at[lane], own, bytes);
     // A flag must reach other host threads whole.
     if (bytes == 4) memcpy(at[lane], own, 4);
     else if (bytes == 8) memcpy(at[lane], own, 8);
     else if (bytes == 16) memcpy(at[lane], own, 16);
     else memcpy(at[lane], own, bytes);
   }
+  w.block->cluster->changes += changed;
 }
 
 void release_flags(Warp& w) {

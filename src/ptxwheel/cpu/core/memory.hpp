@@ -25,7 +25,13 @@ Place locate(Warp& w, int lane, Space space, u64 address, u64 bytes, u32 alignme
 struct Places {
   Places(Warp& w, Space space, Operand base, i64 displacement, u32 lanes, u32 bytes, bool writes);
 
-  void note_reads(Access access) const;
+  // Of `size` bytes from `offset` on, or by default of all.
+  void note_reads(Access access, u32 offset = 0, u32 size = 0) const;
+  void poll() const;
+  // Whether the access passes on what threads know of each other's work.
+  bool orders(const Instruction& i) const {
+    return i.has(ORDERS) || (i.has(STRONG) && w.has_fenced) || (i.has(VOLATILE) && shared);
+  }
   // Stores what `data` has for each lane, `stride` bytes apart.
   void store(Accessor by, const u8* data, u32 stride) const;
   Place operator[](int lane) const { return {at[lane], has_lane(shared, lane) ? blocks[lane] : nullptr}; }

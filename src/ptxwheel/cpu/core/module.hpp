@@ -22,7 +22,8 @@ struct Operand {
   u16 watched;  // its number among the registers that wgmma uses, from 1
   Bank bank : 2;
   bool negated : 1, written : 1;
-  u8 bytes;  // of a lane, or 0 for a predicate
+  bool unread : 1, merged : 1;  // nothing reads the register; several instructions write it
+  u8 bytes;                     // of a lane, or 0 for a predicate
 };
 
 struct Values {
@@ -57,6 +58,8 @@ enum Flag : u32 {
   IS_WGMMA = 1 << 18,
   PARITY = 1 << 19,
   CLUSTER_WIDE = 1 << 20,
+  VOLATILE = 1 << 21,
+  POLLS = 1 << 22,
 };
 
 // What a few instructions need beyond the fields of Instruction.
@@ -69,7 +72,8 @@ struct Instruction {
   const Operand* operands;
   Operand guard;
   bool guarded;
-  bool joins;       // a branch leads here, so diverged lanes may meet
+  bool joins;  // a branch leads here, so diverged lanes may meet
+  bool starts_block;
   bool needs_care;  // it reads a clock, or touches a register that wgmma uses
   Space space;
   u32 flags;

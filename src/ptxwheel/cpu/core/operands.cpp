@@ -7,7 +7,7 @@ namespace {
 u8 lane_bytes(Type type) { return type.kind == Kind::PREDICATE ? 0 : type.width() > 32 ? 8 : 4; }
 
 Operand operand_in(Bank bank, u32 offset, Type type) {
-  return {offset, 0, bank, false, false, lane_bytes(type)};
+  return {offset, 0, bank, false, false, false, false, lane_bytes(type)};
 }
 
 u64 literal_as(const Node& node, Type type) {
@@ -103,7 +103,7 @@ Operand Binder::source(const Node& node, Type type, bool may_be_wider) {
       return constant(FUNCTION_BASE + node.value, type);
     case Tag::SPECIAL:
       if (Special found{}; find_special(image.strings[node.value], found)) return special(found, type);
-      unsupported("the undeclared register " + image.strings[node.value]);
+      unsupported("the special or undeclared register " + image.strings[node.value]);
     case Tag::LIST:
       if (node.parts.size == 1 && part(node, 0).tag != Tag::LIST)
         return source(part(node, 0), type, may_be_wider);

@@ -23,7 +23,7 @@ inline bool is_ordered(const Stamp& earlier, const Accessor& by) {
     return is_strong(earlier.access) && is_strong(by.stamp.access);
   // Within one step of a warp, only a lane's own accesses are in order.
   return earlier.step != by.stamp.step || earlier.agent != by.stamp.agent || earlier.lane == by.stamp.lane ||
-         is_strong(by.stamp.access) || by.warp->lockstep;
+         earlier.lane == ANY_LANE || is_strong(by.stamp.access) || by.warp->lockstep;
 }
 
 [[noreturn]] void report(const Stamp& earlier, const Accessor& by, u32 offset,
@@ -107,6 +107,10 @@ inline void Shadow::visit(u32 offset, u32 bytes, Visit& on_cell) {
 void Shadow::read_any(const Accessor& by, u32 offset, u32 bytes) {
   auto on_cell = [&](int level, u32 index, Cell& cell) {
     check_read(cell.write, by, index * size_at(level));
+    if (cell.write.access == Access::STRONG_WRITE)
+      FOR_LANES(slot, cell.readers)
+        if (const Stamp& earlier = reads[level][slot][index]; earlier.access == Access::STRONG_WRITE)
+          check_read(earlier, by, index * size_at(level));
     note_read(by, cell, read_at(level, by.slot, index));
   };
   visit<0>(offset, bytes, on_cell);
@@ -127,12 +131,16 @@ void Shadow::write(const Accessor& by, u32 offset, u32 bytes, const u8* data) {
       if (!data || is_async(cell.write.access) != is_async(by.stamp.access) ||
           memcmp(memory + start, data + (start - offset), size_at(level)))
         report(cell.write, by, start);
-      // Either of two equal writes may serve a later read, so neither is held against it.
-      cell.write.step = 0, all_stamped = false;
-      cell.readers = 0;
+      // Either of two equal writes may serve a later read. Only if one warp made both is it still known who.
+      if (cell.write.agent == by.stamp.agent) cell.write.lane = ANY_LANE;
+      else cell.write.step = cell.readers = 0;
+      all_stamped = false;
       return;
     }
-    if (!cell.write.step && cell.write.access != Access::NONE && data &&
+    const bool shared_write =
+        !cell.write.step || (cell.write.lane == ANY_LANE && cell.write.step == by.stamp.step &&
+                             cell.write.agent == by.stamp.agent);
+    if (shared_write && cell.write.access != Access::NONE && data &&
         !memcmp(memory + start, data + (start - offset), size_at(level))) {
       all_stamped = false;
       return;
@@ -142,10 +150,12 @@ void Shadow::write(const Accessor& by, u32 offset, u32 bytes, const u8* data) {
         report(earlier, by, start);
     if (by.stamp.access != Access::STRONG_WRITE) {
       cell.readers = 0;
-    } else if (cell.write.step && !is_strong(cell.write.access)) {
-      // Other warps' atomics must still be in order with the plain write, so it stays, among the reads.
-      read_at(level, SLOT_OF_REPLACED_WRITE, index) = cell.write,
-                                             cell.readers |= 1u << SLOT_OF_REPLACED_WRITE;
+    } else if (cell.write.step) {
+      // Atomics do not order each other, so the write before this one still counts. It is kept among the
+      // reads.
+      const u32 slot = is_strong(cell.write.access) ? slot_of_warp(cell.write.agent) : SLOT_OF_REPLACED_WRITE;
+      read_at(level, slot, index) = cell.write;
+      cell.readers |= 1u << slot;
     }
     cell.write = by.stamp;
   };

@@ -30,6 +30,7 @@ class Knowledge {
 // A strong access is atomic or volatile. Two of those never race.
 enum class Access : u8 { NONE, READ, STRONG_READ, ASYNC_READ, WRITE, STRONG_WRITE, ASYNC_WRITE, SPLIT };
 
+constexpr u8 ANY_LANE = 2 * LANES;   // several lanes wrote the same value, so each may read it
 constexpr u8 SEVERAL_LANES = LANES;  // added to the number of one of them
 
 struct Stamp {
@@ -41,6 +42,8 @@ struct Stamp {
 
 // Reads are kept in slots: first those of warps, then of warpgroups' products, then of bulk stores.
 constexpr u32 WARP_SLOTS = 23, SLOT_OF_REPLACED_WRITE = 23, PRODUCT_SLOTS = 24, BULK_SLOTS = 28;
+
+inline u32 slot_of_warp(u32 agent) { return agent / AGENTS_PER_WARP % WARP_SLOTS; }
 
 struct Accessor {
   Warp* warp;

@@ -8,6 +8,7 @@ constexpr u32 SINK_BYTES = 8 * LANES;  // at offset 0, for results that nobody w
 
 struct Life {
   i64 first = -1, last = -1;
+  int uses = 0, writes = 0;
   bool brief = false;  // it is written before it is read, with no label between that and its last use
 };
 
@@ -23,7 +24,7 @@ std::vector<Life> find_lives(const Image& image, const FunctionText& text, const
         Life& life = lives[node.value];
         if (life.first < 0) life.first = at, life.brief = writes;
         life.brief &= life.first >= label;
-        life.last = at;
+        life.last = at, ++life.uses, life.writes += writes;
       });
     };
     if (statement.guard >= 0) use(statement.guard, false);
@@ -34,7 +35,7 @@ std::vector<Life> find_lives(const Image& image, const FunctionText& text, const
   }
   for (Words declared : {text.parameters, text.results})
     for (i64 operand : declared)
-      if (image.nodes[operand].tag == Tag::REGISTER) lives[image.nodes[operand].value] = {0, 0, false};
+      if (image.nodes[operand].tag == Tag::REGISTER) lives[image.nodes[operand].value] = {0, 0, 2, 1, false};
   return lives;
 }
 
@@ -74,6 +75,7 @@ std::vector<Operand> place_registers(const Image& image, const FunctionText& tex
   std::vector<u32> order;
   for (u32 index = 0; index < lives.size(); ++index) {
     places[index].bytes = text.register_bits[index] == 1 ? 0 : text.register_bits[index] <= 32 ? 4 : 8;
+    places[index].unread = lives[index].uses == 1, places[index].merged = lives[index].writes > 1;
     if (lives[index].first >= 0) order.push_back(index);
   }
   std::sort(order.begin(), order.end(), [&](u32 a, u32 b) { return lives[a].first < lives[b].first; });

@@ -46,12 +46,15 @@ u64 print(Warp& w, int lane, const u64* arguments) {
       else if (strchr("lzjt", each)) is_long = true;
       else spec += each;
     const char kind = format[end];
+    const size_t point = spec.find('.'),
+                 longest = point == spec.npos ? LONGEST_STRING : atoi(&spec[point + 1]);
     if (kind == '%') text += '%';
     else if (strchr("diouxX", kind) && is_long)
       text += formatted((spec + "ll" + kind).c_str(), (long long)take(8));
     else if (strchr("diouxXc", kind)) text += formatted((spec + kind).c_str(), int(take(4)));
     else if (strchr("aAeEfFgG", kind)) text += formatted((spec + kind).c_str(), bits_as<double>(take(8)));
-    else if (kind == 's') text += formatted((spec + kind).c_str(), read_string(w, lane, take(8)).c_str());
+    else if (kind == 's')
+      text += formatted((spec + kind).c_str(), read_string(w, lane, take(8), longest).c_str());
     else if (kind == 'p') text += formatted((spec + kind).c_str(), reinterpret_cast<void*>(take(8)));
     else text += format.substr(at, end + 1 - at);
     at = end;

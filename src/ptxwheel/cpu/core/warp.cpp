@@ -1,12 +1,13 @@
 // Runs one warp. Lanes that diverge form paths, and the path at the lowest rank goes first until it blocks,
 // spins or comes to a place where others may join it.
 #include <cstdio>
+#include <utility>
 
 #include "machine.hpp"
 
 namespace {
 
-constexpr u32 POLLS_PER_SLICE = 4, TURNS_PER_SLICE = 256;
+constexpr u32 POLLS_OF_A_SPIN = 32, TURNS_PER_SLICE = 256;
 // A loop that reads no flag should not be waiting for another lane, but even that one gives way in the end.
 constexpr u32 SLICES_BEFORE_GIVING_WAY = 256;
 constexpr u32 LARGEST_STACK = 512 << 10, DEEPEST_CALL = 4096;
@@ -20,12 +21,15 @@ bool same_meeting(const Instruction& a, const Instruction& b) {
   return a.finish == b.finish && a.mode == b.mode;
 }
 
-// Whether an access to global or shared memory comes before the next branch.
-bool touches_memory_next(const Module& module, const Instruction* next) {
+// Whether lanes that go on from here are doing more than leave. A compiler may join an early return's last
+// store with the other lanes' one, and then each way brings its own value.
+bool has_work_ahead(const Module& module, const Instruction* next) {
   for (;; ++next) {
     const auto is = [&](const char* name) { return module.opcodes[next->opcode].rfind(name, 0) == 0; };
-    if (is("ret") || is("exit") || is("br") || is("call") || is("trap")) return false;
-    if ((is("ld.") || is("st.") || is("atom.") || is("red.")) && next->space <= Space::SHARED) return true;
+    if (is("ret") || is("exit") || is("br") || is("call") || is("trap")) return next->guarded;
+    if (next->space > Space::SHARED) continue;
+    if (is("ld.") || is("atom.") || is("red.")) return true;
+    if (is("st.") && !next->operands[0].merged && !next->operands[1].merged) return true;
   }
 }
 
@@ -37,7 +41,8 @@ void Warp::start(Block& owner, u32 number) {
   alive = low_bits(ALL_LANES, std::min<u32>(launch->threads - number * LANES, LANES));
   lockstep = launch->request.lockstep;
   blocked_at = nullptr, frame = nullptr;
-  cluster_arrivals = product_fences = carry = long_slices = 0;
+  cluster_arrivals = product_fences = carry = long_slices = repeated_polls = 0;
+  std::fill_n(recent_polls, std::size(recent_polls), 0);
   timed_out = has_fenced = fenced_since_wait = false, step_is_over = true;
   last_region[0] = last_region[1] = {};
   arrivals.clear(), knowledge.clear();
@@ -102,7 +107,7 @@ void Warp::wake(Wait reason) {
 
 void Warp::run_slice() {
   polled = slice_over = false;
-  polls = turns = 0;
+  turns = 0;
   while (!blocked_at && !slice_over) {
     Path* best = nullptr;
     for (Path& path : paths)
@@ -136,7 +141,7 @@ void Warp::run_path() {
     current = &instruction;
     if (instruction.needs_care) take_care(instruction, lanes);
     instruction.run(*this, instruction, lanes);
-  } while (!interrupted && (alone || !next->joins));
+  } while (!interrupted && (alone || !next->starts_block));
 }
 
 void Warp::take_care(const Instruction& instruction, u32 lanes) {
@@ -156,7 +161,11 @@ void Warp::take_turn() {
 void Warp::jump(u32 lanes, const Instruction* target) {
   Wait wait = Wait::NONE;
   if (target->rank <= current->rank) {
-    if (polled && ++polls >= POLLS_PER_SLICE) wait = Wait::TURN, polls = 0;
+    if (repeated_polls >= POLLS_OF_A_SPIN) {
+      repeated_polls = 0;
+      if (lockstep) slice_over = interrupted = true;
+      else wait = Wait::TURN;
+    }
     take_turn();
     if (slice_over && ++long_slices % SLICES_BEFORE_GIVING_WAY == 0) wake(Wait::TURN), wait = Wait::TURN;
   }
@@ -165,6 +174,12 @@ void Warp::jump(u32 lanes, const Instruction* target) {
 }
 
 void Warp::exit(u32 lanes) {
+  for (const Path& waiting : paths)
+    if (launch->request.strict && waiting.wait == Wait::CONVERGED && waiting.next->has(ALIGNED)) {
+      current = waiting.next;
+      fault("divergence", first_lane(waiting.lanes),
+            formatted("it waits at a barrier that lanes %#010x have skipped by exiting", lanes));
+    }
   active &= ~lanes, alive &= ~lanes, interrupted = true;
   for (Frame* each = frame; each; each = each->caller) each->lanes &= ~lanes;
   ++block->cluster->changes;
@@ -245,7 +260,7 @@ void Warp::check_not_bypassing() {
   for (const Path& waiting : paths) {
     if (waiting.wait != Wait::CONVERGED || waiting.frame != frame) continue;
     const Function& function = *frame->function;
-    if (!touches_memory_next(launch->module, next) || !leads_to(function, *waiting.next, *next) ||
+    if (!has_work_ahead(launch->module, next) || !leads_to(function, *waiting.next, *next) ||
         leads_to(function, *next, *waiting.next))
       continue;
     current = waiting.next;
@@ -272,24 +287,20 @@ void Warp::check_not_stuck() {
         other.next);
 }
 
-u64 Warp::digest() const {
-  u64 digest = 0;
-  const auto mix = [&](u64 value) { digest = (digest ^ value) * 0x9E3779B97F4A7C15 + (digest >> 29); };
-  for (const Path& path : paths) {
-    mix(u64(path.next)), mix(path.lanes);
-    for (const Frame* each = path.frame; each; each = each->caller)
-      for (u32 word = 0; word < each->function->register_bytes / 8; ++word)
-        mix(reinterpret_cast<const u64*>(each->registers.data())[word]);
-  }
-  return digest;
+void Warp::poll(u64 place, u64 value, bool is_global) {
+  const u64 hash = place * 0x9E3779B97F4A7C15, seen = hash + value + 1;
+  const bool repeats = std::exchange(recent_polls[hash >> 60], seen) == seen;
+  Cluster& cluster = *block->cluster;
+  polled = true;
+  repeated_polls = repeats ? repeated_polls + 1 : 0;
+  cluster.repeated_polls = repeats ? cluster.repeated_polls + 1 : 0;
+  if (is_global) cluster.repeated_global_polls = repeats ? cluster.repeated_global_polls + 1 : 0;
 }
 
 Accessor Warp::accessor(Access access) {
   if (step_is_over) knowledge.learn(agent, knowledge.of(agent) + 1), step_is_over = false;
-  return {this,
-          &knowledge,
-          {knowledge.of(agent), current->index, u16(agent), 0, access},
-          agent / AGENTS_PER_WARP % WARP_SLOTS};
+  return {
+      this, &knowledge, {knowledge.of(agent), current->index, u16(agent), 0, access}, slot_of_warp(agent)};
 }
 
 Accessor Warp::async_accessor(Access access, u32 async_agent, u32 step, u32 slot) {
