@@ -179,7 +179,10 @@ def test_launches_from_several_threads():
         list(pool.map(saxpy, range(20_000, 20_016)))
 
 
-def test_ctrl_c_stops_an_endless_kernel(monkeypatch):
+def test_ctrl_c_stops_an_endless_kernel(monkeypatch, request):
+    # A shell makes its background jobs ignore the signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     monkeypatch.setenv("PTXWHEEL_CPU_THREADS", "2")
     count, kernel, threads = (
         np.zeros(1, np.uint32),
