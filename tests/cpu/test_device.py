@@ -22,6 +22,7 @@ from ptxwheel import (
     load_kernel,
     load_ptx,
 )
+from ptxwheel.cli import main
 from ptxwheel.cpu import toolchain
 from tests.attention.inputs import qkv
 from tests.attention.reference import check
@@ -208,3 +209,10 @@ def test_with_no_compiler_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ziglang", None)
     with pytest.raises(NoDeviceError, match=r"(?s)`cpu` extra.*/absent/c\+\+"):
         toolchain.compile_core()
+
+
+def test_the_warm_command_follows_the_default_device(monkeypatch, tmp_path):
+    monkeypatch.setenv("PTXWHEEL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("PTXWHEEL_DEVICE", "cpu")
+    assert main(["warm", "fattn", "merge", "--quiet"]) == 0
+    assert load_kernel("fattn").module("merge").origin == "cache"

@@ -102,7 +102,10 @@ class Checkup:
             return cuda, [driver.device(index) for index in range(max(driver.device_count(), 1))]
         except NoDeviceError as error:
             if not self._arch_words:
-                remedy = "To prepare a cache for another machine, check with `ptxwheel doctor --arch 9.0`."
+                remedy = (
+                    "To run kernels on the CPU device, set PTXWHEEL_DEVICE=cpu. "
+                    "To prepare a cache for another machine, check with `ptxwheel doctor --arch 9.0`."
+                )
                 self._note("error", f"No GPU can be used: {error}.", remedy)
         except Error as error:
             self._note("error", error, "Check the GPUs with `nvidia-smi`.")

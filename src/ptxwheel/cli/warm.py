@@ -10,6 +10,7 @@ from ptxwheel.cache import Settings
 from ptxwheel.cli import options
 from ptxwheel.cli.progress import Progress
 from ptxwheel.cli.report import FAILED, SUCCEEDED, Report, counted
+from ptxwheel.devices.default import cpu_is_default
 from ptxwheel.errors import ArgumentError, NoDeviceError
 from ptxwheel.loader.discovery import find_bundle
 from ptxwheel.loader.kernel import Kernel, Request, load_kernel
@@ -65,6 +66,8 @@ def _kernels(arguments: argparse.Namespace) -> list[Kernel]:
     if arguments.arch:
         archs = options.architectures(arguments.arch, bundle.targets)
         return [load_kernel(name, package=package, arch=arch, device=arguments.device) for arch in archs]
+    if arguments.device is None and cpu_is_default():
+        return [load_kernel(name, package=package)]
     indices = range(max(driver.device_count(), 1)) if arguments.device is None else [arguments.device]
     try:
         one_per_arch = {driver.device(index).arch: index for index in reversed(indices)}

@@ -91,7 +91,7 @@ class EntryPoint:
                 f"launching {self._symbol} with grid={grid}, block={block}, shared={shared}: {fault}"
             )
         request = Request(
-            parameters=parameters,
+            parameters=bytes(parameters),
             parameter_bytes=len(parameters),
             grid=tuple(grid),
             block=tuple(block),
