@@ -21,6 +21,7 @@ from tests.fake_driver import SYNCHRONIZING, inside, on_fake_driver
 from tests.fake_driver.inside import DLPackArray, InterfaceArray, ok
 from tests.launch import stand_ins
 from tests.launch.emulation import run_launches
+from tests.loader.helpers import needs_cuda_12
 
 RANDOM = np.random.default_rng(0)
 
@@ -128,6 +129,7 @@ def test_a_first_prefill_also_assembles_what_decoding_needs():
     assert set(fattn._loaded) == loaded
 
 
+@needs_cuda_12
 @on_fake_driver(devices=["7.0"])
 def test_tuning_replays_graphs_that_hold_only_kernels():
     from ptxwheel.fattn.tuning import Tuner, inputs
