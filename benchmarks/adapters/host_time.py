@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import released
+from benchmarks.load.worker import verdict
 
 WORKER = Path(__file__).with_name("host_worker.py")
 ROUNDS, MOST_OVER_RELEASED = 21, 0.5
@@ -36,7 +37,7 @@ def main():
         missed |= not is_met
         print(
             f"{name:21} {before:5.1f} µs released, {now:5.1f} µs now: {now / before:.2f}, "
-            f"target at most {MOST_OVER_RELEASED}: {'met' if is_met else 'MISSED'}"
+            f"target at most {MOST_OVER_RELEASED}: {verdict(is_met)}"
         )
     return missed
 

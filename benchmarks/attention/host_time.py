@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import released
+from benchmarks.load.worker import verdict
 from tests.fake_driver import FakeDriver
 
 WORKER = Path(__file__).with_name("host_worker.py")
@@ -61,7 +62,7 @@ def main():
         for way in ("bare", "masked", "sdpa")
     ]
     for name, ratio, most in targets:
-        print(f"{name}: {ratio:.2f}, target at most {most}: {'met' if ratio <= most else 'MISSED'}")
+        print(f"{name}: {ratio:.2f}, target at most {most}: {verdict(ratio <= most)}")
     return any(ratio > most for _, ratio, most in targets)
 
 
