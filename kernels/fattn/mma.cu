@@ -8,6 +8,7 @@
 #include "common/epilogue.cuh"
 #include "common/mask.cuh"
 #include "common/padding.cuh"
+#include "common/variants.cuh"
 #include "mma/loads.cuh"
 #include "mma/products.cuh"
 
@@ -33,7 +34,7 @@ PTXWHEEL_EXPORT(group_bytes, GROUP_BYTES);
 PTXWHEEL_EXPORT(fixed_bytes, SAVED_ITEM_BYTES);
 
 extern "C" __global__ void __launch_bounds__(MAX_GROUPS * GROUP_THREADS, 1)
-    attention(const GRID_CONSTANT Problem p) {
+    attention(const GRID_CONSTANT Problem p VARIANT_PARAMETER) {
   const int groups = MIN_GROUPS == MAX_GROUPS ? MIN_GROUPS : blockDim.x / GROUP_THREADS;
   if (p.partials) allow_next_kernel();
   clear_padding(p, threadIdx.x, blockDim.x);
@@ -91,8 +92,13 @@ extern "C" __global__ void __launch_bounds__(MAX_GROUPS * GROUP_THREADS, 1)
     // The weights are packed before the output is rescaled, or two row blocks would spill registers.
     u32 weights[ROW_BLOCKS][TILE_KEYS / 4];
 #pragma unroll
-    for (int m = 0; m < ROW_BLOCKS; ++m)
-      softmax[m].exponentiate(p, row_scores[m]), pack_fragment(row_scores[m], weights[m]);
+    for (int m = 0; m < ROW_BLOCKS; ++m) {
+      softmax[m].exponentiate(p, row_scores[m]);
+#if DROPOUT
+      drop_weights(p, dropout, item(), first_row + 16 * m, walk.tile().first_key, row_scores[m]);
+#endif
+      pack_fragment(row_scores[m], weights[m]);
+    }
     if (raises)
 #pragma unroll
       for (int m = 0; m < ROW_BLOCKS; ++m) softmax[m].rescale_output(output[m]);
@@ -103,6 +109,9 @@ extern "C" __global__ void __launch_bounds__(MAX_GROUPS * GROUP_THREADS, 1)
   const WorkItem done = item();
 #pragma unroll
   for (int m = 0; m < ROW_BLOCKS; ++m) {
+#if DROPOUT
+    scale_fragment(output[m], dropout.keep_scale);
+#endif
     normalise_rows(p, done, first_row + 16 * m, slice == 0, softmax[m], output[m]);
     store_rows(p, done, first_row + 16 * m, slice * WARP_COLUMNS, output[m]);
   }

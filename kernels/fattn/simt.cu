@@ -6,6 +6,7 @@
 #include "common/epilogue.cuh"
 #include "common/mask.cuh"
 #include "common/padding.cuh"
+#include "common/variants.cuh"
 
 constexpr int THREADS = 128;
 constexpr int SIDE = 64;  // of a panel: the tile's rows, its keys, and the columns staged at once
@@ -79,7 +80,8 @@ INLINE void sum_panel(u32 weight_rows, u32 v_panel, float* output) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) attention(const GRID_CONSTANT Problem p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    attention(const GRID_CONSTANT Problem p VARIANT_PARAMETER) {
   clear_padding(p, threadIdx.x, THREADS);
   if (p.work_items == 0) return;
   const WorkItem item = locate_item<SIDE>(p, tile_in_sections(p, blockIdx.x), SIDE);
@@ -118,6 +120,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention(const GRID_CO
       if (__any_sync(ALL_LANES, softmax.find_largest(p, scores)))
         softmax.raise_maximum(p, scores), softmax.rescale_output(output);
       softmax.exponentiate(p, scores);
+#if DROPOUT
+      drop_weights(p, dropout, item, first_row, tile.first_key, scores);
+#endif
 #pragma unroll
       for (int i = 0; i < SIDE / 2; ++i)
         store_shared(own_rows + i / 2 % 2 * 8 * PITCH + 2 * lane_column() + weight_offset(i / 4 * 8 + i % 2),
@@ -133,6 +138,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention(const GRID_CO
     }
   }
 
+#if DROPOUT
+  scale_fragment(output, dropout.keep_scale);
+#endif
   normalise_rows(p, item, first_row, first_column == 0, softmax, output);
   store_rows(p, item, first_row, first_column, output);
 }

@@ -53,6 +53,9 @@ class GpuAttention:
     def __call__(self, *args, **kwargs):
         return self._run(self._kernel, args, kwargs)
 
+    def backward(self, *args, **kwargs):
+        return self._run(self._kernel.backward, args, kwargs)
+
     def append(self, *args, **kwargs):
         return self._run(self._kernel.append, args, kwargs)
 

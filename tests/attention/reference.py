@@ -3,10 +3,12 @@
 import ml_dtypes
 import numpy as np
 
+from tests.attention.philox import dropout_factors
+
 FLOAT16, BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 
 
-def plain_attention(q, k, v, bias, *, scale, softcap, sinks, rounded_to=None):
+def plain_attention(q, k, v, bias, *, scale, softcap, sinks, rounded_to=None, kept=None):
     """One sequence, as [length, heads, size]. In float64, with each step `rounded_to` a type if given."""
 
     def step(x):
@@ -26,6 +28,8 @@ def plain_attention(q, k, v, bias, *, scale, softcap, sinks, rounded_to=None):
     with np.errstate(divide="ignore"):
         lse = (top + np.log(total))[..., 0]
     weights = step(powers[..., :-1] / np.maximum(total, 1))  # the total is 1 or more, unless it is 0
+    if kept is not None:
+        weights = step(weights * kept)
     return step(weights @ v.repeat(group, 0)).transpose(1, 0, 2), lse
 
 
@@ -60,7 +64,7 @@ def reference(
     q, k, v, *, scale=None, causal=False, window=None, mask=None, softcap=None, sinks=None,
     alibi_slopes=None, kv_lengths=None, kv_starts=None, kv_batch_index=None, block_table=None,
     cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=None, max_seqlen_k=None, num_splits=None,
-    rounded_to=None,
+    dropout=None, seed=None, rounded_to=None,
 ):  # fmt: skip
     """The output and log-sum-exp that `fattn` promises for these arguments."""
     where = {
@@ -78,7 +82,10 @@ def reference(
             index, q.shape[-2], len(own_q), len(own_k),
             causal=causal, window=window, mask=mask, alibi_slopes=alibi_slopes, kv_starts=kv_starts,
         )  # fmt: skip
-        results.append(plain_attention(own_q, own_k, own_v, bias, rounded_to=rounded_to, **scoring))
+        kept = dropout_factors(dropout, seed, index, *bias.shape) if dropout else None
+        results.append(
+            plain_attention(own_q, own_k, own_v, bias, rounded_to=rounded_to, kept=kept, **scoring)
+        )
     outputs, lses = zip(*results, strict=True)
     if cu_seqlens_q is None:
         return np.stack(outputs), np.stack(lses)

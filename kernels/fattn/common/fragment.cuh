@@ -11,6 +11,11 @@ INLINE int lane_column(int lane = lane_index()) { return lane % 4 * 2; }
 INLINE constexpr int fragment_index(int half, int j) { return j / 2 * 4 + half * 2 + j % 2; }
 INLINE constexpr int fragment_column(int j) { return j / 2 * 8 + j % 2; }
 
+template <int N> INLINE void scale_fragment(float (&values)[N], float factor) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] *= factor;
+}
+
 // Sums have the layout of a product's left operand already, so weights need only be rounded.
 template <int N> INLINE void pack_fragment(const float (&values)[N], u32 (&pairs)[N / 2]) {
 #pragma unroll

@@ -1,21 +1,21 @@
 """The object that `load_kernel("fattn")` returns."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from ptxwheel import arrays
-from ptxwheel.arrays import ArrayView
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.fattn import table_files
 from ptxwheel.fattn.check.append import AppendCall
+from ptxwheel.fattn.check.arguments import layouts_of, remember, view_all
 from ptxwheel.fattn.check.call import Call
-from ptxwheel.fattn.check.layout import VECTOR_BYTES, ArrayLayout
+from ptxwheel.fattn.check.dropout import split_seed
+from ptxwheel.fattn.check.layout import VECTOR_BYTES
 from ptxwheel.fattn.check.options import CallOptions, check_integer
 from ptxwheel.fattn.launch import masks
 from ptxwheel.fattn.launch.append import Appender
 from ptxwheel.fattn.launch.attention import Runner
-from ptxwheel.fattn.launch.functions import Functions
+from ptxwheel.fattn.launch.functions import Functions, ModuleExports
 from ptxwheel.fattn.masks import PreparedMask
 from ptxwheel.fattn.planning.choice import Choice
 from ptxwheel.fattn.planning.plan import Plan
@@ -24,10 +24,8 @@ from ptxwheel.fattn.planning.tiles import FAMILIES
 from ptxwheel.fattn.warm import Workload
 from ptxwheel.loader.kernel import Kernel, Request
 
-# Every length of q has its own runner, so a server would otherwise collect them without end.
-_MOST_REMEMBERED = 1024
-
-_Checked = TypeVar("_Checked")
+if TYPE_CHECKING:
+    from ptxwheel.fattn.launch.backward import BackwardPass
 
 
 class FlashAttention(Kernel):
@@ -66,6 +64,8 @@ class FlashAttention(Kernel):
         return_lse: bool = False,
         layout: str = "bshd",
         out_layout: str | None = None,
+        dropout: float | None = None,
+        seed: Any = None,
         stream: object = None,
     ) -> Any:
         """Return the output, or (output, log-sum-exp) with `return_lse`, as q's kind of array.
@@ -87,6 +87,7 @@ class FlashAttention(Kernel):
         num_splits: how many ways to split the keys; chosen from the shapes by default.
         layout: "bhsd" if q, k and v are [batch, heads, length, head size].
         out_layout: the same for the output, which by default follows `layout`.
+        dropout, seed: the probability of dropping a weight, and an int or an int64 array of one element.
         """
         scope = self.scope_for(q, "q", stream)
         try:
@@ -95,18 +96,19 @@ class FlashAttention(Kernel):
             # This chain is the quickest way to see that all of them are absent.
             if not (
                 out is mask is sinks is alibi_slopes is kv_lengths is kv_starts is kv_batch_index
-                is block_table is cu_seqlens_q is cu_seqlens_k is None
+                is block_table is cu_seqlens_q is cu_seqlens_k is seed is None
             ):  # fmt: skip
                 classes = None
                 if type(mask) is PreparedMask:
                     mask, classes, prepared_shape = mask.values, mask.classes, tuple(mask.shape)
+                seed, seed_array = split_seed(seed)
                 given = (
                     ("out", out), ("mask", mask), ("mask_classes", classes), ("sinks", sinks),
                     ("alibi_slopes", alibi_slopes), ("kv_lengths", kv_lengths), ("kv_starts", kv_starts),
                     ("kv_batch_index", kv_batch_index), ("block_table", block_table),
-                    ("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k),
+                    ("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k), ("seed", seed_array),
                 )  # fmt: skip
-                optional, optional_key = _view_all(scope, given)
+                optional, optional_key = view_all(scope, given)
                 out_view = optional.pop("out", None)
                 if block_table is not None:
                     optional_key += (k_view.shape,)  # a paged cache does not grow
@@ -114,7 +116,18 @@ class FlashAttention(Kernel):
                 max_seqlen_k = check_integer(max_seqlen_k, "max_seqlen_k", 0)
             if type(window) is list:
                 window = tuple(window)
-            options = scale, causal, window, softcap, max_seqlen_q, num_splits, return_lse, layout, out_layout
+            options = (
+                scale,
+                causal,
+                window,
+                softcap,
+                max_seqlen_q,
+                num_splits,
+                return_lse,
+                layout,
+                out_layout,
+                dropout,
+            )
 
             # The key holds all that `Call` depends on, and so not the lengths or strides of k, v or a mask.
             q_address, q_shape, q_strides, q_type, _, _ = q_view
@@ -131,20 +144,53 @@ class FlashAttention(Kernel):
                 key = runner = None
             if runner is None:
                 views = {"q": q_view, "k": k_view, "v": v_view, **(optional or {})}
-                layouts = _layouts(views if out_view is None else {**views, "out": out_view})
+                layouts = layouts_of(views if out_view is None else {**views, "out": out_view})
                 call = Call(layouts, CallOptions(*options), k_address == v_address)
                 kernel = self.on(scope.device)
                 runner = Runner(kernel._functions, kernel.planner, call, self._choice)
-                _remember(self._runners, key, runner)
+                remember(self._runners, key, runner)
 
             result, lse = runner.run(
-                scope, q_view, k_view, v_view, optional, out_view, max_seqlen_k, prepared_shape
+                scope, q_view, k_view, v_view, optional, out_view, max_seqlen_k, prepared_shape, seed
             )
             if out is None:
                 out = scope.result(result)
             return out if lse is None else (out, scope.result(lse))
         finally:
             scope.close()
+
+    def backward(
+        self,
+        d_out: Any,
+        q: Any,
+        k: Any,
+        v: Any,
+        out: Any,
+        lse: Any,
+        *,
+        d_lse: Any = None,
+        deterministic: bool = False,
+        return_d_sinks: bool = False,
+        stream: object = None,
+        **options: Any,
+    ) -> tuple[Any, ...]:
+        """Return (dq, dk, dv), given the output's gradient and a forward call's arguments and results.
+
+        `options` are those of the forward call. `out` and `d_out` follow its `out_layout`.
+
+        d_lse: the gradient of the log-sum-exp, if the loss depends on it.
+        deterministic: gives the same bits each time, and may be slower.
+        return_d_sinks: also returns the gradient of `sinks`, as fp32 [heads].
+        """
+        given = {"d_out": d_out, "q": q, "k": k, "v": v, "out": out, "lse": lse, "d_lse": d_lse}
+        with self.scope_for(q, "q", stream) as scope:
+            return self.on(scope.device)._backward.run(scope, given, options, deterministic, return_d_sinks)
+
+    @functools.cached_property
+    def _backward(self) -> "BackwardPass":
+        from ptxwheel.fattn.launch.backward import BackwardPass  # inference need not import it
+
+        return BackwardPass(self, self.planner.exports)
 
     def prepare_mask(
         self, mask: Any, out: PreparedMask | None = None, *, stream: object = None
@@ -189,15 +235,15 @@ class FlashAttention(Kernel):
             ("block_table", block_table), ("kv_batch_index", kv_batch_index),
         )  # fmt: skip
         with self.scope_for(k_cache, "k_cache", stream) as scope:
-            views, layouts_key = _view_all(scope, given)
+            views, layouts_key = view_all(scope, given)
             try:
                 key: object = scope.device, layouts_key, rotary_interleaved, rotate_q_in_sequence
                 appender = self._appenders.get(key)
             except TypeError:  # an unhashable option, which `AppendCall` explains
                 key = appender = None
             if appender is None:
-                call = AppendCall(_layouts(views), rotary_interleaved, rotate_q_in_sequence)
-                appender = _remember(self._appenders, key, Appender(self.on(scope.device), call))
+                call = AppendCall(layouts_of(views), rotary_interleaved, rotate_q_in_sequence)
+                appender = remember(self._appenders, key, Appender(self.on(scope.device), call))
             return appender.run(scope, views, q)
 
     def override(
@@ -231,8 +277,7 @@ class FlashAttention(Kernel):
 
     @functools.cached_property
     def planner(self) -> Planner:
-        exports = {name: self.info(name).exports for name in self.modules}
-        return Planner(exports, self.properties, table_files.load_table(self))
+        return Planner(ModuleExports(self), self.properties, table_files.load_table(self))
 
     def reload_tuning(self) -> None:
         """Read the tuning tables again. They are otherwise read once, at the first call."""
@@ -245,28 +290,3 @@ class FlashAttention(Kernel):
         if module_names:
             return super().modules_for(*module_names, **options)
         return list(Workload.named(options).requests(self.planner))
-
-
-def _view_all(
-    scope: arrays.Scope, given: Iterable[tuple[str, object]]
-) -> tuple[dict[str, ArrayView], tuple[object, ...]]:
-    """The views of the arrays that are present, and a key for their layouts. A mask's shape is left out."""
-    views: dict[str, ArrayView] = {}
-    key: tuple[object, ...] = ()
-    for name, array in given:
-        if array is not None:
-            views[name] = view = scope.view(array, name, name in {"out", "k_cache", "v_cache"})
-            key += name, view[0] % VECTOR_BYTES, view[3] if name in {"mask", "mask_classes"} else view[1:4]
-    return views, key
-
-
-def _layouts(views: Mapping[str, ArrayView]) -> dict[str, ArrayLayout]:
-    return {name: ArrayLayout.of(view, name) for name, view in views.items()}
-
-
-def _remember(memory: dict[object, _Checked], key: object, value: _Checked) -> _Checked:
-    if len(memory) >= _MOST_REMEMBERED:
-        memory.clear()
-    if key is not None:
-        memory[key] = value
-    return value

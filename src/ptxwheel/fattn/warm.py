@@ -8,6 +8,7 @@ from typing import Any, Self
 from ptxwheel.errors import ArgumentError
 from ptxwheel.fattn.check import options
 from ptxwheel.fattn.check.call import MASK_TYPES
+from ptxwheel.fattn.check.dropout import check_dropout
 from ptxwheel.fattn.check.features import Element, Features
 from ptxwheel.fattn.check.layout import TENSOR_TYPES
 from ptxwheel.fattn.launch.requests import (
@@ -42,6 +43,7 @@ class Workload:
     left_padding: object = False
     paged: object = False
     strided: object = False
+    dropout: object = None
 
     @classmethod
     def named(cls, given: Mapping[str, object], command: str = "warm") -> Self:
@@ -93,11 +95,18 @@ class Workload:
         left, _ = options.check_window(self.window, self.causal)
         form = options.check_scoring(self.scale, self.softcap, qk_size).form
         lower_bound = left < options.UNLIMITED or flags["left_padding"]
+        common = Features(
+            dtype,
+            form,
+            alibi=flags["alibi"],
+            lower_bound=lower_bound,
+            paged=flags["paged"],
+            strided=flags["strided"],
+            dropout=check_dropout(self.dropout, max(qk_size, v_size)) is not None,
+        )
         for mask in self._masks():
             for v_in_k in sorted({False, v_size < qk_size}):
-                yield Features(
-                    dtype, form, mask, flags["alibi"], lower_bound, flags["paged"], flags["strided"], v_in_k
-                )
+                yield common._replace(mask=mask, v_in_k=v_in_k)
 
 
 def listed(value: object) -> list[object]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from ptxwheel.errors import ArgumentError
 from ptxwheel.fattn.check import options
+from ptxwheel.fattn.check.dropout import check_dropout, check_seed_array
 from ptxwheel.fattn.check.features import Element, Features
 from ptxwheel.fattn.check.layout import (
     FLOAT_TYPES,
@@ -135,6 +136,9 @@ class Call:
         self.window_left, self.window_right = options.check_window(given.window, given.causal)
         self.forced_splits = options.check_optional_count(given.num_splits, "num_splits")
         self.max_seqlen_q = options.check_optional_count(given.max_seqlen_q, "max_seqlen_q")
+        self.dropout = check_dropout(given.dropout, max(self.qk_size, self.v_size))
+        if "seed" in self.arrays:
+            check_seed_array(self.arrays["seed"])
         self.features = Features(
             dtype=self.dtype,
             score_form=self.scoring.form,
@@ -143,6 +147,7 @@ class Call:
             lower_bound=self.window_left < options.UNLIMITED or "kv_starts" in self.arrays,
             paged=self.paged,
             strided=not self.q.has_vector_rows,
+            dropout=self.dropout is not None,
         )
 
     def _mask_element(self) -> Element:

@@ -34,6 +34,11 @@ class Features(NamedTuple):
     paged: bool = False
     strided: bool = False
     v_in_k: bool = False
+    dropout: bool = False
+
+    @property
+    def module_prefix(self) -> str:
+        return "dropout_" if self.dropout else ""
 
     def constants(self) -> dict[str, int]:
         return {

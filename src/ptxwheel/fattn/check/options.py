@@ -35,11 +35,13 @@ class CallOptions(NamedTuple):
     return_lse: object = False
     layout: object = "bshd"
     out_layout: object = None
+    dropout: object = None
+    kv_format: object = None
 
 
 def check_scoring(scale: object, softcap: object, qk_size: int) -> Scoring:
-    factor = qk_size**-0.5 if scale is None else _real(scale, "scale")
-    cap = 0.0 if softcap is None else _real(softcap, "softcap")
+    factor = qk_size**-0.5 if scale is None else check_real(scale, "scale")
+    cap = 0.0 if softcap is None else check_real(softcap, "softcap")
     if cap:
         if not _SMALLEST_UNIT <= cap <= _LARGEST_UNIT:
             raise ArgumentError(
@@ -100,7 +102,7 @@ def check_optional_count(value: object, name: str) -> int | None:
     return None if value is None else check_integer(value, name, 0)
 
 
-def _real(value: object, name: str) -> float:
+def check_real(value: object, name: str) -> float:
     if not isinstance(value, numbers.Real):
         raise ArgumentTypeError(f"{name} must be a Python number or None, not {type(value).__name__}.")
     try:

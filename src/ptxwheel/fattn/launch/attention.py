@@ -5,21 +5,21 @@ holds what follows from a plan, which lasts for a range of lengths. A `_Sized` h
 follow from the exact lengths and strides of k, v and the mask.
 """
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from ptxwheel import arrays
 from ptxwheel.arrays import ArrayView
 from ptxwheel.fattn.check import overlap
 from ptxwheel.fattn.check.call import Call
-from ptxwheel.fattn.check.features import Element
 from ptxwheel.fattn.check.keys import check_keys
 from ptxwheel.fattn.check.masks import check_prepared_mask, check_raw_mask, fit_mask
 from ptxwheel.fattn.launch import parameters
+from ptxwheel.fattn.launch.call_fields import call_fields
 from ptxwheel.fattn.launch.functions import Functions, Launchers
 from ptxwheel.fattn.launch.masks import Classifier
 from ptxwheel.fattn.launch.requests import attention_request, merge_request
 from ptxwheel.fattn.launch.tensor_maps import TensorMaps
+from ptxwheel.fattn.launch.variants import dropout_block
 from ptxwheel.fattn.planning.choice import Choice
 from ptxwheel.fattn.planning.plan import Plan
 from ptxwheel.fattn.planning.planner import Planner
@@ -40,9 +40,7 @@ _FLOAT_BYTES = _COUNTER_BYTES = 4
 class _Launch:
     """A plan with its modules loaded. The workspace holds partial results, the counter, then mask classes."""
 
-    def __init__(
-        self, plan: Plan, launchers: Launchers, sizes: Mapping[str, int], call_fields: bytes
-    ) -> None:
+    def __init__(self, plan: Plan, launchers: Launchers, sizes: Mapping[str, int], fields: bytes) -> None:
         """`sizes` holds the merge module's exports."""
         self.plan, tile = plan, plan.tile
         self.attend, self.merge = launchers
@@ -50,7 +48,7 @@ class _Launch:
         self.merge_grid, self.merge_block = plan.merge_grid, (sizes["threads"], 1, 1)
         self.merge_shared_bytes = sizes["shared_bytes"]
         schedule = plan.schedule._asdict() | {"packed_heads": parameters.divisor(plan.schedule.packed_heads)}
-        self.fields = call_fields + parameters.SCHEDULE.pack(**schedule) + parameters.PROBLEM.padding
+        self.fields = fields + parameters.SCHEDULE.pack(**schedule) + parameters.PROBLEM.padding
         self.uses_tma, self.counts_items = tile.family == "wgmma", plan.counts_items
         self.counter_offset = plan.partial_floats * _FLOAT_BYTES
         self.classes_offset = self.counter_offset + plan.counts_items * _COUNTER_BYTES
@@ -74,8 +72,9 @@ class Runner:
     def __init__(self, functions: Functions, planner: Planner, call: Call, choice: Choice | None) -> None:
         self._functions, self._kernel = functions, functions.kernel
         self._planner, self._call, self._choice = planner, call, choice
-        self._call_fields = _call_fields(call)
+        self._call_fields = call_fields(call)
         self._out_shape, self._dtype, self._lse_shape = call.out_shape, call.dtype, call.lse_shape
+        self._dropout = call.dropout
         self._by_summary: dict[tuple[object, ...], _Launch] = {}
         self._by_plan: dict[Plan, _Launch] = {}
         self._latest: _Sized = None, None, b"", 0, None, None, ()
@@ -94,6 +93,7 @@ class Runner:
         out: ArrayView | None = None,
         max_seqlen_k: int | None = None,
         prepared_shape: tuple[int, ...] | None = None,
+        seed: int | None = None,
     ) -> tuple[ArrayView, ArrayView | None]:
         """Returns the output and the log-sum-exp. `optional` holds the other inputs by name."""
         sizes: object = k[1], k[2], v[1], v[2], max_seqlen_k
@@ -105,6 +105,7 @@ class Runner:
             sized = self._latest = self._size(sizes, q, k, v, optional, out, max_seqlen_k, prepared_shape)
         _, launch, fields, workspace_bytes, tensor_maps, classifier, near_out = sized
 
+        variant = dropout_block(self._dropout, optional or {}, seed) if self._dropout else b""
         if out is None:
             out = scope.empty(self._out_shape, self._dtype)
         else:
@@ -124,7 +125,8 @@ class Runner:
         if optional:
             addresses = [0] * len(_OPTIONAL_PLACES)
             for name, view in optional.items():
-                addresses[_OPTIONAL_PLACES[name]] = view[0]
+                if name in _OPTIONAL_PLACES:  # the others are in the variant's block
+                    addresses[_OPTIONAL_PLACES[name]] = view[0]
             if classifier:
                 addresses[_OPTIONAL_PLACES["mask_classes"]] = workspace + launch.classes_offset
                 classifier.run(optional["mask"].pointer, 0, workspace + launch.classes_offset, stream)
@@ -134,7 +136,9 @@ class Runner:
             + optional_addresses
             + fields
         )
-        arguments = problem if tensor_maps is None else tensor_maps.at(q[0], k[0], v[0], out[0]) + problem
+        arguments = (
+            problem + variant if tensor_maps is None else tensor_maps.at(q[0], k[0], v[0], out[0]) + problem
+        )
         launch.attend(arguments, launch.grid, launch.block, launch.shared_bytes, stream)
         if merge:
             # The last argument asks for a dependent launch, so the merge starts up while attention runs.
@@ -209,34 +213,3 @@ def _refuse_overlap(
     for (name, view), (low, high) in zip(inputs.items(), zones, strict=False):
         if low < view[0] - out[0] < high:
             overlap.require_apart(out, "out", view, "mask" if name == "mask_classes" else name)
-
-
-def _call_fields(call: Call) -> bytes:
-    by_batch, by_head, by_row = call.lse.strides
-    slope_batch_stride, slope_head_stride = call.alibi_slopes.strides if call.alibi_slopes else (0, 0)
-    return parameters.CALL.pack(
-        q_strides=call.q.strides,
-        out_strides=call.out.strides,
-        lse_strides=(by_batch, by_row, by_head, 0),
-        sink_stride=call.sinks.strides[0] if call.sinks else 0,
-        slope_batch_stride=slope_batch_stride,
-        slope_head_stride=slope_head_stride,
-        **{f"{name}_stride": stride for name, stride in call.index_strides.items()},
-        output_rows=call.output_rows,
-        paging=parameters.paging_fields(call.paging),
-        batch=call.batch,
-        heads=call.heads,
-        group=call.group,
-        qk_size=call.qk_size,
-        v_size=call.v_size,
-        q_rows=call.q_rows,
-        window_left=call.window_left,
-        window_right=call.window_right,
-        sink_element=Element[call.sinks.dtype] if call.sinks else Element.none,
-        ragged_keys=call.ragged_keys,
-        clears_padding="out" not in call.arrays,
-        unit=call.scoring.unit,
-        log2_unit=call.scoring.unit * math.log2(math.e),
-        inverse_unit=1 / call.scoring.unit,
-        score_factor=call.scoring.factor,
-    )

@@ -36,6 +36,10 @@ SCHEDULE = Section(
 )
 PROBLEM = ParameterBlock("Problem", TENSORS, OPTIONAL_ARRAYS, KEYS, MASK, CALL, SCHEDULE)
 
+# Dropout, in common/dropout.cuh.
+DROPOUT_FIELDS = Section((ADDRESS, "seed_array seed"), (UINT32, "threshold"), (FLOAT32, "keep_scale"))
+DROPOUT = ParameterBlock("Dropout", DROPOUT_FIELDS)
+
 # MaskSource, in prepare_mask.cu.
 MASK_SOURCE_ADDRESSES = Section((ADDRESS, "mask values classes"))
 MASK_SOURCE_FIELDS = Section((STRIDES, "strides"), (UINT32, "heads rows columns"))

@@ -34,13 +34,13 @@ class Planner:
     def __init__(self, exports: Exports, device: Device, table: Table | None = None) -> None:
         self.exports, self.device, self._table = exports, device, table or {}
         self._constants = architecture_of(device.arch)
-        self._tiles: dict[tuple[str, int, int], list[Tile]] = {}
+        self._tiles: dict[tuple[str, int, int, str], list[Tile]] = {}
 
     def tiles(self, features: Features, qk_size: int, v_size: int) -> list[Tile]:
         """Every tile and pipeline depth that takes these heads and options."""
-        heads = features.dtype, qk_size, v_size
+        heads = features.dtype, qk_size, v_size, features.module_prefix
         if heads not in self._tiles:
-            self._tiles[heads] = available_tiles(self.exports, self.device, *heads)
+            self._tiles[heads] = available_tiles(self.exports, self.device, *heads[:3], prefix=heads[3])
         return [tile for tile in self._tiles[heads] if tile.takes_mask or features.mask is Element.none]
 
     def usable_tiles(self, call: Call, keys: KeySummary) -> list[Tile]:

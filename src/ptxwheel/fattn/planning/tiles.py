@@ -38,25 +38,28 @@ class Tile(NamedTuple):
         return self.residents * self.threads // 32
 
 
-def available_tiles(exports: Exports, device: Device, dtype: str, qk_size: int, v_size: int) -> list[Tile]:
-    """Every launch that fits the device, of each family's narrowest modules that take these heads."""
+def available_tiles(
+    exports: Exports, device: Device, dtype: str, qk_size: int, v_size: int, *, prefix: str = ""
+) -> list[Tile]:
+    """Every launch that fits the device, of each family's narrowest modules that take these heads.
+
+    `prefix` begins the names of the modules for dropout or for quantised caches.
+    """
     tiles: list[Tile] = []
     for family in ("decode", "prefill", "wgmma"):
         widths = {
             name: sizes["qk_size"] + sizes["v_size"]
-            for name, sizes in exports.items()
-            if name.startswith(f"{family}_{_TYPE_LABELS[dtype]}_")
-            and sizes["qk_size"] >= qk_size
-            and sizes["v_size"] >= v_size
+            for name, sizes in _named(exports, f"{prefix}{family}_{_TYPE_LABELS[dtype]}_")
+            if sizes["qk_size"] >= qk_size and sizes["v_size"] >= v_size
         }
         for name in sorted(widths):
             if widths[name] == min(widths.values()):
                 tiles += _launches(family, name, exports[name], device)
-    if any(tile.family == "decode" for tile in tiles):
+    if any(tile.family != "wgmma" for tile in tiles):
         return tiles
 
     # The CUDA-core kernel takes a head that is wider than its own in several passes.
-    simt = sorted((sizes["v_size"], name) for name, sizes in exports.items() if name.startswith("simt_"))
+    simt = sorted((sizes["v_size"], name) for name, sizes in _named(exports, f"{prefix}simt_"))
     for _, name in [each for each in simt if each[0] >= v_size][:1] or simt[-1:]:
         if tiles := list(_launches("simt", name, exports[name], device)):
             return tiles
@@ -77,6 +80,10 @@ def at_best_depth(*tiles: Tile) -> tuple[Tile, ...]:
 def smallest_tile_for(rows: int, tiles: Iterable[Tile]) -> Tile:
     """The smallest of the tiles that cover the rows in as few work items as any."""
     return min(tiles, key=lambda tile: (ceil_div(rows, tile.rows), tile.rows))
+
+
+def _named(exports: Exports, start: str) -> list[tuple[str, Mapping[str, int]]]:
+    return [(name, exports[name]) for name in exports if name.startswith(start)]
 
 
 def _launches(family: str, name: str, sizes: Mapping[str, int], device: Device) -> Iterator[Tile]:

@@ -59,7 +59,7 @@ Table = Mapping[CallKind, Winner]
 
 
 def options_of(features: Features) -> str:
-    constants = features.constants().items()
+    constants = (features.constants() | {"DROPOUT": features.dropout}).items()
     return " ".join(f"{name}={int(value)}" for name, value in constants if value and name != "BFLOAT")
 
 

@@ -1,0 +1,38 @@
+"""Reads a call's array arguments, and makes the key under which its checked form is remembered."""
+
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+from ptxwheel import arrays
+from ptxwheel.arrays import ArrayView
+from ptxwheel.fattn.check.layout import VECTOR_BYTES, ArrayLayout
+
+# Every length of q has its own runner, so a server would otherwise collect them without end.
+_MOST_REMEMBERED = 1024
+
+_Checked = TypeVar("_Checked")
+
+
+def view_all(
+    scope: arrays.Scope, given: Iterable[tuple[str, object]]
+) -> tuple[dict[str, ArrayView], tuple[object, ...]]:
+    """The views of the arrays that are present, and a key for their layouts. A mask's shape is left out."""
+    views: dict[str, ArrayView] = {}
+    key: tuple[object, ...] = ()
+    for name, array in given:
+        if array is not None:
+            views[name] = view = scope.view(array, name, name in {"out", "k_cache", "v_cache"})
+            key += name, view[0] % VECTOR_BYTES, view[3] if name in {"mask", "mask_classes"} else view[1:4]
+    return views, key
+
+
+def layouts_of(views: Mapping[str, ArrayView]) -> dict[str, ArrayLayout]:
+    return {name: ArrayLayout.of(view, name) for name, view in views.items()}
+
+
+def remember(memory: dict[object, _Checked], key: object, value: _Checked) -> _Checked:
+    if len(memory) >= _MOST_REMEMBERED:
+        memory.clear()
+    if key is not None:
+        memory[key] = value
+    return value
