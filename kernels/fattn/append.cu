@@ -2,6 +2,10 @@
 //
 // A block owns one head of one new token. blockIdx.y counts through the KV heads, then the query heads.
 #include "common/problem.cuh"
+#include "common/variants.cuh"
+#if QUANTISED
+#include "quantised/writing.cuh"
+#endif
 
 constexpr int THREADS = 128;
 
@@ -29,26 +33,59 @@ INLINE void copy_row(const char* source, i64 source_stride, char* target, i64 ta
     store_global(target + column * target_stride, load_global<u16>(source + column * source_stride));
 }
 
+// The two rotated values, rounded to the tensors' type, and their columns. The multiply-adds are spelt out, so
+// that a quantised cache is made from the very values that a 16-bit one would hold.
+INLINE u32 rotate_pair(const Append& a, int position, const char* row, i64 stride, int pair, int& first,
+                       int& second) {
+  const float cos =
+      load_float(a.rotary_cos + position * a.cos_row_stride + pair * a.cos_column_stride, a.rotary_element);
+  const float sin =
+      load_float(a.rotary_sin + position * a.sin_row_stride + pair * a.sin_column_stride, a.rotary_element);
+  first = a.interleaved ? 2 * pair : pair, second = first + (a.interleaved ? 1 : a.rotary_pairs);
+  const float x = load_float(row + first * stride, tensor_element());
+  const float y = load_float(row + second * stride, tensor_element());
+  return pack(fmaf(x, cos, -y * sin), fmaf(x, sin, y * cos));
+}
+
 INLINE void rotate_row(const Append& a, int position, const char* source, i64 source_stride, char* target,
                        i64 target_stride) {
   position = min(position, a.rotary_positions - 1);  // only for a token that the cache has no room for
   for (int pair = threadIdx.x; pair < a.rotary_pairs; pair += THREADS) {
-    const float cos = load_float(a.rotary_cos + position * a.cos_row_stride + pair * a.cos_column_stride,
-                                 a.rotary_element);
-    const float sin = load_float(a.rotary_sin + position * a.sin_row_stride + pair * a.sin_column_stride,
-                                 a.rotary_element);
-    const int first = a.interleaved ? 2 * pair : pair, second = first + (a.interleaved ? 1 : a.rotary_pairs);
-    const float x = load_float(source + first * source_stride, tensor_element());
-    const float y = load_float(source + second * source_stride, tensor_element());
-    const u32 rotated = pack(x * cos - y * sin, x * sin + y * cos);
+    int first, second;
+    const u32 rotated = rotate_pair(a, position, source, source_stride, pair, first, second);
     store_global(target + first * target_stride, u16(rotated));
     store_global(target + second * target_stride, u16(rotated >> 16));
   }
   copy_row(source, source_stride, target, target_stride, 2 * a.rotary_pairs, a.qk_size);
 }
 
-// A position, cache row or page out of range drops the token.
-INLINE void append_token(const Append& a, int batch, int token, int head, int position) {
+#if QUANTISED
+// Each warp takes 32 columns at a time.
+INLINE void quantise_row(const Append& a, bool values, float scale, int position, const char* source,
+                         i64 source_stride, char* target, i64 target_stride) {
+  const int format = format_of(values), size = values ? +a.v_size : +a.qk_size;
+#pragma unroll 1
+  for (int column = threadIdx.x; column < size; column += THREADS) {
+    u16 bits;
+    if (!values && column < 2 * a.rotary_pairs) {
+      const int pair = a.interleaved ? column / 2 : column - (column < a.rotary_pairs ? 0 : a.rotary_pairs);
+      int first, second;
+      const u32 rotated = rotate_pair(a, position, source, source_stride, pair, first, second);
+      bits = u16(column == first ? rotated : rotated >> 16);
+    } else {
+      bits = load_global<u16>(source + column * source_stride);
+    }
+    if (format == PLAIN) store_global(target + column * target_stride, bits);
+    else if (format == FP8) store_global(target + column * target_stride, float_to_e4m3(__fdiv_rn(to_float(bits), scale)));
+    else write_block(format, to_float(bits), target + column / BLOCK_VALUES * block_bytes(format) * target_stride, target_stride);
+  }
+}
+#endif
+
+// A position, cache row or page out of range drops the token. `write` takes the token's rows of K and V, and
+// theirs in the caches.
+template <class Write>
+INLINE void append_token(const Append& a, int batch, int token, int head, int position, Write write) {
   int slot = a.kv_batch_index ? load_index(a.kv_batch_index, a.kv_batch_index_stride, batch) : batch,
       row = position;
   if (position >= a.capacity || u32(slot) >= u32(a.kv_batch)) return;
@@ -56,13 +93,11 @@ INLINE void append_token(const Append& a, int batch, int token, int head, int po
     slot = a.paging.page_of(a.block_table, slot, position, row);
     if (slot == a.paging.pages) return;
   }
-  rotate_row(a, position, a.k + a.k_strides.offset(batch, token, head), a.k_strides.column,
-             a.k_cache + a.k_cache_strides.offset(slot, row, head), a.k_cache_strides.column);
-  copy_row(a.v + a.v_strides.offset(batch, token, head), a.v_strides.column,
-           a.v_cache + a.v_cache_strides.offset(slot, row, head), a.v_cache_strides.column, 0, a.v_size);
+  write(a.k + a.k_strides.offset(batch, token, head), a.v + a.v_strides.offset(batch, token, head),
+        a.k_cache + a.k_cache_strides.offset(slot, row, head), a.v_cache + a.v_cache_strides.offset(slot, row, head));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) append(const GRID_CONSTANT Append a) {
+extern "C" __global__ void __launch_bounds__(THREADS) append(const GRID_CONSTANT Append a VARIANT_PARAMETER) {
   const int batch = blockIdx.x / a.tokens, token = blockIdx.x % a.tokens;
   const int length = clamp(load_index(a.kv_lengths, a.kv_lengths_stride, batch), 0, a.capacity);
   if (token == 0 && blockIdx.y == 0 && threadIdx.x == 0)
@@ -70,7 +105,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) append(const GRID_CONSTANT
 
   for (int head = blockIdx.y; head < a.kv_heads + a.heads; head += gridDim.y) {
     const int q_head = head - a.kv_heads;
-    if (q_head < 0 && token < a.new_keys) append_token(a, batch, token, head, length + token);
+    const auto write = [&](const char* k, const char* v, char* k_row, char* v_row) {
+#if QUANTISED
+      quantise_row(a, false, scales.of(false, batch, head), length + token, k, a.k_strides.column, k_row,
+                   a.k_cache_strides.column);
+      quantise_row(a, true, scales.of(true, batch, head), 0, v, a.v_strides.column, v_row,
+                   a.v_cache_strides.column);
+#else
+      rotate_row(a, length + token, k, a.k_strides.column, k_row, a.k_cache_strides.column);
+      copy_row(v, a.v_strides.column, v_row, a.v_cache_strides.column, 0, a.v_size);
+#endif
+    };
+    if (q_head < 0 && token < a.new_keys) append_token(a, batch, token, head, length + token, write);
     if (q_head >= 0 && token < a.queries)
       rotate_row(a, length + (a.queries_in_sequence ? token : 0),
                  a.q + a.q_strides.offset(batch, token, q_head), a.q_strides.column,

@@ -11,6 +11,9 @@
 #include "common/variants.cuh"
 #include "mma/loads.cuh"
 #include "mma/products.cuh"
+#if QUANTISED
+#include "quantised/expansion.cuh"
+#endif
 
 // Only a decode is short enough to gain from starting the merge early. Leaving the instruction out of the
 // prefill tiles lets 8.0 to 9.0 share their PTX.
@@ -28,10 +31,17 @@ PTXWHEEL_EXPORT(group_rows, GROUP_ROWS);
 PTXWHEEL_EXPORT(group_threads, GROUP_THREADS);
 PTXWHEEL_EXPORT(min_groups, MIN_GROUPS);
 PTXWHEEL_EXPORT(max_groups, MAX_GROUPS);
+#if QUANTISED
+PTXWHEEL_EXPORT(min_slots, 1);
+PTXWHEEL_EXPORT(max_slots, HAS_ASYNC_COPY ? 4 : 1);
+PTXWHEEL_EXPORT(k_pitch_step, PITCH_STEP);
+PTXWHEEL_EXPORT(v_pitch_step, PITCH_STEP);
+#else
 PTXWHEEL_EXPORT(max_slots, HAS_ASYNC_COPY ? 4 : 2);
 PTXWHEEL_EXPORT(slot_bytes, SLOT_BYTES);
+#endif
 PTXWHEEL_EXPORT(group_bytes, GROUP_BYTES);
-PTXWHEEL_EXPORT(fixed_bytes, SAVED_ITEM_BYTES);
+PTXWHEEL_EXPORT(fixed_bytes, SAVED_ITEM_BYTES + QUANTISED * SLOT_BYTES);
 
 extern "C" __global__ void __launch_bounds__(MAX_GROUPS * GROUP_THREADS, 1)
     attention(const GRID_CONSTANT Problem p VARIANT_PARAMETER) {
@@ -52,7 +62,12 @@ extern "C" __global__ void __launch_bounds__(MAX_GROUPS * GROUP_THREADS, 1)
                                        });
   const SavedItem item(p, located);
   KeyWalk<TILE_KEYS> walk(p, located);
+#if QUANTISED
+  ExpandingRing ring(p, item, walk);
+  const float k_scale = scales.of(false, located.batch, located.kv_head);
+#else
   TileRing ring(p, item, walk);
+#endif
   Softmax softmax[ROW_BLOCKS];
   float output[ROW_BLOCKS][WARP_COLUMNS / 2] = {};
 
@@ -61,6 +76,11 @@ extern "C" __global__ void __launch_bounds__(MAX_GROUPS * GROUP_THREADS, 1)
     const u32 k_tile = ring.next_keys();
     float scores[ROW_BLOCKS][WARP_KEYS / 2] = {};
     score_keys(q_tile, k_tile, slice * WARP_KEYS, scores);
+#if QUANTISED
+    if (format_of(false) == FP8)
+#pragma unroll
+      for (int m = 0; m < ROW_BLOCKS; ++m) scale_fragment(scores[m], k_scale);
+#endif
     KeyTile tile = walk.tile();
     tile.first_key += slice * WARP_KEYS;
     if (needs_mask(tile)) {
@@ -111,6 +131,8 @@ extern "C" __global__ void __launch_bounds__(MAX_GROUPS * GROUP_THREADS, 1)
   for (int m = 0; m < ROW_BLOCKS; ++m) {
 #if DROPOUT
     scale_fragment(output[m], dropout.keep_scale);
+#elif QUANTISED
+    if (format_of(true) == FP8) scale_fragment(output[m], scales.of(true, done.batch, done.kv_head));
 #endif
     normalise_rows(p, done, first_row + 16 * m, slice == 0, softmax[m], output[m]);
     store_rows(p, done, first_row + 16 * m, slice * WARP_COLUMNS, output[m]);

@@ -7,6 +7,9 @@
 #include "common/mask.cuh"
 #include "common/padding.cuh"
 #include "common/variants.cuh"
+#if QUANTISED
+#include "quantised/floats.cuh"
+#endif
 
 constexpr int THREADS = 128;
 constexpr int SIDE = 64;  // of a panel: the tile's rows, its keys, and the columns staged at once
@@ -44,6 +47,26 @@ INLINE void stage_panel(u32 panel, int rows, int first_column, int columns, i64 
     store_shared(destination + (swapped ? 0 : 16), widen(chunk.z, chunk.w));
   }
 }
+
+#if QUANTISED
+// The same for all rows of a quantised K or V.
+template <class Locate>
+INLINE void stage_quantised(int format, u32 panel, int first_column, int columns, i64 stride, Locate locate) {
+  const int column = first_column + threadIdx.x % 8 * 8;
+#pragma unroll 1
+  for (int row = threadIdx.x / 8; row < SIDE; row += THREADS / 8) {
+    const char* source;
+    const bool readable = locate(row, source) && column < columns;
+    float x[8];
+    load_eight_floats(format, readable ? source : nullptr, column, stride, is_strided(), x);
+    const float4 first{x[0], x[1], x[2], x[3]}, second{x[4], x[5], x[6], x[7]};
+    const bool swapped = threadIdx.x & 4;
+    const u32 destination = panel + row * PITCH + threadIdx.x % 8 * 32;
+    store_shared(destination + (swapped ? 16 : 0), swapped ? second : first);
+    store_shared(destination + (swapped ? 0 : 16), swapped ? first : second);
+  }
+}
+#endif
 
 // `q_rows` is the first of the lane's two rows.
 INLINE void score_panel(u32 q_rows, u32 k_panel, float (&scores)[SIDE / 2]) {
@@ -96,11 +119,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 #pragma unroll 1
   for (KeyWalk<SIDE> walk(p, item); !walk.done(); walk.advance(p, item)) {
     const KeyTile tile = walk.tile();
-    const auto stage_keys = [&](const char* tensor, const Strides& strides, int column, int columns) {
-      stage_panel(key_panel, SIDE, column, columns, strides.column, [&](int row, const char*& address) {
+    const auto stage_keys = [&](bool values, const char* tensor, const Strides& strides, int column, int columns) {
+      const auto locate = [&](int row, const char*& address) {
         address = key_address(tensor, strides, place_of_key(p, item, tile.first_key + row), item.kv_head);
         return address != nullptr;
-      });
+      };
+#if QUANTISED
+      if (format_of(values) != PLAIN)
+        return stage_quantised(format_of(values), key_panel, column, columns, strides.column, locate);
+#endif
+      stage_panel(key_panel, SIDE, column, columns, strides.column, locate);
     };
 
     float scores[SIDE / 2] = {};
@@ -108,7 +136,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     for (int column = 0; column < p.qk_size; column += SIDE) {
       stage_panel(row_panel, (item.rows + 15) / 16 * 16, column, p.qk_size, p.q_strides.column,
                   [&](int row, const char*& address) { return query_address(p, item, row, address); });
-      stage_keys(p.k, p.k_strides, column, p.qk_size);
+      stage_keys(false, p.k, p.k_strides, column, p.qk_size);
       __syncthreads();
       if (has_rows) score_panel(own_rows, key_panel, scores);
       __syncthreads();
@@ -116,6 +144,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 
     // The weights take Q's place, so that a lane can read those of its whole rows.
     if (has_rows) {
+#if QUANTISED
+      if (format_of(false) == FP8) scale_fragment(scores, scales.of(false, item.batch, item.kv_head));
+#endif
       apply_mask(p, item, first_row, tile, scores);
       if (__any_sync(ALL_LANES, softmax.find_largest(p, scores)))
         softmax.raise_maximum(p, scores), softmax.rescale_output(output);
@@ -131,7 +162,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 
 #pragma unroll
     for (int column = 0; column < V_SIZE; column += SIDE) {
-      stage_keys(p.v, p.v_strides, first_column + column, p.v_size);
+      stage_keys(true, p.v, p.v_strides, first_column + column, p.v_size);
       __syncthreads();
       if (has_rows) sum_panel(own_rows, key_panel, output + column / 2);
       __syncthreads();
@@ -140,6 +171,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 
 #if DROPOUT
   scale_fragment(output, dropout.keep_scale);
+#elif QUANTISED
+  if (format_of(true) == FP8) scale_fragment(output, scales.of(true, item.batch, item.kv_head));
 #endif
   normalise_rows(p, item, first_row, first_column == 0, softmax, output);
   store_rows(p, item, first_row, first_column, output);

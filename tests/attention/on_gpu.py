@@ -56,6 +56,9 @@ class GpuAttention:
     def backward(self, *args, **kwargs):
         return self._run(self._kernel.backward, args, kwargs)
 
+    def merge(self, *args, **kwargs):
+        return self._run(self._kernel.merge, args, kwargs)
+
     def append(self, *args, **kwargs):
         return self._run(self._kernel.append, args, kwargs)
 
@@ -66,6 +69,8 @@ class GpuAttention:
         mirrors, originals = {}, {}
 
         def upload(value):
+            if isinstance(value, list):
+                return list(map(upload, value))
             if not isinstance(value, np.ndarray):
                 return value
             base = value

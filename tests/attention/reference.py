@@ -15,7 +15,7 @@ def plain_attention(q, k, v, bias, *, scale, softcap, sinks, rounded_to=None, ke
         return x if rounded_to is None else x.astype(rounded_to).astype(np.float64)
 
     group = q.shape[1] // k.shape[1]
-    q, k, v = (each.astype(np.float64).transpose(1, 0, 2) for each in (q, k, v))
+    q, k, v = (step(each).astype(np.float64).transpose(1, 0, 2) for each in (q, k, v))
     logits = step(q @ k.repeat(group, 0).transpose(0, 2, 1) * scale)
     if softcap:
         logits = step(softcap * step(np.tanh(step(logits / softcap))))
@@ -108,9 +108,10 @@ def assert_right(out, lse, q, k, v, **options):
     assert lse.dtype == np.float32 and lse.shape == exact_lse.shape
     seen = np.isfinite(exact_lse)
     assert np.array_equal(np.isneginf(lse), ~seen)
-    # Only the approximate tanh makes the log-sum-exp coarser than fp32.
-    capping = factor * abs(rough_lse[seen] - exact_lse[seen]).max(initial=0) if options.get("softcap") else 0
-    _assert_within(lse[seen], exact_lse[seen], capping + 1e-4 + 1e-5 * abs(exact_lse[seen]), "log-sum-exp")
+    # Only the approximate tanh and the rounding of dequantised keys make the log-sum-exp coarser than fp32.
+    coarse = options.get("softcap") or k.dtype != q.dtype
+    rounding = factor * abs(rough_lse[seen] - exact_lse[seen]).max(initial=0) if coarse else 0
+    _assert_within(lse[seen], exact_lse[seen], rounding + 1e-4 + 1e-5 * abs(exact_lse[seen]), "log-sum-exp")
 
 
 def _assert_within(actual, exact, allowed, what):

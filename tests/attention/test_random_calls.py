@@ -6,8 +6,10 @@ import pytest
 from tests.attention.inputs import boundaries, ints, normal, packed, paged, qkv
 from tests.attention.reference import BFLOAT16, FLOAT16, check
 
+SIZES = [(24, 24), (64, 64), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (400, 320)]
 
-def random_call(seed):
+
+def random_call(seed, sizes=SIZES):
     random = np.random.default_rng(seed)
 
     def pick(*choices):
@@ -19,9 +21,7 @@ def random_call(seed):
     batch, kv_heads = pick(1, 2, 3), pick(1, 2)
     queries, keys = int(random.integers(1, pick(5, 40, 210))), int(random.integers(1, pick(70, 420)))
     heads = kv_heads * (pick(1, 2, 3, 8) if queries < 40 else pick(1, 2))
-    size, v_size = pick(
-        (24, 24), (64, 64), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (400, 320)
-    )
+    size, v_size = pick(*sizes)
     q, k, v = qkv(batch, queries, keys, heads, kv_heads, size, v_size, pick(FLOAT16, BFLOAT16))
     options = {"causal": sometimes(0.5), "num_splits": pick(None, 1, 2, 5)}
     if sometimes():

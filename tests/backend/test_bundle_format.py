@@ -43,7 +43,12 @@ infos = st.builds(
     measured_on=names,
     int64_type=names,
 )
-entries = st.builds(ShippedModule, targets(), infos, st.text("abc \n{};", max_size=30), st.sampled_from("xy"))
+bodies = st.lists(
+    st.sampled_from([*"ac \n{};019\0\5", "%r", "%rd", "%f", "$L__BB0_", "999999999"]), max_size=30
+)
+entries = st.builds(
+    ShippedModule, targets(), infos, bodies.map("".join), st.sampled_from("xy"), st.booleans()
+)
 
 
 def written(entries):
@@ -132,8 +137,8 @@ def test_a_file_cut_short(size):
 
 
 def test_a_later_format_asks_for_an_upgrade():
-    with pytest.raises(BundleError, match=r"format 2.*Upgrade ptxwheel"):
-        Bundle(frozen()[:8] + b"\2" + frozen()[9:], "some.ptxb")
+    with pytest.raises(BundleError, match=r"format 3.*Upgrade ptxwheel"):
+        Bundle(frozen()[:8] + b"\3" + frozen()[9:], "some.ptxb")
 
 
 def test_fields_that_a_later_release_adds_are_ignored():
@@ -157,6 +162,25 @@ def test_a_body_is_stored_once_and_a_load_unpacks_one_block(monkeypatch):
     monkeypatch.setattr(packing, "unpack_body", lambda *place: unpacked.append(place[1:]) or real(*place))
     assert Bundle(data, "").ptx(HOPPER, "b").endswith(bodies["b"])
     assert unpacked == [(0, len(bodies["b"]))]
+
+
+def test_a_compact_module_is_smaller_and_alone_needs_the_second_format():
+    body = load_kernel("fattn", arch="8.0").ptx("prefill_f16_128").split("\n", 2)[2]
+    plain = ShippedModule(AMPERE, ModuleInfo("m", "", (7, 0)), body)
+    whole, compact = written([plain]), written([plain._replace(compact=True)])
+    assert Bundle(compact, "").ptx(AMPERE, "m") == Bundle(whole, "").ptx(AMPERE, "m")
+    assert len(compact) < 0.6 * len(whole)
+    assert [format_.HEADER.unpack_from(data)[1] for data in (whole, compact)] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "numbers", ["", "[]", "[[],[],[],[],[1,2],[]]", "[[],[],[],[],[1e99],[]]", "[1,2,3,4,5,6]"]
+)
+def test_damaged_numbers_of_a_compact_module(monkeypatch, numbers):
+    data = written([ShippedModule(AMPERE, ModuleInfo("m", "", (7, 0)), "%r1", compact=True)])
+    monkeypatch.setattr(packing, "unpack_body", lambda *_: f"%r\5\0{numbers}")
+    with pytest.raises(BundleError, match="damaged"):
+        Bundle(data, "").ptx(AMPERE, "m")
 
 
 def test_a_wheel_of_the_first_release_still_loads(tmp_path, monkeypatch):

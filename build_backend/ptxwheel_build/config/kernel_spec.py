@@ -23,7 +23,7 @@ COMPILERS = ("nvrtc", "nvcc")
 MAX_VARIANTS = 512
 """The most modules that one `[[module]]` may expand to."""
 
-_SHARED_KEYS = ("compiler", "headers", "options", "defines", "constants")
+_SHARED_KEYS = ("compiler", "headers", "options", "defines", "constants", "compact")
 _PLACEHOLDER = r"\{([^{}]*)\}"
 
 
@@ -44,6 +44,8 @@ class ModuleSpec:
     """Distributions whose headers may be included."""
     instantiate: Mapping[str, str] = field(default_factory=dict)
     """C++ names of kernels, such as "gemm<float, 64>", by the short names that they are shipped under."""
+    compact: bool = False
+    """Stored in half the room, for a little more work at the first load."""
 
     @property
     def sources(self) -> tuple[Path, ...]:
@@ -148,6 +150,7 @@ def _with_settings(module: ModuleSpec, *tables: Table) -> ModuleSpec:
         module = replace(
             module,
             compiler=compiler,
+            compact=table.flag("compact", module.compact),
             headers=tuple(dict.fromkeys([*module.headers, *_headers(table)])),
             defines={**module.defines, **read_defines(table, "defines")},
             constants={

@@ -65,6 +65,8 @@ INLINE bool has_alibi() { return PTXWHEEL_CONSTANT(ALIBI); }
 INLINE bool has_lower_bound() { return PTXWHEEL_CONSTANT(LOWER_BOUND); }  // a left window or left padding
 INLINE bool is_paged() { return PTXWHEEL_CONSTANT(PAGED); }
 INLINE bool is_strided() { return PTXWHEEL_CONSTANT(STRIDED); }  // rows cannot be read 16 bytes at a time
+INLINE int slots() { return PTXWHEEL_CONSTANT(SLOTS); }  // the depth of the ring of K and V tiles
+INLINE bool v_in_k() { return PTXWHEEL_CONSTANT(V_IN_K); }  // V is K's first columns, and is not loaded again
 
 INLINE float* partial_output(const Problem& p, int split, i64 row) {
   return reinterpret_cast<float*>(p.partials) + (split * p.output_rows + row) * p.v_size;

@@ -44,3 +44,10 @@ INLINE int from_here(int value) {
 INLINE u32 thread_from_here() { return from_here(int(threadIdx.x)); }
 INLINE int lane_index() { return threadIdx.x % 32; }
 INLINE int clamp(int x, int low, int high) { return min(max(x, low), high); }
+
+INLINE const char* shuffle_address(const char* address, int lane) {
+  const u64 bits = reinterpret_cast<u64>(address);
+  const u32 low = __shfl_sync(ALL_LANES, u32(bits), lane);
+  const u32 high = __shfl_sync(ALL_LANES, u32(bits >> 32), lane);
+  return reinterpret_cast<const char*>(u64(high) << 32 | low);
+}

@@ -49,13 +49,6 @@ INLINE void load_whole_tile(u32 tile, const char* first_row, int first_key, i64 
       copy_async(swizzled_step<TILE_KEYS>(destination, step, column / 8), source + 2 * column, true);
 }
 
-INLINE const char* shuffle_address(const char* address, int lane) {
-  const u64 bits = reinterpret_cast<u64>(address);
-  const u32 low = __shfl_sync(ALL_LANES, u32(bits), lane);
-  const u32 high = __shfl_sync(ALL_LANES, u32(bits >> 32), lane);
-  return reinterpret_cast<const char*>(u64(high) << 32 | low);
-}
-
 // K and V tiles pass in turn through a ring of slots, and all but the one in use are in flight.
 class TileRing {
  public:

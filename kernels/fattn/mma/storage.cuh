@@ -1,8 +1,10 @@
 // The mma.sync kernel's tile shape, and its shared memory: the saved work item, the pipeline's slots for
-// K and V, and then each group's Q and exchanged scores.
+// K and V, and then each group's Q and exchanged scores. A quantised cache has one slot, and its ring comes
+// last.
 #pragma once
 
 #include "../common/swizzle.cuh"
+#include "../common/variants.cuh"
 #include "../common/work_item.cuh"
 
 constexpr int GROUP_ROWS = 16 * ROW_BLOCKS;
@@ -17,9 +19,6 @@ static_assert(QK_SIZE % PANEL_COLUMNS == 0 && V_SIZE <= QK_SIZE, "V takes a slot
 static_assert(COLUMN_WARPS == 1 || ROW_BLOCKS == 1);
 static_assert(WARP_KEYS == 8 || WARP_KEYS % 16 == 0);
 static_assert(WARP_COLUMNS % 64 == 0 || WARP_COLUMNS == 32 || WARP_COLUMNS == 16);
-
-INLINE int slots() { return PTXWHEEL_CONSTANT(SLOTS); }
-INLINE bool v_in_k() { return PTXWHEEL_CONSTANT(V_IN_K); }  // V is K's first columns, and is not loaded again
 
 // With two row blocks the sums leave few registers. The work item is then saved in shared memory, and the
 // main loop reads it only for the few tiles that need it.
@@ -54,4 +53,6 @@ class SavedItem {
 };
 
 INLINE u32 slot_address(u32 offset) { return shared_base() + SAVED_ITEM_BYTES + offset; }
-INLINE u32 group_address(int group) { return slot_address(slots() * SLOT_BYTES) + group * GROUP_BYTES; }
+INLINE u32 group_address(int group) {
+  return slot_address((QUANTISED ? 1 : slots()) * SLOT_BYTES) + group * GROUP_BYTES;
+}

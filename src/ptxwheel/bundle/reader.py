@@ -15,7 +15,7 @@ from ptxwheel.errors import ArgumentError, BundleError, TargetError
 from ptxwheel.targets import Target, Version, oldest_cuda, parse_target
 
 MAGIC = b"\x89PTXB\r\n\x1a"
-FORMAT = 1
+FORMAT = 2
 HEADER = struct.Struct("<8sIIQ")  # magic, format, packed size of the index, size of the file
 
 MAX_FILE_BYTES = 256 << 20
@@ -71,10 +71,15 @@ class Bundle:
         info = self.info(target, name)
         values = info.resolve(constants or {})
         with _errors_as_damage(self.path):
-            block, start, size = self._modules_of(target).records[name]["body"]
+            record = self._modules_of(target).records[name]
+            block, start, size = record["body"]
             if max(start + size, info.ptx_bytes) > MAX_BLOCK_BYTES:
                 raise _too_large(self.path, f"module {name!r} unpacks to", MAX_BLOCK_BYTES)
             body = packing.unpack_body(self._slice(self._blocks[block]), start, size)
+            if record.get("compact"):
+                from ptxwheel.bundle import deltas
+
+                body = deltas.decode(body)
             text = packing.with_header(body, info.ptx_version, target)
             if packing.digest(text) != info.digest:
                 raise ValueError(f"the PTX of module {name!r} fails its checksum")

@@ -5,13 +5,14 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ptxwheel.bundle import packing, reader
+from ptxwheel.bundle import deltas, packing, reader
 from ptxwheel.bundle.manifest import ModuleInfo
 from ptxwheel.errors import BundleError
 from ptxwheel.targets import Target
 
 # A load unpacks half a block on average. Larger blocks would shrink the wheel a little and slow each load.
 _BLOCK_BYTES = 2 << 20
+_COMPACT_BLOCK_BYTES = 6 << 20
 
 
 class ShippedModule(NamedTuple):
@@ -23,6 +24,8 @@ class ShippedModule(NamedTuple):
     """The PTX after its `.version` and `.target` lines."""
     family: str = ""
     """Only bodies of one family, such as one source file, share a block."""
+    compact: bool = False
+    """Whether to store the body as `ptxwheel.bundle.deltas` does."""
 
 
 Entry = ShippedModule  # its name in release 0.1.0
@@ -44,7 +47,9 @@ def write_bundle(
     `pack_blocks` must give `packing.pack_block` of each group. A caller uses it to add a cache or threads.
     """
     entries = list(entries)
-    groups = list(_group_bodies(entries))
+    wanted = {entry.body for entry in entries if entry.compact}
+    encoded = {body: deltas.encode(body) for body in wanted if deltas.can_encode(body)}
+    groups = list(_group_bodies(entries, encoded))
     blocks = pack_blocks(groups) if pack_blocks else map(packing.pack_block, groups)
     payload = bytearray()
 
@@ -59,12 +64,13 @@ def write_bundle(
         places.update({body: (number, *span) for body, span in zip(bodies, block.spans, strict=True)})
 
     manifests: dict[Target, list[dict[str, Any]]] = {}
-    for target, info, body, _ in entries:
+    for target, info, body, *_ in entries:
         ptx = packing.with_header(body, info.ptx_version, target)
         info = info._replace(digest=packing.digest(ptx), ptx_bytes=len(ptx))
-        _, start, size = places[body]
+        _, start, size = place = places[encoded.get(body, body)]
         _check_size(f"Module {info.name!r}", max(start + size, len(ptx)), reader.MAX_BLOCK_BYTES)
-        manifests.setdefault(target, []).append({**info.to_json(), "body": places[body]})
+        record = {**info.to_json(), "body": place} | ({"compact": True} if body in encoded else {})
+        manifests.setdefault(target, []).append(record)
 
     index = {
         "kernel": kernel,
@@ -79,19 +85,21 @@ def write_bundle(
     packed_index = _pack_json(index)
     size = reader.HEADER.size + len(packed_index) + len(payload)
     _check_size(f"The bundle of kernel {kernel!r}", size, reader.MAX_FILE_BYTES)
-    return reader.HEADER.pack(reader.MAGIC, reader.FORMAT, len(packed_index), size) + packed_index + payload
+    version = reader.FORMAT if encoded else 1  # the first release can read a bundle with nothing compact
+    return reader.HEADER.pack(reader.MAGIC, version, len(packed_index), size) + packed_index + payload
 
 
-def _group_bodies(entries: list[ShippedModule]) -> Iterator[list[str]]:
-    families: dict[str, list[str]] = {}
+def _group_bodies(entries: list[ShippedModule], encoded: Mapping[str, str]) -> Iterator[list[str]]:
+    families: dict[tuple[str, int], list[str]] = {}
     for body, family in {entry.body: entry.family for entry in entries}.items():
-        families.setdefault(family, []).append(body)
-    for bodies in families.values():
+        limit = _COMPACT_BLOCK_BYTES if body in encoded else _BLOCK_BYTES
+        families.setdefault((family, limit), []).append(encoded.get(body, body))
+    for (_, limit), bodies in families.items():
         group: list[str] = []
         size = 0
         # Sorting by length puts similar bodies, such as the fp16 and bf16 forms of a module, together.
         for body in sorted(bodies, key=len):
-            if group and size + len(body) > _BLOCK_BYTES:
+            if group and size + len(body) > limit:
                 yield group
                 group, size = [], 0
             group.append(body)

@@ -7,15 +7,17 @@ from typing import TYPE_CHECKING, Any
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.fattn import table_files
 from ptxwheel.fattn.check.append import AppendCall
-from ptxwheel.fattn.check.arguments import layouts_of, remember, view_all
+from ptxwheel.fattn.check.arguments import NamedArrays, layouts_of, remember, view_all
 from ptxwheel.fattn.check.call import Call
-from ptxwheel.fattn.check.dropout import split_seed
 from ptxwheel.fattn.check.layout import VECTOR_BYTES
+from ptxwheel.fattn.check.merge import MergeCall, Result, check_parts
 from ptxwheel.fattn.check.options import CallOptions, check_integer
+from ptxwheel.fattn.check.scalars import split_scalars
 from ptxwheel.fattn.launch import masks
 from ptxwheel.fattn.launch.append import Appender
 from ptxwheel.fattn.launch.attention import Runner
 from ptxwheel.fattn.launch.functions import Functions, ModuleExports
+from ptxwheel.fattn.launch.merge import Merger
 from ptxwheel.fattn.masks import PreparedMask
 from ptxwheel.fattn.planning.choice import Choice
 from ptxwheel.fattn.planning.plan import Plan
@@ -35,6 +37,7 @@ class FlashAttention(Kernel):
         super().__init__(*args, **kwargs)
         self._runners: dict[object, Runner] = {}
         self._appenders: dict[object, Appender] = {}
+        self._mergers: dict[object, Merger] = {}
         self._functions = Functions(self)
         self._choice: Choice | None = None
 
@@ -66,6 +69,9 @@ class FlashAttention(Kernel):
         out_layout: str | None = None,
         dropout: float | None = None,
         seed: Any = None,
+        kv_format: Any = None,
+        k_scale: Any = None,
+        v_scale: Any = None,
         stream: object = None,
     ) -> Any:
         """Return the output, or (output, log-sum-exp) with `return_lse`, as q's kind of array.
@@ -88,26 +94,30 @@ class FlashAttention(Kernel):
         layout: "bhsd" if q, k and v are [batch, heads, length, head size].
         out_layout: the same for the output, which by default follows `layout`.
         dropout, seed: the probability of dropping a weight, and an int or an int64 array of one element.
+        kv_format: "q8_0" or "q4_0" if k and v are uint8 that hold ggml's blocks, or a pair for K and V.
+        k_scale, v_scale: what the values of an fp8 cache are multiplied by; a number or fp32 [kv heads].
         """
         scope = self.scope_for(q, "q", stream)
         try:
             q_view, k_view, v_view = scope.view(q, "q"), scope.view(k, "k"), scope.view(v, "v")
-            optional = optional_key = out_view = prepared_shape = None
+            optional = optional_key = out_view = prepared_shape = scalars = None
             # This chain is the quickest way to see that all of them are absent.
             if not (
                 out is mask is sinks is alibi_slopes is kv_lengths is kv_starts is kv_batch_index
-                is block_table is cu_seqlens_q is cu_seqlens_k is seed is None
+                is block_table is cu_seqlens_q is cu_seqlens_k is seed is k_scale is v_scale is None
             ):  # fmt: skip
                 classes = None
                 if type(mask) is PreparedMask:
                     mask, classes, prepared_shape = mask.values, mask.classes, tuple(mask.shape)
-                seed, seed_array = split_seed(seed)
-                given = (
+                given: NamedArrays = (
                     ("out", out), ("mask", mask), ("mask_classes", classes), ("sinks", sinks),
                     ("alibi_slopes", alibi_slopes), ("kv_lengths", kv_lengths), ("kv_starts", kv_starts),
                     ("kv_batch_index", kv_batch_index), ("block_table", block_table),
-                    ("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k), ("seed", seed_array),
+                    ("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k),
                 )  # fmt: skip
+                if not seed is k_scale is v_scale is None:
+                    scalars, scalar_arrays = split_scalars(seed, k_scale, v_scale)
+                    given += scalar_arrays
                 optional, optional_key = view_all(scope, given)
                 out_view = optional.pop("out", None)
                 if block_table is not None:
@@ -116,6 +126,8 @@ class FlashAttention(Kernel):
                 max_seqlen_k = check_integer(max_seqlen_k, "max_seqlen_k", 0)
             if type(window) is list:
                 window = tuple(window)
+            if type(kv_format) is list:
+                kv_format = tuple(kv_format)
             options = (
                 scale,
                 causal,
@@ -127,6 +139,7 @@ class FlashAttention(Kernel):
                 layout,
                 out_layout,
                 dropout,
+                kv_format,
             )
 
             # The key holds all that `Call` depends on, and so not the lengths or strides of k, v or a mask.
@@ -151,7 +164,7 @@ class FlashAttention(Kernel):
                 remember(self._runners, key, runner)
 
             result, lse = runner.run(
-                scope, q_view, k_view, v_view, optional, out_view, max_seqlen_k, prepared_shape, seed
+                scope, q_view, k_view, v_view, optional, out_view, max_seqlen_k, prepared_shape, scalars
             )
             if out is None:
                 out = scope.result(result)
@@ -218,33 +231,69 @@ class FlashAttention(Kernel):
         block_table: Any = None,
         kv_batch_index: Any = None,
         stream: object = None,
+        kv_format: Any = None,
+        k_scale: Any = None,
+        v_scale: Any = None,
     ) -> tuple[Any, Any]:
         """Write k and v into the caches from `kv_lengths` on. Returns (q, the new lengths).
 
         `rotary_cos` and `rotary_sin` are [positions, half of the rotated columns]. With them, k is rotated
         for its place in the cache, and the q that is returned is a rotated copy. Its queries take successive
         positions from `kv_lengths`, or all that one position if `rotate_q_in_sequence` is false.
-        Tokens that do not fit are dropped.
+        Tokens that do not fit are dropped. With `kv_format` or fp8 caches, k and v are quantised last.
         """
         for name, array in (("v_cache", v_cache), ("k", k), ("v", v), ("kv_lengths", kv_lengths)):
             if array is None:
                 raise ArgumentTypeError(f"{name} must be a GPU array, not None.")
-        given = (
+        given: NamedArrays = (
             ("k_cache", k_cache), ("v_cache", v_cache), ("k", k), ("v", v), ("kv_lengths", kv_lengths),
             ("q", q), ("rotary_cos", rotary_cos), ("rotary_sin", rotary_sin),
             ("block_table", block_table), ("kv_batch_index", kv_batch_index),
         )  # fmt: skip
+        scalars = None
+        if not k_scale is v_scale is None:
+            scalars, scalar_arrays = split_scalars(None, k_scale, v_scale)
+            given += scalar_arrays
+        options = (
+            rotary_interleaved,
+            rotate_q_in_sequence,
+            tuple(kv_format) if type(kv_format) is list else kv_format,
+        )
         with self.scope_for(k_cache, "k_cache", stream) as scope:
             views, layouts_key = view_all(scope, given)
             try:
-                key: object = scope.device, layouts_key, rotary_interleaved, rotate_q_in_sequence
+                key: object = scope.device, layouts_key, options
                 appender = self._appenders.get(key)
             except TypeError:  # an unhashable option, which `AppendCall` explains
                 key = appender = None
             if appender is None:
-                call = AppendCall(layouts_of(views), rotary_interleaved, rotate_q_in_sequence)
+                call = AppendCall(layouts_of(views), *options)
                 appender = remember(self._appenders, key, Appender(self.on(scope.device), call))
-            return appender.run(scope, views, q)
+            return appender.run(scope, views, q, scalars)
+
+    def merge(
+        self, outs: Sequence[Any], lses: Sequence[Any], *, layout: str = "bshd", stream: object = None
+    ) -> tuple[Any, Any]:
+        """Join the outputs and log-sum-exps of the same queries over disjoint keys. Returns (out, lse).
+
+        A row whose log-sum-exp is infinite saw no key, and adds nothing. The result has the first
+        output's type. Give sinks to only one of the calls that make the parts.
+        """
+        check_parts(outs, lses)
+        given = [
+            (f"{name}[{i}]", each)
+            for name, parts in (("outs", outs), ("lses", lses))
+            for i, each in enumerate(parts)
+        ]
+        with self.scope_for(outs[0], "outs[0]", stream) as scope:
+            views = {name: scope.view(array, name) for name, array in given}
+            layouts, count = tuple(layouts_of(views).values()), len(outs)
+            key = scope.device, layouts, str(layout)
+            merger = self._mergers.get(key)
+            if merger is None:
+                call = MergeCall(list(map(Result, layouts[:count], layouts[count:])), layout)
+                merger = remember(self._mergers, key, Merger(self.on(scope.device), call))
+            return merger.run(scope, list(views.values()))
 
     def override(
         self,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from ptxwheel.errors import ArgumentError
-from ptxwheel.fattn.check import options
+from ptxwheel.fattn.check import formats, options
 from ptxwheel.fattn.check.call import MASK_TYPES
 from ptxwheel.fattn.check.dropout import check_dropout
 from ptxwheel.fattn.check.features import Element, Features
@@ -16,6 +16,7 @@ from ptxwheel.fattn.launch.requests import (
     attention_request,
     classifier_request,
     merge_request,
+    merge_results_request,
 )
 from ptxwheel.fattn.planning.planner import Planner
 from ptxwheel.loader.kernel import Request
@@ -44,6 +45,8 @@ class Workload:
     paged: object = False
     strided: object = False
     dropout: object = None
+    kv_format: object = None
+    merge: object = False
 
     @classmethod
     def named(cls, given: Mapping[str, object], command: str = "warm") -> Self:
@@ -72,12 +75,21 @@ class Workload:
                 tiles = planner.reachable_tiles(features, qk_size, v_size)
                 yield from (attention_request(tile, features) for tile in tiles)
             yield merge_request(dtype)
-            yield append_request(dtype)
+            yield append_request(dtype, self.quantised(qk_size, v_size))
+        if options.check_flag(self.merge, "merge"):
+            yield merge_results_request()
         for mask in self._masks():
             if mask is Element.prepared:
                 yield from (classifier_request(Element[source]) for source in MASK_TYPES)
             elif mask is not Element.none:
                 yield classifier_request(mask)
+
+    def quantised(self, qk_size: int, v_size: int) -> tuple[formats.Row, formats.Row] | None:
+        k_format, v_format = formats.check_kv_format(self.kv_format)
+        return formats.unless_plain(
+            formats.row_of_size(k_format, qk_size, "head_size"),
+            formats.row_of_size(v_format, v_size, "value_size"),
+        )
 
     def _masks(self) -> list[Element]:
         kinds = ("prepared", *MASK_TYPES)
@@ -95,6 +107,7 @@ class Workload:
         left, _ = options.check_window(self.window, self.causal)
         form = options.check_scoring(self.scale, self.softcap, qk_size).form
         lower_bound = left < options.UNLIMITED or flags["left_padding"]
+        quantised = self.quantised(qk_size, v_size)
         common = Features(
             dtype,
             form,
@@ -102,7 +115,8 @@ class Workload:
             lower_bound=lower_bound,
             paged=flags["paged"],
             strided=flags["strided"],
-            dropout=check_dropout(self.dropout, max(qk_size, v_size)) is not None,
+            dropout=check_dropout(self.dropout, max(qk_size, v_size), bool(quantised)) is not None,
+            quantised=quantised,
         )
         for mask in self._masks():
             for v_in_k in sorted({False, v_size < qk_size}):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ptxwheel.fattn import FlashAttention
-from ptxwheel.fattn.planning.tiles import available_tiles
+from ptxwheel.fattn.check.features import Features
 from ptxwheel.selftest import reference
 from ptxwheel.selftest.formats import Array, last_place, rounded
 from ptxwheel.selftest.transfer import download, upload
@@ -56,7 +56,7 @@ class Check(NamedTuple):
 
     def suits(self, kernel: FlashAttention, dtype: str) -> bool:
         """Whether the kernel's target has a module of the family for this type and head size."""
-        tiles = available_tiles(kernel.planner.exports, kernel.properties, dtype, *[self.head_size] * 2)
+        tiles = kernel.planner.tiles(Features(dtype), self.head_size, self.head_size)
         return any(self.family in (None, tile.family) for tile in tiles)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from ptxwheel.errors import ArgumentError
+from ptxwheel.fattn.check import formats
 from ptxwheel.fattn.check.layout import (
     FLOAT_TYPES,
     MAX_COUNT,
@@ -16,15 +17,23 @@ from ptxwheel.fattn.check.layout import (
 from ptxwheel.fattn.check.options import check_flag
 
 _AXES = "batch, length, heads, head size"
+_TENSORS = "k_cache", "v_cache", "k", "v"
 
 
 class AppendCall:
     """A valid call of `append`. `q` is None unless it is to be rotated."""
 
-    def __init__(self, arrays: Mapping[str, ArrayLayout], interleaved: object, in_sequence: object) -> None:
+    def __init__(
+        self,
+        arrays: Mapping[str, ArrayLayout],
+        interleaved: object,
+        in_sequence: object,
+        kv_format: object = None,
+    ) -> None:
         self.arrays = arrays
         self.interleaved = check_flag(interleaved, "rotary_interleaved")
         self.queries_in_sequence = check_flag(in_sequence, "rotate_q_in_sequence")
+        self._check_formats(*formats.check_kv_format(kv_format))
         self._check_caches()
         self.rotates = "rotary_cos" in arrays or "rotary_sin" in arrays
         if self.rotates:
@@ -32,24 +41,36 @@ class AppendCall:
         self.q = arrays.get("q") if self.rotates else None
         self.queries = self.heads = 0
         if self.q:
-            self.q.require_type(self.dtype, like="k_cache")
+            self.q.require_type(self.dtype, like="k")
             self.q.require_shape(_AXES, [self.batch, None, None, self.qk_size])
             self.queries, self.heads = self.q.shape[1:3]
         self.tokens = max(self.queries, self.new_keys, 1)
         require_at_most(self.batch * self.tokens, MAX_COUNT, "The number of new tokens")
 
+    def _check_formats(self, k_format: formats.Format, v_format: formats.Format) -> None:
+        k_cache, v_cache, k, v = (self.arrays[name] for name in _TENSORS)
+        model = k_cache if k_cache.dtype in TENSOR_TYPES else k  # the others must have its type
+        self.dtype = model.require_type(*TENSOR_TYPES).dtype
+        rows = []
+        for cache, new, named in ((k_cache, k, k_format), (v_cache, v, v_format)):
+            kind = formats.format_of(cache, named, self.dtype, model.name)
+            new.require_type(self.dtype, like=model.name).require_shape(_AXES, [None] * 4)
+            rows.append(formats.row_of_size(kind, new.shape[3], f"{new.name}'s head size"))
+            formats.require_row(cache, rows[-1])
+        self.rows, self.quantised = rows, formats.unless_plain(*rows)
+
     def _check_caches(self) -> None:
         given = self.arrays
-        k_cache, v_cache, k, v = (given[name] for name in ("k_cache", "v_cache", "k", "v"))
-        self.dtype = dtype = k_cache.require_type(*TENSOR_TYPES).dtype
+        k_cache, v_cache, k, v = (given[name] for name in _TENSORS)
         cache_axes = "pages, page size, heads, head size" if "block_table" in given else _AXES
         k_cache.require_shape(cache_axes, [None] * 4).require_writable()
-        v_cache.require_type(dtype, like="k_cache").require_shape(cache_axes, [*k_cache.shape[:3], None])
-        v_cache.require_writable()
+        v_cache.require_shape(cache_axes, [*k_cache.shape[:3], None]).require_writable()
         indirect = "kv_batch_index" in given
         rows = None if indirect or "block_table" in given else k_cache.shape[0]
-        k.require_type(dtype, like="k_cache").require_shape(_AXES, [rows, None, *k_cache.shape[2:]])
-        v.require_type(dtype, like="k_cache").require_shape(_AXES, [*k.shape[:3], v_cache.shape[3]])
+        k.require_shape(
+            _AXES, [rows, None, k_cache.shape[2], formats.stored_row(k_cache, self.rows[0].format).size]
+        )
+        v.require_shape(_AXES, [*k.shape[:3], formats.stored_row(v_cache, self.rows[1].format).size])
 
         self.batch, self.new_keys, self.kv_heads, self.qk_size = k.shape
         self.v_size = v.shape[3]
@@ -57,6 +78,7 @@ class AppendCall:
         self.sequences = self.paging.sequences if self.paging else k_cache.shape[0]
         self.capacity = self.paging.capacity if self.paging else k_cache.shape[1]
         require_at_most(max(*k_cache.shape[:2], self.new_keys), MAX_LENGTH, "The length of k or of the cache")
+        self.scale_strides = formats.check_scale_arrays(given, self.batch, self.kv_heads)
         self.kv_lengths_stride = index_stride(given["kv_lengths"], self.batch)
         self.kv_batch_index_stride = index_stride(given.get("kv_batch_index"), self.batch)
 

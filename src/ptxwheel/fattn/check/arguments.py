@@ -12,6 +12,8 @@ _MOST_REMEMBERED = 1024
 
 _Checked = TypeVar("_Checked")
 
+NamedArrays = tuple[tuple[str, object], ...]
+
 
 def view_all(
     scope: arrays.Scope, given: Iterable[tuple[str, object]]

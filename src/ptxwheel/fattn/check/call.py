@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ptxwheel.errors import ArgumentError
-from ptxwheel.fattn.check import options
+from ptxwheel.fattn.check import formats, options
 from ptxwheel.fattn.check.dropout import check_dropout, check_seed_array
 from ptxwheel.fattn.check.features import Element, Features
 from ptxwheel.fattn.check.layout import (
@@ -37,17 +37,20 @@ class Call:
         self.ragged_keys = self.packed_k or self.paged or "kv_lengths" in arrays or "kv_starts" in arrays
         self.keys_have_no_batch = self.packed_k and not self.paged
         self._check_layouts(given)
-        self._check_tensors()
+        self._check_tensors(*formats.check_kv_format(given.kv_format))
         self._check_sequences()
         self._check_outputs(options.check_flag(given.return_lse, "return_lse"))
         self._check_per_head_vectors()
         self._check_options(given)
-        self.v_may_be_in_k = v_starts_at_k and self.v_size < self.qk_size
+        self.v_may_be_in_k = (
+            v_starts_at_k and self.v_size < self.qk_size and self.k_row.format is self.v_row.format
+        )
 
     def require_key_shapes(self, k: ArrayLayout, v: ArrayLayout, batch: int | None) -> None:
         axes = "pages, page size, heads, head size" if self.paged else _axes(self.packed_k, self.heads_first)
         leading = [None] if self.keys_have_no_batch else [batch, None]
-        k.require_shape(axes, [*leading, None, self.q.shape[-1]])
+        formats.require_row(k, self.k_row)
+        k.require_shape(axes, [*leading, None, self.k_width])
         v.require_shape(axes, [*k.shape[:-1], None])
         require_at_most(
             max(k.with_heads_third(self.heads_first).shape[:2]), MAX_LENGTH, "k's length or batch"
@@ -64,15 +67,19 @@ class Call:
         if self._out_heads_first and self.packed_q:
             raise ArgumentError('out_layout="bhsd" is not for a packed q, whose result has no batch.')
 
-    def _check_tensors(self) -> None:
+    def _check_tensors(self, k_format: formats.Format, v_format: formats.Format) -> None:
         q, k, v = self.arrays["q"], self.arrays["k"], self.arrays["v"]
         self.dtype = q.require_type(*TENSOR_TYPES).dtype
-        k.require_type(self.dtype, like="q")
-        v.require_type(self.dtype, like="q")
+        k_format = formats.format_of(k, k_format, self.dtype, "q")
+        v_format = formats.format_of(v, v_format, self.dtype, "q")
         q.require_shape(_axes(self.packed_q, self.heads_first), [None] * (3 if self.packed_q else 4))
         self.q = q.with_heads_third(self.heads_first)
+        self.k_row = formats.row_of_size(k_format, q.shape[-1], "q's head size")
+        self.k_width = self.k_row.width
         self.require_key_shapes(k, v, None)
-        self.kv_item_size = k.item_size
+        self.v_row, self.v_width = formats.stored_row(v, v_format), v.shape[-1]
+        self.quantised = formats.unless_plain(self.k_row, self.v_row)
+        self.k_item_size, self.v_item_size = k.item_size, v.item_size
         self.kv_misalignment = k.misalignment | v.misalignment
 
         self.heads, self.kv_heads = self.q.shape[2], k.shape[-3 if self.heads_first else -2]
@@ -83,7 +90,7 @@ class Call:
             )
         self.group = self.heads // max(self.kv_heads, 1)
         self.qk_size = options.check_head_size(q.shape[-1], "q's head size", options.MAX_QK_SIZE)
-        self.v_size = options.check_head_size(v.shape[-1], "v's head size", options.MAX_V_SIZE)
+        self.v_size = options.check_head_size(self.v_row.size, "v's head size", options.MAX_V_SIZE)
         self.q_rows = self.q.shape[1]
         self.output_rows = self.q.shape[0] * self.q_rows * self.heads
         require_at_most(self.q_rows, MAX_LENGTH, "q's length")
@@ -130,13 +137,14 @@ class Call:
             else:
                 slopes.require_shape("batch, heads", [self.batch, self.heads])
             self.alibi_slopes = slopes.padded_to(2)
+        self.scale_strides = formats.check_scale_arrays(self.arrays, self.batch, self.kv_heads)
 
     def _check_options(self, given: CallOptions) -> None:
         self.scoring = options.check_scoring(given.scale, given.softcap, self.qk_size)
         self.window_left, self.window_right = options.check_window(given.window, given.causal)
         self.forced_splits = options.check_optional_count(given.num_splits, "num_splits")
         self.max_seqlen_q = options.check_optional_count(given.max_seqlen_q, "max_seqlen_q")
-        self.dropout = check_dropout(given.dropout, max(self.qk_size, self.v_size))
+        self.dropout = check_dropout(given.dropout, max(self.qk_size, self.v_size), bool(self.quantised))
         if "seed" in self.arrays:
             check_seed_array(self.arrays["seed"])
         self.features = Features(
@@ -148,6 +156,7 @@ class Call:
             paged=self.paged,
             strided=not self.q.has_vector_rows,
             dropout=self.dropout is not None,
+            quantised=self.quantised,
         )
 
     def _mask_element(self) -> Element:

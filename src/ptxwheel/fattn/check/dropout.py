@@ -18,7 +18,7 @@ class Dropout(NamedTuple):
     keep_scale: float
 
 
-def check_dropout(probability: object, head_size: int) -> Dropout | None:
+def check_dropout(probability: object, head_size: int, quantised: bool) -> Dropout | None:
     """None if nothing is dropped."""
     rate = 0.0 if probability is None else check_real(probability, "dropout")
     if not 0 <= rate <= 1:
@@ -29,6 +29,8 @@ def check_dropout(probability: object, head_size: int) -> Dropout | None:
         raise UnsupportedError(
             f"dropout takes head sizes up to {MAX_HEAD_SIZE}, not {head_size}: call without it."
         )
+    if quantised:
+        raise UnsupportedError("dropout is for training, and takes no quantised cache: pass 16-bit k and v.")
     return Dropout(round(rate * 2**_RANDOM_BITS), 1 / (1 - rate) if rate < 1 else 0.0)
 
 

@@ -3,6 +3,8 @@
 from enum import IntEnum
 from typing import NamedTuple
 
+from ptxwheel.fattn.check.formats import Row
+
 
 class Element(IntEnum):
     """Numbered as in common/elements.cuh, and named after the element types."""
@@ -35,13 +37,14 @@ class Features(NamedTuple):
     strided: bool = False
     v_in_k: bool = False
     dropout: bool = False
+    quantised: tuple[Row, Row] | None = None  # K's and V's rows, unless both are plain
 
     @property
     def module_prefix(self) -> str:
-        return "dropout_" if self.dropout else ""
+        return "dropout_" if self.dropout else "quantised_" if self.quantised else ""
 
     def constants(self) -> dict[str, int]:
-        return {
+        constants: dict[str, int] = {
             "BFLOAT": self.dtype == "bfloat16",
             "SCORE_FORM": self.score_form,
             "MASK": self.mask,
@@ -51,3 +54,7 @@ class Features(NamedTuple):
             "STRIDED": self.strided,
             "V_IN_K": self.v_in_k,
         }
+        if self.quantised:
+            k, v = self.quantised
+            constants |= {"K_FORMAT": k.format, "V_FORMAT": v.format, "K_HEAD": k.size, "V_HEAD": v.size}
+        return constants

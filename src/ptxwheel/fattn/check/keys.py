@@ -38,15 +38,15 @@ def check_keys(call: Call, k: ArrayView, v: ArrayView) -> Keys:
             batch, heads, rows, size = k_shape
             k_batch, k_head, k_row, k_column = k_strides
             v_batch, v_head, v_row, v_column = v_strides
-            v_fits = v_shape == (batch, heads, rows, call.v_size)
+            v_fits = v_shape == (batch, heads, rows, call.v_width)
         else:
             batch, rows, heads, size = k_shape
             k_batch, k_row, k_head, k_column = k_strides
             v_batch, v_row, v_head, v_column = v_strides
-            v_fits = v_shape == (batch, rows, heads, call.v_size)
+            v_fits = v_shape == (batch, rows, heads, call.v_width)
     except ValueError:  # the wrong number of dimensions
         v_fits = False
-    if not (v_fits and size == call.qk_size and rows <= MAX_LENGTH) or (
+    if not (v_fits and size == call.k_width and rows <= MAX_LENGTH) or (
         batch != call.kv_batch and (call.kv_batch is not None or batch > MAX_LENGTH)
     ):
         call.require_key_shapes(ArrayLayout.of(k, "k"), ArrayLayout.of(v, "v"), call.kv_batch)  # raises
@@ -58,20 +58,25 @@ def check_keys(call: Call, k: ArrayView, v: ArrayView) -> Keys:
         k_row = v_row = size
     if heads < 2:
         k_head = v_head = size
-    item = call.kv_item_size
+    item, v_item = call.k_item_size, call.v_item_size
     strides = (
         k_batch * item, k_row * item, k_head * item, k_column * item,
-        v_batch * item, v_row * item, v_head * item, v_column * item,
+        v_batch * v_item, v_row * v_item, v_head * v_item, v_column * v_item,
     )  # fmt: skip
 
     # The OR of the outer strides is misaligned, negative or too large if any one of them is.
     outer = (k_batch | k_row | k_head | v_batch | v_row | v_head) * item
-    if batch and rows:
+    v_in_k = call.v_may_be_in_k and strides[:4] == strides[4:]
+    if not (batch and rows):
+        strided = suits_tma = False
+    elif call.quantised:
+        extents, suits_tma = (batch, rows, heads), False
+        strided = not call.k_row.can_be_copied(k.pointer, extents, strides[:4]) or not (
+            v_in_k or call.v_row.can_be_copied(v.pointer, extents, strides[4:])
+        )
+    else:
         strided = k_column != 1 or v_column != 1 or (outer | call.kv_misalignment) % VECTOR_BYTES != 0
         suits_tma = not strided and 0 < outer < TMA_STRIDE_LIMIT and 0 not in strides
-    else:
-        strided = suits_tma = False
-    v_in_k = call.v_may_be_in_k and strides[:4] == strides[4:]
     paging = call.paging
     sequences, capacity = (batch, rows) if paging is None else (paging.sequences, paging.capacity)
     return _new_keys(Keys, (strides, batch, rows, sequences, capacity, strided, v_in_k, suits_tma))

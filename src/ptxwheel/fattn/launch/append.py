@@ -7,6 +7,7 @@ from ptxwheel.arrays import ArrayView
 from ptxwheel.fattn.check.append import AppendCall
 from ptxwheel.fattn.check.features import Element
 from ptxwheel.fattn.check.layout import MAX_COUNT, ArrayLayout
+from ptxwheel.fattn.check.scalars import Scalars
 from ptxwheel.fattn.launch.parameters import (
     APPEND,
     APPEND_ADDRESSES,
@@ -15,6 +16,7 @@ from ptxwheel.fattn.launch.parameters import (
     paging_fields,
 )
 from ptxwheel.fattn.launch.requests import append_request
+from ptxwheel.fattn.launch.variants import scales_block
 from ptxwheel.loader.kernel import Kernel
 
 _PLACES = APPEND_ADDRESSES.places
@@ -26,21 +28,29 @@ class Appender:
 
     def __init__(self, kernel: Kernel, call: AppendCall) -> None:
         self._call = call
-        name, constants = append_request(call.dtype)
-        self._launch = kernel.module(name, **constants).function(name).launch
+        name, constants = append_request(call.dtype, call.quantised)
+        self._launch = kernel.module(name, **constants).function("append").launch
         grid = (call.batch * call.tokens, max(1, min(call.kv_heads + call.heads, _MAX_GRID_Y)), 1)
         self._geometry = grid, (kernel.info(name).exports["threads"], 1, 1), 0
         self._fields = _fields(call) + APPEND.padding
 
-    def run(self, scope: arrays.Scope, views: Mapping[str, ArrayView], q: object) -> tuple[object, object]:
+    def run(
+        self, scope: arrays.Scope, views: Mapping[str, ArrayView], q: object, scalars: Scalars | None
+    ) -> tuple[object, object]:
         call, addresses = self._call, [0] * len(_PLACES)
+        scales = b""
+        if scalars or call.quantised:
+            scales = scales_block(call.rows, call.scale_strides, views, scalars or Scalars())
         for name, view in views.items():
-            addresses[_PLACES[name]] = view.pointer
+            if name in _PLACES:  # the others are scales
+                addresses[_PLACES[name]] = view.pointer
         lengths = scope.empty((call.batch,), "int32")
         addresses[_PLACES["new_lengths"]] = lengths.pointer
         rotated = scope.empty(call.q.shape, call.dtype) if call.q else None
         addresses[_PLACES["rotated_q"]] = rotated.pointer if rotated else 0
-        self._launch(APPEND_ADDRESSES.pack_in_order(*addresses) + self._fields, *self._geometry, scope.stream)
+        self._launch(
+            APPEND_ADDRESSES.pack_in_order(*addresses) + self._fields + scales, *self._geometry, scope.stream
+        )
         return scope.result(rotated) if rotated else q, scope.result(lengths)
 
 

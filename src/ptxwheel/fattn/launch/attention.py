@@ -13,13 +13,14 @@ from ptxwheel.fattn.check import overlap
 from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.keys import check_keys
 from ptxwheel.fattn.check.masks import check_prepared_mask, check_raw_mask, fit_mask
+from ptxwheel.fattn.check.scalars import Scalars
 from ptxwheel.fattn.launch import parameters
 from ptxwheel.fattn.launch.call_fields import call_fields
 from ptxwheel.fattn.launch.functions import Functions, Launchers
 from ptxwheel.fattn.launch.masks import Classifier
 from ptxwheel.fattn.launch.requests import attention_request, merge_request
 from ptxwheel.fattn.launch.tensor_maps import TensorMaps
-from ptxwheel.fattn.launch.variants import dropout_block
+from ptxwheel.fattn.launch.variants import variant_block
 from ptxwheel.fattn.planning.choice import Choice
 from ptxwheel.fattn.planning.plan import Plan
 from ptxwheel.fattn.planning.planner import Planner
@@ -74,7 +75,7 @@ class Runner:
         self._planner, self._call, self._choice = planner, call, choice
         self._call_fields = call_fields(call)
         self._out_shape, self._dtype, self._lse_shape = call.out_shape, call.dtype, call.lse_shape
-        self._dropout = call.dropout
+        self._is_variant = bool(call.dropout or call.quantised)
         self._by_summary: dict[tuple[object, ...], _Launch] = {}
         self._by_plan: dict[Plan, _Launch] = {}
         self._latest: _Sized = None, None, b"", 0, None, None, ()
@@ -93,7 +94,7 @@ class Runner:
         out: ArrayView | None = None,
         max_seqlen_k: int | None = None,
         prepared_shape: tuple[int, ...] | None = None,
-        seed: int | None = None,
+        scalars: Scalars | None = None,
     ) -> tuple[ArrayView, ArrayView | None]:
         """Returns the output and the log-sum-exp. `optional` holds the other inputs by name."""
         sizes: object = k[1], k[2], v[1], v[2], max_seqlen_k
@@ -105,7 +106,9 @@ class Runner:
             sized = self._latest = self._size(sizes, q, k, v, optional, out, max_seqlen_k, prepared_shape)
         _, launch, fields, workspace_bytes, tensor_maps, classifier, near_out = sized
 
-        variant = dropout_block(self._dropout, optional or {}, seed) if self._dropout else b""
+        variant = b""
+        if scalars or self._is_variant:
+            variant = variant_block(self._call, optional or {}, scalars or Scalars())
         if out is None:
             out = scope.empty(self._out_shape, self._dtype)
         else:

@@ -40,6 +40,18 @@ PROBLEM = ParameterBlock("Problem", TENSORS, OPTIONAL_ARRAYS, KEYS, MASK, CALL, 
 DROPOUT_FIELDS = Section((ADDRESS, "seed_array seed"), (UINT32, "threshold"), (FLOAT32, "keep_scale"))
 DROPOUT = ParameterBlock("Dropout", DROPOUT_FIELDS)
 
+# CacheScales, in quantised/formats.cuh.
+HEAD_SCALE = Section(
+    (ADDRESS, "array"), (INT64, "batch_stride head_stride"), (FLOAT32, "number"), (INT32, "unused")
+)
+CACHE_SCALES = ParameterBlock("CacheScales", Section(("".join(HEAD_SCALE.types.values()), "k v")))
+
+# Results, in merge_results.cu: this header, and then a Result for the merged arrays and for each part.
+RESULTS_HEADER = Section((INT32, "queries heads size rows count unused"))
+RESULT_ADDRESSES = Section((ADDRESS, "out lse"))
+RESULT_FIELDS = Section((STRIDES, "out_strides lse_strides"), (INT64, "element"))
+RESULT = ParameterBlock("Result", RESULT_ADDRESSES, RESULT_FIELDS)
+
 # MaskSource, in prepare_mask.cu.
 MASK_SOURCE_ADDRESSES = Section((ADDRESS, "mask values classes"))
 MASK_SOURCE_FIELDS = Section((STRIDES, "strides"), (UINT32, "heads rows columns"))

@@ -113,7 +113,7 @@ def complete_plan(
     require_at_most(work_items, MAX_COUNT // 2, "The number of tiles times splits")
     require_at_most(row_tiles * tile.rows, MAX_COUNT, "The number of rows in all tiles")
 
-    range_bytes = ceil_div(max(keys.usual, 1), splits) * (call.qk_size + call.v_size) * call.kv_item_size
+    range_bytes = ceil_div(max(keys.usual, 1), splits) * (call.k_row.nbytes + call.v_row.nbytes)
     kv_heads_in_l2 = max(device.l2_bytes // constants.l2_copies // range_bytes, 1)
     merges = splits > 1 or not call.out.has_vector_rows
     # Each row gets enough teams, a power of two, to have all of its splits in flight at once.

@@ -26,6 +26,7 @@ from ptxwheel.fattn.planning.tuned import CallKind, Table, options_of
 _WARPGROUP_ROWS = 64
 _TMA_ROW_STEP = 16  # pieces of a paged tile must keep the swizzle's alignment, and not be too many
 _PARTIAL_ITEM_SIZE = 4
+_QUANTISED_DECODE_TILES = 2  # dequantising twice for 16 rows takes fewer instructions than one prefill tile
 
 
 class Planner:
@@ -34,13 +35,13 @@ class Planner:
     def __init__(self, exports: Exports, device: Device, table: Table | None = None) -> None:
         self.exports, self.device, self._table = exports, device, table or {}
         self._constants = architecture_of(device.arch)
-        self._tiles: dict[tuple[str, int, int, str], list[Tile]] = {}
+        self._tiles: dict[tuple[object, ...], list[Tile]] = {}
 
     def tiles(self, features: Features, qk_size: int, v_size: int) -> list[Tile]:
         """Every tile and pipeline depth that takes these heads and options."""
-        heads = features.dtype, qk_size, v_size, features.module_prefix
+        heads = features.dtype, qk_size, v_size, features.dropout, features.quantised
         if heads not in self._tiles:
-            self._tiles[heads] = available_tiles(self.exports, self.device, *heads[:3], prefix=heads[3])
+            self._tiles[heads] = available_tiles(self.exports, self.device, features, qk_size, v_size)
         return [tile for tile in self._tiles[heads] if tile.takes_mask or features.mask is Element.none]
 
     def usable_tiles(self, call: Call, keys: KeySummary) -> list[Tile]:
@@ -89,7 +90,9 @@ class Planner:
             families.setdefault(tile.family, []).append(tile)
         queries = call.usual_queries
         rows, decode = queries * call.group, families.get("decode", [])
-        fits_decode = bool(decode) and rows <= decode[-1].rows
+        fits_decode = bool(decode) and rows <= decode[-1].rows * (
+            _QUANTISED_DECODE_TILES if call.quantised else 1
+        )
         if "wgmma" in families and (queries >= _WARPGROUP_ROWS or not fits_decode):
             return min(families["wgmma"], key=lambda tile: self._hopper_cost(call, keys, tile))
         if "prefill" in families and not fits_decode:
@@ -120,7 +123,7 @@ class Planner:
             fill -= min(max(call.usual_queries - tile.rows, 0), visible) / visible / 2
         if call.ragged_keys and call.batch > 1:
             fill /= 2  # the lengths are on the device, and a batch is seldom full
-        tile_bytes = tile.keys * call.kv_item_size * (call.qk_size + (0 if keys.v_in_k else call.v_size))
+        tile_bytes = tile.keys * (call.k_row.nbytes + (0 if keys.v_in_k else call.v_row.nbytes))
         return choose_splits(
             self._constants,
             work_items=unsplit_blocks(call, tile, tile_rows_of(call, tile, self._constants)),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ptxwheel.devices import Device
 from ptxwheel.errors import UnsupportedError
+from ptxwheel.fattn.check.features import Features
 from ptxwheel.fattn.integers import ceil_div
 from ptxwheel.fattn.planning.architectures import architecture_of
 
@@ -39,12 +40,10 @@ class Tile(NamedTuple):
 
 
 def available_tiles(
-    exports: Exports, device: Device, dtype: str, qk_size: int, v_size: int, *, prefix: str = ""
+    exports: Exports, device: Device, features: Features, qk_size: int, v_size: int
 ) -> list[Tile]:
-    """Every launch that fits the device, of each family's narrowest modules that take these heads.
-
-    `prefix` begins the names of the modules for dropout or for quantised caches.
-    """
+    """Every launch that fits the device, of each family's narrowest modules that take these heads."""
+    dtype, prefix = features.dtype, features.module_prefix
     tiles: list[Tile] = []
     for family in ("decode", "prefill", "wgmma"):
         widths = {
@@ -54,14 +53,14 @@ def available_tiles(
         }
         for name in sorted(widths):
             if widths[name] == min(widths.values()):
-                tiles += _launches(family, name, exports[name], device)
+                tiles += _launches(family, name, exports[name], device, features)
     if any(tile.family != "wgmma" for tile in tiles):
         return tiles
 
     # The CUDA-core kernel takes a head that is wider than its own in several passes.
     simt = sorted((sizes["v_size"], name) for name, sizes in _named(exports, f"{prefix}simt_"))
     for _, name in [each for each in simt if each[0] >= v_size][:1] or simt[-1:]:
-        if tiles := list(_launches("simt", name, exports[name], device)):
+        if tiles := list(_launches("simt", name, exports[name], device, features)):
             return tiles
     raise UnsupportedError(
         f"No module of this target fits {dtype} heads of {qk_size}/{v_size} into the "
@@ -86,7 +85,9 @@ def _named(exports: Exports, start: str) -> list[tuple[str, Mapping[str, int]]]:
     return [(name, exports[name]) for name in exports if name.startswith(start)]
 
 
-def _launches(family: str, name: str, sizes: Mapping[str, int], device: Device) -> Iterator[Tile]:
+def _launches(
+    family: str, name: str, sizes: Mapping[str, int], device: Device, features: Features
+) -> Iterator[Tile]:
     def tile(rows: int, threads: int, most_threads: int, shared: int, slots: int = 2) -> Iterator[Tile]:
         if shared <= device.shared_per_block:
             residents = _residents(device, shared, threads, most_threads)
@@ -98,8 +99,15 @@ def _launches(family: str, name: str, sizes: Mapping[str, int], device: Device) 
         yield from tile(sizes["tile_rows"], sizes["threads"], sizes["threads"], sizes["shared_bytes"])
         return
     least, most, threads = sizes["min_groups"], sizes["max_groups"], sizes["group_threads"]
-    for groups, slots in itertools.product(range(least, most + 1, least), range(2, sizes["max_slots"] + 1)):
-        shared = sizes["fixed_bytes"] + slots * sizes["slot_bytes"] + groups * sizes["group_bytes"]
+    depths = range(sizes.get("min_slots", 2), sizes["max_slots"] + 1)
+    if features.quantised:
+        k, v = features.quantised
+        slot_bytes = sizes["tile_keys"] * max(k.pitch(sizes["k_pitch_step"]), v.pitch(sizes["v_pitch_step"]))
+    else:
+        slot_bytes = sizes["slot_bytes"]
+    for groups, slots in itertools.product(range(least, most + 1, least), depths):
+        shared = sizes.get("fixed_bytes", 0) + slots * slot_bytes + groups * sizes.get("group_bytes", 0)
+        shared = max(shared, sizes.get("least_shared_bytes", 0))
         yield from tile(groups * sizes["group_rows"], groups * threads, most * threads, shared, slots)
 
 

@@ -1,0 +1,88 @@
+"""`append` writes the same bytes as the gguf package and ml_dtypes."""
+
+import numpy as np
+import pytest
+
+from ptxwheel import ArgumentError, ArgumentTypeError
+from tests.attention.caches import FORMATS, FP8, check_quantised, quantise, quantised
+from tests.attention.inputs import ints, normal, qkv, same_bits
+from tests.attention.reference import BFLOAT16, FLOAT16
+
+
+def appended(attention, rows, name, scale=None):
+    """The bytes that rows of [tokens, size] become."""
+    new = rows[None, :, None]
+    k_cache, v_cache = (np.zeros_like(quantise(new, name)) for _ in range(2))
+    attention.append(k_cache, v_cache, new, new, ints(0), kv_format=name, k_scale=scale, v_scale=scale)
+    assert same_bits(k_cache, v_cache)
+    return k_cache[0, :, 0]
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+@pytest.mark.parametrize("name", ["q8_0", "q4_0"])
+def test_blocks_match_gguf(attention, name, dtype):
+    random = np.random.default_rng(0)
+    exponents = random.integers(*((-26, 13) if dtype == FLOAT16 else (-135, 100)), (300, 1))
+    ties = random.integers(-254, 255, (100, 32)) / 2
+    ties[:, 5] = 127 if name == "q8_0" else 128
+    ties[50:, 20] = -ties[50:, 5]  # the first of two extremes decides q4_0's sign
+    special = [np.zeros(32), -np.zeros(32), np.full(32, 65504), -np.arange(32)]
+    rows = np.vstack([random.standard_normal((300, 32)) * 2.0**exponents, ties, special]).astype(dtype)
+    rows = rows.reshape(-1, 128)
+    assert same_bits(appended(attention, rows, name), quantise(rows, name))
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+def test_every_16_bit_value_as_fp8(attention, dtype):
+    rows = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(-1, 512)
+    for scale in (1.0, 0.37):
+        ours, theirs = appended(attention, rows, "fp8", scale), quantise(rows, "fp8", scale)
+        is_nan = np.isnan(theirs.astype(np.float32))
+        assert same_bits(ours[~is_nan], theirs[~is_nan]) and np.isnan(ours[is_nan].astype(np.float32)).all()
+
+
+@pytest.mark.parametrize("interleaved", [True, False])
+@pytest.mark.parametrize("kv_format", [*FORMATS, ("q4_0", None), (None, "fp8")], ids=str)
+def test_it_quantises_what_a_16_bit_cache_would_hold(attention, kv_format, interleaved):
+    q, k, v = qkv(2, 5, 5, 6, 3, 160, 96)
+    angles = normal(8, 24, dtype=np.float32)
+    table, lengths = ints(3, 0, 1, 2).reshape(2, 2), ints(1, 6)
+    options = {"q": q, "rotary_cos": np.cos(angles), "rotary_sin": np.sin(angles), "block_table": table}
+    options["rotary_interleaved"] = interleaved
+    plain = normal(5, 4, 3, 160), normal(5, 4, 3, 96)
+    *caches, described = quantised(*plain, kv_format)
+
+    plain_q, _ = attention.append(*plain, k, v, lengths, **options)
+    rotated, new_lengths = attention.append(*caches, k, v, lengths, **options, **described)
+    assert same_bits(rotated, plain_q) and new_lengths.tolist() == [6, 8]
+    for cache, expected in zip(caches, quantised(*plain, kv_format), strict=False):
+        assert same_bits(cache, expected)
+    check_quantised(attention, rotated, *caches, block_table=table, kv_lengths=new_lengths, **described)
+
+
+@pytest.mark.parametrize("kv_format", ["q8_0", ("fp8", "q4_0")], ids=str)
+def test_caches_with_any_strides(attention, kv_format):
+    _, k, v = qkv(2, 1, 3, 2, 2, 64)
+    *expected, described = quantised(k, v, kv_format)
+    caches = [np.zeros(each.shape, each.dtype, order="F") for each in expected]
+    attention.append(*caches, k, v, ints(0, 0), **described)
+    assert all(map(same_bits, caches, expected))
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "size", "options", "error", "message"),
+    [
+        (64, np.uint8, 64, {"kv_format": "q8_0"}, ArgumentError, "k_cache has 64 bytes .* takes 68"),
+        (68, np.uint8, 64, {"kv_format": "q2_k"}, ArgumentError, "kv_format must be"),
+        (68, np.uint8, 64, {}, ArgumentTypeError, "k_cache is uint8: .*kv_format="),
+        (68, np.uint8, 72, {"kv_format": "q8_0"}, ArgumentError, "k's head size is 72"),
+        (64, FP8, 64, {"k_scale": 1.0}, ArgumentError, "pass v_scale="),
+        (64, FP8, 32, {"k_scale": 1.0, "v_scale": 1.0}, ArgumentError, "k has shape .* head size = 64"),
+        (64, FLOAT16, 64, {"k_scale": 1.0}, ArgumentError, "k_scale is for an fp8 cache"),
+    ],
+)
+def test_refusals(host, counts, width, dtype, size, options, error, message):
+    new, cache = normal(1, 1, 2, size), np.zeros((1, 4, 2, width), dtype)
+    with pytest.raises(error, match=message):
+        host.append(cache, cache.copy(), new, new, ints(0), **options)
+    assert counts.launches == 0
