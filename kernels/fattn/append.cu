@@ -97,7 +97,8 @@ INLINE void append_token(const Append& a, int batch, int token, int head, int po
         a.k_cache + a.k_cache_strides.offset(slot, row, head), a.v_cache + a.v_cache_strides.offset(slot, row, head));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) append(const GRID_CONSTANT Append a VARIANT_PARAMETER) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    append(const GRID_CONSTANT Append a VARIANT_PARAMETER) {
   const int batch = blockIdx.x / a.tokens, token = blockIdx.x % a.tokens;
   const int length = clamp(load_index(a.kv_lengths, a.kv_lengths_stride, batch), 0, a.capacity);
   if (token == 0 && blockIdx.y == 0 && threadIdx.x == 0)

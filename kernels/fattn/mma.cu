@@ -64,7 +64,6 @@ extern "C" __global__ void __launch_bounds__(MAX_GROUPS * GROUP_THREADS, 1)
   KeyWalk<TILE_KEYS> walk(p, located);
 #if QUANTISED
   ExpandingRing ring(p, item, walk);
-  const float k_scale = scales.of(false, located.batch, located.kv_head);
 #else
   TileRing ring(p, item, walk);
 #endif
@@ -77,9 +76,11 @@ extern "C" __global__ void __launch_bounds__(MAX_GROUPS * GROUP_THREADS, 1)
     float scores[ROW_BLOCKS][WARP_KEYS / 2] = {};
     score_keys(q_tile, k_tile, slice * WARP_KEYS, scores);
 #if QUANTISED
-    if (format_of(false) == FP8)
+    if (format_of(false) == FP8) {
+      const float k_scale = scales.k.of(item().batch, item().kv_head);
 #pragma unroll
       for (int m = 0; m < ROW_BLOCKS; ++m) scale_fragment(scores[m], k_scale);
+    }
 #endif
     KeyTile tile = walk.tile();
     tile.first_key += slice * WARP_KEYS;

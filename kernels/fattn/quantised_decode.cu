@@ -85,8 +85,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
   KeyWalk<TILE_KEYS> walk(p, item);
   Ring ring(p, walk, shared_base());
   ring.start(item);
-  const Queries q(p, item);
-  const float k_scale = scales.of(false, item.batch, item.kv_head);
+  const Queries q(p, item, remaining_factor(scales, false, item));
   Softmax softmax;
   float output[V_SIZE / 2] = {};
 
@@ -98,19 +97,16 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
                 score_keys<FORMAT>(q, ring.row_address(first_key, false), Ring::pitch(false), scores));
     if (!v_in_k()) __syncwarp(), ring.refill(item, false);
 
-    if (format_of(false) == FP8) scale_fragment(scores, k_scale);
     KeyTile tile = walk.tile();
     tile.first_key += first_key;
     if (needs_mask(tile)) apply_mask(p, item, 0, tile, scores);
     if (__any_sync(ALL_LANES, softmax.find_largest(p, scores)))
       softmax.raise_maximum(p, scores), softmax.rescale_output(output);
     softmax.exponentiate(p, scores);
-    u32 weights[WARP_KEYS / 4];
-    pack_fragment(scores, weights);
 
     if (!v_in_k()) ring.wait(true);
     WITH_FORMAT(format_of(true),
-                sum_values<FORMAT>(weights, ring.row_address(first_key, true), Ring::pitch(true), output));
+                sum_values<FORMAT>(scores, ring.row_address(first_key, true), Ring::pitch(true), output));
     __syncwarp();
     ring.refill(item, true);
   }
@@ -122,7 +118,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
   float joined[WARP_COLUMNS / 2] = {};
   join_outputs(0, output, joined);
   if (item.rows > 8) __syncthreads(), join_outputs(1, output, joined);
-  if (format_of(true) == FP8) scale_fragment(joined, scales.of(true, item.batch, item.kv_head));
+  scale_fragment(joined, remaining_factor(scales, true, item));
   normalise_rows(p, item, 0, warp == 0, softmax, joined);
   store_rows(p, item, 0, warp * WARP_COLUMNS, joined);
 }

@@ -3,6 +3,7 @@
 import pytest
 
 from ptxwheel import cpu, load_kernel
+from tests.attention.caches import FORMATS, quantised
 from tests.attention.inputs import ints, paged, qkv
 from tests.attention.shipped import exports
 
@@ -63,6 +64,40 @@ def test_a_long_decode_reads_its_cache_once(arch, queries, keys, heads, kv_heads
         k, v, options["block_table"] = paged(k, v, page_size)
     counts = counted(load_kernel("fattn", device="cpu", arch=arch), q, k, v, **options)
     assert counts.launches == 2 and cache_bytes <= counts.global_bytes_read <= 1.1 * cache_bytes
+
+
+@pytest.mark.parametrize(
+    ("arch", "kv_format", "size", "page_size"),
+    [
+        ("9.0", "q8_0", 128, None),
+        ("9.0", "q4_0", 64, None),
+        ("8.6", "q4_0", 96, 16),
+        ("8.9", "fp8", 128, 16),
+        ("7.5", "q8_0", 256, None),
+        ("8.0", "q4_0", 512, None),
+        ("6.1", "q4_0", 128, None),
+    ],
+)
+def test_a_long_decode_reads_a_quantised_cache_once(monkeypatch, arch, kv_format, size, page_size):
+    monkeypatch.setenv("PTXWHEEL_CPU_MULTIPROCESSORS", "2")
+    q, k, v = qkv(1, 1, 4096, 2, 1, size)
+    cache_bytes, paging = sum(each.nbytes for each in quantised(k, v, kv_format)[:2]), {}
+    if page_size:
+        k, v, paging["block_table"] = paged(k, v, page_size)
+    k, v, options = quantised(k, v, kv_format)
+    counts = counted(load_kernel("fattn", device="cpu", arch=arch), q, k, v, **options, **paging)
+    assert cache_bytes <= counts.global_bytes_read <= (1.1 + 0.02 * bool(page_size)) * cache_bytes
+    assert counts.global_bytes_written < 0.05 * cache_bytes, "no 16-bit copy of the cache may be made"
+
+
+@pytest.mark.parametrize("kv_format", FORMATS)
+@pytest.mark.parametrize(("queries", "size"), [(1, 64), (1, 128), (1, 256), (40, 128), (1, 512)])
+def test_dequantising_has_no_bank_conflicts(kv_format, queries, size):
+    q, k, v = qkv(1, queries, 300, 2, 1, size)
+    k, v, options = quantised(k, v, kv_format)
+    counts = counted(load_kernel("fattn", device="cpu", arch="9.0"), q, k, v, **options)
+    in_reads = {line: n for line, n in counts.bank_conflicts_by_line.items() if "cp.async" not in str(line)}
+    assert counts.launches and not in_reads
 
 
 def test_latent_attention_reads_v_with_k(monkeypatch):

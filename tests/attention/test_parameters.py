@@ -8,12 +8,21 @@ import pytest
 
 from ptxwheel.bundle.signature import block_size
 from ptxwheel.fattn.launch import parameters
+from ptxwheel.fattn.launch.sections import ParameterBlock
 from tests.attention.conftest import MATRIX
 from tests.attention.shipped import bundle
 from tests.backend.projects import Sample
 
 KERNELS = Path(__file__).parents[2] / "kernels" / "fattn"
-BLOCKS = {"merge": parameters.PROBLEM, "prepare_mask": parameters.MASK_SOURCE, "append": parameters.APPEND}
+BLOCKS = {
+    "merge.cu": [parameters.PROBLEM],
+    "prepare_mask.cu": [parameters.MASK_SOURCE],
+    "append.cu": [parameters.APPEND],
+    "merge_results.cu": [parameters.RESULT, ParameterBlock("Results", parameters.RESULTS_HEADER)],
+    "common/dropout.cuh": [parameters.DROPOUT],
+    "quantised/formats.cuh": [parameters.CACHE_SCALES, ParameterBlock("HeadScale", parameters.HEAD_SCALE)],
+}
+CASES = {block.struct_name: (source, block) for source, blocks in BLOCKS.items() for block in blocks}
 TENSOR_MAP_BYTES = 4 * 128
 
 
@@ -23,7 +32,7 @@ def probes(tmp_path_factory):
     sample = Sample(tmp_path_factory.mktemp("probes"))
     folder = shutil.copytree(KERNELS, sample.root / "kernels" / "k")
     toml = "[constants]\nBFLOAT = false\nMASK = [0, 1]\n"
-    for module, block in BLOCKS.items():
+    for module, (source, block) in CASES.items():
         toml += f'[[module]]\nname = "{module}"\nsource = "{module}.cu"\n'
         lines = ["template <class T> constexpr bool is_float = false;"]
         lines += ["template <> constexpr bool is_float<float> = true;"]
@@ -34,15 +43,17 @@ def probes(tmp_path_factory):
                 f"PTXWHEEL_EXPORT(size_{name}, sizeof({field}));",
                 f"PTXWHEEL_EXPORT(float_{name}, is_float<decltype({field})>);",
             ]
-        source = folder / f"{module}.cu"
-        source.write_text("\n".join(["#include <stddef.h>", source.read_text(), *lines]))
+        lines += ["__global__ void probe() {}"]
+        (folder / f"{module}.cu").write_text(
+            "\n".join(["#include <stddef.h>", f'#include "{source}"', *lines])
+        )
     (folder / "kernel.toml").write_text(toml)
     return sample.bundle()
 
 
-@pytest.mark.parametrize("module", BLOCKS)
+@pytest.mark.parametrize("module", CASES)
 def test_each_field_is_where_the_compiler_put_it(probes, module):
-    exports, block = probes.info("8.0", module).exports, BLOCKS[module]
+    exports, block = probes.info("8.0", module).exports, CASES[module][1]
     compiled = [(name, exports[f"offset_{name}"], exports[f"size_{name}"]) for name, _, _ in block.fields()]
     assert compiled == list(block.fields())
     for section in block.sections:
@@ -52,10 +63,22 @@ def test_each_field_is_where_the_compiler_put_it(probes, module):
 
 @pytest.mark.parametrize("target", MATRIX)
 def test_each_shipped_kernel_takes_a_block_of_the_size_that_is_packed(target):
+    results = 1 + bundle().info(target, "merge_results").exports["most_parts"]
+    own = {
+        "prepare_mask": parameters.MASK_SOURCE.size,
+        "append": parameters.APPEND.size,
+        "merge_results": parameters.RESULTS_HEADER.size + results * parameters.RESULT.size,
+    }
+    more = {
+        "wgmma": TENSOR_MAP_BYTES,
+        "dropout": parameters.DROPOUT.size,
+        "quantised": parameters.CACHE_SCALES.size,
+    }
     for name, info in bundle().modules(target).items():
-        (function,) = info.functions.values()
-        maps = TENSOR_MAP_BYTES if name.startswith("wgmma") else 0
-        assert block_size(function.parameters) == maps + BLOCKS.get(name, parameters.PROBLEM).size, name
+        if not name.startswith("backward"):  # which have their own test
+            (function,) = info.functions.values()
+            expected = own.get(name.removeprefix("quantised_"), parameters.PROBLEM.size)
+            assert block_size(function.parameters) == expected + more.get(name.split("_")[0], 0), name
 
 
 def test_a_misspelt_field_is_not_packed():

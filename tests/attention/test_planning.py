@@ -8,6 +8,7 @@ from ptxwheel.devices.properties import nominal_device
 from ptxwheel.errors import ArgumentError, UnsupportedError
 from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.features import Element, Features
+from ptxwheel.fattn.check.formats import Format, Row
 from ptxwheel.fattn.check.layout import ArrayLayout
 from ptxwheel.fattn.check.options import CallOptions
 from ptxwheel.fattn.planning.architectures import Architecture
@@ -52,10 +53,21 @@ def test_every_target_has_a_tile_that_fits_every_gpu_that_can_run_it(target):
     sizes = [(n, n) for n in range(8, 513, 8)] + [(192, 128), (576, 512), (8, 512), (576, 8)]
     modules = exports(target)
     for arch, dtype, (size, v_size) in itertools.product(gpus_for(target), ("float16", "bfloat16"), sizes):
-        tiles = available_tiles(modules, nominal_device(parse_target(arch)), dtype, size, v_size)
+        tiles = available_tiles(modules, nominal_device(parse_target(arch)), Features(dtype), size, v_size)
         tensor_cores = parse_target(target).capability >= ((7, 5) if dtype == "float16" else (8, 0))
         assert ("decode" if tensor_cores else "simt") in {tile.family for tile in tiles if tile.takes_mask}
         assert all(tile.shared_bytes <= SHARED_KIB[arch] << 10 for tile in tiles)
+
+
+@pytest.mark.parametrize("target", MATRIX)
+def test_so_has_every_pair_of_cache_formats_and_dropout(target):
+    sizes = [(32, 32), (96, 96), (192, 128), (256, 256), (32, 512), (512, 512), (576, 512), (576, 32)]
+    for arch, dtype, (size, v_size) in itertools.product(gpus_for(target), ("float16", "bfloat16"), sizes):
+        pairs = list(itertools.product(Format, Format))[1:]
+        cases = [Features(dtype, quantised=(Row(k, size), Row(v, v_size))) for k, v in pairs]
+        for features in cases + [Features(dtype, dropout=True)] * (max(size, v_size) <= 256):
+            tiles = planner(target, arch).reachable_tiles(features._replace(mask=Element.bool), size, v_size)
+            assert tiles and all(tile.shared_bytes <= SHARED_KIB[arch] << 10 for tile in tiles)
 
 
 @pytest.mark.parametrize("target", [each for each in MATRIX if parse_target(each).capability >= (8, 0)])
@@ -70,7 +82,7 @@ def test_prefill_keeps_eight_warps_on_a_multiprocessor(target):
 
 def test_a_gpu_too_small_for_every_tile_is_named():
     with pytest.raises(UnsupportedError, match="49,152 bytes of shared memory of nominal sm_61"):
-        available_tiles(exports("8.0"), nominal_device(parse_target("6.1")), "float16", 512, 512)
+        available_tiles(exports("8.0"), nominal_device(parse_target("6.1")), Features("float16"), 512, 512)
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def values_seen_through_v(attention, v, dtype, queries, **options):
 
 @pytest.mark.parametrize("queries", [DECODE, PREFILL])
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
-def test_every_byte_is_rounded_once(attention, dtype, queries):
+def test_every_byte(attention, dtype, queries):
     codes = np.arange(256, dtype=np.uint8)
     out = values_seen_through_v(attention, codes.view(FP8).reshape(2, 128), dtype, queries, v_scale=1.0)
     np.testing.assert_array_equal(out.astype(np.float32).ravel(), codes.view(FP8).astype(np.float32))
@@ -81,9 +81,19 @@ def test_every_byte_is_rounded_once(attention, dtype, queries):
         ]
         v = np.stack(blocks).reshape(-1, 4 * blocks[0].shape[1])
         out = values_seen_through_v(attention, v, dtype, queries, kv_format=(None, name))
-        np.testing.assert_array_equal(
-            out.astype(np.float32), dequantise(v, name).astype(dtype).astype(np.float32)
-        )
+        exact = dequantise(v, name)
+        if (name, dtype, queries) == ("q4_0", BFLOAT16, DECODE):  # an eighth of it is rounded to fp16 first
+            np.testing.assert_allclose(out.astype(np.float32), exact, rtol=2**-8 + 2**-11, atol=2**-22)
+        else:
+            np.testing.assert_array_equal(out.astype(np.float32), exact.astype(dtype).astype(np.float32))
+
+
+@pytest.mark.parametrize("kv_format", FORMATS)
+@pytest.mark.parametrize("power", [-60, 0, 60])
+def test_bf16_queries_outside_the_range_of_fp16(attention, kv_format, power):
+    q, k, v = qkv(1, DECODE, 70, 4, 1, 128, dtype=BFLOAT16)
+    q = (q * np.float32([2.0**power, 0, 2.0 ** (power - 30), 2.0**power])[:, None]).astype(BFLOAT16)
+    check_made_from(attention, q, k, v, kv_format, scale=2.0**-power / 11)
 
 
 @pytest.mark.parametrize("queries", [DECODE, PREFILL])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ptxwheel import load_kernel
+from tests.attention.caches import check_quantised, quantised
 from tests.attention.conftest import MATRIX
 from tests.attention.inputs import ints, qkv
 from tests.attention.on_cpu import cpu_attention
@@ -20,17 +21,25 @@ def test_every_module_gives_right_results(monkeypatch, target):
     fattn = cpu_attention(monkeypatch, target, multiprocessors=3)
     for name in fattn.modules:
         sizes = fattn.info(name).exports
-        if "tile_keys" in sizes:
+        if "tile_keys" in sizes and not name.startswith("backward"):
             fattn.override(module=name)
             dtype = FLOAT16 if "_f16_" in name else BFLOAT16
             size = sizes.get("qk_size", sizes["v_size"])
-            check(fattn, *qkv(1, 5, 9, 1, 1, size, sizes["v_size"], dtype), num_splits=1)
+            q, k, v = qkv(1, 5, 9, 1, 1, size, sizes["v_size"], dtype)
+            if name.startswith("quantised"):
+                *caches, options = quantised(k, v, ("q4_0", "fp8"))
+                fattn.append(*caches, k, v, ints(0), **options)
+                check_quantised(fattn, q, *caches, num_splits=1, **options)
+            else:
+                check(fattn, q, k, v, num_splits=1, dropout=0.25 * name.startswith("dropout"), seed=1)
     fattn.override()
     q, k, v = qkv(1, 1, 300)
     assert fattn.append(k, v, k[:, :1].copy(), v[:, :1].copy(), ints(299))[1] == 300
     assert np.array_equal(k[:, 0], k[:, 299])
-    check(fattn, q, k, v, mask=np.arange(300) % 3 > 0, prepared=True, num_splits=2)
-    assert {name for name, *_ in fattn._loaded} == set(fattn.modules)
+    out, lse = check(fattn, q, k, v, mask=np.arange(300) % 3 > 0, prepared=True, num_splits=2)
+    assert np.array_equal(fattn.merge([out, out], [lse, lse])[0], out)
+    forward = {name for name in fattn.modules if not name.startswith("backward")}  # which have their own test
+    assert {name for name, *_ in fattn._loaded} == forward
 
 
 @pytest.mark.parametrize("target", MATRIX)

@@ -7,9 +7,14 @@ import pytest
 
 from ptxwheel import load_kernel
 from ptxwheel.fattn.check.features import Element, Features, ScoreForm
+from ptxwheel.fattn.check.formats import Format, Row
 from tests.fake_driver import find_ptxas
 
 SCORING = Features("bfloat16", ScoreForm.CAPPED, alibi=True, lower_bound=True, paged=True)
+
+
+def quantised(kind, size):
+    return Features("bfloat16", quantised=(Row(kind, size), Row(kind, size)))
 
 
 @pytest.mark.parametrize(
@@ -27,6 +32,14 @@ SCORING = Features("bfloat16", ScoreForm.CAPPED, alibi=True, lower_bound=True, p
         ("9.0", "wgmma_bf16_256", SCORING._replace(mask=Element.bool)),
         ("7.5", "prefill_f16_256", SCORING._replace(dtype="float16")),
         ("7.5", "prefill_f16_256_keys16", SCORING._replace(dtype="float16", mask=Element.prepared)),
+        ("8.0", "quantised_prefill_bf16_128", quantised(Format.q4_0, 128)._replace(paged=True)),
+        ("8.6", "quantised_prefill_bf16_128", quantised(Format.fp8, 128)),
+        ("12.0", "quantised_prefill_bf16_128", quantised(Format.q8_0, 128)),
+        ("12.0", "quantised_prefill_bf16_64", quantised(Format.q4_0, 64)),
+        ("9.0", "quantised_decode_bf16_256", quantised(Format.q4_0, 256)),
+        ("10.0", "quantised_decode_bf16_128", quantised(Format.q8_0, 128)._replace(paged=True)),
+        ("10.0", "dropout_prefill_bf16_64", Features("bfloat16")),
+        ("12.0", "dropout_prefill_bf16_128", Features("bfloat16")),
     ],
     ids=lambda value: value.mask.name if isinstance(value, Features) else value,
 )

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ptxwheel
+from tests.attention.caches import quantised
 from tests.attention.inputs import ints, paged, qkv
 from tests.attention.on_cpu import cpu_attention
 from tests.attention.reference import BFLOAT16, FLOAT16, check
@@ -38,12 +39,33 @@ def test_calls_load_only_what_was_warmed(monkeypatch, target, dtype):
     assert set(attention._loaded) == warmed
 
 
+@pytest.mark.parametrize("target", ["6.1", "7.5", "9.0a"])
+@pytest.mark.parametrize("kv_format", ["q8_0", ("fp8", "q4_0")], ids=str)
+def test_calls_on_a_quantised_cache_load_only_what_was_warmed(monkeypatch, target, kv_format):
+    attention = cpu_attention(monkeypatch, target)
+    attention.warm(dtype="float16", head_size=96, kv_format=kv_format, merge=True)
+    warmed = set(attention._loaded)
+    assert all(name.startswith(("quantised_", "merge")) for name, *_ in warmed)
+    for queries, keys in [(1, 1), (1, 600), (7, 90), (70, 200)]:
+        q, k, v = qkv(1, queries, keys, 4, 1, 96)
+        *caches, options = quantised(k, v, kv_format)
+        attention.append(*caches, k[:, :1], v[:, :1], ints(0), **options)
+        out, lse = attention(q, *caches, return_lse=True, **options)
+        attention.merge([out, out], [lse, lse])
+    assert set(attention._loaded) == warmed
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"head_dim": 128}, "no option 'head_dim'. Did you mean head_size"),
         ({"dtype": "float32"}, "dtype must be one of float16, bfloat16"),
         ({"head_size": 100}, "head_size is 100 and must be a multiple of 8"),
+        ({"kv_format": "q6_k"}, "kv_format must be"),
+        (
+            {"head_size": 72, "kv_format": "q4_0"},
+            "head_size is 72, and kv_format q4_0 needs a multiple of 32",
+        ),
     ],
 )
 def test_warm_refuses_what_no_call_could_use(host, options, message):

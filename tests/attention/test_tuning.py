@@ -98,6 +98,10 @@ def test_an_alternative_with_a_wrong_result_never_wins(monkeypatch):
         ("8.6", {"mask": "bfloat16", "sinks": True, "alibi": True, "left_padding": True, "strided": True}),
         ("7.5", {"head_size": 128, "value_size": 64, "v_in_k": True, "window": (50, 0), "softcap": 30}),
         ("6.1", {"mask": "bool", "queries": 3}),
+        ("9.0", {"kv_format": ("q8_0", "q4_0"), "paged": True, "head_size": 96}),
+        ("8.6", {"kv_format": ("fp8", None), "prefill": 64, "batch": 0, "strided": True}),
+        ("8.0", {"kv_format": "q4_0", "head_size": 128, "value_size": 64, "v_in_k": True}),
+        ("8.0", {"dropout": 0.1}),
     ],
 )
 def test_every_option_reaches_the_calls_that_are_measured(arch, more):
@@ -108,6 +112,10 @@ def test_every_option_reaches_the_calls_that_are_measured(arch, more):
     constants = result.best.plan.features.constants() | {"SLOTS": result.best.plan.tile.slots}
     assert (result.best.plan.tile.module, constants) in fresh(arch).modules_for(**warm_options)
     assert constants["V_IN_K"] == more.get("v_in_k", False)
+    assert ("K_FORMAT" in constants, result.best.plan.features.dropout) == (
+        "kv_format" in more,
+        "dropout" in more,
+    )
 
 
 def test_an_entry_serves_similar_calls_and_no_others(stored):

@@ -174,11 +174,18 @@ def test_a_compact_module_is_smaller_and_alone_needs_the_second_format():
 
 
 @pytest.mark.parametrize(
-    "numbers", ["", "[]", "[[],[],[],[],[1,2],[]]", "[[],[],[],[],[1e99],[]]", "[1,2,3,4,5,6]"]
+    "numbers", ["", "[]", "[[0],[]]", "[[1],[1]]", "[[0,0],[1,1]]", "[[0],[1e99]]", "[[0],[9999999999]]", "7"]
 )
 def test_damaged_numbers_of_a_compact_module(monkeypatch, numbers):
     data = written([ShippedModule(AMPERE, ModuleInfo("m", "", (7, 0)), "%r1", compact=True)])
-    monkeypatch.setattr(packing, "unpack_body", lambda *_: f"%r\5\0{numbers}")
+
+    def store(kind):
+        stored = f"%r\5\0[{'[[],[]],' * 4}{kind},[[],[]]]"
+        monkeypatch.setattr(packing, "unpack_body", lambda *_: stored)
+
+    store("[[0],[1]]")
+    assert Bundle(data, "").ptx(AMPERE, "m").endswith("%r1")
+    store(numbers)
     with pytest.raises(BundleError, match="damaged"):
         Bundle(data, "").ptx(AMPERE, "m")
 

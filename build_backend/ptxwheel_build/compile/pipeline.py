@@ -91,7 +91,11 @@ class _Build:
         texts: dict[ModuleBuild, dict[Target, Hashable | None]] = {}
         for _, unit, text in self._stage(_preprocess, units):
             texts.setdefault(unit.module, {})[unit.targets[0]] = text
-        return [Unit(module, group) for module in texts for group in share_compiles(texts[module])]
+        return [
+            Unit(module, group)
+            for module in texts
+            for group in share_compiles(texts[module], module.spec.compact)
+        ]
 
     def compile(self, units: list[Unit]) -> list[tuple[Unit, Made]]:
         """Merge the targets on which a module turns out the same."""

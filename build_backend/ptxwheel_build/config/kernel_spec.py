@@ -45,7 +45,7 @@ class ModuleSpec:
     instantiate: Mapping[str, str] = field(default_factory=dict)
     """C++ names of kernels, such as "gemm<float, 64>", by the short names that they are shipped under."""
     compact: bool = False
-    """Stored in half the room, for a little more work at the first load."""
+    """Compiled for fewer targets and stored in less room, for a little more work at the first load."""
 
     @property
     def sources(self) -> tuple[Path, ...]:

@@ -1,11 +1,14 @@
 // The mma.sync kernel's tile shape, and its shared memory: the saved work item, the pipeline's slots for
-// K and V, and then each group's Q and exchanged scores. A quantised cache has one slot, and its ring comes
-// last.
+// K and V, and then each group's Q and exchanged scores. A quantised cache has one slot, followed by its
+// own ring.
 #pragma once
 
 #include "../common/swizzle.cuh"
 #include "../common/variants.cuh"
 #include "../common/work_item.cuh"
+#if QUANTISED
+#include "../quantised/ring.cuh"
+#endif
 
 constexpr int GROUP_ROWS = 16 * ROW_BLOCKS;
 constexpr int GROUP_THREADS = 32 * COLUMN_WARPS;
@@ -53,6 +56,9 @@ class SavedItem {
 };
 
 INLINE u32 slot_address(u32 offset) { return shared_base() + SAVED_ITEM_BYTES + offset; }
-INLINE u32 group_address(int group) {
-  return slot_address((QUANTISED ? 1 : slots()) * SLOT_BYTES) + group * GROUP_BYTES;
-}
+#if QUANTISED
+INLINE u32 slots_bytes() { return SLOT_BYTES + quantised_ring_bytes(); }
+#else
+INLINE u32 slots_bytes() { return slots() * SLOT_BYTES; }
+#endif
+INLINE u32 group_address(int group) { return slot_address(slots_bytes()) + group * GROUP_BYTES; }

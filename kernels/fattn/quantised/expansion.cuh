@@ -9,7 +9,7 @@
 class ExpandingRing {
  public:
   INLINE ExpandingRing(const Problem& p, const SavedItem& saved, const KeyWalk<TILE_KEYS>& walk)
-      : item(saved), ring(p, walk, group_address(blockDim.x / GROUP_THREADS)) {
+      : item(saved), ring(p, walk, slot_address(SLOT_BYTES)) {
     if (is_loader) ring.start(item());
     else copy_commit();  // its rows of Q
   }
@@ -44,15 +44,14 @@ class ExpandingRing {
          piece += blockDim.x / 32) {
       const u32 row = piece % ROW_GROUPS * 8 + thread % 8;
       const int first = width > COLUMNS ? piece / ROW_GROUPS * BLOCKS : 0;
-      const u32 source = ring.row_address(row, values) + first * block_bytes(FORMAT);
+      const AlongRow<FORMAT, BF16> source(ring.row_address(row, values) + first * block_bytes(FORMAT), part);
       const u32 destination = slot_address(0) + swizzled_offset<TILE_KEYS>(row, 4 * first + part);
 #pragma unroll
       for (int block = 0; block < BLOCKS; ++block) {
         const int column = (first + block) * BLOCK_VALUES;
         if (width % COLUMNS && column >= width) break;
         const bool present = size == width || column < size;
-        store_shared(swizzled_step<TILE_KEYS>(destination, 0, 4 * block),
-                     present ? read_along_row<FORMAT>(source, block, part) : uint4{});
+        store_shared(swizzled_step<TILE_KEYS>(destination, 0, 4 * block), present ? source.read(block) : uint4{});
       }
     }
   }

@@ -8,12 +8,22 @@
 
 constexpr int QK_BLOCKS = QK_SIZE / BLOCK_VALUES, V_BLOCKS = V_SIZE / BLOCK_VALUES;
 
+// q4_0 and fp8 become fp16 in far fewer instructions than bf16, so their products are in fp16 whatever Q is.
+// q8_0 does not, since fp16 cannot span both its largest and its smallest values.
+INLINE constexpr bool multiplies_in_bf16(int format) { return BF16 && (format == PLAIN || format == Q8_0); }
+
+// What a product's sums still have to be multiplied by.
+INLINE float remaining_factor(const CacheScales& scales, bool values, const WorkItem& item) {
+  return format_of(values) == Q4_0 ? Q4_0_HEADROOM : scales.of(values, item.batch, item.kv_head);
+}
+
 // A score's terms may be summed in any order, so a lane takes the same eight neighbouring columns of each
 // block from Q and from K.
 struct Queries {
   uint4 columns[2][QK_BLOCKS];
+  float factors[2];  // for each row's scores
 
-  INLINE Queries(const Problem& p, const WorkItem& item) {
+  INLINE Queries(const Problem& p, const WorkItem& item, float k_factor) : factors{k_factor, k_factor} {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const char* row;
@@ -27,42 +37,77 @@ struct Queries {
                              : load_global<uint4>(row + 2 * column);
       }
     }
+    if (BF16 && !multiplies_in_bf16(format_of(false))) convert_to_f16(0), convert_to_f16(1);
+  }
+
+  // A power of two brings the row's largest value near 2^14. All within 2^-31 of that stay exact.
+  INLINE void convert_to_f16(int half) {
+    u32 exponents = 0x10000000;  // so that both powers below are normal numbers
+    for_each_pair(half, [&](u32& pair) { exponents = max(exponents, max(pair & 0x7F800000, pair << 16 & 0x7F800000)); });
+    exponents = max(exponents, __shfl_xor_sync(ALL_LANES, exponents, 1));
+    exponents = max(exponents, __shfl_xor_sync(ALL_LANES, exponents, 2));
+    const u32 inverse = exponents - (14 << 23);
+    const float power = __uint_as_float((254 << 23) - inverse);
+    for_each_pair(half, [&](u32& pair) {
+      pair = pack_f16(bf16_to_float(u16(pair)) * power, bf16_to_float(u16(pair >> 16)) * power);
+    });
+    factors[half] *= __uint_as_float(inverse);
+  }
+
+  template <class Use> INLINE void for_each_pair(int half, Use use) {
+#pragma unroll
+    for (uint4& chunk : columns[half]) use(chunk.x), use(chunk.y), use(chunk.z), use(chunk.w);
   }
 };
 
 // scores = Q K^T, for the N x 2 keys whose rows start at `keys`.
-template <Format FORMAT, int N> INLINE void score_keys(const Queries& q, u32 keys, u32 pitch, float (&scores)[N]) {
-  const u32 row = keys + lane_index() / 4 * pitch;
+template <Format FORMAT, int N>
+INLINE void score_keys(const Queries& q, u32 keys, u32 pitch, float (&scores)[N]) {
+  constexpr bool BFLOAT = multiplies_in_bf16(FORMAT);
+  const u32 lane = thread_from_here() % 32, first_row = from_here(keys + lane / 4 * pitch);
 #pragma unroll
-  for (int block = 0; block < QK_BLOCKS; ++block) {
-    if (block * BLOCK_VALUES >= RowShape(false).size) break;
-    const uint4 upper = q.columns[0][block], lower = q.columns[1][block];
-    const u32 first[4] = {upper.x, lower.x, upper.y, lower.y}, second[4] = {upper.z, lower.z, upper.w, lower.w};
+  for (int key = 0; key < 2 * N; key += 8) {
+    const AlongRow<FORMAT, BFLOAT> row(first_row + key * pitch, lane % 4);
 #pragma unroll
-    for (int key = 0; key < 2 * N; key += 8) {
-      const uint4 k = read_along_row<FORMAT>(row + key * pitch, block, lane_index() % 4);
-      mma<BF16>(scores + key / 2, first, k.x, k.y);
-      mma<BF16>(scores + key / 2, second, k.z, k.w);
+    for (int block = 0; block < QK_BLOCKS; ++block) {
+      if (block * BLOCK_VALUES >= RowShape(false).size) break;
+      const uint4 upper = q.columns[0][block], lower = q.columns[1][block], k = row.read(block);
+      const u32 first[4] = {upper.x, lower.x, upper.y, lower.y}, second[4] = {upper.z, lower.z, upper.w, lower.w};
+      mma<BFLOAT>(scores + key / 2, first, k.x, k.y);
+      mma<BFLOAT>(scores + key / 2, second, k.z, k.w);
     }
   }
+  if constexpr (FORMAT == FP8 || BFLOAT != BF16)
+#pragma unroll
+    for (int i = 0; i < N; ++i) scores[i] *= q.factors[i / 2 % 2];
 }
 
 // output += weights V. Of every 16 columns, the output's first eight are V's even ones, and then come the odd.
 template <Format FORMAT, int N>
-INLINE void sum_values(const u32 (&weights)[N], u32 values, u32 pitch, float (&output)[V_SIZE / 2]) {
-  const u32 row = values + lane_column() * pitch, unit = lane_index() / 4;
+INLINE void sum_values(const float (&weights)[N], u32 values, u32 pitch, float (&output)[V_SIZE / 2]) {
+  constexpr bool BFLOAT = multiplies_in_bf16(FORMAT);
+  using Rows = AcrossRows<FORMAT, BFLOAT>;
+  const u32 lane = thread_from_here() % 32, row = from_here(values + lane_column(lane) * pitch);
+  const u32 own = from_here(row + Rows::unit_offset(lane / 4));
 #pragma unroll
-  for (int block = 0; block < V_BLOCKS; ++block) {
-    if (block * BLOCK_VALUES >= RowShape(true).size) break;
+  for (int key = 0; key < 2 * N; key += 16) {
+    u32 rounded[4];
 #pragma unroll
-    for (int key = 0; key < 4 * N; key += 16) {
-      const uint4 near = read_across_rows<FORMAT>(row + key * pitch, row + (key + 1) * pitch, block, unit);
-      const uint4 far = read_across_rows<FORMAT>(row + (key + 8) * pitch, row + (key + 9) * pitch, block, unit);
+    for (int i = 0; i < 4; ++i) {
+      const float* pair = weights + key / 2 + 2 * i;
+      rounded[i] = BFLOAT ? pack_bf16(pair[0], pair[1]) : pack_f16(pair[0], pair[1]);
+    }
+    const Rows near_rows(row + key * pitch, own + key * pitch, pitch);
+    const Rows far_rows(row + (key + 8) * pitch, own + (key + 8) * pitch, pitch);
+#pragma unroll
+    for (int block = 0; block < V_BLOCKS; ++block) {
+      if (block * BLOCK_VALUES >= RowShape(true).size) break;
+      const uint4 near = near_rows.read(block), far = far_rows.read(block);
       float* sums = output + 16 * block;
-      mma<BF16>(sums, weights + key / 4, near.x, far.x);
-      mma<BF16>(sums + 4, weights + key / 4, near.y, far.y);
-      mma<BF16>(sums + 8, weights + key / 4, near.z, far.z);
-      mma<BF16>(sums + 12, weights + key / 4, near.w, far.w);
+      mma<BFLOAT>(sums, rounded, near.x, far.x);
+      mma<BFLOAT>(sums + 4, rounded, near.y, far.y);
+      mma<BFLOAT>(sums + 8, rounded, near.z, far.z);
+      mma<BFLOAT>(sums + 12, rounded, near.w, far.w);
     }
   }
 }

@@ -77,9 +77,9 @@ class Bundle:
                 raise _too_large(self.path, f"module {name!r} unpacks to", MAX_BLOCK_BYTES)
             body = packing.unpack_body(self._slice(self._blocks[block]), start, size)
             if record.get("compact"):
-                from ptxwheel.bundle import deltas
+                from ptxwheel.bundle import compact
 
-                body = deltas.decode(body)
+                body = compact.decode(body)
             text = packing.with_header(body, info.ptx_version, target)
             if packing.digest(text) != info.digest:
                 raise ValueError(f"the PTX of module {name!r} fails its checksum")

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ptxwheel.bundle import deltas, packing, reader
+from ptxwheel.bundle import compact, packing, reader
 from ptxwheel.bundle.manifest import ModuleInfo
 from ptxwheel.errors import BundleError
 from ptxwheel.targets import Target
@@ -25,7 +25,7 @@ class ShippedModule(NamedTuple):
     family: str = ""
     """Only bodies of one family, such as one source file, share a block."""
     compact: bool = False
-    """Whether to store the body as `ptxwheel.bundle.deltas` does."""
+    """Whether to store the body as `ptxwheel.bundle.compact` does."""
 
 
 Entry = ShippedModule  # its name in release 0.1.0
@@ -48,7 +48,7 @@ def write_bundle(
     """
     entries = list(entries)
     wanted = {entry.body for entry in entries if entry.compact}
-    encoded = {body: deltas.encode(body) for body in wanted if deltas.can_encode(body)}
+    encoded = {body: compact.encode(body) for body in wanted if compact.can_encode(body)}
     groups = list(_group_bodies(entries, encoded))
     blocks = pack_blocks(groups) if pack_blocks else map(packing.pack_block, groups)
     payload = bytearray()

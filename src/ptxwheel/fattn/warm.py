@@ -91,6 +91,10 @@ class Workload:
             formats.row_of_size(v_format, v_size, "value_size"),
         )
 
+    def v_can_be_in_k(self, qk_size: int, v_size: int) -> bool:
+        k_format, v_format = formats.check_kv_format(self.kv_format)
+        return v_size < qk_size and k_format is v_format
+
     def _masks(self) -> list[Element]:
         kinds = ("prepared", *MASK_TYPES)
         return [
@@ -119,7 +123,7 @@ class Workload:
             quantised=quantised,
         )
         for mask in self._masks():
-            for v_in_k in sorted({False, v_size < qk_size}):
+            for v_in_k in sorted({False, self.v_can_be_in_k(qk_size, v_size)}):
                 yield common._replace(mask=mask, v_in_k=v_in_k)
 
 

@@ -1,6 +1,8 @@
 """Random arguments for the calls that are measured."""
 
 import functools
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,13 +10,14 @@ import numpy as np
 
 from ptxwheel.arrays import ITEM_SIZES, ArrayView
 from ptxwheel.fattn.check.features import Element
+from ptxwheel.fattn.check.formats import SCALE_NAMES, Format, Row
 from ptxwheel.fattn.check.layout import contiguous_view
 from ptxwheel.fattn.check.options import check_integer
 from ptxwheel.fattn.integers import ceil_div, round_up
 from ptxwheel.fattn.tuning.bench import Bench, as_bits
 from ptxwheel.fattn.tuning.model import Model, Shape
 
-_RANDOM_PERIOD = 1_000_003  # a prime, so that no two rows of a tensor are alike
+_RANDOM_PERIOD, _RANDOM_BLOCKS = 1_000_003, 30_011  # primes, so that no two rows of a tensor are alike
 _ALIGNMENT = 256
 _MOST_COPIES = 64
 _L2_SIZES = 3  # K and V come from memory only if this many times the L2 cache's size pass in between
@@ -22,11 +25,15 @@ _L2_SIZES = 3  # K and V come from memory only if this many times the L2 cache's
 
 def tensor_bytes(shape: Shape) -> int:
     """About how much memory the call's arguments and results take."""
-    key_columns = shape.qk_size + (0 if shape.v_in_k else shape.v_size)
-    keys = shape.batch * shape.keys * shape.kv_heads * key_columns
+    k_row, v_row = _rows(shape)
+    keys = shape.batch * shape.keys * shape.kv_heads * (k_row.nbytes + (0 if shape.v_in_k else v_row.nbytes))
     queries = shape.batch * shape.queries * shape.heads * (shape.qk_size + shape.v_size)
     mask = shape.queries * shape.keys * ITEM_SIZES["float32"] * (shape.mask is not Element.none)
-    return (keys + queries) * ITEM_SIZES[shape.dtype] + mask
+    return keys + queries * ITEM_SIZES[shape.dtype] + mask
+
+
+def _rows(shape: Shape) -> tuple[Row, Row]:
+    return shape.quantised or (Row(Format.plain, shape.qk_size), Row(Format.plain, shape.v_size))
 
 
 def make_calls(bench: Bench, model: Model, shape: Shape) -> list[Callable[[], Any]]:
@@ -41,21 +48,29 @@ def make_calls(bench: Bench, model: Model, shape: Shape) -> list[Callable[[], An
         options["block_table"] = bench.upload(table)
         options["kv_lengths"] = bench.upload(np.full(shape.batch, shape.keys, np.int32))
 
-    def tensors(sizes: tuple[int, ...], copies: int, seed: int) -> list[ArrayView]:
-        return _random_tensors(bench, sizes, shape.dtype, copies, seed, misaligned=bool(model.strided))
+    def tensors(leading: tuple[int, ...], row: Row, copies: int, seed: int) -> list[ArrayView]:
+        return _random_tensors(bench, leading, row, shape.dtype, copies, seed, misaligned=bool(model.strided))
 
     l2_bytes = bench.fattn.properties.l2_bytes
     copies = min(ceil_div(_L2_SIZES * l2_bytes, tensor_bytes(shape)), _MOST_COPIES) if bench.on_gpu else 1
-    (q,) = tensors((shape.batch, shape.queries, shape.heads, shape.qk_size), 1, seed=0)
-    keys = tensors((batch, rows, shape.kv_heads, shape.qk_size), copies, seed=1)
-    v_sizes = batch, rows, shape.kv_heads, shape.v_size
-    values = [k._replace(shape=v_sizes) for k in keys] if shape.v_in_k else tensors(v_sizes, copies, seed=2)
+    (q,) = tensors((shape.batch, shape.queries, shape.heads), Row(Format.plain, shape.qk_size), 1, seed=0)
+    leading, (k_row, v_row) = (batch, rows, shape.kv_heads), _rows(shape)
+    keys = tensors(leading, k_row, copies, seed=1)
+    if shape.v_in_k:
+        values = [k._replace(shape=(*leading, v_row.width)) for k in keys]
+    else:
+        values = tensors(leading, v_row, copies, seed=2)
     return [functools.partial(bench.fattn, q, k, v, **options) for k, v in zip(keys, values, strict=True)]
 
 
 def _options(bench: Bench, model: Model, shape: Shape) -> dict[str, Any]:
-    options = {name: getattr(model, name) for name in ("scale", "causal", "window", "softcap")}
+    options = {name: getattr(model, name) for name in ("scale", "causal", "window", "softcap", "kv_format")}
     options |= {"return_lse": True, "max_seqlen_k": shape.keys}
+    options |= {
+        name: 1.0 for name, row in zip(SCALE_NAMES, _rows(shape), strict=True) if row.format is Format.fp8
+    }
+    if model.dropout:
+        options |= {"dropout": model.dropout, "seed": 0}
     if model.sinks:
         options["sinks"] = bench.upload(np.ones(shape.heads, np.float32))
     if model.alibi:
@@ -74,20 +89,28 @@ def _options(bench: Bench, model: Model, shape: Shape) -> dict[str, Any]:
 
 
 def _random_tensors(
-    bench: Bench, sizes: tuple[int, ...], dtype: str, copies: int, seed: int, misaligned: bool
+    bench: Bench, leading: tuple[int, ...], row: Row, dtype: str, copies: int, seed: int, misaligned: bool
 ) -> list[ArrayView]:
-    item = ITEM_SIZES[dtype]
-    step = round_up((int(np.prod(sizes)) + misaligned) * item, _ALIGNMENT)
-    memory, block = bench.scope.allocate((copies * step,), "uint8"), _random_bytes(dtype, seed)
-    for start in range(0, copies * step, len(block)):
-        bench.write(memory.pointer + start, block[: copies * step - start])
-    starts = (memory.pointer + copy * step + misaligned * item for copy in range(copies))
-    return [contiguous_view(sizes, dtype, start)._replace(owner=memory) for start in starts]
+    """`leading` is the shape without its last axis."""
+    size, shift = math.prod(leading) * row.nbytes, misaligned * row.item_size
+    step, data = round_up(size + shift, _ALIGNMENT), _random_bytes(row.format, dtype, seed)
+    memory = bench.scope.allocate((copies * step,), "uint8")
+    starts = [memory.pointer + copy * step + shift for copy in range(copies)]
+    for start, offset in itertools.product(starts, range(0, size, len(data))):
+        bench.write(start + offset, data[: size - offset])
+    shape, stored_as = (*leading, row.width), "uint8" if row.format else dtype
+    return [contiguous_view(shape, stored_as, start)._replace(owner=memory) for start in starts]
 
 
 @functools.cache
-def _random_bytes(dtype: str, seed: int) -> bytes:
-    data: bytes = as_bits(
-        np.random.default_rng(seed).standard_normal(_RANDOM_PERIOD, np.float32), dtype
-    ).tobytes()
-    return data
+def _random_bytes(kind: Format, dtype: str, seed: int) -> bytes:
+    """Values of about unit size. A quantised cache's bytes are a whole number of blocks."""
+    random = np.random.default_rng(seed)
+    if kind is Format.plain:
+        return bytes(as_bits(random.standard_normal(_RANDOM_PERIOD, np.float32), dtype).tobytes())
+    blocks = random.integers(256, size=(_RANDOM_BLOCKS, kind.block_bytes), dtype=np.uint8)
+    if kind is Format.fp8:
+        blocks &= 0xBF  # below 2, and so never NaN
+    else:
+        blocks[:, :2] = np.array([1 / 64 if kind is Format.q8_0 else 1 / 4], np.float16).view(np.uint8)
+    return blocks.tobytes()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ptxwheel.errors import ArgumentError
 from ptxwheel.fattn.check import options
 from ptxwheel.fattn.check.features import Element
+from ptxwheel.fattn.check.formats import Row
 from ptxwheel.fattn.check.layout import MAX_LENGTH, require_at_most
 from ptxwheel.fattn.planning.tuned import nearest_power_of_two
 from ptxwheel.fattn.warm import Workload, listed
@@ -28,6 +29,7 @@ class Shape(NamedTuple):
     batch: int
     queries: int
     keys: int
+    quantised: tuple[Row, Row] | None = None
 
 
 @dataclass(frozen=True)
@@ -65,10 +67,13 @@ class Model(Workload):
         lengths = dict.fromkeys(self._lengths())
         for dtype, qk_size, v_size in self.head_types():
             v_in_k = qk_size == _LATENT_HEAD_SIZE if self.v_in_k is None else self.v_in_k
-            v_in_k = options.check_flag(v_in_k, "v_in_k") and v_size < qk_size
+            v_in_k = options.check_flag(v_in_k, "v_in_k") and self.v_can_be_in_k(qk_size, v_size)
+            quantised = self.quantised(qk_size, v_size)
             for mask in dict.fromkeys(each.mask for each in self.features(dtype, qk_size, v_size)):
                 for batch, queries, keys in lengths:
-                    yield Shape(dtype, qk_size, v_size, heads, kv_heads, mask, v_in_k, batch, queries, keys)
+                    yield Shape(
+                        dtype, qk_size, v_size, heads, kv_heads, mask, v_in_k, batch, queries, keys, quantised
+                    )
 
     def _lengths(self) -> Iterator[tuple[int, int, int]]:
         """The batch, queries and keys of each decode, and then of each prefill."""
