@@ -1,0 +1,134 @@
+// The backward pass on mma.sync.
+//
+// A block owns a tile of keys of one KV head. It keeps that tile's dk and dv in registers, and walks over the
+// tiles of rows that see it. For each, the warps divide the scores among them, and put the weights and the
+// scores' gradients into shared memory. Then each warp sums its own pieces of dv, dq and dk, and adds those of
+// dq to the workspace.
+#include "backward/mma_loads.cuh"
+#include "backward/mma_products.cuh"
+#include "backward/results.cuh"
+#include "backward/row_walk.cuh"
+#include "backward/softmax_gradient.cuh"
+
+PTXWHEEL_EXPORT(qk_size, QK_SIZE);
+PTXWHEEL_EXPORT(v_size, V_SIZE);
+PTXWHEEL_EXPORT(item_keys, TILE_KEYS);
+PTXWHEEL_EXPORT(tile_rows, TILE_ROWS);
+PTXWHEEL_EXPORT(takes_mask, TAKES_MASK);
+PTXWHEEL_EXPORT(takes_bf16, HAS_ASYNC_COPY);
+PTXWHEEL_EXPORT(threads, THREADS);
+PTXWHEEL_EXPORT(min_stages, MIN_STAGES);
+PTXWHEEL_EXPORT(max_stages, MAX_STAGES);
+PTXWHEEL_EXPORT(fixed_bytes, FIXED_BYTES);
+PTXWHEEL_EXPORT(stage_bytes, STAGE_BYTES);
+
+using Walk = RowWalk<TILE_ROWS, TILE_KEYS>;
+constexpr int SCORES = SCORE_KEYS / 2;  // that a lane has of one block of rows
+
+// Rounds one block of the warp's scores into the weights' tile, from its `first_column` on.
+INLINE void share_scores(int block, int first_column, const float (&values)[SCORES]) {
+  const u32 thread = thread_from_here();
+  const u32 row = first_score_row(thread) + lane_row(0, thread % 32);
+  const u32 address = weight_tile() + swizzled_offset<TILE_ROWS>(row, first_score_key(thread) / 8) + thread % 4 * 4;
+  u32 pairs[SCORES / 2];
+  if (is_bf16()) pack_fragment(values, pairs);  // one branch on the type, and not one for each pair
+  else pack_fragment(values, pairs);
+#pragma unroll
+  for (int i = 0; i < SCORES / 2; ++i)
+    store_shared(swizzled_step<TILE_ROWS>(address, 16 * block + i % 2 * 8, first_column / 8 + i / 2), pairs[i]);
+}
+
+INLINE void read_terms(u32 stage, int block, RowTerms (&terms)[2]) {
+  const u32 thread = thread_from_here(), row = first_score_row(thread) + 16 * block + lane_row(0, thread % 32);
+#pragma unroll
+  for (int half = 0; half < 2; ++half)
+    terms[half] = load_shared<RowTerms>(terms_tile(stage) + (row + 8 * half) * sizeof(RowTerms));
+}
+
+INLINE void share_weights_and_gradients(const Problem& p, const Dropout& dropout, u32 stage, int first_row,
+                                        bool mixed) {
+  SoftmaxGradient<SCORES> softmax[SCORE_BLOCKS];
+  multiply_rows_by_keys<QK_SIZE>(q_tile(stage), k_tile(), [&](int block) { return softmax[block].values; });
+  KeyTile tile = Walk::tile(first_row, mixed);
+  tile.first_key += first_score_key(thread_from_here());
+#pragma unroll
+  for (int block = 0; block < SCORE_BLOCKS; ++block)
+    softmax[block].mask(p, dropout, first_row + first_score_row(thread_from_here()) + 16 * block, tile);
+
+  // No branch follows, so the assembler can put the exponentials between the second product's instructions.
+  RowTerms terms[2];
+#pragma unroll
+  for (int block = 0; block < SCORE_BLOCKS; ++block) {
+    read_terms(stage, block, terms);
+    softmax[block].weigh(p, terms);
+    share_scores(block, 0, softmax[block].values);
+  }
+  float gradients[SCORE_BLOCKS][SCORES] = {};
+  multiply_rows_by_keys<V_SIZE>(d_out_tile(stage), v_tile(), [&](int block) { return gradients[block]; });
+#pragma unroll
+  for (int block = 0; block < SCORE_BLOCKS; ++block) {
+    read_terms(stage, block, terms);
+    softmax[block].differentiate(dropout, terms, gradients[block]);
+    share_scores(block, TILE_KEYS, gradients[block]);
+  }
+}
+
+INLINE void add_tile_to_dq(const Problem& p, int first_row) {
+  WarpShare<TILE_ROWS, QK_SIZE> dq;
+  sum_over_keys(dq);
+  const u32 thread = thread_from_here();
+#pragma unroll
+  for (int block = 0; block < dq.BLOCKS; ++block)
+    add_to_dq<dq.COLUMN_STEP>(p, first_row + dq.first_row(thread) + block * dq.ROW_STEP, dq.first_column(thread),
+                              dq.sums[block]);
+}
+
+template <bool VALUES, class Share> INLINE void store_share(const Problem& p, const Gradients& g, Share& share) {
+  const u32 thread = thread_from_here();
+#pragma unroll
+  for (int block = 0; block < Share::BLOCKS; ++block)
+    store_key_gradients<VALUES, Share::COLUMN_STEP>(p, g, Share::first_row(thread) + block * Share::ROW_STEP,
+                                                    Share::first_column(thread), share.sums[block]);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    backward(const GRID_CONSTANT Problem p, const GRID_CONSTANT Gradients g, const GRID_CONSTANT Dropout dropout) {
+#pragma unroll 1
+  for (int turn = 0; begin_item<TILE_KEYS>(p, g, turn); ++turn) {
+    WarpShare<TILE_KEYS, QK_SIZE> dk;
+    WarpShare<TILE_KEYS, V_SIZE> dv;
+    Walk walk(p);
+    u32 stage = 0;
+    bool more = !walk.done();
+    if (more) load_keys_and_values(p), load_stage(p, g, stage, walk.first_row());
+
+#pragma unroll 1
+    while (more) {
+      const int first_row = walk.first_row();
+      const bool mixed = walk.is_mixed();
+      walk.advance(p);
+      more = !walk.done();
+      copy_wait<0>();
+      __syncthreads();
+      if (stages() == 2 && more) load_stage(p, g, STAGE_BYTES - stage, walk.first_row());
+      if (SCORE_WARPS == WARPS || __any_sync(ALL_LANES, threadIdx.x < 32 * SCORE_WARPS))
+        share_weights_and_gradients(p, dropout, stage, first_row, mixed);
+      __syncthreads();
+
+      // With two stages, the last product hides the additions to dq. With one, dq's product hides the copies.
+      sum_over_rows(0, d_out_tile(stage), dv);
+      if (stages() == 1) {
+        sum_over_rows(TILE_KEYS, q_tile(stage), dk);
+        __syncthreads();
+        if (more) load_stage(p, g, stage, walk.first_row());
+      }
+      add_tile_to_dq(p, first_row);
+      if (stages() == 2) {
+        sum_over_rows(TILE_KEYS, q_tile(stage), dk);
+        stage = STAGE_BYTES - stage;
+      }
+    }
+    store_share<false>(p, g, dk);
+    store_share<true>(p, g, dv);
+  }
+}

@@ -1,0 +1,164 @@
+"""Runs backward calls: a pass over the rows, the main kernel, and a pass that rounds the sums."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ptxwheel import arrays
+from ptxwheel.arrays import ITEM_SIZES, ArrayView
+from ptxwheel.devices import Device
+from ptxwheel.errors import ArgumentTypeError
+from ptxwheel.fattn.check.arguments import remember
+from ptxwheel.fattn.check.backward import (
+    ARRAY_OPTIONS,
+    PLAIN_OPTIONS,
+    BackwardCall,
+    check_option_names,
+    require_trainable_heads,
+)
+from ptxwheel.fattn.check.dropout import split_seed
+from ptxwheel.fattn.check.features import Element, Features
+from ptxwheel.fattn.check.layout import VECTOR_BYTES
+from ptxwheel.fattn.integers import round_up
+from ptxwheel.fattn.launch import parameters
+from ptxwheel.fattn.launch.backward_parameters import GRADIENT_ADDRESSES, gradient_fields, problem_fields
+from ptxwheel.fattn.launch.masks import Classifier
+from ptxwheel.fattn.launch.requests import classifier_request
+from ptxwheel.fattn.launch.sections import Section
+from ptxwheel.fattn.launch.variants import dropout_block
+from ptxwheel.fattn.masks import PreparedMask
+from ptxwheel.fattn.planning.backward import ROWS_MODULE, BackwardPlan, plan_backward
+from ptxwheel.fattn.planning.backward_tiles import choose_tile
+from ptxwheel.fattn.planning.tiles import Exports
+from ptxwheel.loader.kernel import Kernel, Request
+
+_PART_ALIGNMENT = 256
+_NO_DROPOUT = bytes(parameters.DROPOUT.size)
+
+
+def backward_requests(
+    exports: Exports, device: Device, features: Features, qk_size: int, v_size: int, deterministic: bool
+) -> Iterator[Request]:
+    """Every module that such calls could load. Deterministic calls load the same ones as any other."""
+    require_trainable_heads(qk_size, v_size)
+    tile = choose_tile(exports, device, features, qk_size, v_size)
+    constants = {**features._replace(v_in_k=False).constants(), "DROPS": features.dropout}
+    yield tile.module, {**constants, "STAGES": tile.stages}
+    yield ROWS_MODULE, {"BFLOAT": constants["BFLOAT"]}
+    if features.mask not in (Element.none, Element.prepared):
+        yield classifier_request(features.mask)
+
+
+class BackwardPass:
+    """One device's backward calls."""
+
+    def __init__(self, kernel: Kernel, exports: Exports) -> None:
+        self._kernel, self._exports = kernel, exports
+        self._runners: dict[object, _Runner] = {}
+
+    @property
+    def plans(self) -> list[BackwardPlan]:
+        """The plans of recent calls, for tests and experiments."""
+        return [runner.plan for runner in list(self._runners.values()) if runner.plan]
+
+    def run(
+        self,
+        scope: arrays.Scope,
+        given: Mapping[str, object],
+        options: Mapping[str, Any],
+        deterministic: object,
+        return_d_sinks: object,
+    ) -> tuple[Any, ...]:
+        """`given` holds d_out, q, k, v, out, lse and d_lse by name, and `options` the forward call's."""
+        check_option_names(options)
+        inputs = {**given, **{name: options.get(name) for name in ARRAY_OPTIONS}}
+        seed, inputs["seed"] = split_seed(options.get("seed"))
+        prepared_shape = None
+        if type(mask := inputs["mask"]) is PreparedMask:
+            inputs["mask"], inputs["mask_classes"] = mask.values, mask.classes
+            prepared_shape = tuple(mask.shape)
+        views = {name: scope.view(array, name) for name, array in inputs.items() if array is not None}
+
+        plain = [(name, options[name]) for name in PLAIN_OPTIONS if name in options]
+        try:
+            key: object = (
+                *[(name, view[0] % VECTOR_BYTES, view[1:4]) for name, view in views.items()],
+                *[(name, tuple(value) if type(value) is list else value) for name, value in plain],
+                prepared_shape, deterministic, return_d_sinks,
+            )  # fmt: skip
+            runner = self._runners.get(key)
+        except TypeError:  # an unhashable option, which `BackwardCall` explains
+            key = runner = None
+        if runner is None:
+            for name in given:
+                if name not in views and name != "d_lse":
+                    raise ArgumentTypeError(
+                        f"{name} must be a GPU array, not None. The forward call returns the output and "
+                        "the log-sum-exp if it has return_lse=True."
+                    )
+            call = BackwardCall(views, options, prepared_shape, deterministic, return_d_sinks)
+            runner = remember(self._runners, key, _Runner(self._kernel, self._exports, call))
+        return tuple(map(scope.result, runner.run(scope, views, seed)))
+
+
+class _Runner:
+    """Runs one checked call, for arrays at any addresses."""
+
+    def __init__(self, kernel: Kernel, exports: Exports, call: BackwardCall) -> None:
+        self._kernel, self._dropout = kernel, call.dropout
+        self._results = {f"d{name}": (call.arrays[name].shape, call.dtype) for name in "qkv"}
+        if call.returns_d_sinks:
+            self._results["d_sinks"] = (call.heads,), "float32"
+        self.plan = plan_backward(call, exports, kernel.properties) if call.output_rows and call.batch else None
+        if self.plan:
+            self._load(exports, call, self.plan)
+
+    def _load(self, exports: Exports, call: BackwardCall, plan: BackwardPlan) -> None:
+        kernel, tile, sizes = self._kernel, plan.tile, exports[ROWS_MODULE]
+        heads = call.qk_size, call.v_size
+        requests = list(backward_requests(exports, kernel.properties, call.features, *heads, call.deterministic))
+        main, rows, *_ = kernel.assemble(requests if plan.workspace.mask_classes else requests[:2]).wait()
+        self._main = main.function("backward").launch
+        self._prepare, self._finish = rows.function("prepare").launch, rows.function("finish").launch
+        self._geometry = plan.grid, (tile.threads, 1, 1), tile.shared_bytes
+        self._rows_geometry = plan.rows_grid, (sizes["threads"], 1, 1), sizes["shared_bytes"]
+        self._classifier = None
+        if call.mask and plan.workspace.mask_classes:
+            self._classifier = Classifier(kernel, call.features.mask, call.mask)
+        self._problem_fields, self._gradient_fields = problem_fields(call, plan), gradient_fields(call, plan)
+        self._offsets, self._workspace_bytes = {}, 0
+        for name, size in plan.workspace._asdict().items():
+            if size:
+                self._offsets[name] = self._workspace_bytes
+                self._workspace_bytes += round_up(size, _PART_ALIGNMENT)
+
+    def run(self, scope: arrays.Scope, views: Mapping[str, ArrayView], seed: int | None) -> list[ArrayView]:
+        dropout = dropout_block(self._dropout, views, seed) if self._dropout else _NO_DROPOUT
+        results = {name: scope.empty(*layout) for name, layout in self._results.items()}
+        stream = scope.stream
+        if self.plan is None:  # with no query, every gradient is zero
+            for view in results.values():
+                if size := math.prod(view.shape) * ITEM_SIZES[view.dtype]:
+                    self._kernel.compute_device.zero(view.pointer, size, stream)
+            return list(results.values())
+
+        workspace = scope.workspace(self._workspace_bytes)
+        addresses = {name: view[0] for name, view in (*views.items(), *results.items())}
+        addresses |= {name: workspace + offset for name, offset in self._offsets.items()}
+        blocks = (
+            _pack_addresses(parameters.TENSORS, addresses)
+            + _pack_addresses(parameters.OPTIONAL_ARRAYS, addresses)
+            + self._problem_fields
+            + _pack_addresses(GRADIENT_ADDRESSES, addresses)
+            + self._gradient_fields
+        )
+        if self._classifier:
+            self._classifier.run(addresses["mask"], 0, addresses["mask_classes"], stream)
+        self._prepare(blocks, *self._rows_geometry, stream)
+        self._main(blocks + dropout, *self._geometry, stream)
+        self._finish(blocks, *self._rows_geometry, stream)
+        return list(results.values())
+
+
+def _pack_addresses(section: Section, addresses: Mapping[str, int]) -> bytes:
+    return section.pack_in_order(*[addresses.get(name, 0) for name in section.types])

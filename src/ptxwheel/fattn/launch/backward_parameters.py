@@ -1,0 +1,74 @@
+"""Packs the backward kernels' parameter blocks, apart from their addresses."""
+
+import math
+
+from ptxwheel.fattn.check.backward import BackwardCall
+from ptxwheel.fattn.check.layout import ArrayLayout, Strides
+from ptxwheel.fattn.launch import parameters
+from ptxwheel.fattn.launch.call_fields import call_fields
+from ptxwheel.fattn.launch.parameters import NO_STRIDES, STRIDES
+from ptxwheel.fattn.launch.sections import ADDRESS, FLOAT32, INT32, INT64, ParameterBlock, Section
+from ptxwheel.fattn.planning.backward import BackwardPlan
+
+# Gradients, in backward/gradients.cuh.
+GRADIENT_ADDRESSES = Section(
+    (ADDRESS, "d_out d_lse dq dk dv d_sinks"),
+    (ADDRESS, "row_terms dq_sums dk_partials dv_partials d_out_copy sink_terms"),
+)
+GRADIENT_FIELDS = Section(
+    (STRIDES, "d_out_strides d_lse_strides dq_strides dk_strides dv_strides vector_d_out_strides"),
+    (INT64, "dq_copy_bytes dk_elements dv_elements"),
+    (INT32, "kv_heads tokens row_blocks sequence_blocks dq_copies key_step finds_sequence strided_outputs"),
+    (FLOAT32, "dv_scale dqk_scale"),
+)
+GRADIENTS = ParameterBlock("Gradients", GRADIENT_ADDRESSES, GRADIENT_FIELDS)
+
+
+def problem_fields(call: BackwardCall, plan: BackwardPlan) -> bytes:
+    keys, mask = call.keys, call.mask
+    schedule = dict.fromkeys(parameters.SCHEDULE.types, 0) | {
+        "packed_heads": parameters.divisor(call.group),
+        "row_tiles": plan.key_shares,
+        "splits": plan.splits,
+        "key_ranges": plan.key_ranges,
+        "section_ranges": plan.section_ranges,
+        "work_items": plan.grid[0],
+    }
+    return (
+        parameters.KEYS.pack_in_order(*keys.strides, keys.rows, keys.batch, call.max_queries, call.max_keys)
+        + parameters.MASK.pack_in_order(*(mask.strides + mask.class_strides if mask else 2 * NO_STRIDES))
+        + call_fields(call)
+        + parameters.SCHEDULE.pack(**schedule)
+        + parameters.PROBLEM.padding
+    )
+
+
+def gradient_fields(call: BackwardCall, plan: BackwardPlan) -> bytes:
+    copy = ArrayLayout.contiguous("d_out", call.d_out.shape, call.dtype)
+    fields = GRADIENT_FIELDS.pack(
+        d_out_strides=call.d_out.strides,
+        d_lse_strides=_row_strides(call.d_lse) if call.d_lse else NO_STRIDES,
+        dq_strides=call.dq.strides,
+        dk_strides=call.dk.strides,
+        dv_strides=call.dv.strides,
+        vector_d_out_strides=(copy if plan.workspace.d_out_copy else call.d_out).strides,
+        dq_copy_bytes=plan.workspace.dq_sums // plan.dq_copies,
+        dk_elements=math.prod(call.dk.shape),
+        dv_elements=math.prod(call.dv.shape),
+        kv_heads=call.kv_heads,
+        tokens=call.output_rows // call.heads,
+        row_blocks=plan.row_blocks,
+        sequence_blocks=plan.sequence_blocks,
+        dq_copies=plan.dq_copies,
+        key_step=plan.key_step,
+        finds_sequence=plan.finds_sequence,
+        strided_outputs=not (call.out.has_vector_rows and call.d_out.has_vector_rows),
+        dv_scale=call.dropout.keep_scale if call.dropout else 1.0,
+        dqk_scale=call.scoring.unit * call.scoring.factor,
+    )
+    return fields + GRADIENTS.padding
+
+
+def _row_strides(per_row: ArrayLayout) -> Strides:
+    by_batch, by_head, by_row = per_row.strides
+    return by_batch, by_row, by_head, 0

@@ -1,0 +1,170 @@
+"""Plans a backward call: how its keys and rows are divided among blocks, and what workspace that takes.
+
+A sequence's key tiles are dealt in turn to `key_shares` blocks, and its row tiles to `splits` blocks. Splits
+each write their own fp32 dk and dv. Normally every key tile has a block of its own, and all of them add to
+one fp32 dq in any order. A deterministic call has few shares, and each has its own copy of dq.
+"""
+
+import itertools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ptxwheel.devices import Device, Dimensions
+from ptxwheel.fattn.check.backward import BackwardCall
+from ptxwheel.fattn.check.features import Element
+from ptxwheel.fattn.check.layout import MAX_COUNT, require_at_most
+from ptxwheel.fattn.check.options import UNLIMITED
+from ptxwheel.fattn.integers import ceil_div
+from ptxwheel.fattn.planning.architectures import architecture_of
+from ptxwheel.fattn.planning.backward_tiles import BackwardTile, choose_tile
+from ptxwheel.fattn.planning.tiles import Exports
+
+ROWS_MODULE = "backward_rows"
+
+_FLOAT_BYTES = 4
+_ROW_TERM_BYTES = 8
+_MOST_DQ_COPIES = 16
+_SPLIT_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+
+# Estimates, which nothing has measured.
+_ITEM_COST = 3.0  # in row tiles: loading K and V, and writing dk and dv
+_FLOPS_PER_BYTE = 100  # a GPU does about this much of the products' work while it moves a byte
+_LEAST_GAIN = 1.1  # more copies and splits take more memory, so they must be clearly faster
+
+
+class Workspace(NamedTuple):
+    """The bytes of each part, under the name of its address in the kernels' parameter blocks."""
+
+    row_terms: int
+    dq_sums: int
+    dk_partials: int
+    dv_partials: int
+    d_out_copy: int
+    sink_terms: int
+    mask_classes: int
+
+
+class BackwardPlan(NamedTuple):
+    tile: BackwardTile
+    grid: Dimensions
+    key_shares: int  # of one sequence, or of all together if `finds_sequence`
+    finds_sequence: bool
+    key_step: int
+    splits: int
+    key_ranges: int  # each is one (sequence, KV head, split)
+    section_ranges: int
+    dq_copies: int
+    row_blocks: int  # backward/gradients.cuh explains these two
+    sequence_blocks: int
+    rows_grid: Dimensions
+    workspace: Workspace
+
+
+def plan_backward(call: BackwardCall, exports: Exports, device: Device) -> BackwardPlan:
+    """The call must have at least one query, head and sequence."""
+    tile = choose_tile(exports, device, call.features, call.qk_size, call.v_size)
+    shares, splits = _divide_work(call, tile, device)
+    dq_copies = shares if call.deterministic else 1
+    finds_sequence = call.packed_k and not call.deterministic
+    if finds_sequence:
+        shares = call.keys.rows // tile.keys + call.batch
+    elif not call.deterministic:
+        shares = ceil_div(call.keys.rows, tile.keys)
+    key_ranges = splits * call.kv_heads * (1 if finds_sequence else call.batch)
+    require_at_most(key_ranges * shares, MAX_COUNT // 2, "The number of key tiles times KV heads")
+
+    sizes = exports[ROWS_MODULE]
+    rows = call.q_rows * call.group
+    sequence_blocks = ceil_div(rows, sizes["block_rows"])
+    row_blocks = rows // sizes["block_rows"] + call.batch if call.packed_q else call.batch * sequence_blocks
+    padded_rows = call.kv_heads * row_blocks * sizes["block_rows"]
+    require_at_most(padded_rows, MAX_COUNT, "The number of rows in all tiles")
+
+    # Each split's blocks read its rows of q and d_out, and add to its rows of dq.
+    row_bytes = 2 * (call.qk_size + call.v_size) + _FLOAT_BYTES * call.qk_size
+    range_bytes = ceil_div(max(call.usual_queries, 1) * call.group, splits) * row_bytes
+    ranges_in_l2 = max(device.l2_bytes // architecture_of(device.arch).l2_copies // range_bytes, 1)
+    return BackwardPlan(
+        tile=tile,
+        grid=(key_ranges * shares, tile.column_passes, 1),
+        key_shares=shares,
+        finds_sequence=finds_sequence,
+        key_step=shares * tile.keys if call.deterministic else UNLIMITED,
+        splits=splits,
+        key_ranges=key_ranges,
+        section_ranges=min(key_ranges, ranges_in_l2),
+        dq_copies=dq_copies,
+        row_blocks=row_blocks,
+        sequence_blocks=sequence_blocks,
+        rows_grid=(_blocks_for_rows(call, row_blocks, sizes, device), 1, 1),
+        workspace=_workspace(call, padded_rows, dq_copies, splits, device),
+    )
+
+
+def _divide_work(call: BackwardCall, tile: BackwardTile, device: Device) -> tuple[int, int]:
+    """The key shares of a usual sequence and the splits that take the least memory and nearly the least time."""
+    sequences, keys = call.batch, call.max_keys
+    if call.packed_k:
+        keys = min(call.max_seqlen_k or ceil_div(keys, call.batch), keys)
+        sequences = min(ceil_div(call.keys.rows, max(keys, 1)), call.batch)
+    key_tiles = max(ceil_div(keys, tile.keys), 1)
+    queries = min(call.usual_queries, call.window_left + tile.keys + call.window_right)
+    row_tiles = max(ceil_div(queries * call.group, tile.rows), 1)
+    heads = max(sequences, 1) * call.kv_heads * tile.column_passes
+    # Where the rows form a triangle, the first key tile takes about twice as long as the mean one.
+    triangular = call.window_right < UNLIMITED <= call.window_left and 2 * call.usual_queries > keys
+    tile_flops = 2 * tile.rows * tile.keys * (3 * call.qk_size + 2 * call.v_size)
+
+    def extra_bytes(shares: int, splits: int) -> int:
+        dq_copies = shares - 1 if call.deterministic else 0
+        floats = dq_copies * call.output_rows * call.qk_size
+        return _FLOAT_BYTES * (floats + _partial_rows(call, splits) * (call.qk_size + call.v_size))
+
+    def time(shares: int, splits: int) -> float:
+        blocks, turns = heads * shares * splits, ceil_div(key_tiles, shares)
+        rounds, rows = float(ceil_div(blocks, device.multiprocessors)), float(ceil_div(row_tiles, splits))
+        if triangular and turns == 1:
+            rounds = max(1.0, blocks / device.multiprocessors / 2)
+        elif triangular:
+            rows *= (turns + 1) / (2 * turns)
+        moving = 2 * extra_bytes(shares, splits) * _FLOPS_PER_BYTE / tile_flops / device.multiprocessors
+        return rounds * turns * (rows + _ITEM_COST) + moving
+
+    shares = range(1, min(key_tiles, _MOST_DQ_COPIES) + 1) if call.deterministic else [key_tiles]
+    splits = [count for count in _SPLIT_COUNTS if count <= row_tiles]
+    times = {choice: time(*choice) for choice in itertools.product(shares, splits)}
+    limit = _LEAST_GAIN * min(times.values())
+    return min((choice for choice in times if times[choice] <= limit), key=lambda each: extra_bytes(*each))
+
+
+def _partial_rows(call: BackwardCall, splits: int) -> int:
+    return splits * call.keys.batch * call.keys.rows * call.kv_heads if splits > 1 else 0
+
+
+def _blocks_for_rows(call: BackwardCall, row_blocks: int, sizes: Mapping[str, int], device: Device) -> int:
+    """Enough for every row and, where there are many more keys than rows, to keep the device busy on those."""
+    key_blocks = ceil_div(call.keys.batch * call.keys.rows * call.kv_heads, sizes["block_rows"])
+    blocks = max(call.kv_heads * row_blocks, min(key_blocks, 4 * sizes["row_blocks"] * device.multiprocessors))
+    return ceil_div(blocks, sizes["row_blocks"])
+
+
+def _workspace(call: BackwardCall, padded_rows: int, dq_copies: int, splits: int, device: Device) -> Workspace:
+    return Workspace(
+        row_terms=padded_rows * _ROW_TERM_BYTES,
+        dq_sums=dq_copies * padded_rows * call.qk_size * _FLOAT_BYTES,
+        dk_partials=_partial_rows(call, splits) * call.qk_size * _FLOAT_BYTES,
+        dv_partials=_partial_rows(call, splits) * call.v_size * _FLOAT_BYTES,
+        d_out_copy=0 if call.d_out.has_vector_rows else call.output_rows * call.v_size * call.d_out.item_size,
+        sink_terms=call.output_rows * _FLOAT_BYTES if call.returns_d_sinks else 0,
+        mask_classes=call.mask.cells if call.mask and _classifying_pays(call, device) else 0,
+    )
+
+
+def _classifying_pays(call: BackwardCall, device: Device) -> bool:
+    """A tile costs more here than in the forward pass, so a long call classifies a raw mask of any kind."""
+    constants = architecture_of(device.arch)
+    return (
+        call.features.mask is not Element.prepared
+        and call.usual_queries >= constants.classify_from_queries
+        and call.max_keys >= constants.classify_from_keys
+    )
