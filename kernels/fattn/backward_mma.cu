@@ -45,41 +45,39 @@ INLINE void read_terms(u32 stage, int block, RowTerms (&terms)[2]) {
     terms[half] = load_shared<RowTerms>(terms_tile(stage) + (row + 8 * half) * sizeof(RowTerms));
 }
 
-INLINE void share_weights_and_gradients(const Problem& p, const Dropout& dropout, u32 stage, int first_row,
-                                        bool mixed) {
-  SoftmaxGradient<SCORES> softmax[SCORE_BLOCKS];
-  multiply_rows_by_keys<QK_SIZE>(q_tile(stage), k_tile(), [&](int block) { return softmax[block].values; });
-  KeyTile tile = Walk::tile(first_row, mixed);
-  tile.first_key += first_score_key(thread_from_here());
-#pragma unroll
-  for (int block = 0; block < SCORE_BLOCKS; ++block)
-    softmax[block].mask(p, dropout, first_row + first_score_row(thread_from_here()) + 16 * block, tile);
+using Softmax = SoftmaxGradient<SCORE_BLOCKS, SCORES>;
 
-  // No branch follows, so the assembler can put the exponentials between the second product's instructions.
+INLINE void share_weights(const Softmax& softmax) {
+#pragma unroll
+  for (int block = 0; block < SCORE_BLOCKS; ++block) share_scores(block, 0, softmax.values[block]);
+}
+
+// The assembler can put the exponentials between the instructions of the product here, unless a store to
+// shared memory separates them. So the weights are stored after it if there are registers to keep them.
+INLINE void share_weights_and_gradients(const Problem& p, const Dropout& dropout, u32 stage, Softmax& softmax) {
   RowTerms terms[2];
 #pragma unroll
-  for (int block = 0; block < SCORE_BLOCKS; ++block) {
-    read_terms(stage, block, terms);
-    softmax[block].weigh(p, terms);
-    share_scores(block, 0, softmax[block].values);
-  }
+  for (int block = 0; block < SCORE_BLOCKS; ++block)
+    read_terms(stage, block, terms), softmax.weigh(p, block, terms);
+  if (softmax.weights_differ_from_slopes()) share_weights(softmax);
   float gradients[SCORE_BLOCKS][SCORES] = {};
-  multiply_rows_by_keys<V_SIZE>(d_out_tile(stage), v_tile(), [&](int block) { return gradients[block]; });
+  multiply_rows_by_keys<V_SIZE>(d_out_tile(stage), v_tile(), gradients);
+  if (!softmax.weights_differ_from_slopes()) share_weights(softmax);
 #pragma unroll
   for (int block = 0; block < SCORE_BLOCKS; ++block) {
     read_terms(stage, block, terms);
-    softmax[block].differentiate(dropout, terms, gradients[block]);
+    softmax.differentiate(dropout, block, terms, gradients[block]);
     share_scores(block, TILE_KEYS, gradients[block]);
   }
 }
 
-INLINE void add_tile_to_dq(const Problem& p, int first_row) {
+INLINE void add_tile_to_dq(const Gradients& g, int first_row) {
   WarpShare<TILE_ROWS, QK_SIZE> dq;
   sum_over_keys(dq);
   const u32 thread = thread_from_here();
 #pragma unroll
   for (int block = 0; block < dq.BLOCKS; ++block)
-    add_to_dq<dq.COLUMN_STEP>(p, first_row + dq.first_row(thread) + block * dq.ROW_STEP, dq.first_column(thread),
+    add_to_dq<dq.COLUMN_STEP>(g, first_row, dq.first_row(thread) + block * dq.ROW_STEP, dq.first_column(thread),
                               dq.sums[block]);
 }
 
@@ -94,13 +92,13 @@ template <bool VALUES, class Share> INLINE void store_share(const Problem& p, co
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     backward(const GRID_CONSTANT Problem p, const GRID_CONSTANT Gradients g, const GRID_CONSTANT Dropout dropout) {
 #pragma unroll 1
-  for (int turn = 0; begin_item<TILE_KEYS>(p, g, turn); ++turn) {
+  for (int turn = 0; begin_item<TILE_KEYS>(p, g, turn); turn = saved_item().turn + 1) {
     WarpShare<TILE_KEYS, QK_SIZE> dk;
     WarpShare<TILE_KEYS, V_SIZE> dv;
     Walk walk(p);
     u32 stage = 0;
     bool more = !walk.done();
-    if (more) load_keys_and_values(p), load_stage(p, g, stage, walk.first_row());
+    if (more) load_keys_and_values(p), load_stage(p, g, stage, walk.first_row(), true);
 
 #pragma unroll 1
     while (more) {
@@ -110,9 +108,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       more = !walk.done();
       copy_wait<0>();
       __syncthreads();
-      if (stages() == 2 && more) load_stage(p, g, STAGE_BYTES - stage, walk.first_row());
-      if (SCORE_WARPS == WARPS || __any_sync(ALL_LANES, threadIdx.x < 32 * SCORE_WARPS))
-        share_weights_and_gradients(p, dropout, stage, first_row, mixed);
+      if (SCORE_WARPS == WARPS || __any_sync(ALL_LANES, threadIdx.x < 32 * SCORE_WARPS)) {
+        Softmax softmax;
+        multiply_rows_by_keys<QK_SIZE>(q_tile(stage), k_tile(), softmax.values);
+        // Copies follow a product with no branch, so that their addresses are worked out while it runs.
+        if (stages() == 2) load_stage(p, g, STAGE_BYTES - stage, walk.first_row(), more);
+        KeyTile tile = Walk::tile(first_row, mixed);
+        tile.first_key += first_score_key(thread_from_here());
+        softmax.mask(p, dropout, first_row + first_score_row(thread_from_here()), tile);
+        share_weights_and_gradients(p, dropout, stage, softmax);
+      }
       __syncthreads();
 
       // With two stages, the last product hides the additions to dq. With one, dq's product hides the copies.
@@ -120,14 +125,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       if (stages() == 1) {
         sum_over_rows(TILE_KEYS, q_tile(stage), dk);
         __syncthreads();
-        if (more) load_stage(p, g, stage, walk.first_row());
+        load_stage(p, g, stage, walk.first_row(), more);
       }
-      add_tile_to_dq(p, first_row);
+      add_tile_to_dq(g, first_row);
       if (stages() == 2) {
         sum_over_rows(TILE_KEYS, q_tile(stage), dk);
         stage = STAGE_BYTES - stage;
       }
     }
+    copy_wait<0>();
     store_share<false>(p, g, dk);
     store_share<true>(p, g, dv);
   }

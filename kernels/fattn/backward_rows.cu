@@ -106,9 +106,10 @@ INLINE float4 sum_copies(const char* first, int count, i64 step) {
 INLINE void round_dq(const Problem& p, const Gradients& g) {
   const OwnRow row(p, g);
   if (!row.exists) return;
-  const char* sums = g.dq_sums + row.block * dq_block_bytes(p) + row.in_block / 8 * 2 * DQ_VALUE_BYTES +
+  const char* sums = g.dq_sums + row.block * g.dq_block_bytes + row.in_block / 8 * 2 * DQ_VALUE_BYTES +
                      row.in_block % 8 * 16;
-  const auto pair = [&](float even, float odd) { return pack(even * g.dqk_scale, odd * g.dqk_scale); };
+  // Adding 0 gives every zero the same sign, whatever the order in which other zeros were added to it.
+  const auto pair = [&](float a, float b) { return pack(fmaf(a, g.dqk_scale, 0.0f), fmaf(b, g.dqk_scale, 0.0f)); };
 #pragma unroll 1
   for (int column = threadIdx.x % 4 * 8; column < p.qk_size; column += 32) {
     const float4 even = sum_copies(sums + column * DQ_COLUMN_BYTES, g.dq_copies, g.dq_copy_bytes);

@@ -14,6 +14,7 @@ constexpr u32 PITCH = (PANEL_COLUMNS + 4) * 4;  // padded, so that rows start in
 constexpr int SCORES = 16;                      // that a lane has, of its warp's 16 rows and 32 keys
 
 PTXWHEEL_EXPORT(columns, PANELS * PANEL_COLUMNS);
+PTXWHEEL_EXPORT(panel_columns, PANEL_COLUMNS);
 PTXWHEEL_EXPORT(item_keys, KEYS);
 PTXWHEEL_EXPORT(tile_rows, ROWS);
 PTXWHEEL_EXPORT(threads, THREADS);
@@ -112,18 +113,18 @@ INLINE void sum_over_rows(u32 factors, float (&pieces)[PANEL_COLUMNS / 16][8]) {
   accumulate([&](int half, int row) { return own + row * PITCH + key_offset(8 * half); }, row_panel(), ROWS, pieces);
 }
 
-INLINE void add_panel_to_dq(const Problem& p, int first_row, int first_column) {
+INLINE void add_panel_to_dq(const Gradients& g, int first_row, int first_column) {
   const u32 own = gradient_panel() + (quarter_row() + lane_row(0)) * PITCH;
   float dq[2][8] = {};
   accumulate([&](int half, int key) { return own + 8 * half * PITCH + key_offset(key); },
              key_panel() + 4 * quarter_column(), KEYS, dq);
-  add_to_dq<16>(p, first_row + quarter_row(), first_column + quarter_column(), dq);
+  add_to_dq<16>(g, first_row, quarter_row(), first_column + quarter_column(), dq);
 }
 
 INLINE void share_weights_and_gradients(const Problem& p, const Gradients& g, const Dropout& dropout,
                                         int first_row, KeyTile tile) {
-  SoftmaxGradient<SCORES> softmax;
-  multiply_rows_by_keys<false>(p, g, first_row, softmax.values);
+  SoftmaxGradient<1, SCORES> softmax;
+  multiply_rows_by_keys<false>(p, g, first_row, softmax.values[0]);
   RowTerms terms[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -133,11 +134,11 @@ INLINE void share_weights_and_gradients(const Problem& p, const Gradients& g, co
   }
   tile.first_key += quarter_column();
   softmax.mask(p, dropout, first_row + quarter_row(), tile);
-  softmax.weigh(p, terms);
-  share_scores(weight_panel(), softmax.values);
+  softmax.weigh(p, 0, terms);
+  share_scores(weight_panel(), softmax.values[0]);
   float gradients[SCORES] = {};
   multiply_rows_by_keys<true>(p, g, first_row, gradients);
-  softmax.differentiate(dropout, terms, gradients);
+  softmax.differentiate(dropout, 0, terms, gradients);
   share_scores(gradient_panel(), gradients);
 }
 
@@ -164,7 +165,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
           stage_rows<false>(p, g, first_row, column), stage_keys<false>(p, column);
           __syncthreads();
           sum_over_rows(gradient_panel(), dk[panel]);
-          add_panel_to_dq(p, first_row, column);
+          add_panel_to_dq(g, first_row, column);
           __syncthreads();
         }
       }

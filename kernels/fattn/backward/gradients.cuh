@@ -23,6 +23,7 @@ struct Gradients {
   Strides d_out_strides, d_lse_strides, dq_strides, dk_strides, dv_strides;
   Strides vector_d_out_strides;  // of the copy if there is one, and otherwise of d_out
   i64 dq_copy_bytes, dk_elements, dv_elements;
+  u32 dq_block_bytes;
   int kv_heads, tokens;
   int row_blocks;       // of one KV head, for all sequences
   int sequence_blocks;  // of one sequence, unless q is packed
@@ -63,7 +64,6 @@ INLINE i64 first_row_block(const Problem& p, const Gradients& g, const WorkItem&
 
 // The sums of dq keep the layout of a fragment, so that each of a warp's additions covers 128 adjacent bytes.
 constexpr u32 DQ_VALUE_BYTES = 32 * 4, DQ_COLUMN_BYTES = BLOCK_ROWS * 4;
-INLINE u32 dq_block_bytes(const Problem& p) { return p.qk_size * DQ_COLUMN_BYTES; }
 
 INLINE int key_boundary(const Problem& p, int batch) {
   return clamp(load_index(p.cu_seqlens_k, p.cu_seqlens_k_stride, batch), 0, p.kv_rows);

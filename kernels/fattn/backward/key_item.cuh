@@ -7,7 +7,7 @@ struct alignas(16) KeyItem {
   WorkItem sequence;           // all of its rows, and all of its keys that any row may see
   int row_begin, row_end;      // only these rows may see the tile
   int clear_begin, clear_end;  // and the bounds hide none of it from these
-  int first_key;
+  int turn, first_key;
   int stored_keys;  // how many rows of dk and dv the sequence has from `first_key` on, seen or not
   // The sequence's first row in each of these.
   const char *q, *d_out, *row_terms;
@@ -46,6 +46,7 @@ template <int KEYS> INLINE KeyItem locate_key_item(const Problem& p, const Gradi
     own.key_begin = clamp(max(padding, own.position - p.window_left), 0, own.key_end);
   }
 
+  item.turn = turn;
   item.first_key = max(tile, 0) * KEYS + turn * g.key_step;
   const int stored = p.cu_seqlens_k ? key_boundary(p, batch + 1) - own.kv_offset : p.kv_rows;
   item.stored_keys = tile < 0 ? 0 : stored - item.first_key;
@@ -67,7 +68,7 @@ template <int KEYS> INLINE KeyItem locate_key_item(const Problem& p, const Gradi
   item.d_out = (g.d_out_copy ? g.d_out_copy : g.d_out) +
                g.vector_d_out_strides.offset(batch, own.first_token, own.first_head);
   item.row_terms = g.row_terms + block * (BLOCK_ROWS * sizeof(RowTerms));
-  item.dq_sums = g.dq_sums + (g.dq_copies > 1 ? number * g.dq_copy_bytes : 0) + block * dq_block_bytes(p);
+  item.dq_sums = g.dq_sums + (g.dq_copies > 1 ? number * g.dq_copy_bytes : 0) + block * g.dq_block_bytes;
   return item;
 }
 

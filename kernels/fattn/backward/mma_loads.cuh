@@ -40,8 +40,9 @@ INLINE void load_keys_and_values(const Problem& p) {
 }
 
 // Rows from `row_end` on are all zeros, so they add nothing to any gradient and need no masking.
-INLINE void load_stage(const Problem& p, const Gradients& g, u32 stage, int first_row) {
-  const int rows = saved_item().row_end - first_row;
+// Nothing is read unless the tile `exists`.
+INLINE void load_stage(const Problem& p, const Gradients& g, u32 stage, int first_row, bool exists) {
+  const int rows = exists ? saved_item().row_end - first_row : 0;
   const char *const q = saved_item().q, *const d_out = saved_item().d_out, *const terms = saved_item().row_terms;
   const auto rows_of = [&](const char* tensor, const Strides& strides) {
     return [&, tensor](int row, const char*& address) {

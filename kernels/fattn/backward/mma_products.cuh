@@ -60,13 +60,14 @@ INLINE int first_score_row(u32 thread) {
 }
 INLINE int first_score_key(u32 thread) { return thread / 32 % (TILE_KEYS / SCORE_KEYS) * SCORE_KEYS; }
 
-// Q K^T or d_out V^T. `fragment(block)` gives the sums of a block of rows.
-template <int SIZE, class Fragment> INLINE void multiply_rows_by_keys(u32 rows, u32 keys, Fragment fragment) {
+// Q K^T or d_out V^T.
+template <int SIZE>
+INLINE void multiply_rows_by_keys(u32 rows, u32 keys, float (&sums)[SCORE_BLOCKS][SCORE_KEYS / 2]) {
   const u32 thread = thread_from_here();
   multiply<SCORE_BLOCKS, SCORE_KEYS / 16, SIZE>(
       Operand<LEFT, ALONG_ROWS, TILE_ROWS, 16>(rows, thread, first_score_row(thread), 0),
       Operand<RIGHT, ALONG_ROWS, TILE_KEYS, 16>(keys, thread, first_score_key(thread), 0),
-      [&](int block, int piece) { return fragment(block) + 8 * piece; });
+      [&](int block, int piece) { return sums[block] + 8 * piece; });
 }
 
 // dv += weights^T d_out, or dk += gradients^T Q. The left factor starts at `weight_column` of its tile.

@@ -5,20 +5,23 @@
 #include "../ptx/gradients.cuh"
 #include "key_item.cuh"
 
-// Adds a block of 16 rows to dq. Piece i has 16 columns from `first_column` + i x STEP.
+// Adds 16 rows to dq, from `tile_row` of the tile that starts at `first_row`. Piece i has 16 columns from
+// `first_column` + i x STEP.
+//
+// A branch would keep the assembler from spreading the additions among other work. So the sums are as wide
+// as the tile, and rows past the end, which are zeros, are added to the tile's first rows.
 template <int STEP, int PIECES>
-INLINE void add_to_dq(const Problem& p, int first_row, int first_column, const float (&pieces)[PIECES][8]) {
+INLINE void add_to_dq(const Gradients& g, int first_row, int tile_row, int first_column,
+                      const float (&pieces)[PIECES][8]) {
   const KeyItem& item = saved_item();
-  const int columns = first_row < item.row_end ? p.qk_size - first_column : 0;
-  char* sums = item.dq_sums + u64(u32(first_row) / BLOCK_ROWS) * dq_block_bytes(p) +
+  const u32 row = first_row + (first_row + tile_row < item.row_end ? tile_row : 0);
+  char* sums = item.dq_sums + u64(row / BLOCK_ROWS) * g.dq_block_bytes +
                (first_column * DQ_COLUMN_BYTES + thread_from_here() % 32 * 4);
 #pragma unroll
   for (int piece = 0; piece < PIECES; ++piece)
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int column = piece * STEP + i / 4 * 8;
-      if (column < columns) reduce_add(sums + column * DQ_COLUMN_BYTES + i % 4 * DQ_VALUE_BYTES, pieces[piece][i]);
-    }
+    for (int i = 0; i < 8; ++i)
+      reduce_add(sums + piece * STEP * DQ_COLUMN_BYTES + i * DQ_VALUE_BYTES, pieces[piece][i]);
 }
 
 // Calls `store(column, left, right)` for the lane's pairs in one of its two rows, up to `columns`.

@@ -4,7 +4,8 @@
 #include "core.cuh"
 
 INLINE void reduce_add(void* address, float value) {
-  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(__cvta_generic_to_global(address)), "f"(value) : "memory");
+  asm volatile("red.global.add.f32 [%0], %1;"
+               ::"l"(__cvta_generic_to_global(address)), "f"(value) : "memory");
 }
 
 // From 8.0 on. `bfloat` is a JIT-time constant, so the assembler keeps one of the two instructions.

@@ -7,7 +7,7 @@ from ptxwheel.fattn.check.layout import ArrayLayout, Strides
 from ptxwheel.fattn.launch import parameters
 from ptxwheel.fattn.launch.call_fields import call_fields
 from ptxwheel.fattn.launch.parameters import NO_STRIDES, STRIDES
-from ptxwheel.fattn.launch.sections import ADDRESS, FLOAT32, INT32, INT64, ParameterBlock, Section
+from ptxwheel.fattn.launch.sections import ADDRESS, FLOAT32, INT32, INT64, UINT32, ParameterBlock, Section
 from ptxwheel.fattn.planning.backward import BackwardPlan
 
 # Gradients, in backward/gradients.cuh.
@@ -18,6 +18,7 @@ GRADIENT_ADDRESSES = Section(
 GRADIENT_FIELDS = Section(
     (STRIDES, "d_out_strides d_lse_strides dq_strides dk_strides dv_strides vector_d_out_strides"),
     (INT64, "dq_copy_bytes dk_elements dv_elements"),
+    (UINT32, "dq_block_bytes"),
     (INT32, "kv_heads tokens row_blocks sequence_blocks dq_copies key_step finds_sequence strided_outputs"),
     (FLOAT32, "dv_scale dqk_scale"),
 )
@@ -45,6 +46,7 @@ def problem_fields(call: BackwardCall, plan: BackwardPlan) -> bytes:
 
 def gradient_fields(call: BackwardCall, plan: BackwardPlan) -> bytes:
     copy = ArrayLayout.contiguous("d_out", call.d_out.shape, call.dtype)
+    dq_copy_bytes = plan.workspace.dq_sums // plan.dq_copies
     fields = GRADIENT_FIELDS.pack(
         d_out_strides=call.d_out.strides,
         d_lse_strides=_row_strides(call.d_lse) if call.d_lse else NO_STRIDES,
@@ -52,7 +54,8 @@ def gradient_fields(call: BackwardCall, plan: BackwardPlan) -> bytes:
         dk_strides=call.dk.strides,
         dv_strides=call.dv.strides,
         vector_d_out_strides=(copy if plan.workspace.d_out_copy else call.d_out).strides,
-        dq_copy_bytes=plan.workspace.dq_sums // plan.dq_copies,
+        dq_copy_bytes=dq_copy_bytes,
+        dq_block_bytes=dq_copy_bytes // (call.kv_heads * plan.row_blocks),
         dk_elements=math.prod(call.dk.shape),
         dv_elements=math.prod(call.dv.shape),
         kv_heads=call.kv_heads,

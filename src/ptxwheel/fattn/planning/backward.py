@@ -81,7 +81,7 @@ def plan_backward(call: BackwardCall, exports: Exports, device: Device) -> Backw
     require_at_most(padded_rows, MAX_COUNT, "The number of rows in all tiles")
 
     # Each split's blocks read its rows of q and d_out, and add to its rows of dq.
-    row_bytes = 2 * (call.qk_size + call.v_size) + _FLOAT_BYTES * call.qk_size
+    row_bytes = 2 * (call.qk_size + call.v_size) + _FLOAT_BYTES * tile.dq_columns
     range_bytes = ceil_div(max(call.usual_queries, 1) * call.group, splits) * row_bytes
     ranges_in_l2 = max(device.l2_bytes // architecture_of(device.arch).l2_copies // range_bytes, 1)
     return BackwardPlan(
@@ -97,7 +97,7 @@ def plan_backward(call: BackwardCall, exports: Exports, device: Device) -> Backw
         row_blocks=row_blocks,
         sequence_blocks=sequence_blocks,
         rows_grid=(_blocks_for_rows(call, row_blocks, sizes, device), 1, 1),
-        workspace=_workspace(call, padded_rows, dq_copies, splits, device),
+        workspace=_workspace(call, padded_rows, dq_copies * tile.dq_columns, splits, device),
     )
 
 
@@ -117,7 +117,7 @@ def _divide_work(call: BackwardCall, tile: BackwardTile, device: Device) -> tupl
 
     def extra_bytes(shares: int, splits: int) -> int:
         dq_copies = shares - 1 if call.deterministic else 0
-        floats = dq_copies * call.output_rows * call.qk_size
+        floats = dq_copies * call.output_rows * tile.dq_columns
         return _FLOAT_BYTES * (floats + _partial_rows(call, splits) * (call.qk_size + call.v_size))
 
     def time(shares: int, splits: int) -> float:
@@ -148,10 +148,11 @@ def _blocks_for_rows(call: BackwardCall, row_blocks: int, sizes: Mapping[str, in
     return ceil_div(blocks, sizes["row_blocks"])
 
 
-def _workspace(call: BackwardCall, padded_rows: int, dq_copies: int, splits: int, device: Device) -> Workspace:
+def _workspace(call: BackwardCall, padded_rows: int, dq_floats: int, splits: int, device: Device) -> Workspace:
+    """Each row has `dq_floats` sums in all copies together."""
     return Workspace(
         row_terms=padded_rows * _ROW_TERM_BYTES,
-        dq_sums=dq_copies * padded_rows * call.qk_size * _FLOAT_BYTES,
+        dq_sums=padded_rows * dq_floats * _FLOAT_BYTES,
         dk_partials=_partial_rows(call, splits) * call.qk_size * _FLOAT_BYTES,
         dv_partials=_partial_rows(call, splits) * call.v_size * _FLOAT_BYTES,
         d_out_copy=0 if call.d_out.has_vector_rows else call.output_rows * call.v_size * call.d_out.item_size,

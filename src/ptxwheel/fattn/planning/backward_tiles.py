@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ptxwheel.devices import Device
 from ptxwheel.errors import UnsupportedError
 from ptxwheel.fattn.check.features import Element, Features
-from ptxwheel.fattn.integers import ceil_div
+from ptxwheel.fattn.integers import ceil_div, round_up
 from ptxwheel.fattn.planning.tiles import Exports
 
 _MMA, _SIMT = "backward_mma_", "backward_simt"
@@ -16,6 +16,7 @@ class BackwardTile(NamedTuple):
     module: str
     rows: int
     keys: int
+    dq_columns: int  # of the fp32 sums
     threads: int
     shared_bytes: int
     stages: int = 1  # how many tiles of Q and d_out shared memory holds
@@ -41,8 +42,9 @@ def choose_tile(
             f"Build the wheel with target {device.arch}."
         )
     sizes = exports[_SIMT]
-    shape = sizes["tile_rows"], sizes["item_keys"], sizes["threads"], sizes["fixed_bytes"]
-    return BackwardTile(_SIMT, *shape, column_passes=ceil_div(max(qk_size, v_size), sizes["columns"]))
+    shape = sizes["tile_rows"], sizes["item_keys"], round_up(qk_size, sizes["panel_columns"])
+    passes = ceil_div(max(qk_size, v_size), sizes["columns"])
+    return BackwardTile(_SIMT, *shape, sizes["threads"], sizes["fixed_bytes"], column_passes=passes)
 
 
 def _mma_tiles(exports: Exports, features: Features, qk_size: int, v_size: int) -> Iterator[BackwardTile]:
@@ -54,6 +56,7 @@ def _mma_tiles(exports: Exports, features: Features, qk_size: int, v_size: int) 
             and (sizes["takes_bf16"] or features.dtype != "bfloat16")
             and (sizes["takes_mask"] or features.mask is Element.none)
         ):
+            shape = sizes["tile_rows"], sizes["item_keys"], sizes["qk_size"]
             for stages in range(sizes["min_stages"], sizes["max_stages"] + 1):
                 shared = sizes["fixed_bytes"] + stages * sizes["stage_bytes"]
-                yield BackwardTile(name, sizes["tile_rows"], sizes["item_keys"], sizes["threads"], shared, stages)
+                yield BackwardTile(name, *shape, sizes["threads"], shared, stages)
