@@ -23,18 +23,28 @@ PTXWHEEL_EXPORT(fixed_bytes, FIXED_BYTES);
 PTXWHEEL_EXPORT(stage_bytes, STAGE_BYTES);
 
 using Walk = RowWalk<TILE_ROWS, TILE_KEYS>;
-constexpr int SCORES = SCORE_KEYS / 2;  // that a lane has of one block of rows
+using Softmax = SoftmaxGradient<SCORE_BLOCKS, SCORE_KEYS / 2>;
 
-// Rounds one block of the warp's scores into the weights' tile, from its `first_column` on.
-INLINE void share_scores(int block, int first_column, const float (&values)[SCORES]) {
+// As pack_fragment, but with one branch on the type, which keeps the PTX short.
+template <int N> INLINE void pack_pairs(const float* values, u32 (&pairs)[N]) {
+  if (is_bf16()) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) pairs[i] = pack_bf16(values[2 * i], values[2 * i + 1]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) pairs[i] = pack_f16(values[2 * i], values[2 * i + 1]);
+  }
+}
+
+// Rounds a fragment of KEYS keys into the weights' tile, at `first_column` past the warp's first key.
+template <int KEYS> INLINE void share_scores(int block, int first_column, const float* values) {
   const u32 thread = thread_from_here();
   const u32 row = first_score_row(thread) + lane_row(0, thread % 32);
   const u32 address = weight_tile() + swizzled_offset<TILE_ROWS>(row, first_score_key(thread) / 8) + thread % 4 * 4;
-  u32 pairs[SCORES / 2];
-  if (is_bf16()) pack_fragment(values, pairs);  // one branch on the type, and not one for each pair
-  else pack_fragment(values, pairs);
+  u32 pairs[KEYS / 4];
+  pack_pairs(values, pairs);
 #pragma unroll
-  for (int i = 0; i < SCORES / 2; ++i)
+  for (int i = 0; i < KEYS / 4; ++i)
     store_shared(swizzled_step<TILE_ROWS>(address, 16 * block + i % 2 * 8, first_column / 8 + i / 2), pairs[i]);
 }
 
@@ -45,13 +55,6 @@ INLINE void read_terms(u32 stage, int block, RowTerms (&terms)[2]) {
     terms[half] = load_shared<RowTerms>(terms_tile(stage) + (row + 8 * half) * sizeof(RowTerms));
 }
 
-using Softmax = SoftmaxGradient<SCORE_BLOCKS, SCORES>;
-
-INLINE void share_weights(const Softmax& softmax) {
-#pragma unroll
-  for (int block = 0; block < SCORE_BLOCKS; ++block) share_scores(block, 0, softmax.values[block]);
-}
-
 // The assembler can put the exponentials between the instructions of the product here, unless a store to
 // shared memory separates them. So the weights are stored after it if there are registers to keep them.
 INLINE void share_weights_and_gradients(const Problem& p, const Dropout& dropout, u32 stage, Softmax& softmax) {
@@ -59,15 +62,24 @@ INLINE void share_weights_and_gradients(const Problem& p, const Dropout& dropout
 #pragma unroll
   for (int block = 0; block < SCORE_BLOCKS; ++block)
     read_terms(stage, block, terms), softmax.weigh(p, block, terms);
-  if (softmax.weights_differ_from_slopes()) share_weights(softmax);
-  float gradients[SCORE_BLOCKS][SCORES] = {};
-  multiply_rows_by_keys<V_SIZE>(d_out_tile(stage), v_tile(), gradients);
-  if (!softmax.weights_differ_from_slopes()) share_weights(softmax);
+  if (softmax.weights_differ_from_slopes())
 #pragma unroll
-  for (int block = 0; block < SCORE_BLOCKS; ++block) {
-    read_terms(stage, block, terms);
-    softmax.differentiate(dropout, block, terms, gradients[block]);
-    share_scores(block, TILE_KEYS, gradients[block]);
+    for (int block = 0; block < SCORE_BLOCKS; ++block) share_scores<SCORE_KEYS>(block, 0, softmax.values[block]);
+
+  // The gradients of more keys than this at once would not fit beside their weights.
+  constexpr int KEYS_AT_ONCE = SCORE_KEYS < 32 ? SCORE_KEYS : 32;
+#pragma unroll
+  for (int key = 0; key < SCORE_KEYS; key += KEYS_AT_ONCE) {
+    float gradients[SCORE_BLOCKS][KEYS_AT_ONCE / 2] = {};
+    multiply_rows_by_keys<V_SIZE>(d_out_tile(stage), v_tile() + key * PANEL_ROW_BYTES, gradients);
+#pragma unroll
+    for (int block = 0; block < SCORE_BLOCKS; ++block) {
+      if (!softmax.weights_differ_from_slopes())
+        share_scores<KEYS_AT_ONCE>(block, key, softmax.values[block] + key / 2);
+      read_terms(stage, block, terms);
+      softmax.differentiate(dropout, block, key / 2, terms, gradients[block]);
+      share_scores<KEYS_AT_ONCE>(block, TILE_KEYS + key, gradients[block]);
+    }
   }
 }
 

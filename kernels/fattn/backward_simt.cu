@@ -138,7 +138,7 @@ INLINE void share_weights_and_gradients(const Problem& p, const Gradients& g, co
   share_scores(weight_panel(), softmax.values[0]);
   float gradients[SCORES] = {};
   multiply_rows_by_keys<true>(p, g, first_row, gradients);
-  softmax.differentiate(dropout, 0, terms, gradients);
+  softmax.differentiate(dropout, 0, 0, terms, gradients);
   share_scores(gradient_panel(), gradients);
 }
 

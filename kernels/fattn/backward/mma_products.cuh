@@ -61,10 +61,9 @@ INLINE int first_score_row(u32 thread) {
 INLINE int first_score_key(u32 thread) { return thread / 32 % (TILE_KEYS / SCORE_KEYS) * SCORE_KEYS; }
 
 // Q K^T or d_out V^T.
-template <int SIZE>
-INLINE void multiply_rows_by_keys(u32 rows, u32 keys, float (&sums)[SCORE_BLOCKS][SCORE_KEYS / 2]) {
+template <int SIZE, int N> INLINE void multiply_rows_by_keys(u32 rows, u32 keys, float (&sums)[SCORE_BLOCKS][N]) {
   const u32 thread = thread_from_here();
-  multiply<SCORE_BLOCKS, SCORE_KEYS / 16, SIZE>(
+  multiply<SCORE_BLOCKS, N / 8, SIZE>(
       Operand<LEFT, ALONG_ROWS, TILE_ROWS, 16>(rows, thread, first_score_row(thread), 0),
       Operand<RIGHT, ALONG_ROWS, TILE_KEYS, 16>(keys, thread, first_score_key(thread), 0),
       [&](int block, int piece) { return sums[block] + 8 * piece; });

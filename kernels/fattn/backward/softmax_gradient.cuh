@@ -54,15 +54,16 @@ template <int BLOCKS, int N> class SoftmaxGradient {
       for (int i = 0; i < N; ++i) weights[i] = is_dropped(block, i) ? 0.0f : weights[i];
   }
 
-  // Turns d_out V^T into the gradients of the scores.
-  INLINE void differentiate(const Dropout& dropout, int block, const RowTerms (&terms)[2],
-                            float (&gradients)[N]) const {
+  // Turns d_out V^T into the gradients of the scores, for a block's values from `first` on.
+  template <int COUNT>
+  INLINE void differentiate(const Dropout& dropout, int block, int first, const RowTerms (&terms)[2],
+                            float (&gradients)[COUNT]) const {
     if (has_dropout())
 #pragma unroll
-      for (int i = 0; i < N; ++i) gradients[i] *= is_dropped(block, i) ? 0.0f : dropout.keep_scale;
+      for (int i = 0; i < COUNT; ++i) gradients[i] *= is_dropped(block, first + i) ? 0.0f : dropout.keep_scale;
 #pragma unroll
-    for (int i = 0; i < N; ++i)
-      gradients[i] = slopes[block][i] * (gradients[i] - terms[i / 2 % 2].mean_gradient);
+    for (int i = 0; i < COUNT; ++i)
+      gradients[i] = slopes[block][first + i] * (gradients[i] - terms[i / 2 % 2].mean_gradient);
   }
 
   // Whether `values` still takes registers of its own after `weigh`.
