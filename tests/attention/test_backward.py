@@ -1,0 +1,166 @@
+"""Gradients on each target, one option at a time."""
+
+import numpy as np
+import pytest
+
+from tests.attention.gradient_reference import assert_right_gradients, check_backward
+from tests.attention.inputs import boundaries, ints, normal, packed, qkv, same_bits
+from tests.attention.reference import BFLOAT16, FLOAT16
+
+DOCUMENTS = np.arange(150)[:, None] // 70 == np.arange(150) // 70
+OPTIONS = {
+    "causal": {"causal": True},
+    "window": {"window": (30, 5)},
+    "softcap": {"softcap": 1.0},
+    "alibi": {"alibi_slopes": np.float32([0.02, 0.3])},
+    "sinks and d_lse": {"sinks": normal(2, dtype=BFLOAT16), "d_lse": normal(1, 2, 150, dtype=np.float32)},
+    "boolean mask": {"mask": DOCUMENTS},
+    "prepared mask": {"mask": np.where(DOCUMENTS, normal(2, 150, 150), -np.inf), "prepared": True},
+    "dropout": {"dropout": 0.25, "seed": np.int64([-3])},
+    "everything dropped": {"dropout": 1.0, "seed": 1, "d_lse": normal(1, 2, 150, dtype=np.float32)},
+    "zero scale": {"scale": 0.0},
+    "negative scale": {"scale": -0.1},
+}
+
+
+def is_zero(array):
+    return not array.astype(np.float32).any()
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_one_option(attention, name):
+    check_backward(attention, *qkv(1, 150, 150, 2, 1), **OPTIONS[name])
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+def test_head_sizes(attention, dtype):
+    for size, v_size in [(8, 8), (72, 64), (128, 128), (192, 128), (64, 200), (256, 256)]:
+        check_backward(attention, *qkv(1, 35, 70, 2, 1, size, v_size, dtype), causal=True)
+
+
+@pytest.mark.parametrize("sinks", [None, np.float32([0.5, -np.inf])], ids=["plain", "sinks"])
+def test_a_row_that_sees_nothing_has_no_gradient(attention, sinks):
+    q, k, v = qkv(1, 90, 40)
+    mask = np.ones((90, 40), bool)
+    mask[70], mask[:, 7] = False, False
+    options = {"mask": mask, "causal": True} | ({} if sinks is None else {"sinks": sinks})
+    dq, dk, dv, *_ = check_backward(attention, q, k, v, **options)
+    assert is_zero(dq[0, :50]) and is_zero(dq[0, 70]) and is_zero(dk[0, 7]) and is_zero(dv[0, 7])
+
+    # Merging results over disjoint keys gives such a row NaN for the gradient of its log-sum-exp.
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    d_out, d_lse = normal(*out.shape), np.where(np.isneginf(lse), np.nan, 0).astype(np.float32)
+    gradients = attention.backward(d_out, q, k, v, out, lse, d_lse=d_lse, **options)
+    assert_right_gradients(gradients, d_out, q, k, v, **options)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_keys_outside_a_sequence_have_no_effect_and_no_gradient(attention, deterministic):
+    q, k, v = qkv(3, 20, 290, 2, 1)
+    starts, lengths = ints(0, 131, 9), ints(290, 170, 0)
+    outside = (np.arange(290) < starts[:, None]) | (np.arange(290) >= lengths[:, None])
+    k[outside] = v[outside] = np.nan
+    _, dk, dv = check_backward(attention, q, k, v, kv_starts=starts, kv_lengths=lengths, deterministic=deterministic)
+    assert is_zero(dk[outside]) and is_zero(dv[outside])
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_packed_tokens_outside_all_sequences(attention, deterministic):
+    q, k, v = (each[0] for each in qkv(1, 170, 200, 3, 1))
+    sinks, d_out = normal(3, dtype=np.float32), normal(170, 3, 64)
+    for rows, first, end in ((q, 5, 160), (d_out, 5, 160), (k, 3, 190), (v, 3, 190)):
+        rows[:first] = rows[end:] = np.nan
+    ends = {"cu_seqlens_q": ints(5, 6, 6, 140, 160), "cu_seqlens_k": ints(3, 40, 50, 190, 190)}
+    dq, dk, dv, _ = check_backward(
+        attention, q, k, v, d_out=d_out, sinks=sinks, causal=True, deterministic=deterministic, **ends
+    )
+    assert all(map(is_zero, (dq[:5], dq[140:], dk[:3], dk[40:50], dk[190:], dv[:3], dv[40:50], dv[190:])))
+
+
+def test_a_sequence_that_is_longer_than_its_mask_is_cut(attention):
+    q, k, v = (each[0] for each in qkv(1, 60, 150))
+    options = {"mask": normal(20, 30), "max_seqlen_q": 20, "max_seqlen_k": 30}
+    ends = {"cu_seqlens_q": ints(0, 60), "cu_seqlens_k": ints(0, 150)}
+    out, lse = attention(q, k, v, return_lse=True, **options, **ends)
+    d_out = normal(*out.shape)
+    dq, dk, dv = attention.backward(d_out, q, k, v, out, lse, **options, **ends)
+    cut = (dq[None, :20], dk[None, :30], dv[None, :30])
+    assert_right_gradients(cut, d_out[None, :20], q[None, :20], k[None, :30], v[None, :30], **options)
+    assert is_zero(dq[20:]) and is_zero(dk[30:]) and is_zero(dv[30:])
+
+
+def test_wrong_boundaries_never_lead_outside_the_tensors(attention):
+    q, k, v = (each[0] for each in qkv(1, 40, 70))
+    ends = {"cu_seqlens_q": ints(30, -5, 2**31 - 1, 7), "cu_seqlens_k": ints(-(2**31), 900, 3, 50)}
+    for deterministic in (False, True):  # the CPU device faults on any access out of bounds
+        lse = np.zeros((2, 40), np.float32)
+        gradients = attention.backward(q, q, k, v, q, lse, deterministic=deterministic, **ends)
+        assert [each.shape for each in gradients] == [q.shape, k.shape, v.shape]
+
+
+@pytest.mark.parametrize("mask", [None, np.arange(520)[:, None] // 64 % 3 > 0], ids=["causal", "masked"])
+def test_few_keys_split_the_rows(attention, mask):
+    q, k, v = qkv(1, 520, 30, 4, 1)
+    q, k, v = packed(q, [520]), packed(k, [30]), packed(v, [30])
+    ends = {"cu_seqlens_q": boundaries([520]), "cu_seqlens_k": ints(2, 27)}
+    check_backward(attention, q, k, v, window=(-1, 400), mask=mask, **ends)
+
+
+def test_any_strides(attention):
+    q, k, v = (each[:, ::-1, :, 1::2] for each in qkv(2, 40, 70, 4, 2, 80))
+    out, lse = attention(q, k, v, return_lse=True)
+    out, lse = np.asfortranarray(out), np.asfortranarray(lse)
+    d_out, d_lse = np.broadcast_to(np.float16(1), out.shape), np.broadcast_to(np.float32(0.5), lse.shape)
+    gradients = attention.backward(d_out, q, k, v, out, lse, d_lse=d_lse)
+    assert_right_gradients(gradients, d_out, q, k, v, d_lse=d_lse)
+    assert all(each.flags.c_contiguous for each in gradients)
+
+
+@pytest.mark.parametrize(("layout", "out_layout"), [("bhsd", None), ("bhsd", "bshd"), ("bshd", "bhsd")])
+def test_heads_first(attention, layout, out_layout):
+    def arranged(array, name):
+        return np.ascontiguousarray(array.swapaxes(1, 2)) if name == "bhsd" else array
+
+    tensors, d_out = qkv(2, 20, 30, 4, 2), normal(2, 20, 4, 64)
+    given, layouts = [arranged(each, layout) for each in tensors], {"layout": layout, "out_layout": out_layout}
+    out, lse = attention(*given, return_lse=True, **layouts)
+    gradients = attention.backward(arranged(d_out, out_layout or layout), *given, out, lse, **layouts)
+    assert_right_gradients([arranged(each, layout) for each in gradients], d_out, *tensors)
+
+
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 3, 3), (2, 0, 3), (2, 3, 0)])
+def test_empty_tensors(attention, batch, queries, keys):
+    gradients = check_backward(attention, *qkv(batch, queries, keys), sinks=np.float32([1, 2]))
+    assert all(map(is_zero, gradients))
+
+
+def test_a_bias_of_a_thousand_on_every_key_changes_nothing(attention):
+    q, k, v = qkv(1, 30, 50)
+    d_out, bias = normal(*q.shape), np.float32([[-1000], [1000]] * 15)
+    gradients = attention.backward(d_out, q, k, v, *attention(q, k, v, mask=bias, return_lse=True), mask=bias)
+    assert_right_gradients(gradients, d_out, q, k, v)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scale": 1e5},
+        {"scale": 1e30},
+        {"mask": np.float32([3e38, 0, 1e20, -6e4, -np.inf] * 10)},
+        {"sinks": np.float32([3e38, -3e38])},
+    ],
+    ids=["large scale", "huge scale", "biases", "sinks"],
+)
+def test_huge_logits_give_no_nan(attention, options):
+    q, k, v = qkv(1, 30, 50)
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    gradients = attention.backward(q, q, k, v, out, lse, return_d_sinks="sinks" in options, **options)
+    assert np.isfinite(out).all() and not any(np.isnan(each).any() for each in gradients)
+
+
+def test_deterministic_calls_repeat(attention, monkeypatch):
+    monkeypatch.setenv("PTXWHEEL_CPU_THREADS", "3")
+    q, k, v = qkv(1, 130, 520, 2, 1)
+    options = {"sinks": np.float32([0, 1]), "deterministic": True}
+    first, second = (check_backward(attention, q, k, v, **options) for _ in range(2))
+    assert all(map(same_bits, first, second))
