@@ -2,8 +2,8 @@
 //
 // A block owns a tile of keys of one KV head. It keeps that tile's dk and dv in registers, and walks over the
 // tiles of rows that see it. For each, the warps divide the scores among them, and put the weights and the
-// scores' gradients into shared memory. Then each warp sums its own pieces of dv, dq and dk, and adds those of
-// dq to the workspace.
+// scores' gradients into shared memory. Then each warp sums its own pieces of dv, dq and dk, and adds those
+// of dq to the workspace.
 #include "backward/mma_loads.cuh"
 #include "backward/mma_products.cuh"
 #include "backward/results.cuh"
@@ -40,16 +40,19 @@ template <int N> INLINE void pack_pairs(const float* values, u32 (&pairs)[N]) {
 template <int KEYS> INLINE void share_scores(int block, int first_column, const float* values) {
   const u32 thread = thread_from_here();
   const u32 row = first_score_row(thread) + lane_row(0, thread % 32);
-  const u32 address = weight_tile() + swizzled_offset<TILE_ROWS>(row, first_score_key(thread) / 8) + thread % 4 * 4;
+  const u32 address =
+      weight_tile() + swizzled_offset<TILE_ROWS>(row, first_score_key(thread) / 8) + thread % 4 * 4;
   u32 pairs[KEYS / 4];
   pack_pairs(values, pairs);
 #pragma unroll
   for (int i = 0; i < KEYS / 4; ++i)
-    store_shared(swizzled_step<TILE_ROWS>(address, 16 * block + i % 2 * 8, first_column / 8 + i / 2), pairs[i]);
+    store_shared(swizzled_step<TILE_ROWS>(address, 16 * block + i % 2 * 8, first_column / 8 + i / 2),
+                 pairs[i]);
 }
 
 INLINE void read_terms(u32 stage, int block, RowTerms (&terms)[2]) {
-  const u32 thread = thread_from_here(), row = first_score_row(thread) + 16 * block + lane_row(0, thread % 32);
+  const u32 thread = thread_from_here();
+  const u32 row = first_score_row(thread) + 16 * block + lane_row(0, thread % 32);
 #pragma unroll
   for (int half = 0; half < 2; ++half)
     terms[half] = load_shared<RowTerms>(terms_tile(stage) + (row + 8 * half) * sizeof(RowTerms));
@@ -57,14 +60,16 @@ INLINE void read_terms(u32 stage, int block, RowTerms (&terms)[2]) {
 
 // The assembler can put the exponentials between the instructions of the product here, unless a store to
 // shared memory separates them. So the weights are stored after it if there are registers to keep them.
-INLINE void share_weights_and_gradients(const Problem& p, const Dropout& dropout, u32 stage, Softmax& softmax) {
+INLINE void share_weights_and_gradients(const Problem& p, const Dropout& dropout, u32 stage,
+                                        Softmax& softmax) {
   RowTerms terms[2];
 #pragma unroll
   for (int block = 0; block < SCORE_BLOCKS; ++block)
     read_terms(stage, block, terms), softmax.weigh(p, block, terms);
   if (softmax.weights_differ_from_slopes())
 #pragma unroll
-    for (int block = 0; block < SCORE_BLOCKS; ++block) share_scores<SCORE_KEYS>(block, 0, softmax.values[block]);
+    for (int block = 0; block < SCORE_BLOCKS; ++block)
+      share_scores<SCORE_KEYS>(block, 0, softmax.values[block]);
 
   // The gradients of more keys than this at once would not fit beside their weights.
   constexpr int KEYS_AT_ONCE = SCORE_KEYS < 32 ? SCORE_KEYS : 32;
@@ -89,20 +94,26 @@ INLINE void add_tile_to_dq(const Gradients& g, int first_row) {
   const u32 thread = thread_from_here();
 #pragma unroll
   for (int block = 0; block < dq.BLOCKS; ++block)
-    add_to_dq<dq.COLUMN_STEP>(g, first_row, dq.first_row(thread) + block * dq.ROW_STEP, dq.first_column(thread),
-                              dq.sums[block]);
+    add_to_dq<dq.COLUMN_STEP>(g, first_row, dq.first_row(thread) + block * dq.ROW_STEP,
+                              dq.first_column(thread), dq.sums[block]);
 }
 
-template <bool VALUES, class Share> INLINE void store_share(const Problem& p, const Gradients& g, Share& share) {
+template <bool VALUES, int SIZE>
+INLINE void store_share(const Problem& p, const Gradients& g, const WarpShare<TILE_KEYS, SIZE>& share) {
+  using Share = WarpShare<TILE_KEYS, SIZE>;
+  using Result = KeyGradients<TILE_KEYS, SIZE, THREADS>;
+  static_assert(ITEM_BYTES + Result::BYTES <= FIXED_BYTES + MIN_STAGES * STAGE_BYTES);
   const u32 thread = thread_from_here();
 #pragma unroll
   for (int block = 0; block < Share::BLOCKS; ++block)
-    store_key_gradients<VALUES, Share::COLUMN_STEP>(p, g, Share::first_row(thread) + block * Share::ROW_STEP,
-                                                    Share::first_column(thread), share.sums[block]);
+    Result::template collect<Share::COLUMN_STEP>(Share::first_row(thread) + block * Share::ROW_STEP,
+                                                 Share::first_column(thread), share.sums[block]);
+  Result::template store<VALUES>(p, g, 0);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    backward(const GRID_CONSTANT Problem p, const GRID_CONSTANT Gradients g, const GRID_CONSTANT Dropout dropout) {
+    backward(const GRID_CONSTANT Problem p, const GRID_CONSTANT Gradients g,
+             const GRID_CONSTANT Dropout dropout) {
 #pragma unroll 1
   for (int turn = 0; begin_item<TILE_KEYS>(p, g, turn); turn = saved_item().turn + 1) {
     WarpShare<TILE_KEYS, QK_SIZE> dk;
@@ -121,13 +132,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       copy_wait<0>();
       __syncthreads();
       if (SCORE_WARPS == WARPS || __any_sync(ALL_LANES, threadIdx.x < 32 * SCORE_WARPS)) {
-        Softmax softmax;
+        const u32 thread = thread_from_here();
+        const int own_row = first_row + first_score_row(thread);
+        Softmax softmax(p, dropout, own_row, saved_item().first_key + first_score_key(thread));
         multiply_rows_by_keys<QK_SIZE>(q_tile(stage), k_tile(), softmax.values);
         // Copies follow a product with no branch, so that their addresses are worked out while it runs.
         if (stages() == 2) load_stage(p, g, STAGE_BYTES - stage, walk.first_row(), more);
         KeyTile tile = Walk::tile(first_row, mixed);
-        tile.first_key += first_score_key(thread_from_here());
-        softmax.mask(p, dropout, first_row + first_score_row(thread_from_here()), tile);
+        tile.first_key += first_score_key(thread);
+        softmax.mask(p, own_row, tile);
         share_weights_and_gradients(p, dropout, stage, softmax);
       }
       __syncthreads();
@@ -146,6 +159,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       }
     }
     copy_wait<0>();
+    __syncthreads();
     store_share<false>(p, g, dk);
     store_share<true>(p, g, dv);
   }

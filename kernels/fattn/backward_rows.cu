@@ -58,7 +58,8 @@ INLINE float output_product(const Problem& p, const Gradients& g, const OwnRow& 
     for (int column = threadIdx.x % 4 * 8; column < p.v_size; column += 32) {
       const uint4 chunk = gather_chunk(d_out + column * g.d_out_strides.column, g.d_out_strides.column);
       sum = dot(chunk, gather_chunk(out + column * p.out_strides.column, p.out_strides.column), sum);
-      if (g.d_out_copy && row.exists) store_global(g.d_out_copy + row.offset(g.vector_d_out_strides) + 2 * column, chunk);
+      if (g.d_out_copy && row.exists)
+        store_global(g.d_out_copy + row.offset(g.vector_d_out_strides) + 2 * column, chunk);
     }
   } else {
 #pragma unroll 2
@@ -109,11 +110,14 @@ INLINE void round_dq(const Problem& p, const Gradients& g) {
   const char* sums = g.dq_sums + row.block * g.dq_block_bytes + row.in_block / 8 * 2 * DQ_VALUE_BYTES +
                      row.in_block % 8 * 16;
   // Adding 0 gives every zero the same sign, whatever the order in which other zeros were added to it.
-  const auto pair = [&](float a, float b) { return pack(fmaf(a, g.dqk_scale, 0.0f), fmaf(b, g.dqk_scale, 0.0f)); };
+  const auto pair = [&](float a, float b) {
+    return pack(fmaf(a, g.dqk_scale, 0.0f), fmaf(b, g.dqk_scale, 0.0f));
+  };
 #pragma unroll 1
   for (int column = threadIdx.x % 4 * 8; column < p.qk_size; column += 32) {
     const float4 even = sum_copies(sums + column * DQ_COLUMN_BYTES, g.dq_copies, g.dq_copy_bytes);
-    const float4 odd = sum_copies(sums + column * DQ_COLUMN_BYTES + DQ_VALUE_BYTES, g.dq_copies, g.dq_copy_bytes);
+    const float4 odd =
+        sum_copies(sums + column * DQ_COLUMN_BYTES + DQ_VALUE_BYTES, g.dq_copies, g.dq_copy_bytes);
     store_global(g.dq + row.offset(g.dq_strides) + 2 * column,
                  uint4{pair(even.x, odd.x), pair(even.y, odd.y), pair(even.z, odd.z), pair(even.w, odd.w)});
   }
@@ -130,7 +134,8 @@ INLINE void clear_padding_of_dq(const Problem& p, const Gradients& g) {
 }
 
 // Adds up the splits of dk or dv, if there are any, and clears the packed keys that are in no sequence.
-INLINE void finish_keys(const Problem& p, char* result, const char* partials, i64 elements, i64 key_elements) {
+INLINE void finish_keys(const Problem& p, char* result, const char* partials, i64 elements,
+                        i64 key_elements) {
   const i64 begin = p.cu_seqlens_k ? key_boundary(p, 0) * key_elements : 0;
   const i64 end = p.cu_seqlens_k ? max(key_boundary(p, p.batch) * key_elements, begin) : elements;
 #pragma unroll 1

@@ -1,9 +1,9 @@
 // The backward pass on CUDA cores, for GPUs or types without mma.sync.
 //
 // A block owns a tile of 64 keys of one KV head, and the 128 columns of the gradients that blockIdx.y names.
-// It walks over the tiles of 32 rows that see those keys. Each warp owns 16 keys of dk and dv, and a quarter of
-// the tile's scores and of its dq. The tensors pass through shared memory in panels of 64 columns, widened to
-// fp32 on the way, so any head size fits in 48 KB.
+// It walks over the tiles of 32 rows that see those keys. Each warp owns 16 keys of dk and dv, and a quarter
+// of the tile's scores and of its dq. The tensors pass through shared memory in panels of 64 columns, widened
+// to fp32 on the way, so any head size fits in 48 KB.
 #include "backward/results.cuh"
 #include "backward/row_walk.cuh"
 #include "backward/softmax_gradient.cuh"
@@ -12,13 +12,16 @@ constexpr int THREADS = 128, ROWS = 32, KEYS = 64;
 constexpr int PANEL_COLUMNS = 64, PANELS = 2;
 constexpr u32 PITCH = (PANEL_COLUMNS + 4) * 4;  // padded, so that rows start in different banks
 constexpr int SCORES = 16;                      // that a lane has, of its warp's 16 rows and 32 keys
+constexpr u32 PANEL_BYTES = (KEYS + 3 * ROWS) * PITCH;  // of the four panels together
+using Result = KeyGradients<KEYS, PANEL_COLUMNS, THREADS>;
+static_assert(Result::BYTES <= PANEL_BYTES);
 
 PTXWHEEL_EXPORT(columns, PANELS * PANEL_COLUMNS);
 PTXWHEEL_EXPORT(panel_columns, PANEL_COLUMNS);
 PTXWHEEL_EXPORT(item_keys, KEYS);
 PTXWHEEL_EXPORT(tile_rows, ROWS);
 PTXWHEEL_EXPORT(threads, THREADS);
-PTXWHEEL_EXPORT(fixed_bytes, ITEM_BYTES + (KEYS + 3 * ROWS) * PITCH);
+PTXWHEEL_EXPORT(fixed_bytes, ITEM_BYTES + PANEL_BYTES);
 
 INLINE u32 key_panel() { return shared_base() + ITEM_BYTES; }
 INLINE u32 row_panel() { return key_panel() + KEYS * PITCH; }
@@ -27,33 +30,45 @@ INLINE u32 gradient_panel() { return weight_panel() + ROWS * PITCH; }
 
 // Sixteen threads widen each row. `locate` and `gathers` are as in backward/mma_loads.cuh.
 template <class Locate>
-INLINE void widen_rows(u32 panel, int rows, int first_column, int columns, bool gathers, i64 stride, Locate locate) {
+INLINE void widen_rows(u32 panel, int rows, int first_column, int columns, bool gathers, i64 stride,
+                       Locate locate) {
   const int column = first_column + threadIdx.x % 16 * 4;
-#pragma unroll 2
-  for (int row = threadIdx.x / 16; row < rows; row += THREADS / 16) {
-    const char* source;
-    ushort4 bits{};
-    if (locate(row, source) && column < columns) {
-      const auto element = [&](int i) { return load_global<u16>(source + (column + i) * stride); };
-      bits = gathers ? ushort4{element(0), element(1), element(2), element(3)}
-                     : load_global<ushort4>(source + 2 * column);
-    }
+  constexpr int STEP = THREADS / 16;
+  const auto widen = [&](int row, uint2 pairs) {
+    const u16 a = pairs.x, b = pairs.x >> 16, c = pairs.y, d = pairs.y >> 16;
     store_shared(panel + row * PITCH + threadIdx.x % 16 * 16,
-                 float4{to_float(bits.x), to_float(bits.y), to_float(bits.z), to_float(bits.w)});
+                 is_bf16() ? float4{bf16_to_float(a), bf16_to_float(b), bf16_to_float(c), bf16_to_float(d)}
+                           : float4{f16_to_float(a), f16_to_float(b), f16_to_float(c), f16_to_float(d)});
+  };
+  const auto load = [&](int row) {
+    const char* source;
+    if (!locate(row, source) || column >= columns) return uint2{};
+    if (!gathers) return load_global<uint2>(source + 2 * column);
+    u64 bits = 0;
+#pragma unroll 1
+    for (int i = 3; i >= 0; --i) bits = bits << 16 | load_global<u16>(source + (column + i) * stride);
+    return uint2{u32(bits), u32(bits >> 32)};
+  };
+#pragma unroll 1
+  for (int row = threadIdx.x / 16; row < rows; row += 2 * STEP) {
+    const uint2 first = load(row), second = load(row + STEP);
+    widen(row, first), widen(row + STEP, second);
   }
 }
 
 // These fill a panel with K or V, and with Q or d_out.
 template <bool VALUES> INLINE void stage_keys(const Problem& p, int first_column) {
   const Strides& strides = VALUES ? p.v_strides : p.k_strides;
-  widen_rows(key_panel(), KEYS, first_column, VALUES ? p.v_size : p.qk_size, is_strided(), strides.column,
-             [&](int key, const char*& at) { return tile_key_address(VALUES ? p.v : p.k, strides, key, at); });
+  widen_rows(
+      key_panel(), KEYS, first_column, VALUES ? p.v_size : p.qk_size, is_strided(), strides.column,
+      [&](int key, const char*& at) { return tile_key_address(VALUES ? p.v : p.k, strides, key, at); });
 }
 
-template <bool VALUES> INLINE void stage_rows(const Problem& p, const Gradients& g, int first_row, int first_column) {
+template <bool VALUES>
+INLINE void stage_rows(const Problem& p, const Gradients& g, int first_row, int first_column) {
   const Strides& strides = VALUES ? g.vector_d_out_strides : p.q_strides;
-  widen_rows(row_panel(), ROWS, first_column, VALUES ? p.v_size : p.qk_size, !VALUES && is_strided(), strides.column,
-             [&](int row, const char*& at) {
+  widen_rows(row_panel(), ROWS, first_column, VALUES ? p.v_size : p.qk_size, !VALUES && is_strided(),
+             strides.column, [&](int row, const char*& at) {
                at = (VALUES ? saved_item().d_out : saved_item().q) + row_offset(p, strides, first_row + row);
                return first_row + row < saved_item().row_end;
              });
@@ -65,7 +80,8 @@ INLINE int quarter_column() { return threadIdx.x / 32 % 2 * 32; }
 
 // Q K^T or d_out V^T.
 template <bool VALUES>
-INLINE void multiply_rows_by_keys(const Problem& p, const Gradients& g, int first_row, float (&sums)[SCORES]) {
+INLINE void multiply_rows_by_keys(const Problem& p, const Gradients& g, int first_row,
+                                  float (&sums)[SCORES]) {
   const u32 rows = row_panel() + (quarter_row() + lane_row(0)) * PITCH;
   const u32 keys = key_panel() + (quarter_column() + lane_column()) * PITCH;
 #pragma unroll 1
@@ -88,13 +104,16 @@ INLINE void multiply_rows_by_keys(const Problem& p, const Gradients& g, int firs
 INLINE u32 key_offset(u32 key) { return key / 8 * 32 + key % 2 * 16 + key % 8 / 2 * 4; }
 
 INLINE void share_scores(u32 panel, const float (&values)[SCORES]) {
-  const u32 own = panel + (quarter_row() + lane_row(0)) * PITCH + key_offset(quarter_column() + lane_column());
+  const u32 own =
+      panel + (quarter_row() + lane_row(0)) * PITCH + key_offset(quarter_column() + lane_column());
 #pragma unroll
-  for (int i = 0; i < SCORES; ++i) store_shared(own + i / 2 % 2 * 8 * PITCH + key_offset(i / 4 * 8 + i % 2), values[i]);
+  for (int i = 0; i < SCORES; ++i)
+    store_shared(own + i / 2 % 2 * 8 * PITCH + key_offset(i / 4 * 8 + i % 2), values[i]);
 }
 
 // pieces += left x right, over `depth` rows of the right panel. `left(half, i)` is a factor's address.
-template <int PIECES, class Left> INLINE void accumulate(Left left, u32 right, int depth, float (&pieces)[PIECES][8]) {
+template <int PIECES, class Left>
+INLINE void accumulate(Left left, u32 right, int depth, float (&pieces)[PIECES][8]) {
 #pragma unroll 2
   for (int i = 0; i < depth; ++i) {
     const float upper = load_shared<float>(left(0, i)), lower = load_shared<float>(left(1, i));
@@ -102,15 +121,19 @@ template <int PIECES, class Left> INLINE void accumulate(Left left, u32 right, i
     for (int eight = 0; eight < 2 * PIECES; ++eight) {
       const float2 pair = load_shared<float2>(right + i * PITCH + 4 * (8 * eight + lane_column()));
       float* sums = pieces[eight / 2] + eight % 2 * 4;
-      sums[0] += upper * pair.x, sums[1] += upper * pair.y, sums[2] += lower * pair.x, sums[3] += lower * pair.y;
+      sums[0] += upper * pair.x, sums[1] += upper * pair.y, sums[2] += lower * pair.x,
+          sums[3] += lower * pair.y;
     }
   }
 }
 
 // dv += weights^T d_out, or dk += gradients^T Q.
-INLINE void sum_over_rows(u32 factors, float (&pieces)[PANEL_COLUMNS / 16][8]) {
+INLINE void sum_over_rows(u32 factors, int panel, float (&sums)[PANELS][PANEL_COLUMNS / 16][8]) {
   const u32 own = factors + key_offset(threadIdx.x / 32 * 16 + lane_row(0));
-  accumulate([&](int half, int row) { return own + row * PITCH + key_offset(8 * half); }, row_panel(), ROWS, pieces);
+  const auto factor = [&](int half, int row) { return own + row * PITCH + key_offset(8 * half); };
+#pragma unroll
+  for (int each = 0; each < PANELS; ++each)  // registers cannot be indexed
+    if (each == panel) accumulate(factor, row_panel(), ROWS, sums[each]);
 }
 
 INLINE void add_panel_to_dq(const Gradients& g, int first_row, int first_column) {
@@ -123,7 +146,8 @@ INLINE void add_panel_to_dq(const Gradients& g, int first_row, int first_column)
 
 INLINE void share_weights_and_gradients(const Problem& p, const Gradients& g, const Dropout& dropout,
                                         int first_row, KeyTile tile) {
-  SoftmaxGradient<1, SCORES> softmax;
+  tile.first_key += quarter_column();
+  SoftmaxGradient<1, SCORES> softmax(p, dropout, first_row + quarter_row(), tile.first_key);
   multiply_rows_by_keys<false>(p, g, first_row, softmax.values[0]);
   RowTerms terms[2];
 #pragma unroll
@@ -132,8 +156,7 @@ INLINE void share_weights_and_gradients(const Problem& p, const Gradients& g, co
     const float2 both = load_global<float2>(saved_item().row_terms + row * sizeof(RowTerms));
     terms[half] = {both.x, first_row + quarter_row() + lane_row(half) == row ? both.y : 0.0f};
   }
-  tile.first_key += quarter_column();
-  softmax.mask(p, dropout, first_row + quarter_row(), tile);
+  softmax.mask(p, first_row + quarter_row(), tile);
   softmax.weigh(p, 0, terms);
   share_scores(weight_panel(), softmax.values[0]);
   float gradients[SCORES] = {};
@@ -143,7 +166,8 @@ INLINE void share_weights_and_gradients(const Problem& p, const Gradients& g, co
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    backward(const GRID_CONSTANT Problem p, const GRID_CONSTANT Gradients g, const GRID_CONSTANT Dropout dropout) {
+    backward(const GRID_CONSTANT Problem p, const GRID_CONSTANT Gradients g,
+             const GRID_CONSTANT Dropout dropout) {
   const int first_column = blockIdx.y * PANELS * PANEL_COLUMNS;
 #pragma unroll 1
   for (int turn = 0; begin_item<KEYS>(p, g, turn); ++turn) {
@@ -152,19 +176,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     for (RowWalk<ROWS, KEYS> walk(p); !walk.done(); walk.advance(p)) {
       const int first_row = walk.first_row();
       share_weights_and_gradients(p, g, dropout, first_row, walk.tile(first_row, walk.is_mixed()));
-#pragma unroll
+#pragma unroll 1
       for (int panel = 0; panel < PANELS; ++panel) {
         const int column = first_column + panel * PANEL_COLUMNS;
         if (column < p.v_size) {
           stage_rows<true>(p, g, first_row, column);
           __syncthreads();
-          sum_over_rows(weight_panel(), dv[panel]);
+          sum_over_rows(weight_panel(), panel, dv);
           __syncthreads();
         }
         if (column < p.qk_size) {
           stage_rows<false>(p, g, first_row, column), stage_keys<false>(p, column);
           __syncthreads();
-          sum_over_rows(gradient_panel(), dk[panel]);
+          sum_over_rows(gradient_panel(), panel, dk);
           add_panel_to_dq(g, first_row, column);
           __syncthreads();
         }
@@ -173,8 +197,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel) {
       const int column = first_column + panel * PANEL_COLUMNS;
-      store_key_gradients<false, 16>(p, g, threadIdx.x / 32 * 16, column, dk[panel]);
-      store_key_gradients<true, 16>(p, g, threadIdx.x / 32 * 16, column, dv[panel]);
+      Result::collect<16>(threadIdx.x / 32 * 16, 0, dk[panel]), Result::store<false>(p, g, column);
+      Result::collect<16>(threadIdx.x / 32 * 16, 0, dv[panel]), Result::store<true>(p, g, column);
     }
   }
 }

@@ -43,7 +43,7 @@ def plain_gradients(d_out, d_lse, q, k, v, bias, kept, *, scale, softcap, sinks,
         step(d_scores @ k * scale).transpose(1, 0, 2),
         sum_groups(step(transposed(d_scores) @ q * scale)),
         sum_groups(step(transposed(step(weights * kept)) @ d_out)),
-        step(-step(sink_power / total) * mean).sum((1, 2)),
+        step(-step(sink_power / total) * mean)[..., 0],
     )
 
 
@@ -52,9 +52,12 @@ def reference_gradients(
     alibi_slopes=None, kv_lengths=None, kv_starts=None, cu_seqlens_q=None, cu_seqlens_k=None,
     max_seqlen_q=None, max_seqlen_k=None, dropout=None, seed=None, rounded_to=None,
 ):  # fmt: skip
-    """The dq, dk, dv and d_sinks that `fattn.backward` promises for these arguments."""
+    """The dq, dk, dv and d_sinks that `fattn.backward` promises for these arguments.
+
+    d_sinks is left as [heads, rows of all sequences], to be summed.
+    """
     heads = q.shape[-2]
-    dq, dk, dv, d_sinks = np.zeros(q.shape), np.zeros(k.shape), np.zeros(v.shape), np.zeros(heads)
+    dq, dk, dv, d_sinks = np.zeros(q.shape), np.zeros(k.shape), np.zeros(v.shape), np.zeros((heads, 0))
     d_lse = np.zeros(q.shape[:-1]) if d_lse is None else d_lse.swapaxes(-1, -2)
     scoring = {"scale": q.shape[-1] ** -0.5 if scale is None else scale, "softcap": softcap, "sinks": sinks}
     for index in range(len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1):
@@ -72,7 +75,7 @@ def reference_gradients(
         dq[rows], dk[keys][:length], dv[keys][:length], own_d_sinks = plain_gradients(
             d_out[rows], d_lse[rows].T, q[rows], own_k, own_v, bias, kept, rounded_to=rounded_to, **scoring
         )
-        d_sinks += own_d_sinks
+        d_sinks = np.concatenate([d_sinks, own_d_sinks], 1)
     return dq, dk, dv, d_sinks
 
 
@@ -82,13 +85,20 @@ def assert_right_gradients(gradients, d_out, q, k, v, **options):
     rough = reference_gradients(d_out, q, k, v, rounded_to=q.dtype, **options)
     eps = float(ml_dtypes.finfo(q.dtype).eps)
     for name, actual, right, plain in zip(NAMES, gradients, exact, rough, strict=False):
+        error = plain - right
+        if (
+            name == "d_sinks"
+        ):  # the errors of a head's rows may happen to cancel, so count their usual sum too
+            right, error = right.sum(1), np.maximum(abs(error.sum(1)), np.linalg.norm(error, axis=1))
         assert actual.shape == right.shape and actual.dtype == (np.float32 if name == "d_sinks" else q.dtype)
         # Where a row sees one key, its two sums cancel exactly in the reference and only to fp32 in a kernel.
         last_place = np.maximum(2.0 ** np.floor(np.log2(np.maximum(abs(right), 2.0**-14))) * eps, 1e-5)
-        _assert_within(actual, right, 3 * abs(plain - right).max(initial=0) + last_place, name)
+        _assert_within(actual, right, 3 * abs(error).max(initial=0) + last_place, name)
 
 
-def check_backward(attention, q, k, v, *, d_out=None, d_lse=None, prepared=False, deterministic=False, **options):
+def check_backward(
+    attention, q, k, v, *, d_out=None, d_lse=None, prepared=False, deterministic=False, **options
+):
     """Call both passes, compare, and return the gradients. d_sinks is among them if there are sinks."""
     given = {**options, "mask": attention.prepare_mask(options["mask"])} if prepared else options
     out, lse = attention(q, k, v, return_lse=True, **given)

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from tests.attention.conftest import CPU_TARGETS, MATRIX, _load, _on
 from tests.attention.gradient_reference import assert_right_gradients, check_backward
-from tests.attention.inputs import boundaries, ints, normal, packed, qkv, same_bits
+from tests.attention.inputs import ints, normal, qkv, same_bits
 from tests.attention.reference import BFLOAT16, FLOAT16
 
 DOCUMENTS = np.arange(150)[:, None] // 70 == np.arange(150) // 70
@@ -21,6 +22,15 @@ OPTIONS = {
     "zero scale": {"scale": 0.0},
     "negative scale": {"scale": -0.1},
 }
+
+
+@pytest.fixture(
+    params=[_on("cpu", each) for each in CPU_TARGETS if each != "9.0a"]
+    + [_on("gpu", each) for each in MATRIX]
+)
+def attention(request, monkeypatch):
+    """The backward pass has the same PTX and the same tiles on 9.0a as on 8.0, but for a second stage."""
+    return _load(monkeypatch, *request.param)
 
 
 def is_zero(array):
@@ -60,7 +70,9 @@ def test_keys_outside_a_sequence_have_no_effect_and_no_gradient(attention, deter
     starts, lengths = ints(0, 131, 9), ints(290, 170, 0)
     outside = (np.arange(290) < starts[:, None]) | (np.arange(290) >= lengths[:, None])
     k[outside] = v[outside] = np.nan
-    _, dk, dv = check_backward(attention, q, k, v, kv_starts=starts, kv_lengths=lengths, deterministic=deterministic)
+    _, dk, dv = check_backward(
+        attention, q, k, v, kv_starts=starts, kv_lengths=lengths, deterministic=deterministic
+    )
     assert is_zero(dk[outside]) and is_zero(dv[outside])
 
 
@@ -100,9 +112,8 @@ def test_wrong_boundaries_never_lead_outside_the_tensors(attention):
 
 @pytest.mark.parametrize("mask", [None, np.arange(520)[:, None] // 64 % 3 > 0], ids=["causal", "masked"])
 def test_few_keys_split_the_rows(attention, mask):
-    q, k, v = qkv(1, 520, 30, 4, 1)
-    q, k, v = packed(q, [520]), packed(k, [30]), packed(v, [30])
-    ends = {"cu_seqlens_q": boundaries([520]), "cu_seqlens_k": ints(2, 27)}
+    q, k, v = (each[0] for each in qkv(1, 520, 30, 4, 1))
+    ends = {"cu_seqlens_q": ints(0, 520), "cu_seqlens_k": ints(2, 27)}
     check_backward(attention, q, k, v, window=(-1, 400), mask=mask, **ends)
 
 
@@ -122,7 +133,10 @@ def test_heads_first(attention, layout, out_layout):
         return np.ascontiguousarray(array.swapaxes(1, 2)) if name == "bhsd" else array
 
     tensors, d_out = qkv(2, 20, 30, 4, 2), normal(2, 20, 4, 64)
-    given, layouts = [arranged(each, layout) for each in tensors], {"layout": layout, "out_layout": out_layout}
+    given, layouts = (
+        [arranged(each, layout) for each in tensors],
+        {"layout": layout, "out_layout": out_layout},
+    )
     out, lse = attention(*given, return_lse=True, **layouts)
     gradients = attention.backward(arranged(d_out, out_layout or layout), *given, out, lse, **layouts)
     assert_right_gradients([arranged(each, layout) for each in gradients], d_out, *tensors)
@@ -134,9 +148,10 @@ def test_empty_tensors(attention, batch, queries, keys):
     assert all(map(is_zero, gradients))
 
 
-def test_a_bias_of_a_thousand_on_every_key_changes_nothing(attention):
-    q, k, v = qkv(1, 30, 50)
-    d_out, bias = normal(*q.shape), np.float32([[-1000], [1000]] * 15)
+@pytest.mark.parametrize(("dtype", "size"), [(FLOAT16, 2000), (BFLOAT16, 16000)], ids=["fp16", "bf16"])
+def test_a_large_bias_on_every_key_changes_nothing(attention, dtype, size):
+    q, k, v = qkv(1, 30, 50, dtype=dtype)
+    d_out, bias = normal(*q.shape, dtype=dtype), np.float32([[-size], [size]] * 15)
     gradients = attention.backward(d_out, q, k, v, *attention(q, k, v, mask=bias, return_lse=True), mask=bias)
     assert_right_gradients(gradients, d_out, q, k, v)
 
@@ -158,8 +173,7 @@ def test_huge_logits_give_no_nan(attention, options):
     assert np.isfinite(out).all() and not any(np.isnan(each).any() for each in gradients)
 
 
-def test_deterministic_calls_repeat(attention, monkeypatch):
-    monkeypatch.setenv("PTXWHEEL_CPU_THREADS", "3")
+def test_deterministic_calls_repeat(attention):
     q, k, v = qkv(1, 130, 520, 2, 1)
     options = {"sinks": np.float32([0, 1]), "deterministic": True}
     first, second = (check_backward(attention, q, k, v, **options) for _ in range(2))

@@ -20,7 +20,8 @@ def products(fattn, queries, keys, size=64, **options):
     q, k, v = qkv(1, queries, keys, 1, 1, size)
     with cpu.counting() as counts:
         fattn.backward(q, q, k, v, q, np.full((1, 1, queries), 9, np.float32), **options)
-    return sum(count for line, count in counts.instructions_by_line.items() if line.opcode.startswith("mma"))
+    lines = counts.instructions_by_line.items()
+    return sum(count for line, count in lines if line.opcode.startswith("mma") and "bf16" not in line.opcode)
 
 
 def five_products(area, size=64):
@@ -54,14 +55,14 @@ def test_a_mask_is_followed_over_more_tiles_than_a_warp_looks_up_at_once(monkeyp
 
 
 def test_deterministic_bits_do_not_depend_on_the_order_of_blocks(monkeypatch):
-    fattn = cpu_attention(monkeypatch, "8.6", multiprocessors=6)
-    tensors, results = qkv(1, 300, 800, 2, 1), []
-    for threads in "1253":
+    fattn = cpu_attention(monkeypatch, "8.6", multiprocessors=4)
+    tensors, results = qkv(1, 1300, 500, 1, 1), []
+    for threads in "124":
         monkeypatch.setenv("PTXWHEEL_CPU_THREADS", threads)
         out, lse = fattn(*tensors, return_lse=True)
         results.append(fattn.backward(tensors[0], *tensors, out, lse, deterministic=True))
     (plan,) = fattn._backward.plans
-    assert plan.splits > 1 and 1 < plan.dq_copies < 800 / plan.tile.keys
+    assert plan.splits > 1 and 1 < plan.dq_copies < 500 / plan.tile.keys
     assert all(all(map(same_bits, results[0], each)) for each in results[1:])
     check_backward(fattn, *tensors, deterministic=True)
 
@@ -80,6 +81,11 @@ def test_memory_is_linear_in_the_length(length):
     q_bytes = length * 32 * 128 * 2
     assert sum(plan_on_h100(1, length, 32, 8).workspace) == q_bytes * 2 + length * 32 * 8
     assert sum(plan_on_h100(1, length, 32, 8, deterministic=True).workspace) <= 14 * q_bytes
+
+
+def test_the_longest_causal_tiles_start_first():
+    plan = plan_on_h100(1, 4096, 32, 8)
+    assert plan.section_ranges == plan.key_ranges
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

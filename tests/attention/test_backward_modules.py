@@ -89,7 +89,11 @@ def test_calls_load_only_what_was_requested(monkeypatch, target):
 def test_each_field_is_where_the_compiler_put_it(tmp_path):
     sample = Sample(tmp_path)
     folder = shutil.copytree(KERNELS, sample.root / "kernels" / "k")
-    lines = ["#include <stddef.h>", '#include "backward/gradients.cuh"', "__global__ void probe(Gradients) {}"]
+    lines = [
+        "#include <stddef.h>",
+        '#include "backward/gradients.cuh"',
+        "__global__ void probe(Gradients) {}",
+    ]
     for name, _, _ in GRADIENTS.fields():
         lines += [
             f"PTXWHEEL_EXPORT(offset_{name}, offsetof(Gradients, {name}));",
@@ -106,4 +110,6 @@ def test_each_field_is_where_the_compiler_put_it(tmp_path):
 def test_each_kernel_takes_blocks_of_the_size_that_is_packed(target):
     for name in (ROWS_MODULE, *main_modules(target)):
         size = parameters.PROBLEM.size + GRADIENTS.size + (name != ROWS_MODULE) * parameters.DROPOUT.size
-        assert {block_size(each.parameters) for each in bundle().info(target, name).functions.values()} == {size}
+        assert {block_size(each.parameters) for each in bundle().info(target, name).functions.values()} == {
+            size
+        }

@@ -16,7 +16,9 @@ RAGGED = {"window": (2, 1), "kv_lengths": ints(7, 3), "kv_starts": ints(2, 0)}
 PACKED = {"cu_seqlens_q": ints(0, 4, 10), "cu_seqlens_k": ints(0, 9, 14), "causal": True}
 
 
-@pytest.mark.parametrize("options", [PLAIN, SCORING, RAGGED, PACKED], ids=["plain", "scoring", "ragged", "packed"])
+@pytest.mark.parametrize(
+    "options", [PLAIN, SCORING, RAGGED, PACKED], ids=["plain", "scoring", "ragged", "packed"]
+)
 def test_against_finite_differences(options):
     q, k, v = qkv(2, 5, 7, 4, 2, 8, 16, np.float64)
     if options is PACKED:
@@ -28,8 +30,8 @@ def test_against_finite_differences(options):
         out, lse = reference(**inputs | {name: inputs[name] + change}, **options)
         return (out * d_out).sum() + (lse * d_lse).sum()
 
-    gradients = reference_gradients(d_out, d_lse=d_lse, **inputs, **options)
-    for name, gradient in zip(inputs, gradients, strict=True):
+    *gradients, d_sinks = reference_gradients(d_out, d_lse=d_lse, **inputs, **options)
+    for name, gradient in zip(inputs, (*gradients, d_sinks.sum(1)), strict=True):
         for seed in range(3):
             change = 1e-6 * normal(*gradient.shape, dtype=np.float64, seed=seed)
             slope = (loss(name, change) - loss(name, -change)) / 2

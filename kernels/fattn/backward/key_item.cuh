@@ -26,7 +26,7 @@ template <int KEYS> INLINE int find_sequence_of_keys(const Problem& p, int& tile
 
 // The block's item number `turn`. It has no more once `stored_keys` is 0 or less.
 //
-// The forward pass's order serves here too, with its tiles reversed: the first keys are seen by the most rows.
+// The forward pass's order serves here with its tiles reversed, since the most rows see the first keys.
 template <int KEYS> INLINE KeyItem locate_key_item(const Problem& p, const Gradients& g, int turn) {
   const RowTile place = tile_in_sections(p, from_here(blockIdx.x));
   const int number = p.row_tiles - 1 - place.number;

@@ -33,27 +33,32 @@ INLINE void copy_rows(u32 tile, int columns, bool gathers, i64 column_stride, Lo
 }
 
 INLINE void load_keys_and_values(const Problem& p) {
-  copy_rows<TILE_KEYS, QK_SIZE>(k_tile(), p.qk_size, is_strided(), p.k_strides.column,
-                                [&](int key, const char*& at) { return tile_key_address(p.k, p.k_strides, key, at); });
-  copy_rows<TILE_KEYS, V_SIZE>(v_tile(), p.v_size, is_strided(), p.v_strides.column,
-                               [&](int key, const char*& at) { return tile_key_address(p.v, p.v_strides, key, at); });
+  copy_rows<TILE_KEYS, QK_SIZE>(
+      k_tile(), p.qk_size, is_strided(), p.k_strides.column,
+      [&](int key, const char*& at) { return tile_key_address(p.k, p.k_strides, key, at); });
+  copy_rows<TILE_KEYS, V_SIZE>(
+      v_tile(), p.v_size, is_strided(), p.v_strides.column,
+      [&](int key, const char*& at) { return tile_key_address(p.v, p.v_strides, key, at); });
 }
 
 // Rows from `row_end` on are all zeros, so they add nothing to any gradient and need no masking.
 // Nothing is read unless the tile `exists`.
 INLINE void load_stage(const Problem& p, const Gradients& g, u32 stage, int first_row, bool exists) {
   const int rows = exists ? saved_item().row_end - first_row : 0;
-  const char *const q = saved_item().q, *const d_out = saved_item().d_out, *const terms = saved_item().row_terms;
+  const char *const q = saved_item().q, *const d_out = saved_item().d_out,
+                    *const terms = saved_item().row_terms;
   const auto rows_of = [&](const char* tensor, const Strides& strides) {
     return [&, tensor](int row, const char*& address) {
       address = tensor + row_offset(p, strides, first_row + row);
       return row < rows;
     };
   };
-  copy_rows<TILE_ROWS, QK_SIZE>(q_tile(stage), p.qk_size, is_strided(), p.q_strides.column, rows_of(q, p.q_strides));
+  copy_rows<TILE_ROWS, QK_SIZE>(q_tile(stage), p.qk_size, is_strided(), p.q_strides.column,
+                                rows_of(q, p.q_strides));
   copy_rows<TILE_ROWS, V_SIZE>(d_out_tile(stage), p.v_size, false, 0, rows_of(d_out, g.vector_d_out_strides));
   const int row = 2 * thread_from_here();
   if (row < TILE_ROWS)
-    copy_async(terms_tile(stage) + row * sizeof(RowTerms), terms + u32(first_row + row) * sizeof(RowTerms), row < rows);
+    copy_async(terms_tile(stage) + row * sizeof(RowTerms), terms + u32(first_row + row) * sizeof(RowTerms),
+               row < rows);
   copy_commit();
 }

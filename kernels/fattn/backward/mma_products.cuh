@@ -61,7 +61,8 @@ INLINE int first_score_row(u32 thread) {
 INLINE int first_score_key(u32 thread) { return thread / 32 % (TILE_KEYS / SCORE_KEYS) * SCORE_KEYS; }
 
 // Q K^T or d_out V^T.
-template <int SIZE, int N> INLINE void multiply_rows_by_keys(u32 rows, u32 keys, float (&sums)[SCORE_BLOCKS][N]) {
+template <int SIZE, int N>
+INLINE void multiply_rows_by_keys(u32 rows, u32 keys, float (&sums)[SCORE_BLOCKS][N]) {
   const u32 thread = thread_from_here();
   multiply<SCORE_BLOCKS, N / 8, SIZE>(
       Operand<LEFT, ALONG_ROWS, TILE_ROWS, 16>(rows, thread, first_score_row(thread), 0),
@@ -70,12 +71,14 @@ template <int SIZE, int N> INLINE void multiply_rows_by_keys(u32 rows, u32 keys,
 }
 
 // dv += weights^T d_out, or dk += gradients^T Q. The left factor starts at `weight_column` of its tile.
-template <int SIZE> INLINE void sum_over_rows(int weight_column, u32 rows, WarpShare<TILE_KEYS, SIZE>& share) {
+template <int SIZE>
+INLINE void sum_over_rows(int weight_column, u32 rows, WarpShare<TILE_KEYS, SIZE>& share) {
   using Share = WarpShare<TILE_KEYS, SIZE>;
   const u32 thread = thread_from_here(), first_key = weight_column + Share::first_row(thread);
   multiply<Share::BLOCKS, Share::PIECES, TILE_ROWS>(
       Operand<LEFT, DOWN_COLUMNS, TILE_ROWS, Share::ROW_STEP>(weight_tile(), thread, 0, first_key),
-      Operand<RIGHT, DOWN_COLUMNS, TILE_ROWS, Share::COLUMN_STEP>(rows, thread, 0, Share::first_column(thread)),
+      Operand<RIGHT, DOWN_COLUMNS, TILE_ROWS, Share::COLUMN_STEP>(rows, thread, 0,
+                                                                  Share::first_column(thread)),
       [&](int block, int piece) { return share.sums[block][piece]; });
 }
 
@@ -84,7 +87,9 @@ INLINE void sum_over_keys(WarpShare<TILE_ROWS, QK_SIZE>& share) {
   using Share = WarpShare<TILE_ROWS, QK_SIZE>;
   const u32 thread = thread_from_here();
   multiply<Share::BLOCKS, Share::PIECES, TILE_KEYS>(
-      Operand<LEFT, ALONG_ROWS, TILE_ROWS, Share::ROW_STEP>(weight_tile(), thread, Share::first_row(thread), TILE_KEYS),
-      Operand<RIGHT, DOWN_COLUMNS, TILE_KEYS, Share::COLUMN_STEP>(k_tile(), thread, 0, Share::first_column(thread)),
+      Operand<LEFT, ALONG_ROWS, TILE_ROWS, Share::ROW_STEP>(weight_tile(), thread, Share::first_row(thread),
+                                                            TILE_KEYS),
+      Operand<RIGHT, DOWN_COLUMNS, TILE_KEYS, Share::COLUMN_STEP>(k_tile(), thread, 0,
+                                                                  Share::first_column(thread)),
       [&](int block, int piece) { return share.sums[block][piece]; });
 }

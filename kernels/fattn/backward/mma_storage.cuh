@@ -35,14 +35,17 @@ constexpr u32 Q_BYTES = TILE_ROWS * QK_SIZE * 2, D_OUT_BYTES = TILE_ROWS * V_SIZ
 constexpr u32 TERMS_BYTES = TILE_ROWS * sizeof(RowTerms);
 constexpr u32 FIXED_BYTES = ITEM_BYTES + K_BYTES + V_BYTES + TILE_ROWS * 2 * TILE_KEYS * 2;
 constexpr u32 STAGE_BYTES = Q_BYTES + D_OUT_BYTES + TERMS_BYTES;
-static_assert(QK_SIZE % PANEL_COLUMNS == 0 && V_SIZE % PANEL_COLUMNS == 0 && 2 * TILE_KEYS % PANEL_COLUMNS == 0);
-static_assert(ITEM_BYTES % PANEL_ROW_BYTES == 0 && TERMS_BYTES % PANEL_ROW_BYTES == 0, "the swizzle XORs addresses");
+static_assert(QK_SIZE % PANEL_COLUMNS == 0 && V_SIZE % PANEL_COLUMNS == 0 &&
+              2 * TILE_KEYS % PANEL_COLUMNS == 0);
+static_assert(ITEM_BYTES % PANEL_ROW_BYTES == 0 && TERMS_BYTES % PANEL_ROW_BYTES == 0,
+              "the swizzle XORs addresses");
 
 INLINE int stages() { return MIN_STAGES == MAX_STAGES ? MIN_STAGES : PTXWHEEL_CONSTANT(STAGES); }
 
 INLINE u32 k_tile() { return shared_base() + ITEM_BYTES; }
 INLINE u32 v_tile() { return k_tile() + K_BYTES; }
-INLINE u32 weight_tile() { return v_tile() + V_BYTES; }  // the scores' gradients are its columns from TILE_KEYS on
+// The scores' gradients are this tile's columns from TILE_KEYS on.
+INLINE u32 weight_tile() { return v_tile() + V_BYTES; }
 
 // `stage` is 0 or STAGE_BYTES.
 INLINE u32 q_tile(u32 stage) { return shared_base() + FIXED_BYTES + stage; }

@@ -24,40 +24,58 @@ INLINE void add_to_dq(const Gradients& g, int first_row, int tile_row, int first
       reduce_add(sums + piece * STEP * DQ_COLUMN_BYTES + i * DQ_VALUE_BYTES, pieces[piece][i]);
 }
 
-// Calls `store(column, left, right)` for the lane's pairs in one of its two rows, up to `columns`.
-template <int STEP, int PIECES, class Store>
-INLINE void for_each_pair(const float (&pieces)[PIECES][8], int half, int columns, Store store) {
-#pragma unroll
-  for (int pair = 0; pair < 2 * PIECES; ++pair) {
-    const int column = pair / 2 * STEP + pair % 2 * 8;
-    const float* values = pieces[pair / 2] + fragment_index(half, pair % 2 * 2);
-    if (column < columns) store(column, values[0], values[1]);
-  }
-}
+// Takes KEYS x COLUMNS of dk or dv through shared memory, so that whole rows are written at once. This
+// overwrites the tiles.
+template <int KEYS, int COLUMNS, int THREADS> class KeyGradients {
+  static constexpr u32 PITCH = 4 * (COLUMNS + 8);  // padded, so that rows start in different banks
+  static constexpr int ROW_THREADS = 16;
 
-// Writes 16 keys of dk or dv from `tile_key` on, or their split's partial sums. Pieces are as above.
-template <bool VALUES, int STEP, int PIECES>
-INLINE void store_key_gradients(const Problem& p, const Gradients& g, int tile_key, int first_column,
-                                float (&pieces)[PIECES][8]) {
-  const KeyItem& item = saved_item();
-  const WorkItem& own = item.sequence;
-  const Strides& strides = VALUES ? g.dv_strides : g.dk_strides;
+ public:
+  static constexpr u32 BYTES = KEYS * PITCH;
+
+  // A warp's sums for 16 keys from `tile_key`, in pieces as above.
+  template <int STEP, int PIECES>
+  static INLINE void collect(int tile_key, int first_column, const float (&pieces)[PIECES][8]) {
+    const u32 lane = thread_from_here() % 32;
+    const u32 own = address(tile_key + lane_row(0, lane), first_column + lane_column(lane));
 #pragma unroll
-  for (int piece = 0; piece < PIECES; ++piece) scale_fragment(pieces[piece], VALUES ? g.dv_scale : g.dqk_scale);
+    for (int piece = 0; piece < PIECES; ++piece)
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int key = tile_key + lane_row(half, thread_from_here() % 32);
-    const int columns = key < item.stored_keys ? (VALUES ? p.v_size : p.qk_size) - first_column : 0;
-    const i64 offset = strides.offset(own.kv_batch, own.kv_offset + item.first_key + key, own.kv_head) +
-                       2 * (first_column + lane_column(thread_from_here()));
-    const i64 split_bytes = 4 * (VALUES ? g.dv_elements : g.dk_elements);
-    char* const result = (VALUES ? g.dv : g.dk) + offset;
-    char* const partial = (VALUES ? g.dv_partials : g.dk_partials) + own.split * split_bytes + 2 * offset;
-    if (p.splits > 1)
-      for_each_pair<STEP>(pieces, half, columns,
-                          [&](int at, float a, float b) { store_global(partial + 4 * at, float2{a, b}); });
-    else
-      for_each_pair<STEP>(pieces, half, columns,
-                          [&](int at, float a, float b) { store_global(result + 2 * at, pack(a, b)); });
+      for (int i = 0; i < 8; i += 2)
+        store_shared(own + i / 2 % 2 * 8 * PITCH + 4 * (piece * STEP + i / 4 * 8),
+                     float2{pieces[piece][i], pieces[piece][i + 1]});
   }
-}
+
+  // The whole block calls this. It writes the gradient from `first_column` on, or its split's partial sums.
+  template <bool VALUES> static INLINE void store(const Problem& p, const Gradients& g, int first_column) {
+    const KeyItem& item = saved_item();
+    const WorkItem& own = item.sequence;
+    const Strides& strides = VALUES ? g.dv_strides : g.dk_strides;
+    const float scale = VALUES ? g.dv_scale : g.dqk_scale;
+    char* const result = VALUES ? g.dv : g.dk;
+    char* const partial = VALUES ? g.dv_partials + 4 * own.split * g.dv_elements
+                                 : g.dk_partials + 4 * own.split * g.dk_elements;
+    const u32 thread = thread_from_here(), column = thread % ROW_THREADS * 4;
+    const int keys = min(item.stored_keys, KEYS);
+    const int columns = (VALUES ? p.v_size : p.qk_size) - first_column - int(column);
+    const i64 first = strides.offset(own.kv_batch, own.kv_offset + item.first_key, own.kv_head);
+    __syncthreads();
+#pragma unroll 1
+    for (int key = thread / ROW_THREADS; key < keys; key += THREADS / ROW_THREADS)
+#pragma unroll
+      for (int step = 0; step < COLUMNS; step += 4 * ROW_THREADS) {
+        const float4 sums = load_shared<float4>(address(key, column + step));
+        const float4 four{sums.x * scale, sums.y * scale, sums.z * scale, sums.w * scale};
+        const i64 offset = first + u32(key) * strides.row + 2 * (first_column + column) + 2 * step;
+        if (step >= columns) continue;
+        if (p.splits > 1) store_global(partial + 2 * offset, four);
+        else store_global(result + offset, uint2{pack(four.x, four.y), pack(four.z, four.w)});
+      }
+    __syncthreads();
+  }
+
+ private:
+  static INLINE u32 address(u32 key, u32 column) {
+    return shared_base() + ITEM_BYTES + key * PITCH + 4 * column;
+  }
+};

@@ -1,8 +1,8 @@
 // Walks the row tiles that may see a tile of keys, passing over those that the mask hides wholly.
 //
-// It goes from the last rows to the first, so that the blocks of a causal sequence read the same rows at about
-// the same time. A split takes every `p.splits`-th tile. A whole warp walks together: each lane looks up the
-// class of one of the next 32 tiles.
+// It goes from the last rows to the first, so that the blocks of a causal sequence read the same rows at
+// about the same time. A split takes every `p.splits`-th tile. A whole warp walks together: each lane looks
+// up the class of one of the next 32 tiles.
 #pragma once
 
 #include "../common/key_walk.cuh"
@@ -77,7 +77,8 @@ template <int ROWS, int KEYS> class RowWalk {
       for (u32 cell = first_cell; cell <= last_cell; ++cell) {
         const char* cells = p.mask_classes + p.class_strides.offset(own.batch, cell, own.first_head + head);
         tile_class |= load_global<u8>(cells + first_key / MASK_CELL * p.class_strides.column);
-        if (KEYS > MASK_CELL) tile_class |= load_global<u8>(cells + last_key / MASK_CELL * p.class_strides.column);
+        if (KEYS > MASK_CELL)
+          tile_class |= load_global<u8>(cells + last_key / MASK_CELL * p.class_strides.column);
       }
     return tile_class;
   }

@@ -8,15 +8,23 @@
 
 INLINE bool has_dropout() { return PTXWHEEL_CONSTANT(DROPS); }
 
-// For BLOCKS fragments of 16 rows. Call `mask`, and then `weigh` and `differentiate` for each block.
+// For BLOCKS fragments of 16 rows. Sum the scores and call `mask`. Then `weigh` and `differentiate` each one.
 template <int BLOCKS, int N> class SoftmaxGradient {
   static_assert(N <= 32, "each value has one bit of `dropped`");
 
  public:
   float values[BLOCKS][N] = {};  // the scores, and after `weigh` the weights that multiply V
 
-  // `first_row` is a row of the sequence.
-  INLINE void mask(const Problem& p, const Dropout& dropout, int first_row, KeyTile tile) {
+  // The dropout pattern is drawn before the scores take up registers. `first_row` is a row of the sequence.
+  INLINE SoftmaxGradient(const Problem& p, const Dropout& dropout, int first_row, int first_key) {
+    if (has_dropout())
+#pragma unroll
+      for (int block = 0; block < BLOCKS; ++block)
+        for_each_dropped<N>(p, dropout, saved_item().sequence, first_row + 16 * block, first_key,
+                            [&](int i) { dropped[block] |= 1u << i; });
+  }
+
+  INLINE void mask(const Problem& p, int first_row, KeyTile tile) {
     const WorkItem& sequence = saved_item().sequence;
     if (score_form() == CAPPED_SCORES)
 #pragma unroll
@@ -29,11 +37,6 @@ template <int BLOCKS, int N> class SoftmaxGradient {
 #pragma unroll
       for (int block = 0; block < BLOCKS; ++block)
         apply_mask(p, sequence, first_row + 16 * block, tile, values[block]);
-    if (has_dropout())
-#pragma unroll
-      for (int block = 0; block < BLOCKS; ++block)
-        for_each_dropped<N>(p, dropout, sequence, first_row + 16 * block, tile.first_key,
-                            [&](int i) { dropped[block] |= 1u << i; });
   }
 
   // A huge log-sum-exp is rounded so coarsely that a weight could overflow, so weights are clamped to 1.
@@ -60,7 +63,8 @@ template <int BLOCKS, int N> class SoftmaxGradient {
                             float (&gradients)[COUNT]) const {
     if (has_dropout())
 #pragma unroll
-      for (int i = 0; i < COUNT; ++i) gradients[i] *= is_dropped(block, first + i) ? 0.0f : dropout.keep_scale;
+      for (int i = 0; i < COUNT; ++i)
+        gradients[i] *= is_dropped(block, first + i) ? 0.0f : dropout.keep_scale;
 #pragma unroll
     for (int i = 0; i < COUNT; ++i)
       gradients[i] = slopes[block][first + i] * (gradients[i] - terms[i / 2 % 2].mean_gradient);

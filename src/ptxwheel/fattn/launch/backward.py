@@ -109,14 +109,18 @@ class _Runner:
         self._results = {f"d{name}": (call.arrays[name].shape, call.dtype) for name in "qkv"}
         if call.returns_d_sinks:
             self._results["d_sinks"] = (call.heads,), "float32"
-        self.plan = plan_backward(call, exports, kernel.properties) if call.output_rows and call.batch else None
+        self.plan = (
+            plan_backward(call, exports, kernel.properties) if call.output_rows and call.batch else None
+        )
         if self.plan:
             self._load(exports, call, self.plan)
 
     def _load(self, exports: Exports, call: BackwardCall, plan: BackwardPlan) -> None:
         kernel, tile, sizes = self._kernel, plan.tile, exports[ROWS_MODULE]
         heads = call.qk_size, call.v_size
-        requests = list(backward_requests(exports, kernel.properties, call.features, *heads, call.deterministic))
+        requests = list(
+            backward_requests(exports, kernel.properties, call.features, *heads, call.deterministic)
+        )
         main, rows, *_ = kernel.assemble(requests if plan.workspace.mask_classes else requests[:2]).wait()
         self._main = main.function("backward").launch
         self._prepare, self._finish = rows.function("prepare").launch, rows.function("finish").launch

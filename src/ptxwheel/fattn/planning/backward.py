@@ -80,10 +80,6 @@ def plan_backward(call: BackwardCall, exports: Exports, device: Device) -> Backw
     padded_rows = call.kv_heads * row_blocks * sizes["block_rows"]
     require_at_most(padded_rows, MAX_COUNT, "The number of rows in all tiles")
 
-    # Each split's blocks read its rows of q and d_out, and add to its rows of dq.
-    row_bytes = 2 * (call.qk_size + call.v_size) + _FLOAT_BYTES * tile.dq_columns
-    range_bytes = ceil_div(max(call.usual_queries, 1) * call.group, splits) * row_bytes
-    ranges_in_l2 = max(device.l2_bytes // architecture_of(device.arch).l2_copies // range_bytes, 1)
     return BackwardPlan(
         tile=tile,
         grid=(key_ranges * shares, tile.column_passes, 1),
@@ -92,7 +88,7 @@ def plan_backward(call: BackwardCall, exports: Exports, device: Device) -> Backw
         key_step=shares * tile.keys if call.deterministic else UNLIMITED,
         splits=splits,
         key_ranges=key_ranges,
-        section_ranges=min(key_ranges, ranges_in_l2),
+        section_ranges=min(key_ranges, _section_ranges(call, tile, shares, splits, device)),
         dq_copies=dq_copies,
         row_blocks=row_blocks,
         sequence_blocks=sequence_blocks,
@@ -102,7 +98,7 @@ def plan_backward(call: BackwardCall, exports: Exports, device: Device) -> Backw
 
 
 def _divide_work(call: BackwardCall, tile: BackwardTile, device: Device) -> tuple[int, int]:
-    """The key shares of a usual sequence and the splits that take the least memory and nearly the least time."""
+    """A usual sequence's key shares and splits: of the nearly fastest, those with the least memory."""
     sequences, keys = call.batch, call.max_keys
     if call.packed_k:
         keys = min(call.max_seqlen_k or ceil_div(keys, call.batch), keys)
@@ -111,8 +107,7 @@ def _divide_work(call: BackwardCall, tile: BackwardTile, device: Device) -> tupl
     queries = min(call.usual_queries, call.window_left + tile.keys + call.window_right)
     row_tiles = max(ceil_div(queries * call.group, tile.rows), 1)
     heads = max(sequences, 1) * call.kv_heads * tile.column_passes
-    # Where the rows form a triangle, the first key tile takes about twice as long as the mean one.
-    triangular = call.window_right < UNLIMITED <= call.window_left and 2 * call.usual_queries > keys
+    triangular = _is_triangular(call) and 2 * call.usual_queries > keys
     tile_flops = 2 * tile.rows * tile.keys * (3 * call.qk_size + 2 * call.v_size)
 
     def extra_bytes(shares: int, splits: int) -> int:
@@ -137,18 +132,38 @@ def _divide_work(call: BackwardCall, tile: BackwardTile, device: Device) -> tupl
     return min((choice for choice in times if times[choice] <= limit), key=lambda each: extra_bytes(*each))
 
 
+def _is_triangular(call: BackwardCall) -> bool:
+    """Whether the first key tile may take twice as long as the mean one, as in causal attention."""
+    return call.window_right < UNLIMITED <= call.window_left
+
+
+def _section_ranges(call: BackwardCall, tile: BackwardTile, shares: int, splits: int, device: Device) -> int:
+    """How many key ranges run together, longest tiles first: as many as have their rows in the L2 cache.
+
+    Uneven tiles need two rounds of blocks in a section, or the last long one would end after all the others.
+    """
+    row_bytes = (call.qk_size + call.v_size) * call.q.item_size + _FLOAT_BYTES * tile.dq_columns
+    range_bytes = ceil_div(max(call.usual_queries, 1) * call.group, splits) * row_bytes
+    least = ceil_div(2 * device.multiprocessors, max(shares, 1)) if _is_triangular(call) else 1
+    return max(device.l2_bytes // architecture_of(device.arch).l2_copies // range_bytes, least)
+
+
 def _partial_rows(call: BackwardCall, splits: int) -> int:
     return splits * call.keys.batch * call.keys.rows * call.kv_heads if splits > 1 else 0
 
 
 def _blocks_for_rows(call: BackwardCall, row_blocks: int, sizes: Mapping[str, int], device: Device) -> int:
-    """Enough for every row and, where there are many more keys than rows, to keep the device busy on those."""
+    """Enough for every row and, where there are many more keys than rows, to fill the device with those."""
     key_blocks = ceil_div(call.keys.batch * call.keys.rows * call.kv_heads, sizes["block_rows"])
-    blocks = max(call.kv_heads * row_blocks, min(key_blocks, 4 * sizes["row_blocks"] * device.multiprocessors))
+    blocks = max(
+        call.kv_heads * row_blocks, min(key_blocks, 4 * sizes["row_blocks"] * device.multiprocessors)
+    )
     return ceil_div(blocks, sizes["row_blocks"])
 
 
-def _workspace(call: BackwardCall, padded_rows: int, dq_floats: int, splits: int, device: Device) -> Workspace:
+def _workspace(
+    call: BackwardCall, padded_rows: int, dq_floats: int, splits: int, device: Device
+) -> Workspace:
     """Each row has `dq_floats` sums in all copies together."""
     return Workspace(
         row_terms=padded_rows * _ROW_TERM_BYTES,
