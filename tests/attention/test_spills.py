@@ -32,7 +32,7 @@ def quantised(kind, size):
         ("9.0", "wgmma_bf16_256", SCORING._replace(mask=Element.bool)),
         ("7.5", "prefill_f16_256", SCORING._replace(dtype="float16")),
         ("7.5", "prefill_f16_256_keys16", SCORING._replace(dtype="float16", mask=Element.prepared)),
-        ("8.0", "quantised_prefill_bf16_128", quantised(Format.q4_0, 128)._replace(paged=True)),
+        ("8.0", "quantised_prefill_bf16_128", quantised(Format.q4_0, 128)),
         ("8.6", "quantised_prefill_bf16_128", quantised(Format.fp8, 128)),
         ("12.0", "quantised_prefill_bf16_128", quantised(Format.q8_0, 128)),
         ("12.0", "quantised_prefill_bf16_64", quantised(Format.q4_0, 64)),

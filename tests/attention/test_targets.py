@@ -1,5 +1,7 @@
 """Sizes come from the loaded modules, whatever the GPU; and warming covers whatever a call then loads."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -55,6 +57,19 @@ def test_calls_on_a_quantised_cache_load_only_what_was_warmed(monkeypatch, targe
     assert set(attention._loaded) == warmed
 
 
+@pytest.mark.parametrize("target", ["6.1", "7.5", "8.6", "9.0a"])
+def test_training_loads_only_what_was_warmed(monkeypatch, target):
+    attention = cpu_attention(monkeypatch, target)
+    attention.warm(dtype="float16", head_size=48, dropout=0.1, mask=[None, "bool"], backward=True)
+    warmed = set(attention._loaded)
+    for (queries, keys), masked in itertools.product([(1, 1), (70, 600)], (False, True)):
+        tensors = qkv(1, queries, keys, 2, 1, 48)
+        options = {"dropout": 0.3, "seed": 1, "mask": np.ones((queries, keys), bool) if masked else None}
+        out, lse = attention(*tensors, return_lse=True, **options)
+        attention.backward(out, *tensors, out, lse, deterministic=masked, **options)
+    assert set(attention._loaded) == warmed
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -62,6 +77,7 @@ def test_calls_on_a_quantised_cache_load_only_what_was_warmed(monkeypatch, targe
         ({"dtype": "float32"}, "dtype must be one of float16, bfloat16"),
         ({"head_size": 100}, "head_size is 100 and must be a multiple of 8"),
         ({"kv_format": "q6_k"}, "kv_format must be"),
+        ({"kv_format": "q8_0", "backward": True}, "The backward pass does not take kv_format"),
         (
             {"head_size": 72, "kv_format": "q4_0"},
             "head_size is 72, and kv_format q4_0 needs a multiple of 32",

@@ -76,7 +76,7 @@ template <int WARPS, int K_PITCH_STEP = PITCH_STEP> class QuantisedRing {
       if (in_main_loop && !is_paged() & !is_strided() & !shape.may_be_skewed() & !tile.edge) {
         const int row = item.kv_offset + tile.first_key + first_row() + thread_from_here() % 32 / 8;
         const EvenRows rows{address({item.kv_batch, row}), values ? +p.v_strides.row : +p.k_strides.row};
-        copy_rows<WARP_ROWS, QK_SIZE <= 128 ? 8 : 2>(shape, destination, pitch(values), rows);
+        copy_rows<WARP_ROWS, QK_SIZE <= 128 ? 8 : 1>(shape, destination, pitch(values), rows);
       } else {
         if (!values || !is_paged()) place = place_of_key(p, item, tile.first_key + own_row());
         const char* own = place.batch < 0 ? nullptr : address(place);

@@ -47,6 +47,7 @@ class Workload:
     dropout: object = None
     kv_format: object = None
     merge: object = False
+    backward: object = False
 
     @classmethod
     def named(cls, given: Mapping[str, object], command: str = "warm") -> Self:
@@ -74,6 +75,12 @@ class Workload:
             for features in self.features(dtype, qk_size, v_size):
                 tiles = planner.reachable_tiles(features, qk_size, v_size)
                 yield from (attention_request(tile, features) for tile in tiles)
+                if options.check_flag(self.backward, "backward"):
+                    from ptxwheel.fattn.launch.backward import (
+                        backward_requests,
+                    )  # inference need not import it
+
+                    yield from backward_requests(planner.exports, planner.device, features, qk_size, v_size)
             yield merge_request(dtype)
             yield append_request(dtype, self.quantised(qk_size, v_size))
         if options.check_flag(self.merge, "merge"):

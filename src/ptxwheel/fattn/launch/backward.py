@@ -37,10 +37,11 @@ _NO_DROPOUT = bytes(parameters.DROPOUT.size)
 
 
 def backward_requests(
-    exports: Exports, device: Device, features: Features, qk_size: int, v_size: int, deterministic: bool
+    exports: Exports, device: Device, features: Features, qk_size: int, v_size: int
 ) -> Iterator[Request]:
-    """Every module that such calls could load. Deterministic calls load the same ones as any other."""
+    """Every module that such calls could load."""
     require_trainable_heads(qk_size, v_size)
+    check_option_names({"block_table": features.paged or None, "kv_format": features.quantised})
     tile = choose_tile(exports, device, features, qk_size, v_size)
     constants = {**features._replace(v_in_k=False).constants(), "DROPS": features.dropout}
     yield tile.module, {**constants, "STAGES": tile.stages}
@@ -117,9 +118,8 @@ class _Runner:
 
     def _load(self, exports: Exports, call: BackwardCall, plan: BackwardPlan) -> None:
         kernel, tile, sizes = self._kernel, plan.tile, exports[ROWS_MODULE]
-        heads = call.qk_size, call.v_size
         requests = list(
-            backward_requests(exports, kernel.properties, call.features, *heads, call.deterministic)
+            backward_requests(exports, kernel.properties, call.features, call.qk_size, call.v_size)
         )
         main, rows, *_ = kernel.assemble(requests if plan.workspace.mask_classes else requests[:2]).wait()
         self._main = main.function("backward").launch
