@@ -65,7 +65,7 @@ def test_the_usual_calls_spill_nothing(tmp_path, monkeypatch, target):
     monkeypatch.setenv("PTXWHEEL_TARGET", target)
     fattn, source = load_kernel("fattn", arch=target), tmp_path / "module.ptx"
     described = exports(target), fattn.properties, Features("float16" if target == "7.5" else "bfloat16")
-    for name, constants in dict(next(backward_requests(*described, n, n, False)) for n in (64, 128)).items():
+    for name, constants in dict(next(backward_requests(*described, n, n)) for n in (64, 128)).items():
         source.write_text(fattn.ptx(name, **constants))
         machine = "sm_" + target.replace(".", "")
         command = [find_ptxas(), "-v", f"-arch={machine}", source, "-o", tmp_path / "module.cubin"]
@@ -77,7 +77,7 @@ def test_the_usual_calls_spill_nothing(tmp_path, monkeypatch, target):
 def test_calls_load_only_what_was_requested(monkeypatch, target):
     fattn = cpu_attention(monkeypatch, target)
     features = Features("float16", mask=Element.bool, dropout=True)
-    fattn.assemble(backward_requests(exports(target), fattn.properties, features, 48, 48, False)).wait()
+    fattn.assemble(backward_requests(exports(target), fattn.properties, features, 48, 48)).wait()
     requested = set(fattn._loaded)
     for queries, keys, deterministic in [(1, 1, True), (64, 512, False)]:
         q, k, v = qkv(1, queries, keys, 1, 1, 48)
