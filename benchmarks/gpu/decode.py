@@ -102,12 +102,12 @@ def measure(rig, case):
     for name, (attend, layout, right) in contenders.items():
         calls = [partial(attend, q, *layout(buffer)) for buffer in buffers]
         if admit(rig, row, name, calls[0], right):
-            replays[name] = rig.graphed(name, partial(_call_each, calls))
+            replays[name] = rig.graphed(name, partial(call_each, calls))
     if rig.allows(row, FLOOR):
         with rig.running(FLOOR):
             reader = rig.reader()
             reader.check()
-        replays[FLOOR] = rig.graphed(FLOOR, partial(_call_each, [partial(reader, each) for each in buffers]))
+        replays[FLOOR] = rig.graphed(FLOOR, partial(call_each, [partial(reader, each) for each in buffers]))
     row.values = {name: 1e6 * seconds / len(buffers) for name, seconds in rig.seconds(replays).items()}
     row.compare(OVER_BEST, OURS, row.best(PEERS, min))
     row.compare(OVER_FLOOR, OURS, FLOOR)
@@ -115,6 +115,6 @@ def measure(rig, case):
     return row
 
 
-def _call_each(calls):
+def call_each(calls):
     for call in calls:
         call()

@@ -22,6 +22,14 @@ class Case(NamedTuple):
         return f"head size {self.head_size}, length {self.length:,}{', causal' * self.causal}"
 
     @property
+    def shape(self):
+        return self.tokens // self.length, self.length, self.width // self.head_size, self.head_size
+
+    @property
+    def operations(self):
+        return 4 * self.tokens * self.length * self.width / (1 + self.causal)
+
+    @property
     def is_wide(self):
         return self.head_size > 256
 
@@ -37,14 +45,12 @@ def measure(rig, case):
     row, kernels = Row(case.name), {OURS: rig.kernel()}
     if kernels[OURS].arch.major >= 8:
         kernels[ON_MMA] = rig.kernel("8.0")
-    shape = case.tokens // case.length, case.length, case.width // case.head_size, case.head_size
-    tensors, visible = rig.random(3, *shape).unbind(), is_causal if case.causal else None
+    tensors, visible = rig.random(3, *case.shape).unbind(), is_causal if case.causal else None
     calls = {name: partial(kernel, *tensors, causal=case.causal) for name, kernel in kernels.items()}
     calls |= {name: partial(peers.sdpa, name, *tensors, is_causal=case.causal) for name in PEERS[:-1]}
     calls[peers.FLEX] = partial(peers.flex(rig, visible, case.length), *tensors)
-    operations = 4 * case.tokens * case.length * case.width / (1 + case.causal)
     for name, seconds in race(rig, row, calls, Expected(*tensors, visible)).items():
-        row.values[name] = operations / seconds / 1e12
+        row.values[name] = case.operations / seconds / 1e12
     if case.is_wide:
         row.compare(OVER_BEST, OURS, row.best(PEERS, max))
     else:

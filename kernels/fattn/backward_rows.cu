@@ -8,6 +8,10 @@
 
 constexpr int THREADS = 256, WARPS = THREADS / 32;
 
+// Past this, the log-sum-exp is too coarse to give a row's weights within 3%, unless its sink takes them all.
+// The row's gradients are then NaN, which cannot go unnoticed as wrong ones could.
+constexpr float LARGEST_LSE = 131072.0f;
+
 PTXWHEEL_EXPORT(threads, THREADS);
 PTXWHEEL_EXPORT(block_rows, BLOCK_ROWS);
 PTXWHEEL_EXPORT(row_blocks, WARPS / 2);
@@ -80,14 +84,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (row.block < 0) return;
   const float lse = load_global<float>(p.lse + row.offset(p.lse_strides));
   const float d_lse = g.d_lse ? load_global<float>(g.d_lse + row.offset(g.d_lse_strides)) : 0.0f;
-  const float mean_gradient = output_product(p, g, row) - d_lse;
+  float mean_gradient = output_product(p, g, row) - d_lse;
   if (threadIdx.x % 4) return;
+  const float sink = p.sinks ? load_float(p.sinks + row.head * p.sink_stride, p.sink_element) : MINUS_INFINITY;
+  if (fabsf(lse) > LARGEST_LSE && lse != sink) mean_gradient = __int_as_float(0x7FFFFFFF);
   // A row with no weight at all may have been given any gradient of its log-sum-exp, even NaN.
   const bool has_weights = row.exists && lse != MINUS_INFINITY;
   const RowTerms terms = has_weights ? RowTerms{lse * LOG2_E, mean_gradient} : RowTerms{};
   store_global(g.row_terms + (row.block * BLOCK_ROWS + row.in_block) * sizeof(RowTerms), terms);
   if (!g.d_sinks || !row.exists) return;
-  const float sink = load_float(p.sinks + row.head * p.sink_stride, p.sink_element);
   const i64 token = (p.cu_seqlens_q ? 0 : i64(row.batch) * p.q_rows) + row.token;
   store_global(g.sink_terms + 4 * (i64(row.head) * g.tokens + token),
                -__saturatef(exp2_fast((sink - lse) * LOG2_E)) * terms.mean_gradient);

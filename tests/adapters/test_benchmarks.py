@@ -13,7 +13,19 @@ pytest.importorskip("transformers", reason="the GPU benchmarks need transformers
 
 import torch
 
-from benchmarks.gpu import checking, decode, loading, masks, model, overhead, prefill, reader, report
+from benchmarks.gpu import (
+    checking,
+    decode,
+    loading,
+    masks,
+    model,
+    overhead,
+    prefill,
+    quantised,
+    reader,
+    report,
+    training,
+)
 from benchmarks.gpu.results import OURS, Row, Table
 from benchmarks.gpu.rig import Rig
 from ptxwheel.arrays import HostScope
@@ -25,6 +37,12 @@ from tests.launch.emulation import run_launches
 TINY = {
     prefill: [prefill.Case(256, True, 16, 32, 512), prefill.Case(512, False, 16, 32, 512)],
     decode: [decode.Case("a", 2, 4, 64, 4, 2, 64, 64, 1), decode.Case("b", 1, 1, 32, 2, 1, 576, 512, 1)],
+    training: [prefill.Case(64, True, 48, 96, 128), prefill.Case(128, False, 16, 16, 128)],
+    quantised: [
+        decode.Case("a", 2, 4, 64, 4, 2, 64, 64, 1),
+        decode.Case("b", 1, 1, 64, 2, 1, 576, 512, 1),
+        prefill.Case(64, True, 48, 48, 128),
+    ],
     masks: [case._replace(length=80, heads=2, head_size=64) for case in masks.CASES],
     overhead: [
         overhead.HostCase(3, 20),
@@ -84,6 +102,7 @@ def rig(monkeypatch):
     rig.reader = SummingReader
     for name, value in {"HEADS": 2, "KV_HEADS": 1, "REPEATS": 1}.items():
         monkeypatch.setattr(overhead, name, value)
+    monkeypatch.setattr(quantised, "JUDGED_KEYS", 64)
     monkeypatch.setattr(decode, "LARGE_BYTES", 1)
     monkeypatch.setattr(model, "SHAPE", dict(zip(model.SHAPE, (32, 64, 32, 1, 2, 1), strict=True)))
     return rig
@@ -95,6 +114,8 @@ def rig(monkeypatch):
     [
         (prefill, {"FlashAttention-2", "FlexAttention"}),
         (decode, {"matmul + softmax", "read only", "ptxwheel, paged"}),
+        (training, {"FlashAttention-2", "ptxwheel, deterministic"}),
+        (quantised, {"ptxwheel, q8_0", "ptxwheel, q4_0", "ptxwheel, fp8"}),
         (masks, {"FlexAttention", "ptxwheel, raw mask"}),
         (overhead, set()),
         (model, {"PyTorch", "ptxwheel, first load"}),
@@ -167,6 +188,16 @@ def test_a_wrong_result_is_never_timed(rig):
     assert "wrong result" in row.absent["a peer"]
     with pytest.raises(checking.WrongResultError):
         checking.admit(rig, row, OURS, lambda: out, expected)
+
+
+def test_a_wrong_gradient_is_never_timed(rig):
+    d_out, *tensors = rig.random(4, 1, 64, 1, 64)
+    expected, fattn = training.ExpectedGradients(d_out, *tensors, True), rig.kernel()
+    gradients = fattn.backward(d_out, *tensors, *fattn(*tensors, causal=True, return_lse=True), causal=True)
+    expected.check(gradients, checking.OUR_TOLERANCE)
+    gradients[1][0, 50] *= 1.1
+    with pytest.raises(checking.WrongResultError, match="in dk"):
+        expected.check(gradients, checking.OUR_TOLERANCE)
 
 
 def test_a_peer_that_poisons_the_context_keeps_the_blame(rig, tmp_path):

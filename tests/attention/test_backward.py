@@ -162,15 +162,18 @@ def test_a_large_bias_on_every_key_changes_nothing(attention, dtype, size):
         {"scale": 1e5},
         {"scale": 1e30},
         {"mask": np.float32([3e38, 0, 1e20, -6e4, -np.inf] * 10)},
-        {"sinks": np.float32([3e38, -3e38])},
     ],
-    ids=["large scale", "huge scale", "biases", "sinks"],
+    ids=["large scale", "huge scale", "biases"],
 )
-def test_huge_logits_give_no_nan(attention, options):
+def test_logits_too_large_to_differentiate_give_nan_and_not_a_wrong_number(attention, options):
     q, k, v = qkv(1, 30, 50)
     out, lse = attention(q, k, v, return_lse=True, **options)
-    gradients = attention.backward(q, q, k, v, out, lse, return_d_sinks="sinks" in options, **options)
-    assert np.isfinite(out).all() and not any(np.isnan(each).any() for each in gradients)
+    dq, dk, _ = attention.backward(q, q, k, v, out, lse, **options)
+    assert np.isfinite(out).all() and np.isnan(dq).all() and np.isnan(dk).all()
+
+
+def test_huge_sinks(attention):
+    check_backward(attention, *qkv(1, 30, 50), sinks=np.float32([3e38, -3e38]))
 
 
 def test_deterministic_calls_repeat(attention):

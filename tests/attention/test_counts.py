@@ -96,8 +96,8 @@ def test_dequantising_has_few_bank_conflicts(kv_format, queries, size):
     q, k, v = qkv(1, queries, 300, 2, 1, size)
     k, v, options = quantised(k, v, kv_format)
     counts = counted(load_kernel("fattn", device="cpu", arch="9.0"), q, k, v, **options)
-    # A decode has them where it reads K's block scales, and once at the end.
-    assert counts.bank_conflicts <= (0.04 * counts.instructions if queries == 1 and size <= 256 else 0)
+    # Some remain in copies of 4 or 8 bytes, where a decode reads K's block scales, and at a decode's end.
+    assert counts.bank_conflicts <= (0.04 if queries == 1 and size <= 256 else 0.01) * counts.instructions
 
 
 def test_latent_attention_reads_v_with_k(monkeypatch):

@@ -5,8 +5,11 @@ import numpy as np
 import pytest
 
 from ptxwheel import load_kernel
-from ptxwheel.selftest import FAMILIES, formats, reference
-from ptxwheel.selftest.checks import Trial, checks_of
+from ptxwheel.fattn.check.formats import Format
+from ptxwheel.selftest import FAMILIES, formats, quantised, reference
+from ptxwheel.selftest.checks import checks_of
+from ptxwheel.selftest.trial import Trial
+from tests.attention import caches
 from tests.attention import reference as tests_reference
 
 NUMPY_TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
@@ -49,15 +52,40 @@ def test_the_rule_finds_one_wrong_value(call, which, place, change):
     assert str(list(place)) in str(raised.value)
 
 
+@pytest.mark.parametrize("name", caches.FORMATS)
+def test_dequantising_agrees_with_gguf_and_ml_dtypes(name):
+    stored = np.random.default_rng(0).integers(256, size=(50, 2 * Format[name].block_bytes), dtype=np.uint8)
+    theirs = caches.dequantise(stored.view(caches.FP8) if name == "fp8" else stored, name)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(quantised.dequantised(stored, Format[name]), theirs)
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "which"), [("backward", "backward", 1), ("quantised", "__call__", 0)]
+)
+def test_a_wrong_result_fails_its_check(monkeypatch, family, method, which):
+    kernel = load_kernel("fattn", device="cpu")
+    right = getattr(type(kernel), method)
+
+    def spoilt(*arguments, **options):
+        results = right(*arguments, **options)
+        results[which][1, 2, 0, 3] += 0.02
+        return results
+
+    monkeypatch.setattr(type(kernel), method, spoilt)
+    with pytest.raises(reference.WrongResultError, match=r"^1 of \d+ values"):
+        checks_of(family)[0].run(Trial(kernel, "float16"))
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_check_passes_on_the_cpu_device(family):
-    kernel = load_kernel("fattn", device="cpu", arch="7.0" if family == "simt" else "9.0")
     for number, check in enumerate(checks_of(family)):
+        kernel = load_kernel("fattn", device="cpu", arch="7.0" if check.family == "simt" else "9.0")
         dtype = formats.TYPES[number % 2]
         kernel.override(family=check.family)
         assert check.suits(kernel, dtype)
         assert 0 < check.run(Trial(kernel, dtype)) <= 1
         if check.family:
-            assert {plan.tile.family for plan in kernel.plans} == {family}
-        if family == "merge":
+            assert {plan.tile.family for plan in kernel.plans} == {check.family}
+        if check.name.endswith("splits"):
             assert [f"{plan.schedule.splits} splits" for plan in kernel.plans] == [check.name]

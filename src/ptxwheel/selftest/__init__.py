@@ -9,7 +9,9 @@ FAMILIES = {
     "decode": "attention by mma.sync, for few queries",
     "prefill": "attention by mma.sync, for many queries",
     "wgmma": "attention by wgmma and TMA",
-    "merge": "joins the results of split keys",
+    "merge": "joins the results of split or separate keys",
     "append": "writes to a KV cache, with rotary embedding",
     "prepare_mask": "casts a mask and classifies its tiles",
+    "quantised": "writes and reads q8_0, q4_0 and fp8 caches",
+    "backward": "the backward pass, and dropout",
 }

@@ -1,76 +1,22 @@
 """The calls that exercise each family. Lengths are odd, so that every call ends in a partial tile."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptxwheel.fattn import FlashAttention
-from ptxwheel.fattn.check.features import Features
-from ptxwheel.selftest import reference
+from ptxwheel.selftest import backward, quantised, reference
 from ptxwheel.selftest.formats import Array, last_place, rounded
-from ptxwheel.selftest.transfer import download, upload
-
-_BATCH, _HEADS, _KV_HEADS, _PAGE_SIZE = 2, 2, 1, 16
-
-
-class Trial:
-    """One check's kernel, element type and random numbers."""
-
-    def __init__(self, kernel: FlashAttention, dtype: str) -> None:
-        self.kernel, self.dtype = kernel, dtype
-        self.generator = np.random.default_rng(0)
-
-    def random(self, *shape: int) -> Array:
-        return rounded(self.generator.standard_normal(shape), self.dtype)
-
-    def upload(self, values: Array, dtype: str | None = None) -> Any:
-        return upload(values, dtype or self.dtype, self.kernel.device)
-
-    def tensors(self, queries: int, keys: int, head_size: int) -> tuple[Array, Array, Array]:
-        k, v = self.random(2, _BATCH, keys, _KV_HEADS, head_size)
-        return self.random(_BATCH, queries, _HEADS, head_size), k, v
-
-    def attend(
-        self, q: Array, k: Array, v: Array, bias: Array, *, paged: bool = False, **options: Any
-    ) -> float:
-        """Call with `options`, and judge the result against attention with `bias`."""
-        stored = [k, v]
-        if paged:
-            order = self.generator.permutation(_BATCH * k.shape[1] // _PAGE_SIZE)
-            stored = [x.reshape(-1, _PAGE_SIZE, *x.shape[2:])[np.argsort(order)] for x in stored]
-            options["block_table"] = self.upload(order.reshape(_BATCH, -1), "int32")
-        out = self.upload(np.full(q.shape, np.nan))  # so that a value which is never written shows
-        _, lse = self.kernel(*map(self.upload, (q, *stored)), out=out, return_lse=True, **options)
-        return reference.judge_attention(download(out), download(lse), q, k, v, bias, self.dtype)
-
-
-class Check(NamedTuple):
-    name: str
-    run: Callable[[Trial], float]
-    """Returns the largest error as a share of what is allowed."""
-    family: str | None = None
-    """The attention family that the check forces."""
-    head_size: int = 64
-
-    def suits(self, kernel: FlashAttention, dtype: str) -> bool:
-        """Whether the kernel's target has a module of the family for this type and head size."""
-        tiles = kernel.planner.tiles(Features(dtype), self.head_size, self.head_size)
-        return any(self.family in (None, tile.family) for tile in tiles)
-
-
-def _bias(visible: Array) -> Array:
-    return np.where(visible, 0.0, -np.inf)
+from ptxwheel.selftest.transfer import download
+from ptxwheel.selftest.trial import BATCH, KV_HEADS, PAGE_SIZE, Check, Trial, bias_of, causal_bias
 
 
 def _up_to(lengths: Array, keys: int) -> Array:
-    return _bias(np.arange(keys) < lengths[:, None, None, None])
+    return bias_of(np.arange(keys) < lengths[:, None, None, None])
 
 
 def _causal(trial: Trial, queries: int, head_size: int) -> float:
     keys = 333
-    bias = _bias(np.tri(queries, keys, keys - queries, dtype=bool))
+    bias = causal_bias(queries, keys)
     return trial.attend(*trial.tensors(queries, keys, head_size), bias, causal=True, num_splits=1)
 
 
@@ -79,11 +25,11 @@ def _masked(trial: Trial, queries: int, head_size: int) -> float:
     visible = trial.generator.random((queries, keys)) < 0.7
     visible[1] = False
     tensors, mask = trial.tensors(queries, keys, head_size), trial.upload(visible, "bool")
-    return trial.attend(*tensors, _bias(visible), mask=mask, num_splits=1)
+    return trial.attend(*tensors, bias_of(visible), mask=mask, num_splits=1)
 
 
 def _paged(trial: Trial, queries: int, head_size: int) -> float:
-    keys, lengths = 13 * _PAGE_SIZE, np.array([201, 37])
+    keys, lengths = 13 * PAGE_SIZE, np.array([201, 37])
     tensors, given = trial.tensors(queries, keys, head_size), trial.upload(lengths, "int32")
     return trial.attend(*tensors, _up_to(lengths, keys), paged=True, kv_lengths=given, num_splits=1)
 
@@ -96,11 +42,20 @@ def _split(trial: Trial, splits: int) -> float:
     return trial.attend(*tensors, _up_to(lengths, keys), kv_lengths=given, num_splits=splits)
 
 
+def _merged(trial: Trial) -> float:
+    """The parts come from float64, and the second is empty."""
+    q, k, v = trial.tensors(5, 90, 128)
+    parts = [reference.attention(q, k, v, bias_of(np.arange(90) // 50 == part)) for part in (0, 2, 1)]
+    outs, lses = [trial.upload(out) for out, _ in parts], [trial.upload(lse, "float32") for _, lse in parts]
+    out, lse = map(download, trial.kernel.merge(outs, lses))
+    return reference.judge_attention(out, lse, q, k, v, np.zeros(1), trial.dtype)
+
+
 def _prepared(trial: Trial, additive: bool) -> float:
     """The mask has clear tiles, hidden tiles, mixed tiles and a row that sees nothing."""
     visible = np.tri(141, 333, 130, dtype=bool)
     visible[-1] = False
-    bias = _bias(visible)
+    bias = bias_of(visible)
     if additive:
         bias[:, 128:] += trial.generator.integers(-16, 16, bias[:, 128:].shape) / 8  # exact in every type
     mask = trial.kernel.prepare_mask(trial.upload(bias) if additive else trial.upload(visible, "bool"))
@@ -108,15 +63,15 @@ def _prepared(trial: Trial, additive: bool) -> float:
 
 
 def _appended(trial: Trial, paged: bool) -> float:
-    tokens, capacity, head_size, lengths = 5, 3 * _PAGE_SIZE, 128, np.array([0, 29])
+    tokens, capacity, head_size, lengths = 5, 3 * PAGE_SIZE, 128, np.array([0, 29])
     q, k, v = trial.tensors(tokens, tokens, head_size)
     angles = trial.generator.uniform(0, 2 * np.pi, (capacity, 48))
     cos, sin = rounded(np.cos(angles), trial.dtype), rounded(np.sin(angles), trial.dtype)
     positions = lengths[:, None] + np.arange(tokens)
-    page_size = _PAGE_SIZE if paged else capacity
-    pages = np.arange(_BATCH * capacity // page_size)
-    table = (trial.generator.permutation(pages) if paged else pages).reshape(_BATCH, -1)
-    k_cache, v_cache = trial.random(2, len(pages), page_size, _KV_HEADS, head_size)
+    page_size = PAGE_SIZE if paged else capacity
+    pages = np.arange(BATCH * capacity // page_size)
+    table = (trial.generator.permutation(pages) if paged else pages).reshape(BATCH, -1)
+    k_cache, v_cache = trial.random(2, len(pages), page_size, KV_HEADS, head_size)
 
     caches = trial.upload(k_cache), trial.upload(v_cache)
     new_q, new_lengths = trial.kernel.append(
@@ -143,8 +98,9 @@ def _appended(trial: Trial, paged: bool) -> float:
     )
 
 
-_HELPERS = {
-    "merge": [Check(f"{count} splits", functools.partial(_split, splits=count)) for count in (3, 19)],
+_OTHERS = {
+    "merge": [Check(f"{count} splits", functools.partial(_split, splits=count)) for count in (3, 19)]
+    + [Check("three results", _merged)],
     "append": [
         Check("contiguous cache", functools.partial(_appended, paged=False)),
         Check("paged cache", functools.partial(_appended, paged=True)),
@@ -153,6 +109,8 @@ _HELPERS = {
         Check("boolean mask", functools.partial(_prepared, additive=False)),
         Check("additive mask", functools.partial(_prepared, additive=True)),
     ],
+    "quantised": quantised.CHECKS,
+    "backward": backward.CHECKS,
 }
 _ATTENTION = (
     ("causal", _causal, 128),
@@ -164,8 +122,8 @@ _ATTENTION = (
 
 def checks_of(family: str) -> list[Check]:
     """The most usual call comes first."""
-    if family in _HELPERS:
-        return _HELPERS[family]
+    if family in _OTHERS:
+        return _OTHERS[family]
     queries = {"decode": 3, "simt": 37}.get(family, 141)
     return [
         Check(

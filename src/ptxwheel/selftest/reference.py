@@ -11,19 +11,24 @@ class WrongResultError(Exception):
     """A kernel ran to its end, and its result breaks the rule."""
 
 
-def attention(
-    q: Array, k: Array, v: Array, bias: Array, step: Callable[[Array], Array] = np.asarray
-) -> tuple[Array, Array]:
-    """The output and the log-sum-exp. `bias` is -inf at hidden keys, and `step` may round each stage."""
-    group = q.shape[2] // k.shape[2]
-    q, k, v = (each.transpose(0, 2, 1, 3) for each in (q, k.repeat(group, 2), v.repeat(group, 2)))
+def softmax(q: Array, k: Array, bias: Array, step: Callable[[Array], Array]) -> tuple[Array, Array]:
+    """The weights and the log-sum-exp, for [batch, heads, length, head size]."""
     scores = step(step(q @ k.swapaxes(2, 3) * q.shape[-1] ** -0.5) + bias)
     top = scores.max(-1, keepdims=True, initial=-1e300)
     powers = np.exp(scores - top)
     total = powers.sum(-1, keepdims=True)
     with np.errstate(divide="ignore"):
         lse = (top + np.log(total))[..., 0]
-    weights = step(powers / np.maximum(total, 1))  # the total is 1 or more, unless it is 0
+    return step(powers / np.maximum(total, 1)), lse  # the total is 1 or more, unless it is 0
+
+
+def attention(
+    q: Array, k: Array, v: Array, bias: Array, step: Callable[[Array], Array] = np.asarray
+) -> tuple[Array, Array]:
+    """The output and the log-sum-exp. `bias` is -inf at hidden keys, and `step` may round each stage."""
+    group = q.shape[2] // k.shape[2]
+    q, k, v = (each.transpose(0, 2, 1, 3) for each in (q, k.repeat(group, 2), v.repeat(group, 2)))
+    weights, lse = softmax(q, k, bias, step)
     return step(weights @ v).transpose(0, 2, 1, 3), lse
 
 
@@ -38,11 +43,14 @@ def rotated(x: Array, cos: Array, sin: Array) -> Array:
 def judge_attention(out: Array, lse: Array, q: Array, k: Array, v: Array, bias: Array, dtype: str) -> float:
     """The output's largest error as a share of what is allowed. Raises WrongResultError above 1."""
     exact, exact_lse = attention(q, k, v, bias)
-    plain, _ = attention(q, k, v, bias, lambda values: rounded(values, dtype))
+    narrow_k, narrow_v = rounded(k, dtype), rounded(v, dtype)  # which changes only a quantised cache's values
+    plain, _ = attention(q, narrow_k, narrow_v, bias, lambda values: rounded(values, dtype))
     sees_keys = np.isfinite(exact_lse)
     allowed = 2 * abs(plain - exact).max() + last_place(exact, dtype)
     share = require_within(out, exact, allowed * sees_keys.swapaxes(1, 2)[..., None], "the output")
-    require_within(lse, exact_lse, np.where(sees_keys, 1e-4 + 1e-5 * abs(exact_lse), 0), "the log-sum-exp")
+    narrow_lse = exact_lse if np.array_equal(narrow_k, k) else attention(q, narrow_k, v, bias)[1]
+    slack = 1e-4 + 2 * abs(narrow_lse[sees_keys] - exact_lse[sees_keys]).max(initial=0)
+    require_within(lse, exact_lse, np.where(sees_keys, slack + 1e-5 * abs(exact_lse), 0), "the log-sum-exp")
     return share
 
 
