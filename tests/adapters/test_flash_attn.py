@@ -203,14 +203,6 @@ def test_refusals_leave_the_cache_alone(device):
     assert not cache.any()
 
 
-def test_a_backward_pass_is_refused(device):
-    qkv = random(1, 4, 3, 2, 32).requires_grad_()
-    out = flash_attn.flash_attn_qkvpacked_func(qkv)
-    assert_close(out, attend(*qkv.unbind(2))[0])
-    with pytest.raises(UnsupportedError, match="no backward pass"):
-        out.sum().backward()
-
-
 def test_tensors_in_the_place_of_numbers(device):
     q, (k, v) = random(2, 5, 2, 32), random(2, 2, 9, 2, 32)
     numbers = {"softmax_scale": 0.25, "window_size": [3, 0], "softcap": 2.0, "causal": True}

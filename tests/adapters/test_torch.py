@@ -27,20 +27,6 @@ def test_host_tensors_are_refused(monkeypatch):
         attention(*random(3, 1, 4, 1, 8))
 
 
-@pytest.mark.parametrize(("learned", "compiled"), [(0, False), (1, False), (2, True), (3, False), (3, True)])
-def test_no_gradient_is_dropped_silently(device, learned, compiled):
-    def call(q, k, v, mask):
-        return attention(q, k, v, mask=mask)
-
-    inputs = [*(x.clone() for x in random(3, 1, 5, 2, 32)), random(5, 5)]
-    expected = call(*inputs)
-    inputs[learned].requires_grad_()
-    out = (torch.compile(call, fullgraph=True, backend="aot_eager") if compiled else call)(*inputs)
-    assert torch.equal(out, expected)
-    with pytest.raises(UnsupportedError, match="no backward pass"):
-        out.sum().backward()
-
-
 def test_tensors_without_plain_memory_are_not_read_as_memory(device):
     q, k, v = random(3, 1, 5, 2, 8)
     with pytest.raises(ArgumentTypeError, match="CausalBias holds no values"):

@@ -1,6 +1,6 @@
 """ptxwheel for PyTorch: attention, and operators from your own kernels. Both work under `torch.compile`."""
 
-from ptxwheel.torch.calls import append, attention, prepare_mask
+from ptxwheel.torch.calls import append, attention, merge, prepare_mask
 from ptxwheel.torch.custom_operator import custom_op
 from ptxwheel.torch.fallback import FallbackWarning
 from ptxwheel.torch.operators import kernel
@@ -12,6 +12,7 @@ __all__ = [
     "attention",
     "custom_op",
     "kernel",
+    "merge",
     "prepare_mask",
     "scaled_dot_product_attention",
 ]

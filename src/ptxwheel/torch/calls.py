@@ -3,7 +3,7 @@
 Plain eager calls go straight to the kernel. All others go through the operators.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,29 +11,52 @@ from torch import Tensor
 
 from ptxwheel.errors import ArgumentTypeError, UnsupportedError
 from ptxwheel.fattn import PreparedMask
+from ptxwheel.fattn.check.merge import check_parts
 from ptxwheel.torch import modes, operators
 from ptxwheel.torch.loaded_kernels import has_kernels
 from ptxwheel.torch.modes import is_watched, may_autocast
+from ptxwheel.torch.operands import new_seed, operands
 from ptxwheel.torch.sdpa_masks import collapsed, is_causal_bias
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 _kernel_on_gpu = operators._kernels.get
 _is_grad_enabled = torch.is_grad_enabled
+_mark_as_written = torch.autograd.graph.increment_version
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-    """`fattn(q, k, v, **options)`, without `out` and `stream`. A backward pass through it raises."""
+    """`fattn(q, k, v, **options)`, without `out` and `stream`, and with gradients for q, k, v and `sinks`.
+
+    seed: for `dropout`. By default it is drawn from torch's generator.
+    deterministic: makes the gradients repeat bit for bit, as `torch.use_deterministic_algorithms` does.
+    """
     if "out" in options or "stream" in options:
         raise ArgumentTypeError('out= and stream= cannot be traced: call load_kernel("fattn") itself')
-    require_tensors(q=q, k=k, v=v)
+    if not type(q) is type(k) is type(v) is Tensor:
+        require_tensors(q=q, k=k, v=v)
+    if may_autocast():
+        q, k, v = _of_one_half_type(q, k, v)
+    if options.get("dropout") and options.get("seed") is None:
+        options["seed"] = new_seed(q)
     tensors = _tensors_among(q, k, v, *options.values())
     if not modes.needs_operator(tensors):
+        options.pop("deterministic", None)
         return operators.kernel_for(q, "q")(q, k, v, **options)
-    mask = options.get("mask")
-    if isinstance(mask, PreparedMask):
-        options.update(mask=mask.values, mask_classes=mask.classes, mask_shape=mask.shape)
-    out, lse = operators.attention.dispatch(tensors, (q, k, v), options)
-    return (out, lse) if options.get("return_lse") else out
+    returns_lse = options.get("return_lse")
+    if modes.wants_gradient(tensors):
+        options["return_lse"] = True
+    out, lse = operators.attention.dispatch(tensors, (q, k, v), operands(options, q))
+    return (out, lse) if returns_lse else out
+
+
+def merge(outs: Sequence[Tensor], lses: Sequence[Tensor], *, layout: str = "bshd") -> tuple[Tensor, Tensor]:
+    """`fattn.merge`: join results over disjoint keys into (out, lse). Gradients flow to both lists."""
+    check_parts(outs, lses)
+    for name, parts in (("outs", outs), ("lses", lses)):
+        require_tensors(**{f"{name}[{index}]": part for index, part in enumerate(parts)})
+        _require_dense(parts)
+    result: tuple[Tensor, Tensor] = operators.merge(list(outs), list(lses), layout)
+    return result
 
 
 def prepare_mask(mask: Tensor) -> PreparedMask:
@@ -55,13 +78,15 @@ def append(
     k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor, **options: Any
 ) -> tuple[Any, Any]:
     """`fattn.append(...)`: write new keys and values into a cache. Gives q, rotated, and the new lengths."""
-    require_tensors(k_cache=k_cache, v_cache=v_cache, k=k, v=v)
+    if not type(k_cache) is type(v_cache) is type(k) is type(v) is Tensor:
+        require_tensors(k_cache=k_cache, v_cache=v_cache, k=k, v=v)
     arguments = k_cache, v_cache, k, v, kv_lengths
     tensors = _tensors_among(*arguments, *options.values())
     if not modes.needs_operator(tensors):
         result: tuple[Any, Any] = operators.kernel_for(k_cache, "k_cache").append(*arguments, **options)
+        _mark_as_written((k_cache, v_cache))  # a backward pass that saved a cache must notice
         return result
-    rotated, lengths = operators.append.dispatch(tensors, arguments, options)
+    rotated, lengths = operators.append.dispatch(tensors, arguments, operands(options, k))
     q = options.get("q")
     return q if q is None or options.get("rotary_cos") is None else rotated, lengths
 
@@ -87,6 +112,15 @@ def require_tensors(**tensors: object) -> None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise ArgumentTypeError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
+
+
+def _of_one_half_type(q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
+    """Applies autocast, unless the kernels take the tensors as they are. A quantised cache is never cast."""
+    castable = (*HALF_TYPES, torch.float32)
+    is_ready = q.dtype in HALF_TYPES and all(x.dtype == q.dtype or x.dtype not in castable for x in (k, v))
+    if is_ready or (dtype := modes.autocast_type(q)) is None:
+        return q, k, v
+    return [x.to(dtype) if x.dtype in castable else x for x in (q, k, v)]
 
 
 def _tensors_among(*values: object) -> list[Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ptxwheel.errors import ArgumentTypeError, UnsupportedError
 from ptxwheel.torch.calls import attention
+from ptxwheel.torch.modes import autocast_type
 
 HEAD_SIZE_STEP = 8
 
@@ -27,10 +28,8 @@ def number(value: Any, name: str) -> Any:
 
 def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The tensors as `torch.autocast`, if it is on, would give them to PyTorch's attention."""
-    device_type = "cuda" if q.is_cuda else "cpu" if q.is_cpu else None
-    if device_type is None or not torch.is_autocast_enabled(device_type):
+    if (dtype := autocast_type(q)) is None:
         return q, k, v
-    dtype = torch.get_autocast_dtype(device_type)
     q, k, v = [x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v)]
     return q, k, v
 
@@ -39,6 +38,8 @@ def attention_of_any_head_size(q: Tensor, k: Tensor, v: Tensor, **options: Any) 
     """`attention`, on zero-padded copies where a head size is not one that the kernels take."""
     if q.is_nested or v.is_nested or min(q.dim(), k.dim(), v.dim()) == 0:
         return attention(q, k, v, **options)  # which says what is wrong
+    if options.get("kv_format") is not None:  # the last axis of such a cache counts bytes
+        return attention(q, k, v, **options)
     qk_size, v_size = q.shape[-1], v.shape[-1]
     if (qk_size % HEAD_SIZE_STEP == 0 and v_size % HEAD_SIZE_STEP == 0) or k.shape[-1] != qk_size:
         return attention(q, k, v, **options)

@@ -180,15 +180,25 @@ def _note_input_shapes(ctx: Any, inputs: Sequence[Any], output: Any, keyword_onl
     ctx.shapes = [shape_if_learned(each) for each in inputs]
 
 
+def refused_gradient(gradient: Tensor, of: Tensor, message: str) -> Tensor:
+    """Stands for the gradient of a tensor in a traced backward pass, and raises when that pass runs."""
+    return _no_backward(gradient, of.shape, of.dtype, message=message)
+
+
 def _raise_no_backward(
-    gradient: Tensor, shape: Sequence[int], dtype: torch.dtype, name: str = "ptxwheel::attention"
+    gradient: Tensor,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    name: str = "ptxwheel::attention",
+    message: str | None = None,
 ) -> Tensor:
     raise UnsupportedError(
-        f"{name} has no backward pass: call it under torch.no_grad() if no gradient should flow through it, "
-        "or train with PyTorch's own functions"
+        message
+        or f"{name} has no backward pass: call it under torch.no_grad() if no gradient should flow "
+        "through it, or train with PyTorch's own functions"
     )
 
 
 # An operator, so that a compiler can trace the backward pass and only running it fails.
 _no_backward = torch.library.custom_op("ptxwheel::no_backward", _raise_no_backward, mutates_args=())
-_no_backward.register_fake(lambda gradient, shape, dtype, name="": gradient.new_empty(shape, dtype=dtype))
+_no_backward.register_fake(lambda gradient, shape, dtype, *_, **__: gradient.new_empty(shape, dtype=dtype))

@@ -33,6 +33,14 @@ def is_watched() -> bool:
     )
 
 
+def autocast_type(tensor: Tensor) -> torch.dtype | None:
+    """The type that `torch.autocast` casts to on a tensor's device, or None if it is off."""
+    device_type = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else None
+    if device_type is None or not torch.is_autocast_enabled(device_type):
+        return None
+    return torch.get_autocast_dtype(device_type)
+
+
 def tensors_among(values: Collection[object]) -> list[Tensor]:
     """The values that are tensors, and the tensors in those that are lists."""
     found = []

@@ -1,4 +1,4 @@
-"""fattn's three calls as custom operators, `torch.ops.ptxwheel.*`, which compilers see as opaque nodes."""
+"""fattn's calls as custom operators, `torch.ops.ptxwheel.*`, which compilers see as opaque nodes."""
 
 import functools
 from collections.abc import Sequence
@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ptxwheel.fattn import FlashAttention, PreparedMask, prepared_layout
+from ptxwheel.fattn import FlashAttention, prepared_layout
+from ptxwheel.fattn.check.formats import BLOCK_VALUES, check_kv_format
+from ptxwheel.torch import gradients
+from ptxwheel.torch.attention_arguments import Arguments, spelling_out_arguments
 from ptxwheel.torch.custom_operator import custom_op
 from ptxwheel.torch.loaded_kernels import loaded_kernels
 
@@ -23,76 +26,66 @@ def kernel(device: object = None) -> FlashAttention:
     return loaded
 
 
-def _attention(
+@spelling_out_arguments
+def _attention(fattn: FlashAttention, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    """The log-sum-exp is empty unless it is asked for."""
+    given = Arguments(*arguments, **options)
+    result: Any = fattn(**given.for_fattn())
+    return tuple(result) if given.return_lse else (result, given.q.new_empty(0, dtype=torch.float32))
+
+
+def _fake_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    given = Arguments(*arguments)
+    q, v_size = given.q, given.v.shape[-1]
+    _, v_format = check_kv_format((given.k_format, given.v_format))
+    if v_format.has_block_scales:
+        v_size = v_size // v_format.block_bytes * BLOCK_VALUES
+    *batch, queries, heads, _size = (q if given.layout == "bshd" else q.transpose(1, 2)).shape
+    middle = (queries, heads) if (given.out_layout or given.layout) == "bshd" else (heads, queries)
+    lse_shape = (*batch, heads, queries) if given.return_lse else (0,)
+    return q.new_empty(*batch, *middle, v_size), q.new_empty(lse_shape, dtype=torch.float32)
+
+
+@spelling_out_arguments
+def _attention_backward(
     fattn: FlashAttention,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None = None,
-    mask_classes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    kv_lengths: Tensor | None = None,
-    kv_starts: Tensor | None = None,
-    kv_batch_index: Tensor | None = None,
-    block_table: Tensor | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None,
-    *,
-    mask_shape: Sequence[int] | None = None,
-    scale: float | None = None,
-    causal: bool = False,
-    window: Sequence[int] | None = None,
-    softcap: float | None = None,
-    max_seqlen_q: int | None = None,
-    max_seqlen_k: int | None = None,
-    num_splits: int | None = None,
-    return_lse: bool = False,
-    layout: str = "bshd",
-    out_layout: str | None = None,
-) -> tuple[Tensor, Tensor]:
-    """With `mask_classes` and `mask_shape`, `mask` is a prepared mask's values."""
-    result: Any = fattn(
-        q,
-        k,
-        v,
-        mask=mask if mask_shape is None else PreparedMask(mask, mask_classes, tuple(mask_shape)),
-        sinks=sinks,
-        alibi_slopes=alibi_slopes,
-        kv_lengths=kv_lengths,
-        kv_starts=kv_starts,
-        kv_batch_index=kv_batch_index,
-        block_table=block_table,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        scale=scale,
-        causal=causal,
-        window=None if window is None else tuple(window),
-        softcap=softcap,
-        max_seqlen_q=max_seqlen_q,
-        max_seqlen_k=max_seqlen_k,
-        num_splits=num_splits,
-        return_lse=return_lse,
-        layout=layout,
-        out_layout=out_layout,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    *arguments: Any,
+    **options: Any,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of q, k, v and the sinks. The last is empty if there are no sinks."""
+    given = Arguments(*arguments, **options)
+    dq, dk, dv, *d_sinks = fattn.backward(
+        d_out,
+        out=out,
+        lse=lse,
+        d_lse=d_lse,
+        deterministic=given.deterministic or torch.are_deterministic_algorithms_enabled(),
+        return_d_sinks=given.sinks is not None,
+        **given.for_fattn(),
     )
-    return tuple(result) if return_lse else (result, q.new_empty(0, dtype=torch.float32))
+    return dq, dk, dv, lse.new_empty(0) if given.sinks is None else d_sinks[0].to(given.sinks.dtype)
 
 
-def _fake_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *_: object,
-    return_lse: bool,
-    layout: str,
-    out_layout: str | None,
-    **__: object,
+def _fake_attention_backward(
+    d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, *arguments: Any
+) -> tuple[Tensor, ...]:
+    given = Arguments(*arguments)
+    d_sinks = lse.new_empty(0) if given.sinks is None else given.sinks.new_empty(given.sinks.shape)
+    return *(each.new_empty(each.shape) for each in (given.q, given.k, given.v)), d_sinks
+
+
+def _merge(
+    fattn: FlashAttention, outs: Sequence[Tensor], lses: Sequence[Tensor], layout: str = "bshd"
 ) -> tuple[Tensor, Tensor]:
-    *batch, queries, heads, _size = (q if layout == "bshd" else q.transpose(1, 2)).shape
-    middle = (queries, heads) if (out_layout or layout) == "bshd" else (heads, queries)
-    lse_shape = (*batch, heads, queries) if return_lse else (0,)
-    return q.new_empty(*batch, *middle, v.shape[-1]), q.new_empty(lse_shape, dtype=torch.float32)
+    return fattn.merge(outs, lses, layout=layout)
+
+
+def _fake_merge(outs: Sequence[Tensor], lses: Sequence[Tensor], layout: str) -> tuple[Tensor, Tensor]:
+    return outs[0].new_empty(outs[0].shape), lses[0].new_empty(lses[0].shape)
 
 
 def _prepare_mask(fattn: FlashAttention, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -119,6 +112,10 @@ def _append(
     kv_batch_index: Tensor | None = None,
     rotary_interleaved: bool = True,
     rotate_q_in_sequence: bool = True,
+    k_format: str | None = None,
+    v_format: str | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """An operator may not return its input, so the first result is empty unless q is rotated."""
     rotated, lengths = fattn.append(
@@ -134,6 +131,9 @@ def _append(
         kv_batch_index=kv_batch_index,
         rotary_interleaved=rotary_interleaved,
         rotate_q_in_sequence=rotate_q_in_sequence,
+        kv_format=(k_format, v_format),
+        k_scale=k_scale,
+        v_scale=v_scale,
     )
     return k.new_empty(0) if q is None or rotary_cos is None else rotated, lengths
 
@@ -154,3 +154,11 @@ def _fake_append(
 attention = _fattn_op("ptxwheel::attention", fake=_fake_attention)(_attention)
 prepare_mask = _fattn_op("ptxwheel::prepare_mask", fake=_fake_prepare_mask)(_prepare_mask)
 append = _fattn_op("ptxwheel::append", fake=_fake_append, mutates=("k_cache", "v_cache"))(_append)
+merge = _fattn_op("ptxwheel::merge", fake=_fake_merge)(_merge)
+attention_backward = _fattn_op("ptxwheel::attention_backward", fake=_fake_attention_backward)(
+    _attention_backward
+)
+
+attention.operator.register_autograd(gradients.attention_gradients, setup_context=gradients.save_attention)
+attention_backward.operator.register_autograd(gradients.refuse_second_derivatives)
+merge.register_backward(gradients.merge_gradients)
