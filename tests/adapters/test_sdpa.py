@@ -190,7 +190,7 @@ NOT_COVERED = {
     "nested": _jagged,
     "torch.vmap": lambda attend, q: torch.vmap(attend)(q, q, q),
     "Logged, a subclass": lambda attend, q: attend(q, q.as_subclass(Logged), q),
-    "dropout": lambda attend, q: attend(q, q, q, dropout_p=0.5),
+    "dropout": lambda attend, q: attend(*[q.tile(9)] * 3, dropout_p=0.5),
     "forward-mode": _tangent,
     "head sizes": lambda attend, q: attend(*[q.tile(20)] * 3),
 }
@@ -230,27 +230,6 @@ def test_host_tensors_never_reach_the_kernels_unasked(monkeypatch):
     monkeypatch.setenv("PTXWHEEL_FALLBACK", "raise")
     with pytest.raises(ArgumentError, match="must be warn or error"):
         sdpa(q, q, q)
-
-
-def test_only_a_backward_pass_goes_to_pytorch(device, monkeypatch):
-    x, mask = random(1, 2, 5, 32).requires_grad_(), random(5, 5).requires_grad_()
-    out, weights = sdpa(x, x, x, mask), random(1, 2, 5, 32)
-    assert torch.equal(out, sdpa(*[x.detach()] * 3, mask.detach()))
-    expected = torch.autograd.grad(torch_sdpa(x, x, x, mask), (x, mask), weights)
-    with falls_back("no backward pass"):
-        found = torch.autograd.grad(out.mul_(1), (x, mask), weights)
-    torch.testing.assert_close(found, expected, atol=0.01, rtol=0)
-    monkeypatch.setenv("PTXWHEEL_FALLBACK", "error")
-    out = sdpa(x, x, x)
-    with pytest.raises(UnsupportedError, match="no backward pass"):
-        out.sum().backward()
-
-
-def test_falling_back_does_not_break_a_compiled_graph(device):
-    q = random(1, 2, 5, 32).requires_grad_()
-    with falls_back("torch.no_grad()"):
-        out = torch.compile(sdpa, fullgraph=True, backend="eager")(q, q, q)
-    assert torch.equal(*(torch.autograd.grad(each.sum(), q)[0] for each in (out, torch_sdpa(q, q, q))))
 
 
 def test_a_compiled_call_keeps_the_layout_and_takes_a_causal_bias(device):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ptxwheel.errors import ArgumentError, UnsupportedError
+from ptxwheel.fattn.check.dropout import MAX_HEAD_SIZE as MAX_TRAINING_SIZE
 from ptxwheel.fattn.check.options import MAX_QK_SIZE, MAX_V_SIZE
 from ptxwheel.torch import modes
 from ptxwheel.torch.calls import HALF_TYPES
@@ -34,17 +35,37 @@ class FallbackWarning(UserWarning):
 def attend_or_fall_back(
     on_kernels: Attention, on_pytorch: Attention, arguments: Sequence[Any], dropout: float
 ) -> Tensor:
-    """Call one of two forms of the same attention. `arguments` are q, k, v and any other tensors or None."""
+    """Call one of two forms of the same attention, each of which applies the dropout itself.
+
+    `arguments` are q, k, v, the mask or None, and any other tensors or None.
+    """
     tensors = [each for each in arguments if each is not None]
     reason = why_not_kernels(tensors, dropout)
-    if reason is None and modes.wants_gradient(tensors) and not torch.compiler.is_exporting():
-        if not torch.compiler.is_compiling():
-            return _BackwardByPyTorch.apply(on_kernels, on_pytorch, *arguments)
-        reason = "a compiled call requires a gradient. For inference, make it under torch.no_grad()"
+    if reason is None and modes.wants_gradient(tensors):
+        reason = why_not_backward(*arguments[:4])
+        if not dropout and not torch.compiler.is_compiling():  # so PyTorch can repeat the call later
+            with torch.set_grad_enabled(reason is None):
+                out = on_kernels(*arguments)
+            return _GradientsByPyTorch.apply(out, reason, on_pytorch, *arguments)
+        if not dropout and torch.compiler.is_exporting():
+            reason = None  # most exports are for inference, and a backward pass would say what it lacks
     if reason is None:
         return on_kernels(*arguments)
     report(reason)
     return on_pytorch(*arguments)
+
+
+def why_not_backward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
+    """As `why_not_kernels`, for the backward pass of a call whose forward pass the kernels cover."""
+    if mask is not None and mask.requires_grad:
+        return "the mask requires a gradient, and the kernels have none for it"
+    if _has_large_heads(q, v):
+        return f"the kernels' backward pass takes head sizes up to {MAX_TRAINING_SIZE}"
+    return None
+
+
+def _has_large_heads(q: Tensor, v: Tensor) -> bool:
+    return any(each.dim() and each.shape[-1] > MAX_TRAINING_SIZE for each in (q, v))
 
 
 def why_not_kernels(tensors: Sequence[Tensor], dropout: float) -> str | None:
@@ -63,8 +84,8 @@ def why_not_kernels(tensors: Sequence[Tensor], dropout: float) -> str | None:
     q, _, v = tensors[:3]
     if reason := why_not_kernels_for(q):
         return reason
-    if dropout != 0:
-        return "the kernels have no dropout. For inference, pass 0.0 or put the model in eval mode"
+    if dropout and _has_large_heads(q, v):
+        return f"the kernels' dropout takes head sizes up to {MAX_TRAINING_SIZE}"
     if q.dim() and v.dim() and not (0 < q.shape[-1] <= MAX_QK_SIZE and 0 < v.shape[-1] <= MAX_V_SIZE):
         return f"the kernels take head sizes from 1 to {MAX_QK_SIZE}, and to {MAX_V_SIZE} for the values"
     return None
@@ -114,26 +135,29 @@ def warning_or_refusal(reason: str) -> str | None:
     return None
 
 
-class _BackwardByPyTorch(torch.autograd.Function):  # type: ignore[misc]
-    """Runs the kernels, and repeats the call with PyTorch only if a backward pass follows.
+class _GradientsByPyTorch(torch.autograd.Function):  # type: ignore[misc]
+    """Passes on the kernels' output, and repeats the call with PyTorch for gradients that they lack.
 
-    Much inference is run with autograd left on, and should not pay for gradients that nobody asks for.
+    That is decided only when a backward pass follows. Much inference is run with autograd left on, and
+    should not pay for gradients that nobody asks for.
     """
 
     @staticmethod
-    def forward(ctx: Any, on_kernels: Attention, on_pytorch: Attention, *arguments: Any) -> Tensor:
-        ctx.on_pytorch = on_pytorch
+    def forward(ctx: Any, out: Tensor, reason: str | None, on_pytorch: Attention, *arguments: Any) -> Tensor:
+        ctx.reason, ctx.on_pytorch = reason, on_pytorch
         ctx.save_for_backward(*arguments)
-        return on_kernels(*arguments).detach()  # torch forbids writing to a view that is made in here
+        return out.detach()  # torch forbids writing to a view that is made in here
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-        report("the kernels have no backward pass")
-        needed = ctx.needs_input_grad[2:]
+        needed = ctx.needs_input_grad[3:]
+        if ctx.reason is None and not torch.is_grad_enabled():
+            return gradient, None, None, *(None for _ in needed)
+        report(ctx.reason or "create_graph=True asks for second derivatives, and the kernels have none")
         with torch.enable_grad():
             # A view for each argument keeps their gradients apart, even if q, k and v are one tensor.
             arguments = [None if each is None else each.view_as(each) for each in ctx.saved_tensors]
             out = ctx.on_pytorch(*arguments)
         learned = [each for each, is_needed in zip(arguments, needed, strict=True) if is_needed]
         found = iter(torch.autograd.grad(out, learned, gradient, create_graph=torch.is_grad_enabled()))
-        return None, None, *(next(found) if is_needed else None for is_needed in needed)
+        return None, None, None, *(next(found) if is_needed else None for is_needed in needed)

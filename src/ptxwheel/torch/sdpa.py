@@ -7,10 +7,11 @@ from torch import Tensor
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.fattn import PreparedMask
-from ptxwheel.torch import sdpa_masks, sdpa_shapes
+from ptxwheel.torch import sdpa_additive, sdpa_masks, sdpa_shapes
 from ptxwheel.torch.calls import direct_kernel, require_tensors
 from ptxwheel.torch.compatibility import HEAD_SIZE_STEP, attention_of_any_head_size, autocast, number
 from ptxwheel.torch.fallback import attend_or_fall_back, pytorch_attention
+from ptxwheel.torch.operands import new_seed
 
 
 def scaled_dot_product_attention(
@@ -74,7 +75,8 @@ def _any_call(
         require_tensors(attn_mask=mask)
 
     def on_kernels(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        return _on_kernels(q, k, v, mask if prepared is None else prepared, diagonal, scale, gqa)
+        options = {"scale": scale, "dropout": dropout, "seed": new_seed(q)} if dropout else {"scale": scale}
+        return _on_kernels(q, k, v, mask if prepared is None else prepared, diagonal, options, gqa)
 
     def on_pytorch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         if prepared is not None:
@@ -103,15 +105,21 @@ def _diagonal_of(bias: Any, query: Tensor, key: Tensor, is_causal: bool) -> int:
 
 
 def _on_kernels(
-    query: Tensor, key: Tensor, value: Tensor, mask: Any, diagonal: int | None, scale: Any, gqa: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    diagonal: int | None,
+    options: dict[str, Any],
+    gqa: bool,
 ) -> Tensor:
     if not torch.compiler.is_compiling():
         query, key, value = query.resolve_neg(), key.resolve_neg(), value.resolve_neg()
     if sdpa_shapes.fits_as_given(query, key, value, gqa):
         order = sdpa_shapes.memory_order(query)
         if order == [0, 2, 1]:
-            return _attend(query, key, value, mask, diagonal, scale, "bshd").transpose(1, 2)
-        out = _attend(query, key, value, mask, diagonal, scale, "bhsd")
+            return _attend(query, key, value, mask, diagonal, options, "bshd").transpose(1, 2)
+        out = _attend(query, key, value, mask, diagonal, options, "bhsd")
         if order == [0, 1, 2]:
             return out
         return out.permute(*order, 3).contiguous().permute(*[order.index(axis) for axis in range(3)], 3)
@@ -121,21 +129,16 @@ def _on_kernels(
         if isinstance(mask, PreparedMask):
             mask = sdpa_masks.unprepared(mask, torch.float16)
         mask = mask.expand(*outer[:-1], -1, -1, -1).flatten(0, -4)
-    out = _attend(query, key, value, mask, diagonal, scale, "bhsd")
+    out = _attend(query, key, value, mask, diagonal, options, "bhsd")
     return out.view(*outer, *out.shape[2:])
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Any, diagonal: int | None, scale: Any, out_layout: str
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, diagonal: int | None, options: dict[str, Any], out_layout: str
 ) -> Tensor:
     """On `[batch, heads, length, head size]`. Query i sees keys up to `diagonal` + i, if that is given."""
     queries, keys = q.shape[2], k.shape[2]
-    if isinstance(mask, Tensor) and mask.is_floating_point():
-        if diagonal is not None:  # whether a row is low depends on the keys that it sees
-            mask = sdpa_masks.restricted(mask, sdpa_masks.lower_triangle(queries, keys, diagonal, q.device))
-        q, mask = sdpa_masks.with_low_rows_raised(q, mask)
-
-    options: dict[str, Any] = {"mask": mask, "scale": scale, "layout": "bhsd", "out_layout": out_layout}
+    options = {**options, "layout": "bhsd", "out_layout": out_layout}
     if diagonal is not None:
         # fattn aligns to the bottom right, so the diagonal lies this many keys to the right of its own.
         shift = diagonal + queries - keys
@@ -145,4 +148,8 @@ def _attend(
             options["causal"] = True
         if shift < 0:  # no query sees the last keys, so they are cut off on the device
             options["kv_lengths"] = q.new_full(q.shape[:1], diagonal + queries, dtype=torch.int32)
-    return attention_of_any_head_size(q, k, v, **options)
+    if not (isinstance(mask, Tensor) and mask.is_floating_point()):
+        return attention_of_any_head_size(q, k, v, mask=mask, **options)
+    if diagonal is not None:  # whether a row is low depends on the keys that it sees
+        mask = sdpa_masks.restricted(mask, sdpa_masks.lower_triangle(queries, keys, diagonal, q.device))
+    return sdpa_additive.attention_as_pytorch_adds(q, k, v, mask, options)
