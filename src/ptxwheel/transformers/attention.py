@@ -1,20 +1,23 @@
 """The function that each attention layer calls."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from ptxwheel.torch.calls import HALF_TYPES, direct_kernel
+from ptxwheel.torch import modes
+from ptxwheel.torch.calls import HALF_TYPES, attention, direct_kernel
 from ptxwheel.torch.compatibility import HEAD_SIZE_STEP, attention_of_any_head_size, autocast, number
-from ptxwheel.torch.fallback import attend_or_fall_back
+from ptxwheel.torch.fallback import attend_or_fall_back, why_not_kernels
 from ptxwheel.torch.sdpa_masks import HIDDEN, restricted
 from ptxwheel.transformers import batching, hooks
 from ptxwheel.transformers.by_pytorch import attention_by_pytorch
 from ptxwheel.transformers.lazy_mask import LazyMask, intact_pattern, real_mask
 from ptxwheel.transformers.masks import prepared_once, window_of
+from ptxwheel.transformers.quantised_states import USE_PLAIN_CACHE, QuantisedStates
 
 # Arguments that change the result in ways that fattn cannot.
 _UNSUPPORTED = ("block_indices", "head_mask")
@@ -65,8 +68,14 @@ def attention_forward(
         "causal": _is_causal(module, is_causal),
         "window": window_of(sliding_window),
     }
+    dropout = number(dropout, "dropout")
     sinks = s_aux if s_aux is not None else kwargs.get("sinks")
-    q, k, v = _of_one_type(query, key, value)
+    if type(key) is QuantisedStates or type(value) is QuantisedStates:
+        _require_plain_read(module, key, value, dropout, kwargs)
+        return _on_quantised_cache(
+            module, query, key, value, attention_mask, position_bias, sinks, options
+        ), None
+    q, k, v = of_one_type(query, key, value)
     if batching.is_batch_step(kwargs):
         _refuse_bias_when_packed(position_bias)
         out, k, v = batching.step(module, q, k, v, sinks, options, kwargs)
@@ -88,12 +97,57 @@ def attention_forward(
     def on_kernels(q: Tensor, k: Tensor, v: Tensor, given: Tensor | None, sinks: Tensor | None) -> Tensor:
         if given is not None and position_bias is None:
             given = prepared_once(given, module) if prepared is None else prepared
-        return _on_kernels(q, k, v, given, sinks, options)
+        return _on_kernels(q, k, v, given, sinks, {**options, "dropout": dropout} if dropout else options)
 
     def on_pytorch(q: Tensor, k: Tensor, v: Tensor, given: Tensor | None, sinks: Tensor | None) -> Tensor:
         return attention_by_pytorch(q, k, v, given, sinks, dropout, options)
 
     return attend_or_fall_back(on_kernels, on_pytorch, (q, k, v, mask, sinks), dropout), None
+
+
+def require_kernels_for_cache(tensors: list[Tensor]) -> None:
+    """Only the kernels can read a quantised cache, so no call can fall back. q, k and v come first."""
+    if modes.wants_gradient(tensors):
+        raise UnsupportedError(
+            "no gradient can pass through a QuantisedCache. For inference, call the model under "
+            "torch.no_grad(). For training, pass no cache"
+        )
+    if reason := why_not_kernels(tensors, 0.0):
+        raise UnsupportedError(
+            f"a QuantisedCache needs ptxwheel's kernels, which cannot run because {reason}"
+        )
+
+
+def _require_plain_read(module: Any, k: Any, v: Any, dropout: float, kwargs: dict[str, Any]) -> None:
+    if type(k) is not type(v) or k.options is not v.options:
+        raise UnsupportedError(
+            f"{type(module).__name__} mixes a QuantisedCache's keys or values with others. {USE_PLAIN_CACHE}"
+        )
+    if dropout:
+        raise UnsupportedError("a QuantisedCache cannot be read with dropout: call model.eval()")
+    if kwargs.get("cu_seq_lens_q") is not None:
+        raise UnsupportedError("a QuantisedCache cannot hold a packed batch: pad the sequences instead")
+
+
+def _on_quantised_cache(
+    module: Any,
+    q: Tensor,
+    k: QuantisedStates,
+    v: QuantisedStates,
+    attention_mask: Any,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    options: dict[str, Any],
+) -> Tensor:
+    q = q.to(k.dtype)
+    mask, prepared = _read_mask(module, attention_mask, q, k, options)
+    require_kernels_for_cache([q, q, q, *(each for each in (mask, bias, sinks) if each is not None)])
+    if bias is not None:
+        prepared = _biased(mask, bias)
+    elif mask is not None and prepared is None:
+        prepared = prepared_once(mask, module)
+    options = {**options, **k.options, "mask": prepared}
+    return _with_sinks(attention, q.transpose(1, 2), k.stored, v.stored, sinks, options)
 
 
 def _has_rare_value(kwargs: dict[str, Any]) -> bool:
@@ -129,7 +183,7 @@ def _is_causal(module: Any, flag: bool | None) -> bool:
     return bool(getattr(module, "is_causal", False) and getattr(config, "is_causal", True))
 
 
-def _of_one_type(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def of_one_type(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = autocast(q, k, v)
     if q.dtype == k.dtype == v.dtype:
         return q, k, v
@@ -204,9 +258,15 @@ def _on_kernels(
         out = attention_of_any_head_size(*packed, sinks=sinks, **options)
         return out.unflatten(0, (q.shape[0], q.shape[2]))
     options = {**options, "mask": mask, "layout": "bhsd", "out_layout": "bshd"}
+    return _with_sinks(attention_of_any_head_size, q, k, v, sinks, options)
+
+
+def _with_sinks(
+    attend: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, options: dict[str, Any]
+) -> Tensor:
     if sinks is None or sinks.dim() == 1:
-        return attention_of_any_head_size(q, k, v, sinks=sinks, **options)
+        return attend(q, k, v, sinks=sinks, **options)
     # Sinks of [batch, heads, queries, count] differ by token. They take their share of each row afterwards.
-    out, lse = attention_of_any_head_size(q, k, v, return_lse=True, **options)
+    out, lse = attend(q, k, v, return_lse=True, **options)
     share = torch.sigmoid(lse - sinks.float().logsumexp(-1)).nan_to_num()
     return (out * share.transpose(1, 2)[..., None]).to(out.dtype)

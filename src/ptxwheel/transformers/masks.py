@@ -52,7 +52,7 @@ def _queries(arguments: dict[str, Any]) -> tuple[int, Any, Any]:
     queries, device = positions.shape[0], positions.device
     if queries == 0:
         return queries, None, device
-    if not _may_read(positions):
+    if not may_read(positions):
         return queries, (positions[-1] + 1).int(), device
     listed = positions.tolist()
     if listed != list(range(listed[0], listed[0] + queries)):
@@ -113,13 +113,13 @@ def _extended(tokens: Tensor | None, length: int) -> Tensor | None:
 
 
 def _key_padding(tokens: Tensor | None, keys: int, kv_offset: int) -> Tensor | None:
-    if tokens is None or (_may_read(tokens) and tokens.all()):
+    if tokens is None or (may_read(tokens) and tokens.all()):
         return None
     extended: Tensor = _extended(tokens, kv_offset + keys)
     return extended[:, None, None, kv_offset : kv_offset + keys].bool()
 
 
-def _may_read(tensor: Tensor) -> bool:
+def may_read(tensor: Tensor) -> bool:
     """Whether the tensor's values may steer Python code: not while a graph is traced or captured."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or modes.is_transformed([tensor]):
         return False

@@ -1,0 +1,62 @@
+"""What a quantised cache gives a layer in place of its keys or values, to pass on to attention."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ptxwheel.errors import UnsupportedError
+
+USE_PLAIN_CACHE = "Leave out `past_key_values`, or pass a DynamicCache"
+
+
+def refuse_use(operation: str) -> NoReturn:
+    raise UnsupportedError(
+        f"the model uses `{operation}` on the keys or values of a QuantisedCache, which only ptxwheel's "
+        'attention can read. Load it with attn_implementation="ptxwheel". If you have, then this model '
+        f"works on its cache with code of its own. {USE_PLAIN_CACHE}"
+    )
+
+
+class QuantisedStates:
+    """It has the shape and type of the tensor that it stands for, and refuses every computation.
+
+    It is no tensor, so that no code can take its bytes for numbers.
+    """
+
+    def __init__(
+        self, stored: Tensor, shape: tuple[int, ...], dtype: torch.dtype, options: dict[str, Any]
+    ) -> None:
+        self.stored = stored  # [batch, length, heads, bytes], or the same in pages
+        self.shape, self.dtype, self.device = torch.Size(shape), dtype, stored.device
+        self.options = options  # what fattn needs to read it; keys and their values share this object
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def contiguous(self) -> "QuantisedStates":
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> "QuantisedStates":
+        """Layers that share keys move them to their own device, which is usually where they are."""
+        target = self.stored.new_empty(0, dtype=self.dtype).to(*args, **kwargs)
+        if target.dtype != self.dtype or target.device != self.device:
+            refuse_use("to")
+        return self
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        refuse_use(name)
+
+    def __getitem__(self, index: object) -> NoReturn:
+        refuse_use("[...]")
+
+    def _refuse_arithmetic(self, other: object) -> NoReturn:
+        refuse_use("an arithmetic operator")
+
+    __add__ = __radd__ = __sub__ = __mul__ = __rmul__ = __truediv__ = __matmul__ = _refuse_arithmetic
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        refuse_use(getattr(func, "__name__", str(func)))
