@@ -33,8 +33,8 @@ INLINE void copy_row(const char* source, i64 source_stride, char* target, i64 ta
     store_global(target + column * target_stride, load_global<u16>(source + column * source_stride));
 }
 
-// The two rotated values, rounded to the tensors' type, and their columns. The multiply-adds are spelt out, so
-// that a quantised cache is made from the very values that a 16-bit one would hold.
+// The two rotated values, rounded to the tensors' type, and their columns. The multiply-adds are spelt out,
+// so that a quantised cache is made from the very values that a 16-bit one would hold.
 INLINE u32 rotate_pair(const Append& a, int position, const char* row, i64 stride, int pair, int& first,
                        int& second) {
   const float cos =
@@ -76,8 +76,11 @@ INLINE void quantise_row(const Append& a, bool values, float scale, int position
       bits = load_global<u16>(source + column * source_stride);
     }
     if (format == PLAIN) store_global(target + column * target_stride, bits);
-    else if (format == FP8) store_global(target + column * target_stride, float_to_e4m3(__fdiv_rn(to_float(bits), scale)));
-    else write_block(format, to_float(bits), target + column / BLOCK_VALUES * block_bytes(format) * target_stride, target_stride);
+    else if (format == FP8)
+      store_global(target + column * target_stride, float_to_e4m3(__fdiv_rn(to_float(bits), scale)));
+    else
+      write_block(format, to_float(bits),
+                  target + column / BLOCK_VALUES * block_bytes(format) * target_stride, target_stride);
   }
 }
 #endif
@@ -94,7 +97,8 @@ INLINE void append_token(const Append& a, int batch, int token, int head, int po
     if (slot == a.paging.pages) return;
   }
   write(a.k + a.k_strides.offset(batch, token, head), a.v + a.v_strides.offset(batch, token, head),
-        a.k_cache + a.k_cache_strides.offset(slot, row, head), a.v_cache + a.v_cache_strides.offset(slot, row, head));
+        a.k_cache + a.k_cache_strides.offset(slot, row, head),
+        a.v_cache + a.v_cache_strides.offset(slot, row, head));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)

@@ -86,7 +86,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const float d_lse = g.d_lse ? load_global<float>(g.d_lse + row.offset(g.d_lse_strides)) : 0.0f;
   float mean_gradient = output_product(p, g, row) - d_lse;
   if (threadIdx.x % 4) return;
-  const float sink = p.sinks ? load_float(p.sinks + row.head * p.sink_stride, p.sink_element) : MINUS_INFINITY;
+  const float sink =
+      p.sinks ? load_float(p.sinks + row.head * p.sink_stride, p.sink_element) : MINUS_INFINITY;
   if (fabsf(lse) > LARGEST_LSE && lse != sink) mean_gradient = __int_as_float(0x7FFFFFFF);
   // A row with no weight at all may have been given any gradient of its log-sum-exp, even NaN.
   const bool has_weights = row.exists && lse != MINUS_INFINITY;

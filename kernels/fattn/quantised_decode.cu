@@ -11,8 +11,7 @@
 #include "quantised/ring.cuh"
 
 constexpr int WARPS = 4, ROWS = 16, WARP_KEYS = TILE_KEYS / WARPS, WARP_COLUMNS = V_SIZE / WARPS;
-constexpr int K_PITCH_STEP = 32;  // half a warp reads 32 bytes from each of four rows of K
-using Ring = QuantisedRing<WARPS, K_PITCH_STEP>;
+using Ring = QuantisedRing<WARPS, DECODE_K_PITCH_STEP>;
 
 // At the end, the ring's memory holds each lane's totals, and then eight rows of each warp's output.
 constexpr u32 TOTALS_BYTES = WARPS * 32 * sizeof(float4), OUTPUT_PITCH = (V_SIZE + 8) * sizeof(float);
@@ -26,7 +25,7 @@ PTXWHEEL_EXPORT(min_groups, 1);
 PTXWHEEL_EXPORT(max_groups, 1);
 PTXWHEEL_EXPORT(min_slots, HAS_ASYNC_COPY ? 2 : 1);
 PTXWHEEL_EXPORT(max_slots, HAS_ASYNC_COPY ? 4 : 1);
-PTXWHEEL_EXPORT(k_pitch_step, K_PITCH_STEP);
+PTXWHEEL_EXPORT(k_pitch_step, DECODE_K_PITCH_STEP);
 PTXWHEEL_EXPORT(v_pitch_step, PITCH_STEP);
 PTXWHEEL_EXPORT(least_shared_bytes, TOTALS_BYTES + WARPS * 8 * OUTPUT_PITCH);
 
@@ -85,7 +84,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
   KeyWalk<TILE_KEYS> walk(p, item);
   Ring ring(p, walk, shared_base());
   ring.start(item);
-  const Queries q(p, item, remaining_factor(scales, false, item));
+  const Blocks k_blocks{0, RowShape(false).blocks()}, v_blocks{0, RowShape(true).blocks()};
+  const Queries<QK_SIZE / BLOCK_VALUES> q(p, item, k_blocks, remaining_factor(scales, false, item));
   Softmax softmax;
   float output[V_SIZE / 2] = {};
 
@@ -93,8 +93,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
   for (; !walk.done(); walk.advance(p, item)) {
     ring.wait(false);
     float scores[WARP_KEYS / 2] = {};
-    WITH_FORMAT(format_of(false),
-                score_keys<FORMAT>(q, ring.row_address(first_key, false), Ring::pitch(false), scores));
+    WITH_FORMAT(format_of(false), score_keys<FORMAT>(q, ring.rows_from(first_key, false), scores));
     if (!v_in_k()) __syncwarp(), ring.refill(item, false);
 
     KeyTile tile = walk.tile();
@@ -106,7 +105,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
 
     if (!v_in_k()) ring.wait(true);
     WITH_FORMAT(format_of(true),
-                sum_values<FORMAT>(scores, ring.row_address(first_key, true), Ring::pitch(true), output));
+                sum_values<FORMAT>(scores, v_blocks, ring.rows_from(first_key, true), output));
     __syncwarp();
     ring.refill(item, true);
   }

@@ -119,7 +119,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 #pragma unroll 1
   for (KeyWalk<SIDE> walk(p, item); !walk.done(); walk.advance(p, item)) {
     const KeyTile tile = walk.tile();
-    const auto stage_keys = [&](bool values, const char* tensor, const Strides& strides, int column, int columns) {
+    const auto stage_keys = [&](bool values, const char* tensor, const Strides& strides, int column,
+                                int columns) {
       const auto locate = [&](int row, const char*& address) {
         address = key_address(tensor, strides, place_of_key(p, item, tile.first_key + row), item.kv_head);
         return address != nullptr;

@@ -137,6 +137,14 @@ def test_any_address_and_strides(attention, size, arrange, strided):
     assert {plan.features.strided for plan in attention.plans} == {strided}
 
 
+def test_a_remembered_call_notices_which_tensor_is_misaligned(attention):
+    q, k, v = qkv(1, DECODE, 45, 1, 1, 128)
+    k, v, options = quantised(k, v, ("q8_0", None))
+    for k_offset, v_offset in ((8, 0), (0, 8)):
+        check_quantised(attention, q, moved_by(k, k_offset), moved_by(v, v_offset), **options)
+    assert [plan.features.strided for plan in attention.plans] == [False, True]
+
+
 def test_heads_first_and_a_plain_v_with_strides(attention):
     q, k, v = qkv(2, DECODE, 45, 4, 2, 96)
     k, v, options = quantised(k, v, ("q8_0", None))

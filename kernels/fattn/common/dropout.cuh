@@ -42,7 +42,8 @@ INLINE void for_each_dropped(const Problem& p, const Dropout& dropout, const Wor
 #pragma unroll
     for (int first = 0; first < N / 2; first += 8) {
       const u32 draw = (u32(first_key) / 32 + first / 8) * 4 + lane % 4;
-      uint4 bits = philox({draw, u32(row.query), u32(row.head), u32(item.batch)}, {u32(seed), u32(seed >> 32)});
+      uint4 bits =
+          philox({draw, u32(row.query), u32(row.head), u32(item.batch)}, {u32(seed), u32(seed >> 32)});
       if (N == 8 && first_key & 16) bits = {bits.z, bits.w};
       const u32 words[4] = {bits.x, bits.y, bits.z, bits.w};
 #pragma unroll

@@ -35,7 +35,8 @@ class ExpandingRing {
   }
 
   // A warp takes eight rows of up to four blocks at a time. Columns past the head become zeros.
-  template <Format FORMAT> INLINE void expand(bool values) {
+  template <Format FORMAT>
+  INLINE void expand(bool values) {
     constexpr int ROW_GROUPS = TILE_KEYS / 8, BLOCKS = QK_SIZE < 128 ? 2 : 4, COLUMNS = BLOCKS * BLOCK_VALUES;
     const int size = RowShape(values).size, width = values ? V_SIZE : QK_SIZE;
     const u32 thread = thread_from_here(), part = thread % 32 / 8;
@@ -51,7 +52,8 @@ class ExpandingRing {
         const int column = (first + block) * BLOCK_VALUES;
         if (width % COLUMNS && column >= width) break;
         const bool present = size == width || column < size;
-        store_shared(swizzled_step<TILE_KEYS>(destination, 0, 4 * block), present ? source.read(block) : uint4{});
+        store_shared(swizzled_step<TILE_KEYS>(destination, 0, 4 * block),
+                     present ? source.read(block) : uint4{});
       }
     }
   }

@@ -28,9 +28,9 @@ INLINE void load_eight_floats(int format, const char* row, int column, i64 strid
   if (format == Q4_0) {
     // Each of a block's four lanes reads four bytes, and they then trade.
     const int offset = block + BLOCK_SCALE_BYTES + in_block / 2;
-    const u32 own =
-        row ? load_two_bytes(row, offset, stride, strided) | load_two_bytes(row, offset + 2, stride, strided) << 16
-            : 0;
+    const u32 own = row ? load_two_bytes(row, offset, stride, strided) |
+                              load_two_bytes(row, offset + 2, stride, strided) << 16
+                        : 0;
 #pragma unroll
     for (int i = 0; i < 8; i += 4) {
       const u32 word = __shfl_sync(ALL_LANES, own, (in_block + i) % 16 / 4, 4) >> in_block / 16 * 4;

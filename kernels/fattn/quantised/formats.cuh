@@ -1,8 +1,8 @@
 // The formats of a quantised cache. A row holds one head, in blocks of 32 values:
 //
 //   q8_0  an fp16 scale, then 32 int8
-//   q4_0  an fp16 scale, then 16 bytes. Byte i has value i in its low half and i + 16 in its high half, plus 8.
-//   fp8   32 e4m3, whose scale is the whole head's
+//   q4_0  an fp16 scale, then 16 bytes. Byte i has value i in its low half and i + 16 in its high half,
+//   plus 8. fp8   32 e4m3, whose scale is the whole head's
 //
 // One of K and V may also be plain, in Q's type. A plain or fp8 row may end inside a block.
 #pragma once

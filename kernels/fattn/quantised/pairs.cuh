@@ -6,17 +6,18 @@
 #include "formats.cuh"
 
 // Runs a statement in which a JIT-time format is the C++ constant FORMAT.
-#define IF_FORMAT(format, NAME, ...) if (constexpr Format FORMAT = NAME; (format) == FORMAT) __VA_ARGS__
-#define WITH_FORMAT(format, ...)             \
-  IF_FORMAT(format, Q8_0, __VA_ARGS__);      \
-  else IF_FORMAT(format, Q4_0, __VA_ARGS__); \
-  else IF_FORMAT(format, FP8, __VA_ARGS__);  \
+#define IF_FORMAT(format, NAME, ...) \
+  if (constexpr Format FORMAT = NAME; (format) == FORMAT) __VA_ARGS__
+#define WITH_FORMAT(format, ...)                                                       \
+  IF_FORMAT(format, Q8_0, __VA_ARGS__);                                                \
+  else IF_FORMAT(format, Q4_0, __VA_ARGS__); else IF_FORMAT(format, FP8, __VA_ARGS__); \
   else IF_FORMAT(PLAIN, PLAIN, __VA_ARGS__)
 
 constexpr u32 MINUS_ZEROS = 0x80008000;
 
 // Bytes 2 x `which` and the next of a word of e4m3.
-template <bool BFLOAT> INLINE u32 e4m3_pair(u32 word, int which) {
+template <bool BFLOAT>
+INLINE u32 e4m3_pair(u32 word, int which) {
 #if __CUDA_ARCH__ >= 900  // 8.9 has the instruction too, but would need a newer driver for it
   const u32 pair = convert_e4m3_to_f16(u16(word >> 16 * which));
   return BFLOAT ? convert_to_bf16(f16_to_float(u16(pair)), f16_to_float(u16(pair >> 16))) : pair;
@@ -35,7 +36,8 @@ template <bool BFLOAT> INLINE u32 e4m3_pair(u32 word, int which) {
 constexpr float Q4_0_HEADROOM = BF16 ? 8.0f : 1.0f;
 
 // Holds the scales of a pair's first and second value.
-template <Format FORMAT, bool BFLOAT> class Dequantiser {
+template <Format FORMAT, bool BFLOAT>
+class Dequantiser {
  public:
   INLINE Dequantiser(u32 first_block, u32 second_block) {
     if constexpr (FORMAT == Q8_0 || FORMAT == Q4_0)
@@ -63,16 +65,20 @@ template <Format FORMAT, bool BFLOAT> class Dequantiser {
       };
       return pack_bf16(widen(2 * which, first), widen(2 * which + 1, second));
     } else {
-      constexpr u32 POWER = FORMAT == Q4_0 && Q4_0_HEADROOM > 1 ? 0x58 : 0x64;  // the high byte of 128 or 1024
+      constexpr u32 POWER =
+          FORMAT == Q4_0 && Q4_0_HEADROOM > 1 ? 0x58 : 0x64;  // the high byte of 128 or 1024
       constexpr u32 ONES = 0x3C003C00, OFFSETS = (0x8000 | POWER << 8 | ZERO) * 0x10001;
-      const u32 integers = fma_pair<false>(permute_bytes(word, POWER, which ? 0x4342 : 0x4140), ONES, OFFSETS);
+      const u32 integers =
+          fma_pair<false>(permute_bytes(word, POWER, which ? 0x4342 : 0x4140), ONES, OFFSETS);
       return fma_pair<false>(integers, first | u32(second) << 16, MINUS_ZEROS);
     }
   }
 };
 
-// Values 8 x `part` to 8 x `part` + 7 of each block of a row, for `part` from 0 to 3. `row` is a multiple of 8.
-template <Format FORMAT, bool BFLOAT> class AlongRow {
+// Values 8 x `part` to 8 x `part` + 7 of each block of a row, for `part` from 0 to 3. `row` is a multiple
+// of 8.
+template <Format FORMAT, bool BFLOAT>
+class AlongRow {
  public:
   // Past `from_here`, each address is one of these two and a constant.
   INLINE AlongRow(u32 row, u32 part)
@@ -103,7 +109,8 @@ template <Format FORMAT, bool BFLOAT> class AlongRow {
 };
 
 // Pairs of the same column in two rows, for each block's columns 2 x `unit`, the next, and those 16 later.
-template <Format FORMAT, bool BFLOAT> class AcrossRows {
+template <Format FORMAT, bool BFLOAT>
+class AcrossRows {
  public:
   // `own` is the first row's address plus `unit_offset`.
   INLINE AcrossRows(u32 row, u32 own, u32 pitch)

@@ -5,10 +5,12 @@
 #include "../common/key_walk.cuh"
 #include "rows.cuh"
 
-// Rows of V, and of K unless the kernel says otherwise, are an odd multiple of this apart.
+// Rows in shared memory are an odd multiple of this apart.
 constexpr int PITCH_STEP = 16;
+constexpr int DECODE_K_PITCH_STEP = 32;  // there, half a warp reads 32 bytes from each of four rows of K
 
-template <int WARPS, int K_PITCH_STEP = PITCH_STEP> class QuantisedRing {
+template <int WARPS, int K_PITCH_STEP = PITCH_STEP>
+class QuantisedRing {
  public:
   static constexpr int WARP_ROWS = TILE_KEYS / WARPS;
 
@@ -29,7 +31,13 @@ template <int WARPS, int K_PITCH_STEP = PITCH_STEP> class QuantisedRing {
   // Of a row in the oldest tile. V's pitch may differ from K's, but a warp's rows start at the same place for
   // both, so that no warp writes where another still reads.
   INLINE u32 row_address(u32 row, bool values) const {
-    return base + (slot * TILE_KEYS + row / WARP_ROWS * WARP_ROWS) * slot_pitch() + row % WARP_ROWS * pitch(values);
+    return base + (slot * TILE_KEYS + row / WARP_ROWS * WARP_ROWS) * slot_pitch() +
+           row % WARP_ROWS * pitch(values);
+  }
+
+  // `first` starts a warp's run.
+  INLINE SharedRows<WARP_ROWS> rows_from(u32 first, bool values) const {
+    return {row_address(first, values), pitch(values), WARP_ROWS * slot_pitch()};
   }
 
   // Waits for this warp's rows of the oldest tile.
@@ -83,7 +91,8 @@ template <int WARPS, int K_PITCH_STEP = PITCH_STEP> class QuantisedRing {
         skewed = skewed & ~(1 << slot) | (u32(reinterpret_cast<u64>(own)) / 2 & 1) << slot;
         const i64 stride = values ? +p.v_strides.column : +p.k_strides.column;
         if (is_strided()) gather_rows<WARP_ROWS>(shape, destination, pitch(values), own, stride);
-        else copy_rows<WARP_ROWS, QK_SIZE <= 128 ? 2 : 1>(shape, destination, pitch(values), ScatteredRows{own});
+        else
+          copy_rows<WARP_ROWS, QK_SIZE <= 128 ? 2 : 1>(shape, destination, pitch(values), ScatteredRows{own});
       }
       if (values || v_in_k()) ahead.advance(p, item);
     }

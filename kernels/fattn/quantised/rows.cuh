@@ -4,8 +4,8 @@
 // length. Formats and head sizes are JIT-time constants, and so is all that follows from them here.
 #pragma once
 
-#include "../ptx/packed.cuh"
 #include "../common/problem.cuh"
+#include "../ptx/packed.cuh"
 #include "formats.cuh"
 
 // check/formats.py works out the same pitch.
@@ -17,7 +17,8 @@ struct RowShape {
         size(values ? min(PTXWHEEL_CONSTANT(V_HEAD), V_SIZE) : min(PTXWHEEL_CONSTANT(K_HEAD), QK_SIZE)) {}
 
   INLINE int bytes() const { return u32(size * block_bytes(format)) / BLOCK_VALUES; }
-  INLINE int whole_block_bytes() const { return u32(size + BLOCK_VALUES - 1) / BLOCK_VALUES * block_bytes(format); }
+  INLINE int blocks() const { return u32(size + BLOCK_VALUES - 1) / BLOCK_VALUES; }
+  INLINE int whole_block_bytes() const { return blocks() * block_bytes(format); }
 
   // With an odd number of blocks, a row may start in the middle of a word.
   INLINE bool may_be_skewed() const { return bytes() & 2; }
@@ -26,8 +27,17 @@ struct RowShape {
   INLINE u32 pitch(int step) const { return (u32(whole_block_bytes() + step - 1) / step | 1) * step; }
 };
 
+// Rows in shared memory. They are `pitch` apart within each run of RUN, and the runs `run_pitch`.
+template <int RUN>
+struct SharedRows {
+  u32 first, pitch, run_pitch;
+
+  INLINE u32 offset(u32 row) const { return row / RUN * run_pitch + row % RUN * pitch; }
+};
+
 // `read` is 0, BYTES, or 2 for the end of a row that fills half of its last word.
-template <int BYTES> INLINE void copy_unit(bool wanted, u32 destination, const char* source, int read) {
+template <int BYTES>
+INLINE void copy_unit(bool wanted, u32 destination, const char* source, int read) {
 #if __CUDA_ARCH__ >= 800
   cp_async_if<BYTES>(wanted, destination, source, read);
 #else
@@ -86,7 +96,8 @@ INLINE void copy_rows_by(RowShape shape, u32 first, u32 pitch, Rows rows) {
 }
 
 // A warp copies ROWS rows to `first` and on. The rest of a row's last block becomes zeros.
-template <int ROWS, int UNROLL, class Rows> INLINE void copy_rows(RowShape shape, u32 first, u32 pitch, Rows rows) {
+template <int ROWS, int UNROLL, class Rows>
+INLINE void copy_rows(RowShape shape, u32 first, u32 pitch, Rows rows) {
   static_assert(ROWS % 4 == 0 && ROWS <= 32);
   if (shape.bytes() % 16 == 0) copy_rows_by<ROWS, 16, UNROLL>(shape, first, pitch, rows);
   else if (shape.bytes() % 8 == 0) copy_rows_by<ROWS, 8, UNROLL>(shape, first, pitch, rows);
@@ -94,7 +105,8 @@ template <int ROWS, int UNROLL, class Rows> INLINE void copy_rows(RowShape shape
 }
 
 // The same for rows at any address and stride. Lane i gives row i's address as `own`.
-template <int ROWS> INLINE void gather_rows(RowShape shape, u32 first, u32 pitch, const char* own, i64 stride) {
+template <int ROWS>
+INLINE void gather_rows(RowShape shape, u32 first, u32 pitch, const char* own, i64 stride) {
 #pragma unroll 1
   for (int row = 0; row < ROWS; ++row) {
     const char* source = shuffle_address(own, row);

@@ -9,7 +9,8 @@ INLINE u8 float_to_e4m3(float x) {
   const float magnitude = fminf(fabsf(x), 448.0f);
   const u32 bits = __float_as_uint(magnitude);
   const u32 normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3);
-  return u8(__float_as_uint(x) >> 24 & 0x80 | (magnitude < 0x1p-6f ? __float2uint_rn(magnitude * 512.0f) : normal));
+  return u8(__float_as_uint(x) >> 24 & 0x80 |
+            (magnitude < 0x1p-6f ? __float2uint_rn(magnitude * 512.0f) : normal));
 }
 
 // The first of the values with the largest magnitude. NaN counts as the largest.

@@ -10,14 +10,12 @@ from ptxwheel.fattn.check.append import AppendCall
 from ptxwheel.fattn.check.arguments import NamedArrays, layouts_of, remember, view_all
 from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.layout import VECTOR_BYTES
-from ptxwheel.fattn.check.merge import MergeCall, Result, check_parts
 from ptxwheel.fattn.check.options import CallOptions, check_integer
 from ptxwheel.fattn.check.scalars import split_scalars
 from ptxwheel.fattn.launch import masks
 from ptxwheel.fattn.launch.append import Appender
 from ptxwheel.fattn.launch.attention import Runner
 from ptxwheel.fattn.launch.functions import Functions, ModuleExports
-from ptxwheel.fattn.launch.merge import Merger
 from ptxwheel.fattn.masks import PreparedMask
 from ptxwheel.fattn.planning.choice import Choice
 from ptxwheel.fattn.planning.plan import Plan
@@ -28,6 +26,7 @@ from ptxwheel.loader.kernel import Kernel, Request
 
 if TYPE_CHECKING:
     from ptxwheel.fattn.launch.backward import BackwardPass
+    from ptxwheel.fattn.launch.merge import Merger
 
 
 class FlashAttention(Kernel):
@@ -129,18 +128,9 @@ class FlashAttention(Kernel):
             if type(kv_format) is list:
                 kv_format = tuple(kv_format)
             options = (
-                scale,
-                causal,
-                window,
-                softcap,
-                max_seqlen_q,
-                num_splits,
-                return_lse,
-                layout,
-                out_layout,
-                dropout,
-                kv_format,
-            )
+                scale, causal, window, softcap, max_seqlen_q, num_splits, return_lse, layout, out_layout,
+                dropout, kv_format,
+            )  # fmt: skip
 
             # The key holds all that `Call` depends on, and so not the lengths or strides of k, v or a mask.
             q_address, q_shape, q_strides, q_type, _, _ = q_view
@@ -150,7 +140,8 @@ class FlashAttention(Kernel):
                 key: object = (
                     scope.device, options, optional_key, q_shape, q_strides, q_type, k_type, v_type,
                     k_shape[-2 if layout == "bshd" else -3], v_shape[-1],
-                    q_address % VECTOR_BYTES, (k_address | v_address) % VECTOR_BYTES, k_address == v_address,
+                    q_address % VECTOR_BYTES, k_address % VECTOR_BYTES, v_address % VECTOR_BYTES,
+                    k_address == v_address,
                 )  # fmt: skip
                 runner = self._runners.get(key)
             except (TypeError, IndexError):  # `Call` will name the unhashable option or the wrong shape
@@ -279,21 +270,9 @@ class FlashAttention(Kernel):
         A row whose log-sum-exp is infinite saw no key, and adds nothing. The result has the first
         output's type. Give sinks to only one of the calls that make the parts.
         """
-        check_parts(outs, lses)
-        given = [
-            (f"{name}[{i}]", each)
-            for name, parts in (("outs", outs), ("lses", lses))
-            for i, each in enumerate(parts)
-        ]
-        with self.scope_for(outs[0], "outs[0]", stream) as scope:
-            views = {name: scope.view(array, name) for name, array in given}
-            layouts, count = tuple(layouts_of(views).values()), len(outs)
-            key = scope.device, layouts, str(layout)
-            merger = self._mergers.get(key)
-            if merger is None:
-                call = MergeCall(list(map(Result, layouts[:count], layouts[count:])), layout)
-                merger = remember(self._mergers, key, Merger(self.on(scope.device), call))
-            return merger.run(scope, list(views.values()))
+        from ptxwheel.fattn.launch import merge  # most programs need not import it
+
+        return merge.run(self, self._mergers, outs, lses, layout, stream)
 
     def override(
         self,

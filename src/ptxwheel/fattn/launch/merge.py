@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from ptxwheel import arrays
 from ptxwheel.arrays import ArrayView
+from ptxwheel.fattn.check.arguments import layouts_of, remember
 from ptxwheel.fattn.check.features import Element
-from ptxwheel.fattn.check.merge import MergeCall, Result
+from ptxwheel.fattn.check.merge import MergeCall, Result, check_parts
 from ptxwheel.fattn.integers import ceil_div
 from ptxwheel.fattn.launch.parameters import RESULT, RESULT_ADDRESSES, RESULT_FIELDS, RESULTS_HEADER
 from ptxwheel.fattn.launch.requests import merge_results_request
@@ -57,3 +58,27 @@ class Merger:
             lse_strides=(by_batch, by_row, by_head, 0),
             element=Element[result.out.dtype],
         )
+
+
+def run(
+    kernel: Kernel,
+    remembered: dict[object, Merger],
+    outs: Sequence[object],
+    lses: Sequence[object],
+    layout: object,
+    stream: object,
+) -> tuple[object, object]:
+    check_parts(outs, lses)
+    with kernel.scope_for(outs[0], "outs[0]", stream) as scope:
+        views = {
+            f"{name}[{i}]": scope.view(array, f"{name}[{i}]")
+            for name, parts in (("outs", outs), ("lses", lses))
+            for i, array in enumerate(parts)
+        }
+        layouts = tuple(layouts_of(views).values())
+        key = scope.device, layouts, str(layout)
+        merger = remembered.get(key)
+        if merger is None:
+            call = MergeCall(list(map(Result, layouts[: len(outs)], layouts[len(outs) :])), layout)
+            merger = remember(remembered, key, Merger(kernel.on(scope.device), call))
+        return merger.run(scope, list(views.values()))

@@ -26,6 +26,7 @@ from ptxwheel.fattn.planning.tuned import CallKind, Table, options_of
 _WARPGROUP_ROWS = 64
 _TMA_ROW_STEP = 16  # pieces of a paged tile must keep the swizzle's alignment, and not be too many
 _PARTIAL_ITEM_SIZE = 4
+_QUANTISED_PREFILL_ROWS = 128  # each block dequantises every tile, which fewer rows would not pay for
 _QUANTISED_DECODE_TILES = 2  # dequantising twice for 16 rows takes fewer instructions than one prefill tile
 
 
@@ -59,7 +60,7 @@ class Planner:
         tiles = self.tiles(features, qk_size, v_size)
         reachable = [tile for tile in at_best_depth(*tiles) if tile.family != "prefill"]
         if prefill := [tile for tile in at_best_depth(*tiles) if tile.family == "prefill"]:
-            reachable.append(self._fullest(prefill))
+            reachable.append(self._fullest(prefill, features))
         wanted = features.dtype, qk_size, v_size, options_of(features)
         for kind, winner in self._table.items():
             if (kind.dtype, kind.qk_size, kind.v_size, kind.options) == wanted:
@@ -96,13 +97,21 @@ class Planner:
         if "wgmma" in families and (queries >= _WARPGROUP_ROWS or not fits_decode):
             return min(families["wgmma"], key=lambda tile: self._hopper_cost(call, keys, tile))
         if "prefill" in families and not fits_decode:
-            return self._fullest(families["prefill"])
+            return self._fullest(families["prefill"], call.features)
         return smallest_tile_for(rows, decode or tiles)
 
-    def _fullest(self, tiles: Sequence[Tile]) -> Tile:
+    def _fullest(self, tiles: Sequence[Tile], features: Features) -> Tile:
         """Enough warps come first, then long tiles of keys, then blocks that can overlap each other."""
-        enough = self._constants.useful_warps
-        return max(tiles, key=lambda tile: (min(tile.resident_warps, enough), tile.keys, tile.residents))
+        warps, rows = self._constants.useful_warps, _QUANTISED_PREFILL_ROWS if features.quantised else 0
+        return max(
+            tiles,
+            key=lambda tile: (
+                min(tile.resident_warps, warps),
+                min(tile.rows, rows),
+                tile.keys,
+                tile.residents,
+            ),
+        )
 
     def _hopper_cost(self, call: Call, keys: KeySummary, tile: Tile) -> float:
         """The area that the tiles cover, including what they waste past the last query and the diagonal."""
