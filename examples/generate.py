@@ -74,7 +74,7 @@ def generate(name: str, prompt: str, tokens: int, device: str, kv_format=None) -
             chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
         )
     else:
-        inputs = tokenizer(prompt, return_tensors="pt")
+        inputs = tokenizer(prompt, return_token_type_ids=False, return_tensors="pt")
     streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     options = {"max_new_tokens": tokens, "do_sample": False, "streamer": streamer}
     if kv_format:

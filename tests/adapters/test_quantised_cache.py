@@ -169,7 +169,9 @@ def generate(model, tokens, **options):
 def test_turns_copies_and_reset(device, max_cache_len):
     ours, eager = models("gemma2", **SETTINGS["gemma2"])
     cache, tokens = QuantisedCache(ours.config, max_cache_len=max_cache_len), prompts(0)[0]
+    assert not cache.is_initialized
     first = generate(ours, tokens, past_key_values=cache)
+    assert cache.is_initialized  # multimodal models ask this to tell a prompt from later steps
     both = torch.cat([first.sequences, tokens[:, :3]], dim=1)
     second, again = [generate(ours, both, past_key_values=each) for each in (copy.deepcopy(cache), cache)]
     assert_agree(torch.stack(second.logits, 1), eager(second.sequences).logits[:, 17:-1])

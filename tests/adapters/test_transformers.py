@@ -250,29 +250,14 @@ def test_fp32_goes_to_pytorch(device, kind):
     torch.testing.assert_close(packed[:, 4:], eager(tokens[:1, 4:]).logits, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
-def test_a_backward_pass_goes_to_pytorch(device, kind):
-    ours, eager = models(kind)
-    tokens, _ = prompts(0)
-    with torch.enable_grad():
-        losses = [model(tokens, labels=tokens).loss for model in (ours, eager)]
-        with falls_back("no backward pass"):
-            sum(losses).backward()
-    for (name, found), expected in zip(ours.named_parameters(), eager.parameters(), strict=True):
-        if name.endswith(("k_proj.weight", "sinks")):
-            assert (found.grad - expected.grad).norm() < 0.03 * expected.grad.norm(), name
-
-
 def test_refusals(device, monkeypatch):
-    ours, _ = models("llama", **SIZES, attention_dropout=0.1)
+    ours, _ = models("llama")
     tokens, _ = prompts()
     with pytest.raises(UnsupportedError, match="no `block_indices`"):
         ours(tokens, block_indices=tokens)
     monkeypatch.setenv("PTXWHEEL_FALLBACK", "error")
     with pytest.raises(UnsupportedError, match=r"dtype=torch\.bfloat16"):
         ours.float()(tokens)
-    with pytest.raises(UnsupportedError, match="eval mode"):
-        ours.half().train()(tokens)
     with pytest.raises(UnsupportedError, match="bloom models have attention layers that do not use"):
         models("bloom", **SIZES)
 

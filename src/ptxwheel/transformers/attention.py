@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from ptxwheel.fattn.check.dropout import MAX_HEAD_SIZE as MAX_TRAINING_SIZE
 from ptxwheel.torch import modes
 from ptxwheel.torch.calls import HALF_TYPES, attention, direct_kernel
 from ptxwheel.torch.compatibility import HEAD_SIZE_STEP, attention_of_any_head_size, autocast, number
-from ptxwheel.torch.fallback import attend_or_fall_back, why_not_kernels
+from ptxwheel.torch.fallback import attend_or_fall_back, why_not_kernels, why_not_kernels_for
 from ptxwheel.torch.sdpa_masks import HIDDEN, restricted
 from ptxwheel.transformers import batching, hooks
 from ptxwheel.transformers.by_pytorch import attention_by_pytorch
@@ -49,10 +50,10 @@ def attention_forward(
     if fattn is not None and type(attention_mask) is LazyMask and not dropout and position_bias is None:
         pattern = intact_pattern(attention_mask)
         if pattern is not None and (_RARE.isdisjoint(kwargs) or not _has_rare_value(kwargs)):
-            queries, keys, causal, window, lengths, padding, prepared = pattern
+            queries, keys, causal, window, lengths, padding, prepared, packing = pattern
             _, _, given_queries, size = query.shape
             fits = given_queries == queries and key.shape[2] == keys and not size % HEAD_SIZE_STEP
-            if fits and (padding is None or prepared is not None):
+            if fits and (padding is packing is None or prepared is not None):
                 try:
                     return fattn(
                         query, key, value, scale=scaling, causal=causal, window=window, mask=prepared,
@@ -86,7 +87,9 @@ def attention_forward(
         q, k, v = [x.expand(max(q.shape[0], k.shape[0]), -1, -1, -1) for x in (q, k, v)]
 
     mask, prepared = None, None
-    if attention_mask is not None or kwargs.get("cu_seq_lens_q") is None:
+    if (packed := _as_packed_batch(attention_mask, q, k, v, position_bias, sinks)) is not None:
+        options.update(packed)
+    elif attention_mask is not None or kwargs.get("cu_seq_lens_q") is None:
         mask, prepared = _read_mask(module, attention_mask, q, k, options)
     if kwargs.get("cu_seq_lens_q") is not None and (mask is None or options["causal"]):
         _refuse_bias_when_packed(mask if position_bias is None else position_bias)
@@ -192,6 +195,33 @@ def of_one_type(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor
     return q.to(dtype), k.to(dtype), v.to(dtype)
 
 
+def _as_packed_batch(
+    mask: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, sinks: Tensor | None
+) -> dict[str, Any] | None:
+    """fattn's options in place of a mask that only separates packed sequences, if the call can do without."""
+    pattern = intact_pattern(mask) if isinstance(mask, LazyMask) else None
+    if (
+        pattern is None
+        or pattern.packing is None
+        or bias is not None
+        or (sinks is not None and sinks.dim() > 1)
+    ):
+        return None
+    numbers, starts, longest = pattern.packing.to(q.device)
+    if (
+        not numbers.shape == (q.shape[0], q.shape[2]) == (k.shape[0], k.shape[2])
+        or pattern.queries != q.shape[2]
+    ):
+        return None
+    # PyTorch would attend over the whole flattened batch, which costs more than the mask.
+    if why_not_kernels_for(q) or max(q.shape[3], v.shape[3]) > MAX_TRAINING_SIZE:
+        return None
+    return {
+        "causal": True, "window": pattern.window, "cu_seqlens_q": starts, "cu_seqlens_k": starts,
+        "max_seqlen_q": longest, "max_seqlen_k": longest,
+    }  # fmt: skip
+
+
 def _read_mask(
     module: Any, mask: Any, q: Tensor, k: Tensor, options: dict[str, Any]
 ) -> tuple[Tensor | None, Any]:
@@ -212,7 +242,7 @@ def _read_mask(
         if pattern is not None and pattern.hides_nothing():  # whatever its shape: eager attention gets None
             options.update(causal=False, window=None)
             return None, None
-        if pattern is not None and pattern.fits(q.shape[2], k.shape[2]):
+        if pattern is not None and pattern.packing is None and pattern.fits(q.shape[2], k.shape[2]):
             pattern = pattern.to(k.device)
             options.update(causal=pattern.causal, window=pattern.window, kv_lengths=pattern.kv_lengths)
             return pattern.padding, pattern.prepared_padding

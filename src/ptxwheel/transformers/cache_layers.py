@@ -24,7 +24,6 @@ class QuantisedLayer(CacheLayerMixin):  # type: ignore[misc]
     """What both kinds of layer share. transformers 4 and 5 ask for some things by different names."""
 
     is_croppable = True
-    supports_early_init = False  # the values' head size and the scales come from the first tokens
 
     def __init__(self, codec: Codec, window: int | None) -> None:
         # The base class would only set `keys` and `values`.
@@ -34,7 +33,7 @@ class QuantisedLayer(CacheLayerMixin):  # type: ignore[misc]
 
     @property
     def is_initialized(self) -> bool:
-        return self.buffers is not None
+        return self.codec.is_calibrated  # false again after a reset, which may keep the buffers
 
     @property
     def keys(self) -> NoReturn:
@@ -45,7 +44,7 @@ class QuantisedLayer(CacheLayerMixin):  # type: ignore[misc]
         refuse_use("layers[i].values")
 
     def lazy_initialization(self, *_: Tensor) -> None:
-        """The first update does this."""
+        """The first update does this, since the values' head size and the scales come from its tokens."""
 
     def get_max_cache_shape(self) -> int:
         length: int = self.get_max_length()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ptxwheel.fattn import PreparedMask
 from ptxwheel.transformers.by_pytorch import visible_keys
+from ptxwheel.transformers.packed_masks import Packing
 
 
 class Pattern(NamedTuple):
@@ -20,6 +21,7 @@ class Pattern(NamedTuple):
     kv_lengths: Tensor | None  # how much of a static cache is filled
     padding: Tensor | None  # [batch, 1, 1, keys], true where there is a token
     prepared_padding: PreparedMask | None
+    packing: Packing | None = None  # only in a causal pattern with no padding or cache
 
     def hides_nothing(self) -> bool:
         return not self.causal and self.window is None and self.padding is None
@@ -31,6 +33,8 @@ class Pattern(NamedTuple):
 
     def to(self, device: Any) -> "Pattern":
         """A model that is spread over several GPUs makes its mask on the first."""
+        if self.packing is not None:
+            return self._replace(packing=self.packing.to(device))
         lengths = None if self.kv_lengths is None else self.kv_lengths.to(device)
         if self.padding is None or self.padding.device == device:
             return self._replace(kv_lengths=lengths)
@@ -114,10 +118,12 @@ def real_mask(mask: LazyMask) -> Tensor:
 
 
 def _write_out(pattern: Pattern, like: Tensor) -> Tensor:
-    queries, keys, causal, window, lengths, padding, _ = pattern
+    queries, keys, causal, window, lengths, padding, _, packing = pattern
     visible = visible_keys(queries, keys, causal, window, lengths, like.device)
     if padding is not None:
         visible = visible & padding
+    if packing is not None:
+        visible = visible & (packing.numbers[:, None, -queries:, None] == packing.numbers[:, None, None, :])
     return like.new_zeros(like.shape).masked_fill(~visible, torch.finfo(like.dtype).min)
 
 

@@ -10,6 +10,7 @@ from transformers import masking_utils
 from ptxwheel.fattn import PreparedMask
 from ptxwheel.torch import modes, prepare_mask
 from ptxwheel.torch.loaded_kernels import has_kernels
+from ptxwheel.transformers import packed_masks
 from ptxwheel.transformers.lazy_mask import Pattern, lazy_mask
 
 _CAUSAL = masking_utils.causal_mask_function
@@ -27,6 +28,8 @@ def make_mask(**arguments: Any) -> Any:
     if dtype.is_floating_point and (tokens is None or tokens.dim() == 2):
         queries, end, device = _queries(arguments)
         pattern = _bidirectional(queries, end, arguments) or _causal(queries, end, device, arguments)
+        if pattern is None and tokens is None:
+            pattern = _packed(queries, end, arguments)
     if pattern is None:
         return masking_utils.eager_mask(**arguments)
     padding = pattern.padding
@@ -92,6 +95,21 @@ def _causal(queries: int, end: Any, device: Any, arguments: dict[str, Any]) -> P
     # Keys from `end` on are not yet in the cache, so it is no reason for a mask that `tokens` stops there.
     padding = _key_padding(tokens if is_static else _extended(tokens, end), keys, kv_offset)
     return Pattern(queries, keys, True, window, lengths, padding, None)
+
+
+def _packed(queries: int, end: Any, arguments: dict[str, Any]) -> Pattern | None:
+    """Without a cache or a mask, position IDs that restart mark sequences. Training is usually like that."""
+    if torch.compiler.is_compiling() or isinstance(end, Tensor) or arguments.get("kv_offset"):
+        return None
+    found = packed_masks.recognise(arguments.get("mask_function"))
+    if found is None or not 0 < queries == end == arguments["kv_length"]:
+        return None
+    numbers, window = found
+    if not may_read(numbers) or numbers.shape != (arguments["batch_size"], queries):
+        return None
+    return Pattern(
+        queries, queries, True, window_of(window), None, None, None, packed_masks.packing_of(numbers)
+    )
 
 
 def _plain_window(arguments: dict[str, Any]) -> int | None:
