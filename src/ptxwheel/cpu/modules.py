@@ -67,8 +67,7 @@ class EntryPoint:
         if threads > (self._limits.most_threads or _MAX_THREADS) or shared > device.shared_per_block:
             return 0
         by_threads = _THREADS_PER_MULTIPROCESSOR.get(device.arch.capability, 2048) // (-(-threads // 32) * 32)
-        reserved = 1024 if device.arch.major >= 8 else 0
-        return min(by_threads, device.shared_per_multiprocessor // max(shared + reserved, 1), 32)
+        return min(by_threads, device.blocks_that_fit(shared), 32)
 
     def launch(
         self,

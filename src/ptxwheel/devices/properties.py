@@ -17,6 +17,10 @@ class Device:
     shared_per_multiprocessor: int
     l2_bytes: int
 
+    def blocks_that_fit(self, shared_bytes: int) -> int:
+        """How many blocks a multiprocessor has shared memory for. From 8.0 on, the driver adds 1 KB to each."""
+        return self.shared_per_multiprocessor // max(shared_bytes + (1024 if self.arch.major >= 8 else 0), 1)
+
 
 # Shared memory per block and per multiprocessor (KiB) is the same across an architecture. The
 # multiprocessors and the L2 cache (KiB) are those of one common GPU, named beside them.

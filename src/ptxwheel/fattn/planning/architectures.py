@@ -11,7 +11,6 @@ from ptxwheel.targets import Target, Version
 
 class Architecture(NamedTuple):
     registers: int = 65536  # of a multiprocessor
-    reserved_shared_bytes: int = 1024  # what the driver adds to each block
     l2_copies: int = 1  # a large GPU keeps a copy of the data in each half of its L2 cache
 
     # A second block on a multiprocessor hides the first one's waits, and a third adds little.
@@ -33,7 +32,7 @@ class Architecture(NamedTuple):
 
 
 _BY_CAPABILITY: dict[Version, Architecture] = {
-    (5, 0): Architecture(reserved_shared_bytes=0),
+    (5, 0): Architecture(),
     (8, 0): Architecture(l2_copies=2),
     (8, 6): Architecture(),
     (9, 0): Architecture(l2_copies=2),

@@ -114,5 +114,5 @@ def _launches(
 def _residents(device: Device, shared_bytes: int, threads: int, most_threads: int) -> int:
     constants = architecture_of(device.arch)
     registers = min(_MOST_REGISTERS, constants.registers // most_threads)  # as the launch bounds allow
-    by_memory = device.shared_per_multiprocessor // (shared_bytes + constants.reserved_shared_bytes)
+    by_memory = device.blocks_that_fit(shared_bytes)
     return max(1, min(constants.useful_blocks, by_memory, constants.registers // (registers * threads)))
