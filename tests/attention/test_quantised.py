@@ -1,11 +1,13 @@
 """Attention over q8_0, q4_0 and fp8 caches."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 from ptxwheel import ArgumentError, ArgumentTypeError, UnsupportedError
 from tests.attention.caches import FORMATS, FP8, check_quantised, dequantise, quantise, quantised
-from tests.attention.inputs import ints, normal, qkv, same_bits
+from tests.attention.inputs import ints, normal, paged, qkv, same_bits
 from tests.attention.reference import BFLOAT16, FLOAT16
 from tests.attention.test_random_calls import random_call
 
@@ -249,3 +251,18 @@ def test_a_remembered_call_is_still_checked(host):
         host(q, zeros(64, FP8), zeros(64, FP8), v_scale=1.0)
     with pytest.raises(ArgumentError, match=r"q's head size is 72, .* multiple of 32"):
         host(normal(1, 1, 2, 72), zeros(68), zeros(68), kv_format="q8_0")
+
+
+@pytest.mark.parametrize(
+    ("queries", "size", "slots"),
+    [*itertools.product([DECODE], (96, 288), (2, 3, 4)), (PREFILL, 96, 1), (PREFILL, 96, 2)],
+)
+def test_every_depth_of_the_ring(hopper, slots, queries, size):
+    """Rows are skewed, pages scattered and tiles skipped, so each slot must remember its own."""
+    hopper.override(slots=slots, splits=1)
+    q, k, v = qkv(1, queries, 700, 1, 1, size)
+    mask = np.arange(700) // 140 != 2
+    check_made_from(hopper, q, k, v, ("q4_0", "q8_0"), mask=mask, prepared=True)
+    k, v, table = paged(k, v, 7)
+    check_made_from(hopper, q, k, v, "q8_0", block_table=table, kv_lengths=ints(690))
+    assert {plan.tile.slots for plan in hopper.plans} == {slots}

@@ -18,7 +18,7 @@ class Device:
     l2_bytes: int
 
     def blocks_that_fit(self, shared_bytes: int) -> int:
-        """How many blocks a multiprocessor has shared memory for. From 8.0 on, the driver adds 1 KB to each."""
+        """By a multiprocessor's shared memory. From 8.0 on, the driver adds 1 KB to each block's."""
         return self.shared_per_multiprocessor // max(shared_bytes + (1024 if self.arch.major >= 8 else 0), 1)
 
 
