@@ -2,7 +2,7 @@
 
 import ml_dtypes
 import numpy as np
-from gguf import GGMLQuantizationType, quants
+import pytest
 
 from tests.attention.reference import assert_right
 
@@ -12,6 +12,11 @@ FORMATS = ["q8_0", "q4_0", "fp8"]
 
 def pair_of(kv_format):
     return kv_format if isinstance(kv_format, tuple) else (kv_format, kv_format)
+
+
+def by_gguf(function, array, name):
+    gguf = pytest.importorskip("gguf", reason="the gguf package is the reference for ggml's formats")
+    return getattr(gguf.quants, function)(array, gguf.GGMLQuantizationType[name.upper()])
 
 
 def quantise(tensor, name, scale=1.0):
@@ -26,7 +31,7 @@ def quantise(tensor, name, scale=1.0):
             return np.zeros(
                 (*values.shape[:-1], values.shape[-1] // 32 * (34 if name == "q8_0" else 18)), np.uint8
             )
-        return quants.quantize(values, GGMLQuantizationType[name.upper()])
+        return by_gguf("quantize", values, name)
 
 
 def dequantise(stored, name, scale=1.0):
@@ -35,7 +40,7 @@ def dequantise(stored, name, scale=1.0):
             return stored.astype(np.float32) * np.float32(scale if name else 1).reshape(-1, 1)
         if not stored.size:
             return np.zeros((*stored.shape[:-1], stored.shape[-1] // (34 if name == "q8_0" else 18) * 32))
-        return quants.dequantize(np.ascontiguousarray(stored), GGMLQuantizationType[name.upper()])
+        return by_gguf("dequantize", np.ascontiguousarray(stored), name)
 
 
 def quantised(k, v, kv_format):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ptxwheel import load_kernel
-from ptxwheel.bundle import Bundle, Constant, FunctionInfo, ModuleInfo, packing
+from ptxwheel.bundle import Bundle, Constant, FunctionInfo, ModuleInfo, compact, packing
 from ptxwheel.bundle import reader as format_
 from ptxwheel.bundle.atomic import write_atomically
 from ptxwheel.bundle.signature import Parameter
@@ -46,13 +46,13 @@ infos = st.builds(
 bodies = st.lists(
     st.sampled_from([*"ac \n{};019\0\5", "%r", "%rd", "%f", "$L__BB0_", "999999999"]), max_size=30
 )
-entries = st.builds(
-    ShippedModule, targets(), infos, bodies.map("".join), st.sampled_from("xy"), st.booleans()
-)
+entries = st.builds(ShippedModule, targets(), infos, bodies.map("".join), st.sampled_from("xy"))
 
 
 def written(entries):
-    return write_bundle(entries, kernel="k", package="p", distribution="d", release="1")
+    """The family "x" is compact."""
+    names = {"kernel": "k", "package": "p", "distribution": "d", "release": "1"}
+    return write_bundle(entries, **names, is_compact=lambda entry: entry.family == "x")
 
 
 def frozen():
@@ -167,17 +167,17 @@ def test_a_body_is_stored_once_and_a_load_unpacks_one_block(monkeypatch):
 def test_a_compact_module_is_smaller_and_alone_needs_the_second_format():
     body = load_kernel("fattn", arch="8.0").ptx("prefill_f16_128").split("\n", 2)[2]
     plain = ShippedModule(AMPERE, ModuleInfo("m", "", (7, 0)), body)
-    whole, compact = written([plain]), written([plain._replace(compact=True)])
-    assert Bundle(compact, "").ptx(AMPERE, "m") == Bundle(whole, "").ptx(AMPERE, "m")
-    assert len(compact) < 0.6 * len(whole)
-    assert [format_.HEADER.unpack_from(data)[1] for data in (whole, compact)] == [1, 2]
+    whole, small = written([plain]), written([plain._replace(family="x")])
+    assert Bundle(small, "").ptx(AMPERE, "m") == Bundle(whole, "").ptx(AMPERE, "m")
+    assert len(small) < 0.6 * len(whole)
+    assert [format_.HEADER.unpack_from(data)[1] for data in (whole, small)] == [1, 2]
 
 
 @pytest.mark.parametrize(
     "numbers", ["", "[]", "[[0],[]]", "[[1],[1]]", "[[0,0],[1,1]]", "[[0],[1e99]]", "[[0],[9999999999]]", "7"]
 )
 def test_damaged_numbers_of_a_compact_module(monkeypatch, numbers):
-    data = written([ShippedModule(AMPERE, ModuleInfo("m", "", (7, 0)), "%r1", compact=True)])
+    data = written([ShippedModule(AMPERE, ModuleInfo("m", "", (7, 0)), "%r1", "x")])
 
     def store(kind):
         stored = f"%r\5\0[{'[[],[]],' * 4}{kind},[[],[]]]"
@@ -230,3 +230,12 @@ def test_an_atomic_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_pat
     with pytest.raises(OSError, match="5 bytes"):
         write_atomically(tmp_path / "file", b"newer", check=refuse)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_the_compact_form_is_the_documented_one():
+    body = "@%p7 add.s32 %r12, %r10, %r12; bra $L__BB0_3; mov.u32 %r0, %r10;"
+    stored = (
+        "@%p\1 add.s32 %r\5, %r\5, %r\5; bra $L__BB0_\6; mov.u32 %r0, %r\5;\0"
+        "[[[0],[7]],[[],[]],[[],[]],[[],[]],[[0,0,2,2],[12,-2]],[[0],[3]]]"
+    )
+    assert (compact.encode(body), compact.decode(stored)) == (stored, body)

@@ -150,3 +150,14 @@ print([name for name in sys.modules if name.startswith(("cuda.bindings", "setupt
 def test_mistakes_in_two_kernels_are_both_reported(sample):
     sample.kernel(toml="one = 1").write({"kernels/other/kernel.toml": "two = 2"})
     assert_mentions(sample.error(), "k/kernel.toml: one", "other/kernel.toml: two")
+
+
+def test_a_compact_module_shares_its_compile_with_blackwell(sample):
+    toml = (
+        'compact = true\n[[module]]\nname = "k"\n[[module]]\nname = "whole"\nsource = "k.cu"\ncompact = false'
+    )
+    bundle = sample.kernel(toml=toml).bundle(archs="8.0;10.0")
+    assert [bundle.info("10.0", name).measured_on for name in ("k", "whole")] == ["8.0", "10.0"]
+    assert [record.get("compact") for record in bundle.modules("10.0").records.values()] == [True, None]
+    assert bundle.ptx("8.0", "k") == bundle.ptx("8.0", "whole")
+    assert_mentions(sample.kernel(toml='compact = "yes"').error(), "compact", "expected true or false")

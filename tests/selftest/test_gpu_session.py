@@ -89,7 +89,17 @@ def test_a_run_with_no_time_is_no_pass(session):
 
 
 def test_the_gpu_tests_are_collected_on_a_bare_machine(tmp_path):
-    absent = ["hypothesis", "matplotlib", "setuptools", "pycxxfilt", "build", "twine", "torch", "nvidia"]
+    absent = [
+        "hypothesis",
+        "matplotlib",
+        "setuptools",
+        "pycxxfilt",
+        "build",
+        "twine",
+        "torch",
+        "nvidia",
+        "gguf",
+    ]
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({absent}))")
     done = run_pytest(ROOT, os.environ | {"PYTHONPATH": str(tmp_path), "PATH": ""}, "--collect-only")
     assert done.returncode == 0, done.stdout[-3000:]

@@ -131,7 +131,7 @@ class _Build:
             say(f"[{number}/{len(results)}] checked {unit}")
             text = made[id(unit)].body.text
             unit.module.kernel.modules += [
-                ShippedModule(target, info, text, unit.module.source, unit.module.spec.compact)
+                ShippedModule(target, info, text, unit.module.source)
                 for target, info in checked.infos.items()
             ]
             warnings += [f"{unit.module} {warning}" for warning in checked.warnings]

@@ -1,5 +1,6 @@
 """Builds a project's kernels and packs each into a bundle."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 from ptxwheel.bundle import packing
 from ptxwheel.bundle.placement import SUFFIX
 from ptxwheel.bundle.staleness import cuda_files, file_digest
-from ptxwheel.bundle.writer import write_bundle
+from ptxwheel.bundle.writer import ShippedModule, write_bundle
 from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.pipeline import build_kernels
 from ptxwheel_build.compile.workers import run_all
@@ -46,6 +47,7 @@ def build_bundles(project: Project, release: Release, in_place: Path | None = No
             interface=kernel.spec.interface,
             sources=record,
             pack_blocks=lambda groups: run_all(pack, groups, project.settings.jobs),
+            is_compact=functools.partial(_is_compact, kernel.spec),
         )
     cache.trim()
     if cache.write_error:
@@ -54,6 +56,13 @@ def build_bundles(project: Project, release: Release, in_place: Path | None = No
             "compile again. Name another folder with PTXWHEEL_BUILD_CACHE."
         )
     return bundles
+
+
+def _is_compact(kernel: KernelSpec, shipped: ShippedModule) -> bool:
+    return any(
+        each.compact and each.name == shipped.info.name and shipped.target in each.targets
+        for each in kernel.modules
+    )
 
 
 def _record(project: Project, kernel: KernelSpec, in_place: Path) -> dict[str, Any]:

@@ -24,8 +24,6 @@ class ShippedModule(NamedTuple):
     """The PTX after its `.version` and `.target` lines."""
     family: str = ""
     """Only bodies of one family, such as one source file, share a block."""
-    compact: bool = False
-    """Whether to store the body as `ptxwheel.bundle.compact` does."""
 
 
 Entry = ShippedModule  # its name in release 0.1.0
@@ -41,13 +39,15 @@ def write_bundle(
     interface: str | None = None,
     sources: Mapping[str, Any] | None = None,
     pack_blocks: Callable[[list[list[str]]], Iterable[packing.Block]] | None = None,
+    is_compact: Callable[[ShippedModule], bool] | None = None,
 ) -> bytes:
     """The bytes of a bundle.
 
     `pack_blocks` must give `packing.pack_block` of each group. A caller uses it to add a cache or threads.
+    `is_compact` chooses the bodies that are stored as `ptxwheel.bundle.compact` does.
     """
     entries = list(entries)
-    wanted = {entry.body for entry in entries if entry.compact}
+    wanted = {entry.body for entry in entries if is_compact and is_compact(entry)}
     encoded = {body: compact.encode(body) for body in wanted if compact.can_encode(body)}
     groups = list(_group_bodies(entries, encoded))
     blocks = pack_blocks(groups) if pack_blocks else map(packing.pack_block, groups)
@@ -64,7 +64,7 @@ def write_bundle(
         places.update({body: (number, *span) for body, span in zip(bodies, block.spans, strict=True)})
 
     manifests: dict[Target, list[dict[str, Any]]] = {}
-    for target, info, body, *_ in entries:
+    for target, info, body, _ in entries:
         ptx = packing.with_header(body, info.ptx_version, target)
         info = info._replace(digest=packing.digest(ptx), ptx_bytes=len(ptx))
         _, start, size = place = places[encoded.get(body, body)]
