@@ -12,6 +12,7 @@ import transformers
 
 from ptxwheel import ArgumentError, ArgumentTypeError, UnsupportedError
 from ptxwheel.transformers import QuantisedCache
+from ptxwheel.transformers.attention import attention_forward
 from tests.adapters.checks import no_unexpected_fallback  # noqa: F401
 from tests.adapters.test_families import GEMMA4_TEXT, PER_LAYER_INPUTS
 from tests.adapters.test_transformers import (  # noqa: F401
@@ -202,20 +203,31 @@ def test_assisted_decoding_past_a_window(device, max_cache_len):
     assert cache.get_seq_length() == 14
 
 
-@pytest.mark.parametrize(("kind", "kv_format"), [("llama", "q8_0"), ("gemma2", "fp8")])
-def test_compiled_generation_is_one_graph(device, kind, kv_format):
-    ours, _ = models(kind, **SETTINGS[kind])
+def test_compiled_generation_is_one_graph(device):
+    ours, _ = models("gemma2", **SETTINGS["gemma2"])
     (tokens, present), graphs = prompts(), []
     config = transformers.CompileConfig(
         fullgraph=True, mode=None, backend=lambda graph, _: graphs.append(graph) or graph
     )
     config._compile_all_devices = True
-    caches = [QuantisedCache(ours.config, kv_format, max_cache_len=200) for _ in range(2)]
+    caches = [QuantisedCache(ours.config, ("fp8", "q8_0"), max_cache_len=200) for _ in range(2)]
     expected = generate(ours, tokens, attention_mask=present, past_key_values=caches[0])
     options = {"compile_config": config, "disable_compile": False}
     found = generate(ours, tokens, attention_mask=present, past_key_values=caches[1], **options)
     assert_agree(found.logits[-1], expected.logits[-1])
     assert [graph.code.count("ptxwheel.append") for graph in graphs] == [2]
+
+
+def test_a_growing_cache_can_be_compiled_too(device):
+    def attend(cache, x):
+        return attention_forward(None, x, *cache.update(x, x, 0), None, is_causal=True)[0]
+
+    config = transformers.MistralConfig(num_hidden_layers=1, sliding_window=6)
+    compiled = torch.compile(attend, fullgraph=True, backend="eager")
+    first, second = [QuantisedCache(config, ("fp8", "q4_0")) for _ in range(2)]
+    for count in (7, 1):
+        new = torch.randn(1, 2, count, 32).half()
+        assert torch.equal(compiled(first, new), attend(second, new))
 
 
 def test_a_full_cache_is_an_error(device):

@@ -82,6 +82,14 @@ def test_a_padded_batch(device, kind):
     compare(*training(kind), padded_batch())
 
 
+def test_training_only_the_sinks(device):
+    """The first layer's q, k and v then need no gradient, as in inference."""
+    ours, eager = training("gpt_oss")
+    for name, parameter in (*ours.named_parameters(), *eager.named_parameters()):
+        parameter.requires_grad_(name.endswith("sinks"))
+    compare(ours, eager, padded_batch())
+
+
 def test_the_comparison_notices_a_lost_gradient(device, monkeypatch):
     def careless(*args, s_aux, **options):
         return attention.attention_forward(*args, s_aux=s_aux.detach() + 0 * s_aux, **options)
@@ -159,9 +167,9 @@ def test_checkpointing_repeats_the_dropout(device, kind, setting, reentrant):
 
 @pytest.mark.parametrize("batch", [padded_batch, packed_batch])
 def test_compiled_without_a_graph_break(device, batch):
-    ours, eager = training("gemma2")
+    ours, eager = training("gemma2", num_hidden_layers=1)
     ours.compile(fullgraph=True, backend="aot_eager")
-    compare(ours, eager, batch())
+    compare(ours, eager, batch(), on_kernels=1)
 
 
 @pytest.mark.skipif(IS_RELEASE_4, reason="T5 then had attention code of its own")

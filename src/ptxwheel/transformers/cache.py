@@ -9,9 +9,10 @@ from transformers import cache_utils
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ptxwheel.fattn.check.formats import SCALE_NAMES, Format, check_kv_format
 from ptxwheel.fattn.check.options import check_integer
-from ptxwheel.transformers.attention import of_one_type, require_kernels_for_cache
+from ptxwheel.transformers.attention import of_one_type
 from ptxwheel.transformers.cache_codec import Codec
 from ptxwheel.transformers.cache_layers import FixedLayer, GrowingLayer, QuantisedLayer
+from ptxwheel.transformers.quantised_attention import require_kernels_for_cache
 from ptxwheel.transformers.quantised_states import USE_PLAIN_CACHE
 
 _ATTENTION_LAYERS = cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer

@@ -24,13 +24,15 @@ class Codec:
 
     def __init__(self, kv_format: Any, k_scale: Any, v_scale: Any) -> None:
         self._formats = check_kv_format(kv_format)
+        # As plain numbers, since torch.compile cannot follow a `Format` into a `Row`.
+        self._block_widths = [Row(kind, BLOCK_VALUES).width for kind in self._formats]
         self._given_scales = k_scale, v_scale
         self._options: dict[str, Any] = {"kv_format": kv_format}
         self.is_calibrated = False
 
     def allocate(self, new: Pair, rows: int, length: int) -> Pair:
         """Empty buffers for tokens like these."""
-        k, v = [_buffer(kind, x, rows, length) for kind, x in zip(self._formats, new, strict=True)]
+        k, v = [_buffer(self._formats[i], self._block_widths[i], new[i], rows, length) for i in range(2)]
         return k, v
 
     def write(self, buffers: Pair, new: Pair, starts: Tensor, block_table: Tensor | None = None) -> Tensor:
@@ -72,7 +74,7 @@ def keep_address(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _buffer(kind: Format, like: Tensor, rows: int, length: int) -> Tensor:
+def _buffer(kind: Format, block_width: int, like: Tensor, rows: int, length: int) -> Tensor:
     _, heads, _, size = like.shape
     step = BLOCK_VALUES if kind.has_block_scales else HEAD_SIZE_STEP
     if size % step:
@@ -82,7 +84,7 @@ def _buffer(kind: Format, like: Tensor, rows: int, length: int) -> Tensor:
             f"{kind.name} storage. {remedy}"
         )
     dtype = like.dtype if kind is Format.plain else torch.uint8
-    return like.new_empty((rows, length, heads, Row(kind, size).width), dtype=dtype)
+    return like.new_empty((rows, length, heads, size * block_width // BLOCK_VALUES), dtype=dtype)
 
 
 def _scale_for(first: Tensor) -> Tensor:

@@ -1,0 +1,98 @@
+"""Turns the mask or the packing that a layer is given into fattn's options."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ptxwheel.errors import ArgumentError, UnsupportedError
+from ptxwheel.fattn.check.dropout import MAX_HEAD_SIZE as MAX_TRAINING_SIZE
+from ptxwheel.torch.calls import HALF_TYPES
+from ptxwheel.torch.fallback import why_not_kernels_for
+from ptxwheel.torch.sdpa_masks import HIDDEN, restricted
+from ptxwheel.transformers.lazy_mask import LazyMask, intact_pattern, real_mask
+
+
+def read_mask(
+    module: Any, mask: Any, q: Tensor, k: Tensor, options: dict[str, Any]
+) -> tuple[Tensor | None, Any]:
+    """Put a mask's pattern into `options`. Returns the tensor that remains, and any prepared form."""
+    if mask is None:
+        # transformers' own bidirectional layers mean no window when they pass no mask, as in DiffusionGemma.
+        if not options["causal"] and type(module).__module__.startswith("transformers."):
+            options["window"] = None
+        return None, None
+    if not isinstance(mask, Tensor) or mask.dim() == 2:
+        kind = "2-D mask" if isinstance(mask, Tensor) else type(mask).__name__
+        raise UnsupportedError(
+            f"{type(module).__name__} passes a {kind}, whose meaning is the model's own: "
+            f'use attn_implementation="sdpa" or "eager"'
+        )
+    if isinstance(mask, LazyMask):
+        pattern = intact_pattern(mask)
+        if pattern is not None and pattern.hides_nothing():  # whatever its shape: eager attention gets None
+            options.update(causal=False, window=None)
+            return None, None
+        if pattern is not None and pattern.packing is None and pattern.fits(q.shape[2], k.shape[2]):
+            pattern = pattern.to(k.device)
+            options.update(causal=pattern.causal, window=pattern.window, kv_lengths=pattern.kv_lengths)
+            return pattern.padding, pattern.prepared_padding
+        mask = real_mask(mask)
+    options.update(causal=False, window=None)
+    if mask.dim() and mask.shape[-1] > k.shape[2]:  # eager attention in transformers 4 cuts it too
+        mask = mask[..., : k.shape[2]]
+    if mask.dtype not in (torch.bool, torch.float32, k.dtype, *HALF_TYPES):
+        mask = mask.float()  # eager attention adds a mask of any type
+    return mask.to(k.device), None
+
+
+def as_packed_batch(
+    mask: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, sinks: Tensor | None
+) -> dict[str, Any] | None:
+    """fattn's options in place of a mask that only separates packed sequences, if the call can do without."""
+    pattern = intact_pattern(mask) if isinstance(mask, LazyMask) else None
+    if (
+        pattern is None
+        or pattern.packing is None
+        or bias is not None
+        or (sinks is not None and sinks.dim() > 1)
+    ):
+        return None
+    numbers, starts, longest = pattern.packing.to(q.device)
+    if (
+        not numbers.shape == (q.shape[0], q.shape[2]) == (k.shape[0], k.shape[2])
+        or pattern.queries != q.shape[2]
+    ):
+        return None
+    # PyTorch would attend over the whole flattened batch, which costs more than the mask.
+    if why_not_kernels_for(q) or max(q.shape[3], v.shape[3]) > MAX_TRAINING_SIZE:
+        return None
+    return {
+        "causal": True, "window": pattern.window, "cu_seqlens_q": starts, "cu_seqlens_k": starts,
+        "max_seqlen_q": longest, "max_seqlen_k": longest,
+    }  # fmt: skip
+
+
+def packing_options(q: Tensor, k: Tensor, options: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """fattn's options for the sequences of a packed batch."""
+    if options.get("kv_lengths") is not None:
+        raise UnsupportedError("cu_seq_lens_q cannot be combined with a static cache: use a dynamic one")
+    packing = {}
+    for side, tensor in (("q", q), ("k", k)):
+        starts, longest = kwargs.get(f"cu_seq_lens_{side}"), kwargs.get(f"max_length_{side}")
+        if starts is None:
+            raise ArgumentError("a packed batch needs both cu_seq_lens_q and cu_seq_lens_k")
+        packing[f"cu_seqlens_{side}"] = starts.to(q.device, torch.int32)
+        # Any bound will do, and reading a tensor would wait for the GPU.
+        is_known = longest is not None and not isinstance(longest, Tensor)
+        packing[f"max_seqlen_{side}"] = longest if is_known else tensor.shape[0] * tensor.shape[2]
+    return packing
+
+
+def biased(mask: Tensor | None, bias: Tensor) -> Tensor:
+    if mask is None:
+        return bias
+    if mask.dtype == torch.bool:
+        return restricted(bias, mask)
+    # Added to fp16's lowest value, a positive bias would make a hidden key visible again.
+    return restricted(bias + mask, mask > HIDDEN)
