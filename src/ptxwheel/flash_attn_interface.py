@@ -1,19 +1,19 @@
-"""FlashAttention-3's inference functions, with its arguments, defaults, shapes and meaning.
+"""FlashAttention-3's functions, with its arguments, defaults, shapes and meaning.
 
 An argument that would change the result, and that the kernels cannot honour, raises UnsupportedError.
 Those that only steer FlashAttention-3's speed are ignored: `pack_gqa`, `sm_margin`, `scheduler_metadata`.
 """
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ptxwheel.errors import ArgumentError, UnsupportedError
 from ptxwheel.flash_attn.aliases import FLASH_ATTN_3_VERSION as __version__  # noqa: F401
-from ptxwheel.flash_attn.arguments import no_backward, scoring, sequences, unpack, update_cache
-from ptxwheel.torch.calls import require_tensors
+from ptxwheel.flash_attn.arguments import scoring, sequences, unpack, update_cache, write_gradients
+from ptxwheel.torch.calls import merge, require_tensors
 from ptxwheel.torch.compatibility import attention_of_any_head_size, number
 
 __all__ = [
@@ -28,7 +28,7 @@ __all__ = [
 _REMEDIES = {
     "attention_chunk": "give each chunk as a sequence of its own, or pass a mask to ptxwheel.torch.attention",
     "cu_seqlens_k_new": "append the same number of tokens to each sequence",
-    "descale": "convert fp8 tensors to fp16 or bf16, with their scales applied",
+    "q_descale": "pass q in fp16 or bf16, with its scale applied",
     "rotary_seqlens": "rotate q and k before the call",
     "seqused_q": "pack only the queries that are used",
 }
@@ -54,8 +54,9 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention on `[batch, length, heads, head size]`. `return_attn_probs` adds the log-sum-exp."""
-    _refuse(attention_chunk, q_descale, k_descale, v_descale)
+    _refuse(attention_chunk, q_descale=q_descale)
     options = scoring(softmax_scale, causal, window_size, softcap)
+    options.update(_scales(k, v, qv, k_descale, v_descale), deterministic=bool(deterministic))
     return _attend(q, k, v, qv, num_splits, return_attn_probs, options)
 
 
@@ -75,7 +76,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`qkv` is `[batch, length, 3, heads, size]`, or `[batch, length, heads, size]` with `num_heads_q`."""
-    _refuse(attention_chunk, q_descale, k_descale, v_descale)
+    _refuse(attention_chunk, q_descale=q_descale)
     require_tensors(qkv=qkv)
     if qkv.dim() == 4 and num_heads_q is not None:
         kv_heads, odd = divmod(qkv.shape[2] - num_heads_q, 2)
@@ -84,7 +85,9 @@ def flash_attn_qkvpacked_func(
         q, k, v = qkv.split([num_heads_q, kv_heads, kv_heads], dim=2)
     else:
         q, k, v = unpack(qkv, "qkv", "batch, length")
-    return _attend(q, k, v, None, 1, return_attn_probs, scoring(softmax_scale, causal, window_size, softcap))
+    options = scoring(softmax_scale, causal, window_size, softcap)
+    options.update(_scales(k, v, None, k_descale, v_descale), deterministic=bool(deterministic))
+    return _attend(q, k, v, None, 1, return_attn_probs, options)
 
 
 def flash_attn_varlen_func(
@@ -113,9 +116,10 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention on sequences packed as `[total, heads, head size]`."""
-    _refuse(attention_chunk, q_descale, k_descale, v_descale, seqused_q=seqused_q)
+    _refuse(attention_chunk, q_descale=q_descale, seqused_q=seqused_q)
     options = scoring(softmax_scale, causal, window_size, softcap)
     options.update(sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), kv_lengths=seqused_k)
+    options.update(_scales(k, v, qv, k_descale, v_descale), deterministic=bool(deterministic))
     return _attend(q, k, v, qv, num_splits, return_attn_probs, options)
 
 
@@ -169,10 +173,14 @@ def flash_attn_combine(
     out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
     """Join results over disjoint keys: `[parts, batch, length, heads, size]`, and the same less the size."""
-    lse = lse_partial.logsumexp(0)
-    weights = (lse_partial - lse).exp().nan_to_num()[..., None]
-    joined = torch.where(weights > 0, weights * out_partial, 0).sum(0)  # an empty part may hold anything
-    return joined.to(out_dtype or out_partial.dtype) if out is None else out.copy_(joined), lse
+    require_tensors(out_partial=out_partial, lse_partial=lse_partial)
+    if out_partial.dim() < 4 or lse_partial.shape != out_partial.shape[:-1]:
+        raise ArgumentError(
+            f"out_partial has shape {list(out_partial.shape)} and lse_partial {list(lse_partial.shape)}: "
+            "they must be [parts, batch, length, heads, head size] and [parts, batch, length, heads]"
+        )
+    joined, lse = merge(out_partial.unbind(), lse_partial.mT.unbind())
+    return joined.to(out_dtype or joined.dtype) if out is None else out.copy_(joined), lse.mT
 
 
 def get_scheduler_metadata(*arguments: Any, **options: Any) -> Tensor:
@@ -218,7 +226,7 @@ def _flash_attn_forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Every form in one. Returns the output, the log-sum-exp, and two empty tensors for the splits' parts."""
     _refuse(
-        attention_chunk, q_descale, k_descale, v_descale,
+        attention_chunk, q_descale=q_descale,
         seqused_q=seqused_q, cu_seqlens_k_new=cu_seqlens_k_new, rotary_seqlens=seqlens_rotary,
     )  # fmt: skip
     if cu_seqlens_q is not None and rotary_cos is not None:
@@ -228,6 +236,7 @@ def _flash_attn_forward(
     options.update(
         kv_lengths=seqused_k, kv_starts=leftpad_k, kv_batch_index=kv_batch_idx, block_table=page_table
     )
+    options.update(_scales(k, v, qv, k_descale, v_descale))
     if cu_seqlens_k is None:
         q, k, v = update_cache(q, k, v, k_new, v_new, rotary_cos, rotary_sin, rotary_interleaved, options)
     elif k_new is not None or v_new is not None or rotary_cos is not None:
@@ -236,18 +245,56 @@ def _flash_attn_forward(
     return out if out_ is None else out_.copy_(out), lse, lse.new_empty(0), lse.new_empty(0)
 
 
-def _flash_attn_backward(*arguments: Any, **options: Any) -> NoReturn:
-    """Libraries import this beside the forward pass, also for inference. Calling it raises."""
-    raise no_backward()
+def _flash_attn_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    sequed_q: Tensor | None = None,  # FlashAttention-3's spelling
+    sequed_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    dq: Tensor | None = None,
+    dk: Tensor | None = None,
+    dv: Tensor | None = None,
+    softmax_scale: float | None = None,
+    is_causal: bool = False,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+) -> Tensor:
+    """Writes dq, dk and dv, given the results of `_flash_attn_forward`."""
+    _refuse(0, seqused_q=sequed_q)
+    options = scoring(softmax_scale, is_causal, (window_size_left, window_size_right), softcap)
+    options.update(sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
+    options.update(kv_lengths=sequed_k, deterministic=bool(deterministic))
+    return write_gradients((dq, dk, dv), dout, (q, k, v, out, softmax_lse), options)
 
 
-def _refuse(attention_chunk: int, *descales: Tensor | None, **others: Tensor | None) -> None:
+def _refuse(attention_chunk: int, **others: Tensor | None) -> None:
     given = [name for name, value in others.items() if value is not None]
     given += ["attention_chunk"] if attention_chunk else []
-    if any(each is not None for each in descales):
-        raise UnsupportedError(f"ptxwheel has no q_descale, k_descale or v_descale: {_REMEDIES['descale']}")
     if given:
         raise UnsupportedError(f"ptxwheel has no {given[0]}: {_REMEDIES[given[0]]}")
+
+
+def _scales(k: Tensor, v: Tensor, qv: Tensor | None, *descales: Tensor | None) -> dict[str, Any]:
+    """fattn's scales for those of k and v that are fp8. As in FlashAttention-3, a missing one is 1."""
+    scales = {}
+    for name, cache, descale in zip("kv", (k, v), descales, strict=True):
+        if getattr(cache, "dtype", None) is torch.float8_e4m3fn:
+            scales[f"{name}_scale"] = 1.0 if descale is None else descale
+        elif descale is not None:
+            raise UnsupportedError(f"{name}_descale is only for a {name} in float8_e4m3fn: leave it out")
+    if scales and qv is not None:
+        raise UnsupportedError("ptxwheel takes no qv with an fp8 cache: convert k and v to q's type")
+    return scales
 
 
 def _attend(

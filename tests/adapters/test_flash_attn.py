@@ -190,8 +190,8 @@ def test_a_compiled_decoding_step_updates_its_cache(device):
 
 def test_refusals_leave_the_cache_alone(device):
     q, cache = random(1, 2, 2, 32), torch.zeros(1, 8, 2, 32, dtype=torch.float16)
-    with pytest.raises(UnsupportedError, match=r"dropout_p is 0\.1"):
-        flash_attn_func(q, q, q, 0.1)
+    with pytest.raises(ArgumentError, match="dropout is a probability"):
+        flash_attn_func(q, q, q, 1.5)
     with pytest.raises(ArgumentTypeError, match="k must be a torch tensor"):
         flash_attn_func(q, None, q)
     with pytest.raises(ArgumentError, match="cache_seqlens is 7 and k adds 2, but the cache holds 0 to 8"):
@@ -236,6 +236,3 @@ def test_the_private_forward_passes_serve_ring_attention(device):
     out, *_ = interface._flash_attn_varlen_forward(q[0], k[0], v[0], *sequences, 0.0, None, True, **keys)
     assert_close(out[:1], attend(q[0, :1], k[0, :4], v[0, :4], causal=True)[0])
     assert_close(out[1:], attend(q[0, 1:], k[0, 7:11], v[0, 7:11], causal=True)[0])
-    for backward in (interface._wrapped_flash_attn_backward, interface._flash_attn_varlen_backward):
-        with pytest.raises(UnsupportedError, match="no backward pass"):
-            backward(out, q, k, v)

@@ -8,7 +8,15 @@ import torch
 
 from ptxwheel import UnsupportedError
 from ptxwheel import flash_attn_interface as fa3
-from tests.adapters.reference import assert_close, attend, int32, random, rotate
+from tests.adapters.reference import (
+    assert_close,
+    assert_same_gradients,
+    attend,
+    int32,
+    learned,
+    random,
+    rotate,
+)
 
 
 def test_options_and_packed_heads(device):
@@ -69,9 +77,52 @@ def test_combining_parts_of_which_one_is_empty(device):
     assert_close(lse.mT, attend(q, k, v)[1])
 
 
-@pytest.mark.parametrize("name", ["k_descale", "attention_chunk", "cu_seqlens_k_new", "rotary_seqlens"])
+@pytest.mark.parametrize(
+    "name", ["q_descale", "k_descale", "attention_chunk", "cu_seqlens_k_new", "rotary_seqlens"]
+)
 def test_what_cannot_be_honoured_is_refused_before_the_cache_changes(device, name):
     q, cache = random(1, 2, 2, 32), torch.zeros(1, 8, 2, 32, dtype=torch.float16)
     with pytest.raises(UnsupportedError, match=name):
         fa3.flash_attn_with_kvcache(q, cache, cache, q, q, cache_seqlens=0, **{name: int32([4])})
     assert not cache.any()
+
+
+def test_gradients_of_packed_heads_qv_and_variable_lengths(device):
+    qkv, qv = learned(1, 7, 4 + 2 + 2, 32), learned(1, 7, 4, 32)
+    out = fa3.flash_attn_qkvpacked_func(qkv, causal=True, num_heads_q=4, deterministic=True)
+    assert_same_gradients(out, attend(*qkv.split([4, 2, 2], dim=2), causal=True)[0], (qkv,))
+
+    q, k, v = learned(7, 4, 32), learned(9, 2, 32), learned(9, 2, 32)
+    out = fa3.flash_attn_varlen_func(q, k, v, int32([0, 7]), int32([0, 9]), 7, 9, None, int32([6]), qv=qv[0])
+    expected, _ = attend(torch.cat([q, qv[0]], -1), torch.cat([k, v], -1)[:6], v[:6])
+    assert_same_gradients(out, expected, (q, k, v, qv))
+
+
+def test_the_private_backward_pass(device):
+    tensors, d_out = [learned(1, 5, 2, 32) for _ in range(3)], random(1, 5, 2, 32)
+    out, lse, *_ = fa3._flash_attn_forward(*tensors, causal=True, softcap=2.0)
+    dq, dk, dv = found = torch.empty(3, 1, 5, 2, 32, dtype=torch.float16)
+    fa3._flash_attn_backward(d_out, *tensors, out, lse, dq=dq, dk=dk, dv=dv, is_causal=True, softcap=2.0)
+    expected = torch.autograd.grad(attend(*tensors, causal=True, softcap=2.0)[0], tensors, d_out.double())
+    assert_close(found, torch.stack(expected))
+
+
+def test_combining_has_gradients(device):
+    outs, lses = learned(3, 1, 4, 2, 8, dtype=torch.float32), learned(3, 1, 4, 2, dtype=torch.float32)
+    expected = (lses.softmax(0)[..., None] * outs).sum(0), lses.logsumexp(0)
+    assert_same_gradients(fa3.flash_attn_combine(outs, lses), expected, (outs, lses))
+
+
+def test_an_fp8_cache_under_a_16_bit_query(device):
+    (q, k, v), caches = random(3, 2, 1, 2, 32), (8 * torch.randn(2, 2, 9, 2, 32)).to(torch.float8_e4m3fn)
+    scales = 0.05 + torch.rand(2, 2, 2) / 10  # for K and V, each [batch, kv heads]
+    out = fa3.flash_attn_with_kvcache(
+        q, *caches, k, v, cache_seqlens=8, k_descale=scales[0], v_descale=scales[1]
+    )
+    values = caches.float() * scales[:, :, None, :, None]
+    torch.testing.assert_close(values[:, :, 8:], torch.stack([k, v]).float(), atol=1e-3, rtol=2**-4)
+    assert_close(out, attend(q, *values)[0])
+    out = fa3.flash_attn_func(q / 8, *caches, v_descale=scales[1])
+    assert_close(out, attend(q / 8, caches[0], values[1])[0])
+    with pytest.raises(UnsupportedError, match="no qv with an fp8 cache"):
+        fa3.flash_attn_func(q, *caches, qv=q)

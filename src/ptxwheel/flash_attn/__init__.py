@@ -1,4 +1,4 @@
-"""A stand-in for the flash-attn 2.8 package, for inference.
+"""A stand-in for the flash-attn 2.8 package.
 
     from ptxwheel.flash_attn import flash_attn_func  # was: from flash_attn import flash_attn_func
 

@@ -1,14 +1,16 @@
 """Turns flash-attn's arguments into fattn's, for both of its interfaces."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.torch.calls import append, require_tensors
 from ptxwheel.torch.compatibility import number
+from ptxwheel.torch.operators import attention_backward
 
 
 def scoring(
@@ -51,18 +53,26 @@ def unpack(packed: Tensor, parts: str, outer: str) -> Any:
     return packed.unbind(-3)
 
 
-def refuse_dropout(probability: Any) -> None:
-    if probability != 0:
-        raise UnsupportedError(
-            f"dropout_p is {probability}, but ptxwheel's attention has no dropout: "
-            f"pass 0.0, or put the model in eval mode"
-        )
+def write_gradients(
+    targets: Sequence[Tensor | None], d_out: Tensor, forward: Sequence[Tensor], options: dict[str, Any]
+) -> Tensor:
+    """A private backward function: fills dq, dk and dv, given `forward`, which is q, k, v, out and lse.
 
-
-def no_backward() -> UnsupportedError:
-    return UnsupportedError(
-        "ptxwheel's attention has no backward pass: train with PyTorch's own attention or the real flash-attn"
-    )
+    flash-attn returns a workspace of its kernels, for which an empty tensor stands in.
+    """
+    q, k, v, out, lse = forward
+    require_tensors(dout=d_out, q=q, k=k, v=v, out=out, softmax_lse=lse)
+    with torch.no_grad():
+        found = attention_backward(d_out, None, out, lse, q, k, v, **options)
+        for name, target, gradient in zip("qkv", targets, found, strict=False):
+            if target is None:
+                continue
+            if target.shape != gradient.shape:
+                raise ArgumentError(
+                    f"d{name} has shape {list(target.shape)} and must be {list(gradient.shape)}, like {name}"
+                )
+            target.copy_(gradient)
+    return lse.new_empty(0)
 
 
 def update_cache(
@@ -115,6 +125,8 @@ def update_cache(
             rotate_q_in_sequence=options["causal"] or options["window"] is not None,
             block_table=table,
             kv_batch_index=rows,
+            k_scale=options.get("k_scale"),
+            v_scale=options.get("v_scale"),
         )
     options["kv_lengths"] = lengths
     return q, k_cache, v_cache

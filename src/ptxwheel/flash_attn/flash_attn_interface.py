@@ -1,24 +1,19 @@
-"""flash-attn 2.8's inference functions, with its arguments, defaults, shapes and meaning.
-
-Dropout and a backward pass raise UnsupportedError. `deterministic` is ignored: results always repeat.
-"""
+"""flash-attn 2.8's functions, with its arguments, defaults, shapes and meaning."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ptxwheel.flash_attn.arguments import (
-    no_backward,
-    refuse_dropout,
-    scoring,
-    sequences,
-    unpack,
-    update_cache,
-)
+from ptxwheel.errors import ArgumentError
+from ptxwheel.flash_attn.arguments import scoring, sequences, unpack, update_cache, write_gradients
+from ptxwheel.flash_attn.probabilities import signed_weights
 from ptxwheel.torch.calls import require_tensors
 from ptxwheel.torch.compatibility import attention_of_any_head_size, number
+from ptxwheel.torch.operands import new_seed
+
+USE_TRITON_ROCM = False
 
 
 def flash_attn_func(
@@ -36,7 +31,7 @@ def flash_attn_func(
 ) -> Any:
     """Attention on `[batch, length, heads, head size]`. `causal` aligns to the bottom right."""
     options = scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(q, k, v, dropout_p, return_attn_probs, options)
+    return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
 
 
 def flash_attn_kvpacked_func(
@@ -54,7 +49,7 @@ def flash_attn_kvpacked_func(
     """`flash_attn_func` with `kv` as `[batch, length, 2, heads, head size]`."""
     k, v = unpack(kv, "kv", "batch, length")
     options = scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(q, k, v, dropout_p, return_attn_probs, options)
+    return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
 
 
 def flash_attn_qkvpacked_func(
@@ -71,7 +66,7 @@ def flash_attn_qkvpacked_func(
     """`flash_attn_func` with `qkv` as `[batch, length, 3, heads, head size]`."""
     q, k, v = unpack(qkv, "qkv", "batch, length")
     options = scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(q, k, v, dropout_p, return_attn_probs, options)
+    return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
 
 
 def flash_attn_varlen_func(
@@ -95,7 +90,7 @@ def flash_attn_varlen_func(
     """Attention on sequences packed as `[total, heads, head size]`. With `block_table`, k and v are pages."""
     options = scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options.update(sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), block_table=block_table)
-    return _attend(q, k, v, dropout_p, return_attn_probs, options)
+    return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -118,7 +113,7 @@ def flash_attn_varlen_kvpacked_func(
     k, v = unpack(kv, "kv", "total")
     options = scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options.update(sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
-    return _attend(q, k, v, dropout_p, return_attn_probs, options)
+    return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -138,7 +133,7 @@ def flash_attn_varlen_qkvpacked_func(
     q, k, v = unpack(qkv, "qkv", "total")
     options = scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options.update(sequences(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen))
-    return _attend(q, k, v, dropout_p, return_attn_probs, options)
+    return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
 
 
 def flash_attn_with_kvcache(
@@ -191,9 +186,9 @@ def _flash_attn_forward(
     alibi_slopes: Tensor | None,
     return_softmax: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """What ring attention and diffusers call: (output, log-sum-exp, no probabilities, no generator state)."""
+    """What ring attention and diffusers call: (output, log-sum-exp, S_dmask, generator state)."""
     options = scoring(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
-    return *_attend(q, k, v, dropout_p, True, options), q.new_zeros(2, dtype=torch.int64)
+    return _forward_with_state(q, k, v, dropout_p, return_softmax, options)
 
 
 def _flash_attn_varlen_forward(
@@ -216,31 +211,117 @@ def _flash_attn_varlen_forward(
     leftpad_k: Tensor | None = None,
     seqused_k: Tensor | None = None,
     zero_tensors: bool = False,
+    num_splits: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`_flash_attn_forward` on packed sequences, whose keys run from `leftpad_k` up to `seqused_k`."""
     options = scoring(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
     options.update(sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
-    options.update(block_table=block_table, kv_starts=leftpad_k, kv_lengths=seqused_k)
-    return *_attend(q, k, v, dropout_p, True, options), q.new_zeros(2, dtype=torch.int64)
+    options.update(
+        block_table=block_table, kv_starts=leftpad_k, kv_lengths=seqused_k, num_splits=num_splits or None
+    )
+    return _forward_with_state(q, k, v, dropout_p, return_softmax, options)
 
 
-def _flash_attn_backward(*arguments: Any, **options: Any) -> NoReturn:
-    """Libraries import this beside the forward pass, also for inference. Calling it raises."""
-    raise no_backward()
+def _flash_attn_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    dropout_p: float,
+    softmax_scale: float,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+) -> Tensor:
+    """Writes dq, dk and dv. As ring attention needs, `out` and `softmax_lse` may cover more keys than k."""
+    options = scoring(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
+    options.update(_same_dropout(dropout_p, rng_state), deterministic=bool(deterministic))
+    return write_gradients((dq, dk, dv), dout, (q, k, v, out, softmax_lse), options)
 
 
-_flash_attn_varlen_backward = _flash_attn_backward
+def _flash_attn_varlen_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+    zero_tensors: bool = False,
+) -> Tensor:
+    """`_flash_attn_backward` on packed sequences."""
+    options = scoring(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
+    options.update(sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
+    options.update(_same_dropout(dropout_p, rng_state), deterministic=bool(deterministic))
+    return write_gradients((dq, dk, dv), dout, (q, k, v, out, softmax_lse), options)
+
+
+def _get_block_size_n(device: Any, head_dim: int, is_dropout: bool, is_causal: bool) -> int:
+    """How many keys share one maximum in `S_dmask`. Here a whole row does."""
+    return 2**30
+
 
 # flash-attn's forms for `torch.compile`. Ours need no others.
 _wrapped_flash_attn_forward = _flash_attn_forward
 _wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
-_wrapped_flash_attn_backward = _wrapped_flash_attn_varlen_backward = _flash_attn_backward
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, probs: bool, options: dict[str, Any]) -> Any:
-    refuse_dropout(dropout_p)
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: Any, deterministic: Any, probs: bool, options: dict[str, Any]
+) -> Any:
     require_tensors(q=q, k=k, v=v)
+    if dropout_p:
+        options.update(dropout=number(dropout_p, "dropout_p"), seed=new_seed(q))
+    if deterministic:
+        options["deterministic"] = True
     if not probs:
         return attention_of_any_head_size(q, k, v, **options)
+    out, lse = attention_of_any_head_size(q, k, v, **options, return_lse=True)
     # Without dropout, flash-attn's third result is empty too.
-    return *attention_of_any_head_size(q, k, v, return_lse=True, **options), q.new_empty(0)
+    return out, lse, signed_weights(q, k, options) if dropout_p else q.new_empty(0)
+
+
+def _forward_with_state(
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: Any, probs: bool, options: dict[str, Any]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The generator's state is the seed, which `_attend` leaves in `options`, and an offset of 0."""
+    options["return_lse"] = True
+    out, lse = _attend(q, k, v, dropout_p, False, False, options)
+    if not dropout_p:
+        return out, lse, q.new_empty(0), q.new_zeros(2, dtype=torch.int64)
+    state = torch.nn.functional.pad(options["seed"], (0, 1))
+    return out, lse, signed_weights(q, k, options) if probs else q.new_empty(0), state
+
+
+def _same_dropout(dropout_p: Any, state: Tensor | None) -> dict[str, Any]:
+    if not dropout_p:
+        return {}
+    if state is None:
+        raise ArgumentError("with dropout_p, rng_state must be the fourth result of the forward function")
+    return {"dropout": number(dropout_p, "dropout_p"), "seed": state[:1]}
