@@ -68,6 +68,13 @@ def test_a_program_exported_for_inference_has_gradients(device):
     assert_same_gradients(program(q, k, v), attend(q, k, v)[0], (q, k, v))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_traced_function_has_gradients(device):
+    tensors = inputs()
+    traced = torch.jit.trace(lambda *x: attention(*x), tensors)
+    assert_same_gradients(traced(*tensors), attend(*tensors)[0], tensors)
+
+
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 def test_autocast(device, backend):
     q, k, v = (learned(1, 9, 2, 32, dtype=torch.float32) for _ in range(3))
@@ -130,6 +137,16 @@ def test_dropout_draws_from_torchs_generator(device, backend, recomputes):
     assert all(0.4 < (a != b).float().mean() < 0.6 for i, a in enumerate(patterns) for b in patterns[:i])
     first.sum().backward()  # the gradient of a value is the sum of the weights that it got
     assert_close(v.grad[0, :, 0, 0], first.double().sum((0, 1, 2)))
+
+
+@pytest.mark.parametrize(("budget", "backend"), [(0.0, "aot_eager"), (0.3, "inductor")])
+def test_a_compiler_that_recomputes_to_save_memory_keeps_the_pattern(device, budget, backend):
+    q, k, v = random(1, 16, 1, 32), random(1, 32, 1, 32), torch.eye(32).half()[None, :, None].requires_grad_()
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        weights = torch.cat(compiled(weights_twice, backend)(q, k, v))
+        weights.sum().backward()
+    assert not torch.equal(*weights)
+    assert_close(v.grad[0, :, 0, 0], weights.double().sum((0, 1, 2)))
 
 
 def test_no_seed_is_drawn_without_dropout(device):
@@ -218,6 +235,8 @@ def test_other_refusals(device):
     out = attention(q, k, v, kv_lengths=lengths)
     with pytest.raises(UnsupportedError, match=r"kv_lengths was made under torch\.inference_mode"):
         out.sum().backward()
+    with pytest.raises(UnsupportedError, match="scale requires a gradient"):
+        attention(q, k, v, scale=learned(1))
     with pytest.raises(ArgumentTypeError, match="seed must be an int"):
         attention(q, k, v, dropout=0.1, seed=0.5)
     with pytest.raises(ArgumentError, match="seed must fit in 64 bits"):

@@ -43,7 +43,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         options.pop("deterministic", None)
         return operators.kernel_for(q, "q")(q, k, v, **options)
     returns_lse = options.get("return_lse")
-    if modes.wants_gradient(tensors):
+    # torch.jit.trace repeats a call without autograd, and requires the same graph.
+    if modes.wants_gradient(tensors) and not torch.jit.is_tracing():
         options["return_lse"] = True
     out, lse = operators.attention.dispatch(tensors, (q, k, v), operands(options, q))
     return (out, lse) if returns_lse else out

@@ -45,7 +45,7 @@ def attention_gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) ->
         )
     out, lse, *tensors = ctx.saved_tensors
     given = Arguments(**ctx.plain, **dict(zip(ctx.tensor_names, tensors, strict=True)))
-    if not given.return_lse:  # the operator was called directly, or exported for inference
+    if not given.return_lse:  # the operator was called directly, traced, or exported for inference
         given, d_lse = given._replace(return_lse=True), None
         lse = torch.ops.ptxwheel.attention(*given)[1]
     if d_out is None:

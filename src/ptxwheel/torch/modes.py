@@ -33,6 +33,13 @@ def is_watched() -> bool:
     )
 
 
+def recomputes_to_save_memory() -> bool:
+    """Whether the compiler is told to repeat any operation in the backward pass, even a random one."""
+    config = getattr(getattr(torch, "_functorch", None), "config", None)
+    budget = getattr(config, "activation_memory_budget", 0)
+    return bool(budget < 1 or getattr(config, "aggressive_recomputation", True))
+
+
 def autocast_type(tensor: Tensor) -> torch.dtype | None:
     """The type that `torch.autocast` casts to on a tensor's device, or None if it is off."""
     device_type = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else None

@@ -5,24 +5,39 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from ptxwheel.errors import ArgumentTypeError
+from ptxwheel.errors import ArgumentTypeError, UnsupportedError
 from ptxwheel.fattn import PreparedMask
 from ptxwheel.fattn.check.dropout import check_seed_number
 from ptxwheel.fattn.check.formats import SCALE_NAMES, check_kv_format
+from ptxwheel.torch import modes
+
+_SEEDS = 2**62
 
 
 def new_seed(q: Tensor) -> Tensor:
     """A seed from torch's generator, drawn on q's device.
 
-    It is a node of its own in a compiled graph, which can therefore neither merge two calls of attention
-    nor repeat one with another pattern.
+    It is a node of its own in a compiled graph, which can therefore not merge two calls of attention.
     """
-    return torch.randint(2**62, (1,), dtype=torch.int64, device=q.device)
+    if torch.compiler.is_compiling() and modes.recomputes_to_save_memory():
+        # The backward pass may draw it again, and only for a checkpoint is the generator restored first.
+        return checkpoint(_draw_by_aten, q, use_reentrant=False)
+    return torch.randint(_SEEDS, (1,), dtype=torch.int64, device=q.device)
+
+
+def _draw_by_aten(like: Tensor) -> Tensor:
+    """Inductor would replace `randint` with a generator of its own, which a checkpoint does not restore."""
+    return torch.ops.aten.random.to(torch.empty(1, dtype=torch.int64, device=like.device), _SEEDS)
 
 
 def operands(options: dict[str, Any], like: Tensor) -> dict[str, Any]:
     """Rewrites `options` in place. Numbers that may change between calls go to the device of `like`."""
+    for name in ("scale", "softcap", "dropout"):
+        # torch would read it as a number, and lose its gradient.
+        if isinstance(value := options.get(name), Tensor) and modes.wants_gradient([value]):
+            raise UnsupportedError(f"{name} requires a gradient, but is read as a plain number: detach it")
     if isinstance(mask := options.get("mask"), PreparedMask):
         options.update(mask=mask.values, mask_classes=mask.classes, mask_shape=mask.shape)
     if (formats := options.pop("kv_format", None)) is not None:
