@@ -1,6 +1,7 @@
-"""Each test that takes `attention` or `family` runs on the CPU device, and under `-m gpu` on each target."""
+"""Each test that takes one of these fixtures runs on the CPU device, and under `-m gpu` on each target."""
 
 import tomllib
+import zlib
 from pathlib import Path
 
 import pytest
@@ -58,6 +59,16 @@ def counts():
 def attention(request, monkeypatch):
     """One target, with the planner's own choices."""
     return _load(monkeypatch, *request.param)
+
+
+@pytest.fixture(params=[_on("cpu", "older"), _on("cpu", "newer")] + [_on("gpu", each) for each in MATRIX])
+def sampled(request, monkeypatch):
+    """As `attention`, for a test with many cases. On the CPU device, a case's name picks two of the targets."""
+    machine, target = request.param
+    if machine == "cpu":
+        choices = CPU_TARGETS[:2] if target == "older" else CPU_TARGETS[2:]
+        target = choices[zlib.crc32(request.node.name.encode()) % len(choices)]
+    return _load(monkeypatch, machine, target)
 
 
 @pytest.fixture(

@@ -17,5 +17,14 @@ def exports(target):
     return {name: info.exports for name, info in bundle().modules(target).items()}
 
 
+def modules_that_begin_at(target):
+    """Those whose PTX no earlier target has."""
+    records = {each: bundle().modules(each).records for each in bundle().targets}
+    earlier = [
+        record["body"] for each in records if each < parse_target(target) for record in records[each].values()
+    ]
+    return [name for name, record in records[parse_target(target)].items() if record["body"] not in earlier]
+
+
 def planner(target, arch=None):
     return Planner(exports(target), nominal_device(parse_target(arch or target.rstrip("a"))))

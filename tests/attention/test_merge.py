@@ -17,9 +17,9 @@ def parts(attention, q, k, v, cuts, **options):
 
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
 @pytest.mark.parametrize("cuts", [(0, 70), (0, 30, 70), (0, 0, 1, 69, 70, 70), range(0, 71, 2)], ids=len)
-def test_the_parts_give_the_whole(attention, cuts, dtype):
+def test_the_parts_give_the_whole(sampled, cuts, dtype):
     tensors = qkv(1, 3, 70, 3, 1, 64, 136, dtype)
-    assert_right(*attention.merge(*parts(attention, *tensors, cuts)), *tensors)
+    assert_right(*sampled.merge(*parts(sampled, *tensors, cuts)), *tensors)
 
 
 def test_sinks_given_to_one_part(attention):

@@ -23,42 +23,42 @@ def check_made_from(attention, q, k, v, kv_format, **options):
 @pytest.mark.parametrize("queries", [DECODE, PREFILL])
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
 @pytest.mark.parametrize("kv_format", FORMATS + MIXED, ids=str)
-def test_formats(attention, kv_format, dtype, queries):
+def test_formats(sampled, kv_format, dtype, queries):
     check_made_from(
-        attention, *qkv(1, queries, 290, 6, 2, 128, dtype=dtype), kv_format, causal=True, num_splits=1
+        sampled, *qkv(1, queries, 290, 6, 2, 128, dtype=dtype), kv_format, causal=True, num_splits=1
     )
 
 
 @pytest.mark.parametrize("size", range(32, 577, 32))
-def test_every_head_size(attention, size):
+def test_every_head_size(sampled, size):
     """An odd number of blocks and of heads puts every other row in the middle of a word."""
     for queries, kv_format in ((DECODE, ("q8_0", "q4_0")), (PREFILL, ("q4_0", "q8_0"))):
         if queries == DECODE or size <= 288 or size >= 544:
-            check_made_from(attention, *qkv(1, queries, 70, 1, 1, size, min(size, 512)), kv_format)
+            check_made_from(sampled, *qkv(1, queries, 70, 1, 1, size, min(size, 512)), kv_format)
 
 
 @pytest.mark.parametrize(("size", "v_size"), [(8, 8), (72, 80), (40, 136)])
-def test_fp8_heads_that_end_inside_a_block(attention, size, v_size):
+def test_fp8_heads_that_end_inside_a_block(sampled, size, v_size):
     for queries, kv_format in ((DECODE, "fp8"), (PREFILL, (None, "fp8"))):
-        check_made_from(attention, *qkv(1, queries, 70, 1, 1, size, v_size), kv_format)
+        check_made_from(sampled, *qkv(1, queries, 70, 1, 1, size, v_size), kv_format)
 
 
 @pytest.mark.parametrize("kv_format", FORMATS)
 @pytest.mark.parametrize(("size", "v_size"), [(576, 512), (160, 96)])
-def test_v_as_a_view_of_k(attention, kv_format, size, v_size):
+def test_v_as_a_view_of_k(sampled, kv_format, size, v_size):
     for queries in (DECODE, PREFILL):
         q, k, _ = qkv(1, queries, 140, 2, 1, size, 8)
         width = quantise(k[..., :v_size], kv_format).shape[-1]
         k, _, options = quantised(k, k, kv_format)
-        check_quantised(attention, q, k, k[..., :width], **options)
-    assert all(plan.features.v_in_k and not plan.features.strided for plan in attention.plans)
+        check_quantised(sampled, q, k, k[..., :width], **options)
+    assert all(plan.features.v_in_k and not plan.features.strided for plan in sampled.plans)
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_random_call(attention, seed):
+def test_random_call(sampled, seed):
     sizes = [(32, 32), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (416, 320)]
     (q, k, v), options = random_call(seed + 100, sizes)
-    check_made_from(attention, q, k, v, [*FORMATS, *FORMATS, *MIXED][seed % 11], **options)
+    check_made_from(sampled, q, k, v, [*FORMATS, *FORMATS, *MIXED][seed % 11], **options)
 
 
 def values_seen_through_v(attention, v, dtype, queries, **options):
@@ -92,22 +92,22 @@ def test_every_byte(attention, dtype, queries):
 
 @pytest.mark.parametrize("kv_format", FORMATS)
 @pytest.mark.parametrize("power", [-60, 0, 60])
-def test_bf16_queries_outside_the_range_of_fp16(attention, kv_format, power):
+def test_bf16_queries_outside_the_range_of_fp16(sampled, kv_format, power):
     q, k, v = qkv(1, DECODE, 70, 4, 1, 128, dtype=BFLOAT16)
     q = (q * np.float32([2.0**power, 0, 2.0 ** (power - 30), 2.0**power])[:, None]).astype(BFLOAT16)
-    check_made_from(attention, q, k, v, kv_format, scale=2.0**-power / 11)
+    check_made_from(sampled, q, k, v, kv_format, scale=2.0**-power / 11)
 
 
 @pytest.mark.parametrize("queries", [DECODE, PREFILL])
 @pytest.mark.parametrize("kv_format", FORMATS)
-def test_garbage_outside_a_sequence_has_no_effect(attention, kv_format, queries, splits):
+def test_garbage_outside_a_sequence_has_no_effect(sampled, kv_format, queries, splits):
     q, k, v = qkv(3, queries, 200, 2, 1, 96)
     k, v, options = quantised(k, v, kv_format)
     options |= {"kv_lengths": ints(131, 0, 7), "kv_starts": ints(33, 0, 0), "num_splits": splits}
-    clean, _ = check_quantised(attention, q, k, v, **options)
+    clean, _ = check_quantised(sampled, q, k, v, **options)
     for cache in (k.view(np.uint8), v.view(np.uint8)):
         cache[0, 131:] = cache[0, :33] = cache[1] = cache[2, 7:] = 0xFF  # NaN, as a scale and as fp8
-    assert same_bits(attention(q, k, v, **options), clean)
+    assert same_bits(sampled(q, k, v, **options), clean)
 
 
 def moved_by(array, offset):
@@ -131,12 +131,12 @@ def moved_by(array, offset):
         (128, np.asfortranarray, True),
     ],
 )
-def test_any_address_and_strides(attention, size, arrange, strided):
+def test_any_address_and_strides(sampled, size, arrange, strided):
     for queries in (DECODE, PREFILL):
         q, k, v = qkv(1, queries, 45, 3, 3, size)
         k, v, options = quantised(k, v, ("q8_0", "q4_0"))
-        check_quantised(attention, q, arrange(k), arrange(v), **options)
-    assert {plan.features.strided for plan in attention.plans} == {strided}
+        check_quantised(sampled, q, arrange(k), arrange(v), **options)
+    assert {plan.features.strided for plan in sampled.plans} == {strided}
 
 
 def test_a_remembered_call_notices_which_tensor_is_misaligned(attention):

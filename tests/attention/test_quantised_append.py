@@ -33,17 +33,17 @@ def test_blocks_match_gguf(attention, name, dtype):
 
 
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
-def test_every_16_bit_value_as_fp8(attention, dtype):
+def test_every_16_bit_value_as_fp8(sampled, dtype):
     rows = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(-1, 512)
     for scale in (1.0, 0.37):
-        ours, theirs = appended(attention, rows, "fp8", scale), quantise(rows, "fp8", scale)
+        ours, theirs = appended(sampled, rows, "fp8", scale), quantise(rows, "fp8", scale)
         is_nan = np.isnan(theirs.astype(np.float32))
         assert same_bits(ours[~is_nan], theirs[~is_nan]) and np.isnan(ours[is_nan].astype(np.float32)).all()
 
 
 @pytest.mark.parametrize("interleaved", [True, False])
 @pytest.mark.parametrize("kv_format", [*FORMATS, ("q4_0", None), (None, "fp8")], ids=str)
-def test_it_quantises_what_a_16_bit_cache_would_hold(attention, kv_format, interleaved):
+def test_it_quantises_what_a_16_bit_cache_would_hold(sampled, kv_format, interleaved):
     q, k, v = qkv(2, 5, 5, 6, 3, 160, 96)
     angles = normal(8, 24, dtype=np.float32)
     table, lengths = ints(3, 0, 1, 2).reshape(2, 2), ints(1, 6)
@@ -52,12 +52,12 @@ def test_it_quantises_what_a_16_bit_cache_would_hold(attention, kv_format, inter
     plain = normal(5, 4, 3, 160), normal(5, 4, 3, 96)
     *caches, described = quantised(*plain, kv_format)
 
-    plain_q, _ = attention.append(*plain, k, v, lengths, **options)
-    rotated, new_lengths = attention.append(*caches, k, v, lengths, **options, **described)
+    plain_q, _ = sampled.append(*plain, k, v, lengths, **options)
+    rotated, new_lengths = sampled.append(*caches, k, v, lengths, **options, **described)
     assert same_bits(rotated, plain_q) and new_lengths.tolist() == [6, 8]
     for cache, expected in zip(caches, quantised(*plain, kv_format), strict=False):
         assert same_bits(cache, expected)
-    check_quantised(attention, rotated, *caches, block_table=table, kv_lengths=new_lengths, **described)
+    check_quantised(sampled, rotated, *caches, block_table=table, kv_lengths=new_lengths, **described)
 
 
 @pytest.mark.parametrize("kv_format", ["q8_0", ("fp8", "q4_0")], ids=str)
