@@ -63,7 +63,7 @@ def attention(request, monkeypatch):
 
 @pytest.fixture(params=[_on("cpu", "older"), _on("cpu", "newer")] + [_on("gpu", each) for each in MATRIX])
 def sampled(request, monkeypatch):
-    """As `attention`, for a test with many cases. On the CPU device, a case's name picks two of the targets."""
+    """As `attention`, for a test with many cases. On the CPU device, each case picks two of the targets."""
     machine, target = request.param
     if machine == "cpu":
         choices = CPU_TARGETS[:2] if target == "older" else CPU_TARGETS[2:]
