@@ -29,8 +29,11 @@ class TorchScope:
     close = __exit__
 
     def view(self, array: Any, name: str, writable: bool = False) -> ArrayView:
-        if array is self._first or (
-            type(by_type.get(type(array))) is Torch and array.is_cuda and array.get_device() == self.device
+        first = self._first
+        if array is first or (
+            (type(array) is type(first) or type(by_type.get(type(array))) is Torch)
+            and array.is_cuda
+            and array.get_device() == self.device
         ):
             return self._torch.read(array, name, self.device)
         if self._others is None:

@@ -43,8 +43,8 @@ class Torch(Library):
     def read(self, tensor: Any, name: str, device: int) -> ArrayView:
         if tensor.requires_grad and self._grad_enabled():
             raise UnsupportedError(
-                f"{name} requires a gradient, and this kernel has no backward pass: "
-                f"call it under torch.no_grad() or torch.inference_mode(), or detach the tensor"
+                f"{name} requires a gradient, and a direct call of a kernel has no backward pass: use its "
+                "operator, such as ptxwheel.torch.attention, or torch.no_grad(), or detach the tensor"
             )
         dtype = self._names.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
         if tensor.is_neg() or (dtype[0] == "c" and tensor.is_conj()):

@@ -5,8 +5,9 @@ import json
 import os
 import struct
 import zlib
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from ptxwheel.bundle import shapes
 from ptxwheel.bundle.manifest import ModuleInfo, put_constants
@@ -21,6 +22,8 @@ HEADER = struct.Struct("<8sIIQ")  # magic, format, packed size of the index, siz
 MAX_FILE_BYTES = 256 << 20
 MAX_MANIFEST_BYTES = 32 << 20
 MAX_BLOCK_BYTES = 64 << 20
+
+_Decoded = TypeVar("_Decoded")
 
 
 class Bundle:
@@ -62,6 +65,10 @@ class Bundle:
                 f"Choose from: {', '.join(modules)}."
             )
         return modules[name]
+
+    def exports(self, target: Target | str) -> Mapping[str, Mapping[str, int]]:
+        """Each module's exports. This is quicker than `modules`, which decodes all that a record holds."""
+        return _Exports(self._modules_of(parse_target(target)).records, self.path)
 
     def ptx(self, target: Target | str, name: str, constants: Mapping[str, object] | None = None) -> str:
         """A module's PTX, ready to assemble."""
@@ -119,20 +126,19 @@ class Bundle:
         return json.loads(text)
 
 
-class _Modules(Mapping[str, ModuleInfo]):
+class _Records(Mapping[str, _Decoded]):
     """Decodes a record only when asked, since a load wants one module of many."""
 
     def __init__(self, records: dict[str, Any], path: str) -> None:
         self.records = records
         self._path = path
-        self._decoded: dict[str, ModuleInfo] = {}
+        self._decoded: dict[str, _Decoded] = {}
 
-    def __getitem__(self, name: str) -> ModuleInfo:
+    def __getitem__(self, name: str) -> _Decoded:
         if name not in self._decoded:
             record = self.records[name]
             with _errors_as_damage(self._path):
-                shapes.check_shape(record, shapes.MODULE)
-                self._decoded[name] = ModuleInfo.from_json(record)
+                self._decoded[name] = self._decode(record)
         return self._decoded[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -140,6 +146,22 @@ class _Modules(Mapping[str, ModuleInfo]):
 
     def __len__(self) -> int:
         return len(self.records)
+
+    @abstractmethod
+    def _decode(self, record: Any) -> _Decoded: ...
+
+
+class _Modules(_Records[ModuleInfo]):
+    def _decode(self, record: Any) -> ModuleInfo:
+        shapes.check_shape(record, shapes.MODULE)
+        return ModuleInfo.from_json(record)
+
+
+class _Exports(_Records[Mapping[str, int]]):
+    def _decode(self, record: Any) -> Mapping[str, int]:
+        shapes.check_shape(record, {"exports": shapes.MODULE["exports"]})
+        exports: Mapping[str, int] = record["exports"]
+        return exports
 
 
 def read_bundle(path: str | os.PathLike[str]) -> Bundle:

@@ -15,7 +15,7 @@ from ptxwheel.fattn.check.scalars import split_scalars
 from ptxwheel.fattn.launch import masks
 from ptxwheel.fattn.launch.append import Appender
 from ptxwheel.fattn.launch.attention import Runner
-from ptxwheel.fattn.launch.functions import Functions, ModuleExports
+from ptxwheel.fattn.launch.functions import Functions
 from ptxwheel.fattn.masks import PreparedMask
 from ptxwheel.fattn.planning.choice import Choice
 from ptxwheel.fattn.planning.plan import Plan
@@ -305,7 +305,7 @@ class FlashAttention(Kernel):
 
     @functools.cached_property
     def planner(self) -> Planner:
-        return Planner(ModuleExports(self), self.properties, table_files.load_table(self))
+        return Planner(self.bundle.exports(self._target), self.properties, table_files.load_table(self))
 
     def reload_tuning(self) -> None:
         """Read the tuning tables again. They are otherwise read once, at the first call."""

@@ -59,7 +59,7 @@ class _Launch:
 _Sized = tuple[
     object,  # the sizes that it was made for
     _Launch | None,  # None if the output is empty
-    bytes,  # the parameter block after its addresses
+    bytes,  # the parameter block after the addresses that the call gives
     int,  # the bytes of workspace
     TensorMaps | None,
     Classifier | None,
@@ -124,7 +124,6 @@ class Runner:
             if launch.counts_items:
                 counter = workspace + launch.counter_offset
                 self._kernel.compute_device.zero(counter, _COUNTER_BYTES, stream)
-        optional_addresses = _NO_OPTIONAL_ARRAYS
         if optional:
             addresses = [0] * len(_OPTIONAL_PLACES)
             for name, view in optional.items():
@@ -133,10 +132,9 @@ class Runner:
             if classifier:
                 addresses[_OPTIONAL_PLACES["mask_classes"]] = workspace + launch.classes_offset
                 classifier.run(optional["mask"].pointer, 0, workspace + launch.classes_offset, stream)
-            optional_addresses = _pack_optional(*addresses)
+            fields = _pack_optional(*addresses) + fields
         problem = (
             _pack_tensors(q[0], k[0], v[0], out[0], lse[0] if lse else 0, workspace if merge else 0, counter)
-            + optional_addresses
             + fields
         )
         arguments = (
@@ -183,6 +181,8 @@ class Runner:
         launch = self._by_summary.get(summary) or self._plan(KeySummary(*summary))
 
         fields = _pack_keys(*strides, rows, sequences, max_queries, max_keys) + mask_fields + launch.fields
+        if not optional:
+            fields = _NO_OPTIONAL_ARRAYS + fields
         workspace_bytes, tensor_maps, classifier = launch.classes_offset, None, None
         if launch.uses_tma:
             tensor_maps = TensorMaps(self._kernel.compute_device, call, launch.plan, keys)

@@ -1,6 +1,6 @@
 """The loaded kernels behind each plan, which every call on one device shares."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ptxwheel.fattn.launch.requests import attention_request, classifier_request, merge_request
@@ -11,22 +11,6 @@ from ptxwheel.loader.kernel import Kernel, Request
 class Launchers(NamedTuple):
     attend: Callable[..., None]
     merge: Callable[..., None] | None
-
-
-class ModuleExports(Mapping[str, Mapping[str, int]]):
-    """Each module's exported sizes. A call decodes the records of only those modules that could serve it."""
-
-    def __init__(self, kernel: Kernel) -> None:
-        self._modules = kernel.bundle.modules(kernel.target)
-
-    def __getitem__(self, name: str) -> Mapping[str, int]:
-        return self._modules[name].exports
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._modules)
-
-    def __len__(self) -> int:
-        return len(self._modules)
 
 
 class Functions:
