@@ -93,6 +93,11 @@ def test_on_a_gpu_with_neither_torch_nor_ml_dtypes(on_gpu):
     assert "wgmma_bf16_128" in text and text.endswith("2 families passed on the GPU.")
 
 
+def test_training_and_quantised_caches_through_the_driver(on_gpu):
+    status, data, _ = on_gpu("backward", "quantised")
+    assert status == 0 and outcomes(data) == [("float16", "passed"), ("bfloat16", "passed")] * 2
+
+
 def test_a_family_that_the_gpu_lacks_is_no_pass(on_gpu):
     status, _, text = on_gpu("wgmma", arch="8.6")
     assert "wgmma was skipped: the wheel has no such module for compute capability 8.6." in text
