@@ -139,11 +139,19 @@ def test_dropout_draws_from_torchs_generator(device, backend, recomputes):
     assert_close(v.grad[0, :, 0, 0], first.double().sum((0, 1, 2)))
 
 
+@pytest.mark.parametrize("scope", ["everywhere", "region"])
 @pytest.mark.parametrize(("budget", "backend"), [(0.0, "aot_eager"), (0.3, "inductor")])
-def test_a_compiler_that_recomputes_to_save_memory_keeps_the_pattern(device, budget, backend):
+def test_a_compiler_that_recomputes_to_save_memory_keeps_the_pattern(device, scope, budget, backend):
+    if scope == "region" and not hasattr(torch.autograd.graph, "region_activation_memory_budget"):
+        pytest.skip("this torch has no memory budget for a region")
+
+    def in_region(q, k, v):
+        with torch.autograd.graph.region_activation_memory_budget(budget):
+            return weights_twice(q, k, v)
+
     q, k, v = random(1, 16, 1, 32), random(1, 32, 1, 32), torch.eye(32).half()[None, :, None].requires_grad_()
-    with torch._functorch.config.patch(activation_memory_budget=budget):
-        weights = torch.cat(compiled(weights_twice, backend)(q, k, v))
+    with torch._functorch.config.patch(activation_memory_budget=1.0 if scope == "region" else budget):
+        weights = torch.cat(compiled(in_region if scope == "region" else weights_twice, backend)(q, k, v))
         weights.sum().backward()
     assert not torch.equal(*weights)
     assert_close(v.grad[0, :, 0, 0], weights.double().sum((0, 1, 2)))

@@ -11,3 +11,12 @@ def _warn_or_refuse(reason: str) -> str | None:
 
 # A warning cannot be traced, and would break the graph.
 warn_or_refuse = torch.compiler.assume_constant_result(_warn_or_refuse)
+
+
+def _region_has_memory_budget() -> bool:
+    """`region_activation_memory_budget` leaves its mark on the nodes that are being traced."""
+    annotations = torch.fx.traceback.get_current_meta().get("custom", ())
+    return any("memory_budget" in str(name) for name in annotations)
+
+
+region_has_memory_budget = torch.compiler.assume_constant_result(_region_has_memory_budget)
