@@ -8,7 +8,6 @@ import sys
 import weakref
 from types import SimpleNamespace
 
-import ml_dtypes  # noqa: F401  It teaches NumPy the name "bfloat16".
 import numpy as np
 
 from ptxwheel.arrays import dlpack

@@ -4,13 +4,13 @@ import ctypes
 import struct
 from fractions import Fraction
 
-import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ptxwheel
+from ptxwheel.arrays.host import numpy_type
 from ptxwheel.bundle.signature import Parameter
 from ptxwheel.launch.arguments import encode
 from ptxwheel.launch.module import Module
@@ -38,7 +38,7 @@ def test_numbers_of_every_kind():
     ):
         scalars(*values, grid=1, block=1)
     assert [launch.unpack("BqHde") for launch in seen] == [(1, -2, 65535, 0.25, 1.5)] * 4
-    scalars(0, None, 0, 3, ml_dtypes.bfloat16(1), grid=1, block=1)
+    scalars(0, None, 0, 3, numpy_type("bfloat16").type(1), grid=1, block=1)
     assert seen[-1].unpack("BqHdH") == (0, 0, 0, 3.0, 0x3F80)
 
 

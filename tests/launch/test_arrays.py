@@ -3,13 +3,13 @@
 import weakref
 from types import SimpleNamespace
 
-import ml_dtypes
 import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 
 from ptxwheel import arrays, driver
 from ptxwheel.arrays import dlpack
+from ptxwheel.arrays.host import numpy_type
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from tests.fake_driver import SYNCHRONIZING, inside, on_fake_driver
 from tests.fake_driver.inside import DLPackArray, InterfaceArray
@@ -59,7 +59,7 @@ def test_what_is_no_stream(stream, error):
 def test_views_keep_shape_strides_and_type():
     cupy = stand_ins.install_cupy()
     for kind in (InterfaceArray, DLPackArray, cupy.ndarray):
-        for dtype in ("float16", ml_dtypes.bfloat16, "int32", "bool", "float64"):
+        for dtype in ("float16", numpy_type("bfloat16"), "int32", "bool", "float64"):
             host = np.zeros((3, 4, 5), dtype)[1:, ::2].transpose(2, 0, 1)
             array = kind(host, 1)
             view = arrays.scope_for(array, "x").view(array, "x")
