@@ -76,9 +76,8 @@ class Workload:
                 tiles = planner.reachable_tiles(features, qk_size, v_size)
                 yield from (attention_request(tile, features) for tile in tiles)
                 if options.check_flag(self.backward, "backward"):
-                    from ptxwheel.fattn.launch.backward import (
-                        backward_requests,
-                    )  # inference need not import it
+                    # Inference need not import it.
+                    from ptxwheel.fattn.launch.backward import backward_requests
 
                     yield from backward_requests(planner.exports, planner.device, features, qk_size, v_size)
             yield merge_request(dtype)

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from ptxwheel.errors import ArgumentError, UnsupportedError
-from ptxwheel.fattn.check.dropout import MAX_HEAD_SIZE as MAX_TRAINING_SIZE
-from ptxwheel.fattn.check.options import MAX_QK_SIZE, MAX_V_SIZE
+from ptxwheel.fattn.check.options import MAX_QK_SIZE, MAX_TRAINING_SIZE, MAX_V_SIZE
 from ptxwheel.torch import modes
 from ptxwheel.torch.calls import HALF_TYPES
 from ptxwheel.torch.loaded_kernels import has_kernels

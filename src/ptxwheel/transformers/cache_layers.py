@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
 from ptxwheel.errors import ArgumentError, UnsupportedError
+from ptxwheel.fattn.integers import ceil_div, round_up
 from ptxwheel.transformers.cache_codec import Codec, Pair, keep_address
 from ptxwheel.transformers.masks import may_read
 from ptxwheel.transformers.quantised_states import QuantisedStates, refuse_use
@@ -185,7 +186,7 @@ class FixedLayer(QuantisedLayer):
         super().__init__(codec, window)
         self.max_cache_len = self.capacity = max_cache_len
         if window is not None:
-            self.capacity = min(_pages_for(window - 1 + SPARE_TOKENS) * _PAGE_SIZE, max_cache_len)
+            self.capacity = min(round_up(window - 1 + SPARE_TOKENS, _PAGE_SIZE), max_cache_len)
         self._table: Tensor | None = None
         self._longest = 0  # before any crop, which does not bring back what the ring has overwritten
 
@@ -252,7 +253,7 @@ class FixedLayer(QuantisedLayer):
         if self.capacity < self.max_cache_len:
             pages = torch.arange(buffers[0].shape[0], dtype=torch.int32, device=lengths.device)
             pages = pages.view(self.batch_size, -1)
-            columns = torch.arange(_pages_for(self.max_cache_len), device=lengths.device)
+            columns = torch.arange(ceil_div(self.max_cache_len, _PAGE_SIZE), device=lengths.device)
             self._table = keep_address(pages[:, columns % pages.shape[1]])
         return self.buffers
 
@@ -276,7 +277,3 @@ class FixedLayer(QuantisedLayer):
             self.buffers[1].copy_(v)
         else:
             self._adopt((k, v), pick(self._lengths))
-
-
-def _pages_for(tokens: int) -> int:
-    return -(-tokens // _PAGE_SIZE)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ptxwheel.errors import ArgumentError, UnsupportedError
-from ptxwheel.fattn.check.dropout import MAX_HEAD_SIZE as MAX_TRAINING_SIZE
+from ptxwheel.fattn.check.options import MAX_TRAINING_SIZE
 from ptxwheel.torch.calls import HALF_TYPES
 from ptxwheel.torch.fallback import why_not_kernels_for
 from ptxwheel.torch.sdpa_masks import HIDDEN, restricted

@@ -10,9 +10,7 @@ from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.keys import check_keys
 from ptxwheel.fattn.check.layout import ArrayLayout
 from ptxwheel.fattn.check.masks import Mask, check_prepared_mask, check_raw_mask, fit_mask
-from ptxwheel.fattn.check.options import CallOptions, check_flag, check_optional_count
-
-MAX_HEAD_SIZE = 256
+from ptxwheel.fattn.check.options import MAX_TRAINING_SIZE, CallOptions, check_flag, check_optional_count
 
 ARRAY_OPTIONS = ("mask", "sinks", "alibi_slopes", "kv_lengths", "kv_starts", "cu_seqlens_q", "cu_seqlens_k")
 _CALL_OPTIONS = ("scale", "causal", "window", "softcap", "max_seqlen_q", "layout", "out_layout", "dropout")
@@ -43,9 +41,9 @@ def check_option_names(options: Mapping[str, object]) -> None:
 
 def require_trainable_heads(qk_size: int, v_size: int) -> None:
     for name, size in (("q", qk_size), ("v", v_size)):
-        if size > MAX_HEAD_SIZE:
+        if size > MAX_TRAINING_SIZE:
             raise UnsupportedError(
-                f"{name}'s head size is {size}, and the backward pass takes up to {MAX_HEAD_SIZE}: "
+                f"{name}'s head size is {size}, and the backward pass takes up to {MAX_TRAINING_SIZE}: "
                 "train this layer with another implementation of attention."
             )
 

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ptxwheel.fattn.check.layout import ArrayLayout
-from ptxwheel.fattn.check.options import check_real
+from ptxwheel.fattn.check.options import MAX_TRAINING_SIZE, check_real
 
-MAX_HEAD_SIZE = 256
 _RANDOM_BITS = 16
 
 
@@ -25,9 +24,9 @@ def check_dropout(probability: object, head_size: int, quantised: bool) -> Dropo
         raise ArgumentError(f"dropout is a probability and must be from 0 to 1, not {probability}.")
     if not rate:
         return None
-    if head_size > MAX_HEAD_SIZE:
+    if head_size > MAX_TRAINING_SIZE:
         raise UnsupportedError(
-            f"dropout takes head sizes up to {MAX_HEAD_SIZE}, not {head_size}: call without it."
+            f"dropout takes head sizes up to {MAX_TRAINING_SIZE}, not {head_size}: call without it."
         )
     if quantised:
         raise UnsupportedError("dropout is for training, and takes no quantised cache: pass 16-bit k and v.")

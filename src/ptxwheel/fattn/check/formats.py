@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.fattn.check.layout import VECTOR_BYTES, ArrayLayout, Strides
+from ptxwheel.fattn.integers import ceil_div
 
 BLOCK_VALUES = 32
 FP8_TYPE = "float8_e4m3fn"
@@ -55,8 +56,8 @@ class Row(NamedTuple):
 
     def pitch(self, step: int) -> int:
         """The bytes from one row to the next in shared memory, as in quantised/rows.cuh."""
-        whole_blocks = -(-self.size // BLOCK_VALUES) * self.format.block_bytes
-        return (-(-whole_blocks // step) | 1) * step
+        whole_blocks = ceil_div(self.size, BLOCK_VALUES) * self.format.block_bytes
+        return (ceil_div(whole_blocks, step) | 1) * step
 
     def can_be_copied(self, address: int, extents: Sequence[int], strides: Strides) -> bool:
         """Whether all rows can move in the widest unit that divides their length."""

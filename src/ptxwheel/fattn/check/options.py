@@ -9,6 +9,7 @@ from ptxwheel.fattn.check.features import ScoreForm
 
 UNLIMITED = 2**30
 MAX_QK_SIZE, MAX_V_SIZE = 576, 512
+MAX_TRAINING_SIZE = 256  # of a head, with dropout or in the backward pass
 
 # Within this range, dividing a bias by the scale or the cap stays far from the ends of fp32.
 _SMALLEST_UNIT, _LARGEST_UNIT = 2.0**-20, 2.0**20

@@ -3,7 +3,7 @@
 import math
 
 from ptxwheel.fattn.check.backward import BackwardCall
-from ptxwheel.fattn.check.layout import ArrayLayout, Strides
+from ptxwheel.fattn.check.layout import ArrayLayout
 from ptxwheel.fattn.launch import parameters
 from ptxwheel.fattn.launch.call_fields import call_fields
 from ptxwheel.fattn.launch.parameters import NO_STRIDES, STRIDES
@@ -49,7 +49,7 @@ def gradient_fields(call: BackwardCall, plan: BackwardPlan) -> bytes:
     dq_copy_bytes = plan.workspace.dq_sums // plan.dq_copies
     fields = GRADIENT_FIELDS.pack(
         d_out_strides=call.d_out.strides,
-        d_lse_strides=_row_strides(call.d_lse) if call.d_lse else NO_STRIDES,
+        d_lse_strides=parameters.lse_strides(call.d_lse) if call.d_lse else NO_STRIDES,
         dq_strides=call.dq.strides,
         dk_strides=call.dk.strides,
         dv_strides=call.dv.strides,
@@ -70,8 +70,3 @@ def gradient_fields(call: BackwardCall, plan: BackwardPlan) -> bytes:
         dqk_scale=call.scoring.unit * call.scoring.factor,
     )
     return fields + GRADIENTS.padding
-
-
-def _row_strides(per_row: ArrayLayout) -> Strides:
-    by_batch, by_head, by_row = per_row.strides
-    return by_batch, by_row, by_head, 0

@@ -8,12 +8,11 @@ from ptxwheel.fattn.launch import parameters
 
 
 def call_fields(call: Call) -> bytes:
-    by_batch, by_head, by_row = call.lse.strides
     slope_batch_stride, slope_head_stride = call.alibi_slopes.strides if call.alibi_slopes else (0, 0)
     return parameters.CALL.pack(
         q_strides=call.q.strides,
         out_strides=call.out.strides,
-        lse_strides=(by_batch, by_row, by_head, 0),
+        lse_strides=parameters.lse_strides(call.lse),
         sink_stride=call.sinks.strides[0] if call.sinks else 0,
         slope_batch_stride=slope_batch_stride,
         slope_head_stride=slope_head_stride,

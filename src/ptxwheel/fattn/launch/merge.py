@@ -8,7 +8,13 @@ from ptxwheel.fattn.check.arguments import layouts_of, remember
 from ptxwheel.fattn.check.features import Element
 from ptxwheel.fattn.check.merge import MergeCall, Result, check_parts
 from ptxwheel.fattn.integers import ceil_div
-from ptxwheel.fattn.launch.parameters import RESULT, RESULT_ADDRESSES, RESULT_FIELDS, RESULTS_HEADER
+from ptxwheel.fattn.launch.parameters import (
+    RESULT,
+    RESULT_ADDRESSES,
+    RESULT_FIELDS,
+    RESULTS_HEADER,
+    lse_strides,
+)
 from ptxwheel.fattn.launch.requests import merge_results_request
 from ptxwheel.loader.kernel import Kernel
 
@@ -52,10 +58,9 @@ class Merger:
         return scope.result(made[-1][0]), scope.result(made[-1][1])
 
     def _fields(self, result: Result) -> bytes:
-        by_batch, by_head, by_row = result.lse.padded_to(3).strides
         return RESULT_FIELDS.pack(
             out_strides=result.out.with_heads_third(self._call.heads_first).strides,
-            lse_strides=(by_batch, by_row, by_head, 0),
+            lse_strides=lse_strides(result.lse.padded_to(3)),
             element=Element[result.out.dtype],
         )
 

@@ -3,7 +3,7 @@
 An address field that holds an argument is named after that argument.
 """
 
-from ptxwheel.fattn.check.layout import Paging
+from ptxwheel.fattn.check.layout import ArrayLayout, Paging, Strides
 from ptxwheel.fattn.integers import ceil_div
 from ptxwheel.fattn.launch.sections import ADDRESS, FLOAT32, INT32, INT64, UINT32, ParameterBlock, Section
 
@@ -77,6 +77,12 @@ def divisor(value: int) -> tuple[int, int, int]:
     """A value with the multiplier and the shift that divide by it, exactly for every dividend below 2^31."""
     shift = 31 + (value - 1).bit_length()
     return value, ceil_div(1 << shift, value), shift
+
+
+def lse_strides(lse: ArrayLayout) -> Strides:
+    """Those of [batch, heads, length], in the order of a tensor's."""
+    by_batch, by_head, by_row = lse.strides
+    return by_batch, by_row, by_head, 0
 
 
 def paging_fields(paging: Paging | None) -> tuple[int, ...]:
