@@ -177,7 +177,7 @@ def test_cupy():
     assert not inside.calls("cuEventRecord", "cuMemAllocFromPoolAsync"), "CuPy's own pool keeps the order"
 
     doubled(saxpy, result, second)
-    assert (seen[-1].stream, waits()) == (second, [(first, second)])
+    assert (seen[-1].stream, set(waits())) == (second, {(first, second)})
     tiny_module().function("nothing")(grid=1, block=1)
     assert seen[-1].stream == first
     cupy.current = 0

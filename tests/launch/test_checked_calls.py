@@ -5,7 +5,7 @@ import pytest
 
 from ptxwheel import ArgumentTypeError
 from ptxwheel.bundle.manifest import SourceParameter
-from ptxwheel.launch.arguments import check_element_type
+from ptxwheel.launch.arguments import check_element_type, may_write
 from ptxwheel.launch.module import Module
 from tests.fake_driver import inside, on_fake_driver
 from tests.fake_driver.inside import InterfaceArray
@@ -65,3 +65,20 @@ def test_which_arrays_suit_a_parameter(dtype, declared, element, suits):
         assert not suits and declared in str(error)
     else:
         assert suits
+
+
+def test_only_a_pointer_to_const_is_known_not_to_be_written():
+    for declared in (
+        "const float*", "const float* restrict", "float const volatile*", "Params const&",
+        "float* const*", "const Box<float>*", "Box<int*> const*", "float const (*) [4]",
+    ):  # fmt: skip
+        assert not may_write(SourceParameter("x", declared)), declared
+    for declared in (
+        "float*",
+        "float* const",
+        "const float**",
+        "Box<int const>*",
+        "Params&",
+        "unsigned long",
+    ):
+        assert may_write(SourceParameter("x", declared)), declared

@@ -16,6 +16,7 @@ from ptxwheel.arrays.host import HostScope
 from ptxwheel.arrays.recognition import is_array
 from ptxwheel.arrays.scope import Scope, default_stream, gpu_scope_for, scope_for
 from ptxwheel.arrays.stream import stream_handle
+from ptxwheel.arrays.torch_tensors import mark_as_written
 from ptxwheel.arrays.view import ITEM_SIZES, ArrayView, contiguous_strides
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "default_stream",
     "gpu_scope_for",
     "is_array",
+    "mark_as_written",
     "scope_for",
     "stream_handle",
 ]

@@ -8,6 +8,7 @@ from ptxwheel import driver
 from ptxwheel.arrays import libraries
 from ptxwheel.arrays.libraries import Library, Queue
 from ptxwheel.arrays.recognition import library_of, require_library
+from ptxwheel.arrays.torch_tensors import mark_as_written
 from ptxwheel.arrays.view import ArrayView, byte_count
 from ptxwheel.errors import ArgumentError, DriverError
 
@@ -88,6 +89,8 @@ class GeneralScope:
             if isinstance(library, libraries.Jax):
                 raise ArgumentError(f"{name} is written in place, but JAX arrays are immutable")
             raise ArgumentError(f"{name} is written in place, but it is read-only")
+        if writable:
+            mark_as_written(array)
         if isinstance(library, libraries.Jax):
             self._guarded().from_jax.append(array)
         else:
@@ -97,7 +100,9 @@ class GeneralScope:
     def empty(self, shape: Sequence[int], dtype: str) -> ArrayView:
         if self._first is CLOSED:
             raise _closed_error()
-        self._follow(self._library.stream(self._first, self.device))
+        theirs = self._library.stream(self._first, self.device)
+        if theirs is not None and theirs[0] not in self._followed:
+            self._follow(theirs)  # which joins their capture, if there is one
         if self._is_capturing():
             # A library would hand the memory to another array, which each replay would then overwrite.
             return libraries.pool_array(tuple(shape), dtype, self._queue, lasting=False)
@@ -119,6 +124,7 @@ class GeneralScope:
             view = driver.outside_capture(
                 self._library.empty, self._first, view.shape, view.dtype, self._queue
             )
+            self._follow(self._library.stream(self._first, self.device))
             driver.copy(view.pointer, inside.pointer, nbytes, self.device, self.stream)
         return self._library.wrap(view, self._queue)
 
@@ -129,7 +135,8 @@ class GeneralScope:
         return self._queue.capturing
 
     def _follow(self, theirs: tuple[int, object] | None) -> None:
-        if theirs is not None and theirs[0] not in self._followed:
+        """Wait for a library's stream, once for each array: it may have made or filled one a moment ago."""
+        if theirs is not None:
             self._followed.add(theirs[0])
             driver.order(self.device, first=theirs[0], then=self.stream)
 

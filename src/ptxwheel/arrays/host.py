@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Self
 
-from ptxwheel.arrays.torch_tensors import torch_library
+from ptxwheel.arrays.torch_tensors import is_tensor, mark_as_written, torch_library
 from ptxwheel.arrays.view import ArrayView, byte_count, element_strides
 from ptxwheel.cpu.memory import ALIGNMENT, POISON, Allocation, Grant, region_of
 from ptxwheel.devices import CPU, DeviceId
@@ -15,14 +15,10 @@ from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 _NO_GPU = -1  # the index in a view of host memory
 
 
-def _is_tensor(array: object) -> bool:
-    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
 def is_host_array(array: Any) -> bool:
     return (
         array.is_cpu
-        if _is_tensor(array)
+        if is_tensor(array)
         else isinstance(array, getattr(sys.modules.get("numpy"), "ndarray", ()))
     )
 
@@ -41,11 +37,11 @@ def numpy_type(name: str) -> Any:
 def _describe(array: Any, name: str) -> tuple[ArrayView, int, bool]:
     """The view, the size of an element, and whether the array may be written."""
     if not is_host_array(array):
-        given = f"on {array.device}" if _is_tensor(array) else f"of type {type(array).__name__}"
+        given = f"on {array.device}" if is_tensor(array) else f"of type {type(array).__name__}"
         raise ArgumentTypeError(
             f"{name} is {given}, but a kernel on the CPU device takes a NumPy array or a CPU torch tensor"
         )
-    if _is_tensor(array):
+    if is_tensor(array):
         return torch_library(array).read(array, name, _NO_GPU), array.element_size(), True
     if array.dtype.hasobject or not array.dtype.isnative:
         raise ArgumentTypeError(f"{name} has dtype {array.dtype}, which a kernel cannot read: cast it")
@@ -84,8 +80,10 @@ class HostScope:
 
     def view(self, array: object, name: str, writable: bool = False) -> ArrayView:
         view, item_size, may_write = _describe(array, name)
-        if writable and not may_write:
-            raise ArgumentError(f"{name} is written in place, but it is read-only")
+        if writable:
+            if not may_write:
+                raise ArgumentError(f"{name} is written in place, but it is read-only")
+            mark_as_written(array)
         self._grant.add(
             region_of(
                 view.pointer, view.shape, [item_size * n for n in view.strides], item_size, may_write, name
@@ -97,7 +95,7 @@ class HostScope:
     def empty(self, shape: Sequence[int], dtype: str) -> ArrayView:
         """Full of NaN, so that a kernel that relies on new memory gives a result that shows it."""
         nbytes = byte_count(shape, dtype)
-        if _is_tensor(self._first):
+        if is_tensor(self._first):
             array = self._first.new_empty(tuple(shape), dtype=getattr(sys.modules["torch"], dtype))
         else:
             raw = sys.modules["numpy"].empty(nbytes + ALIGNMENT, "uint8")

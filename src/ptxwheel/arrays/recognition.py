@@ -5,7 +5,7 @@ import sys
 from ptxwheel.arrays import libraries
 from ptxwheel.arrays.device_array import DeviceArray
 from ptxwheel.arrays.libraries import Library
-from ptxwheel.arrays.torch_tensors import torch_library
+from ptxwheel.arrays.torch_tensors import is_tensor, torch_library
 from ptxwheel.errors import ArgumentTypeError
 
 by_type: dict[type, Library] = {DeviceArray: libraries.Own()}
@@ -16,7 +16,7 @@ def library_of(array: object) -> Library | None:
     kind = type(array)
     if kind in by_type:
         return by_type[kind]
-    if isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if is_tensor(array):
         return by_type.setdefault(kind, torch_library(array))
     if isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())):
         return by_type.setdefault(kind, libraries.CuPy())

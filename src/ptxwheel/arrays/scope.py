@@ -33,7 +33,10 @@ class Scope(Protocol):
         """End the call. Its arrays are let go as soon as the device no longer needs them."""
 
     def view(self, array: object, name: str, writable: bool = False) -> ArrayView:
-        """Describe an argument, and order the call after the work that makes it. Errors use `name`."""
+        """Describe an argument, and order the call after the work that makes it. Errors use `name`.
+
+        `writable` says that the call writes to it, which torch's autograd is then told.
+        """
 
     def empty(self, shape: Sequence[int], dtype: str) -> ArrayView:
         """Contiguous memory for a result or a workspace, freed in stream order when the view is dropped."""

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from ptxwheel.arrays.general_scope import CLOSED, GeneralScope
 from ptxwheel.arrays.recognition import by_type
-from ptxwheel.arrays.torch_tensors import Torch
+from ptxwheel.arrays.torch_tensors import Torch, mark_as_written
 from ptxwheel.arrays.view import ArrayView
 
 
@@ -35,6 +35,8 @@ class TorchScope:
             and array.is_cuda
             and array.get_device() == self.device
         ):
+            if writable:
+                mark_as_written(array)
             return self._torch.read(array, name, self.device)
         if self._others is None:
             self._others = GeneralScope(self._torch, self._first, self._name, self.device, self.stream, None)

@@ -83,6 +83,19 @@ class _WithoutPlainMemory(Torch):
         )
 
 
+def is_tensor(array: object) -> bool:
+    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def mark_as_written(array: object) -> None:
+    """Raise a torch tensor's version, so that a backward pass that saved its old values refuses to run.
+
+    Other libraries' arrays, and torch's inference tensors, have no version.
+    """
+    if is_tensor(array):
+        sys.modules["torch"].autograd.graph.increment_version(array)
+
+
 def torch_library(tensor: Any) -> Torch:
     """Return the reader for a tensor's class."""
     return _reader(tensor.__class__)

@@ -4,6 +4,7 @@ import ctypes
 import numbers
 import struct
 import sys
+from contextvars import ContextVar
 from typing import Any
 
 from ptxwheel import arrays
@@ -13,6 +14,9 @@ from ptxwheel.errors import ArgumentError, ArgumentTypeError
 
 _FLOAT_FORMATS = {2: "<e", 4: "<f", 8: "<d"}
 _COMPLEX_AS_VECTOR = {"complex64": "float2", "complex128": "double2"}  # as cuComplex.h defines them
+
+writes_are_listed = ContextVar("writes_are_listed", default=False)
+"""True inside an operator that lists what it writes, which says more than a missing `const` does."""
 
 
 def is_array_for(parameter: Parameter, value: object) -> bool:
@@ -29,6 +33,17 @@ def check_element_type(dtype: str, declared: SourceParameter, name: str) -> None
             f"{name} is an array of {dtype}, but the kernel declares {declared.type}: "
             f"convert it to {declared.element}"
         )
+
+
+def may_write(declared: SourceParameter) -> bool:
+    """Whether the parameter is anything but a pointer or a reference to `const`.
+
+    The type has the demangler's spelling, with `const` after what it qualifies, apart from "const T*".
+    """
+    pointee = declared.type.replace("&", "*").rpartition("*")[0]
+    if pointee.startswith("const ") and "*" not in pointee:
+        return False
+    return "const" not in pointee.rpartition("*")[2].rpartition(">")[2].split()
 
 
 def _takes_pointer(parameter: Parameter) -> bool:

@@ -34,6 +34,7 @@ class Function:
         self._entries: dict[DeviceId | None, Launchable] = {}
         self._scope_for = arrays.HostScope if device == CPU else arrays.gpu_scope_for
         self._argument_names = [f"argument {i + 1} of {name}" for i in range(len(info.parameters))]
+        self._outputs = {i for i, each in enumerate(info.source_parameters) if arguments.may_write(each)}
 
     def __repr__(self) -> str:
         return f"<Function {self.name}({self._signature()})>"
@@ -128,12 +129,15 @@ class Function:
         packed = bytearray(self.parameter_bytes)
         scope = None
         views = []  # they may be all that holds an exported array until the launch
+        outputs = []
         names = self._declared_names if declared else self._argument_names
         try:
             for index, (value, parameter, name) in enumerate(zip(args, parameters, names, strict=True)):
                 if arguments.is_array_for(parameter, value):
                     scope = scope or self._scope_for(value, name, stream)
                     views.append(scope.view(value, name))
+                    if index in self._outputs:
+                        outputs.append(value)
                     value = views[-1].pointer
                     if declared:
                         arguments.check_element_type(views[-1].dtype, declared[index], name)
@@ -147,6 +151,9 @@ class Function:
             grid, block, shared, cluster = shape
             if 0 not in grid:
                 entry = self._entry(device)
+                if not arguments.writes_are_listed.get():
+                    for array in outputs:
+                        arrays.mark_as_written(array)
                 entry.launch(bytes(packed), grid, block, shared, handle, cooperative, cluster, dependent)
         finally:
             if scope is not None:

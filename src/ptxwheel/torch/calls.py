@@ -21,7 +21,6 @@ from ptxwheel.torch.sdpa_masks import collapsed, is_causal_bias
 HALF_TYPES = (torch.float16, torch.bfloat16)
 _kernel_on_gpu = operators._kernels.get
 _is_grad_enabled = torch.is_grad_enabled
-_mark_as_written = torch.autograd.graph.increment_version
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
@@ -85,7 +84,6 @@ def append(
     tensors = _tensors_among(*arguments, *options.values())
     if not modes.needs_operator(tensors):
         result: tuple[Any, Any] = operators.kernel_for(k_cache, "k_cache").append(*arguments, **options)
-        _mark_as_written((k_cache, v_cache))  # a backward pass that saved a cache must notice
         return result
     rotated, lengths = operators.append.dispatch(tensors, arguments, operands(options, k))
     q = options.get("q")

@@ -47,6 +47,8 @@ def prepare(kernel: Kernel, scope: arrays.Scope, given: object, out: PreparedMas
         check_prepared_mask(mask.stored_shape, values, classes, "out")
         require_apart(values, "out", view, "mask")
         require_apart(classes, "out", view, "mask")
+        arrays.mark_as_written(out.values)
+        arrays.mark_as_written(out.classes)
     else:
         raise ArgumentTypeError(f"out must be an earlier result of prepare_mask, not {type(out).__name__}.")
     classifier.run(view.pointer, values.pointer, classes.pointer, scope.stream)
