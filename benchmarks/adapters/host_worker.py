@@ -9,9 +9,10 @@ import time
 import types
 
 import torch
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from ptxwheel.torch import operators, scaled_dot_product_attention
-from ptxwheel.transformers import attention, masks
+from ptxwheel.transformers import NAME, register
 
 HEADS, KV_HEADS, HEAD_SIZE, KEYS = 32, 8, 128, 4096
 CALLS = 2000
@@ -24,13 +25,15 @@ def cases():
     )
     prompt = torch.empty(1, 64, HEADS, HEAD_SIZE, dtype=torch.bfloat16).transpose(1, 2)
     operators._kernels[q.get_device()] = kernel = lambda q, k, v, **options: q
-    mask = masks.make_mask(batch_size=1, q_length=1, kv_length=KEYS, q_offset=KEYS - 1)
+    register()
+    attend = AttentionInterface()[NAME]
+    mask = AttentionMaskInterface()[NAME](batch_size=1, q_length=1, kv_length=KEYS, q_offset=KEYS - 1)
     layer, positions = types.SimpleNamespace(is_causal=True), torch.tensor([[KEYS - 1]])
     return {
         "bare": lambda: kernel(q, k, k, causal=True),
         "sdpa, decode": lambda: scaled_dot_product_attention(q, k, k, enable_gqa=True),
         "sdpa, prefill": lambda: scaled_dot_product_attention(prompt, prompt, prompt, is_causal=True),
-        "transformers, decode": lambda: attention.attention_forward(
+        "transformers, decode": lambda: attend(
             layer, q, k, k, mask, dropout=0.0, scaling=0.1, position_ids=positions, use_cache=True
         ),
     }

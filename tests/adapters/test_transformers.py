@@ -14,7 +14,7 @@ import transformers
 
 import ptxwheel.transformers
 from ptxwheel import UnsupportedError
-from ptxwheel.transformers import batching, masks
+from ptxwheel.transformers import batching, mask_options, mask_patterns
 from ptxwheel.transformers.attention import attention_forward
 from tests.adapters.checks import falls_back, no_unexpected_fallback  # noqa: F401
 from tests.adapters.reference import assert_close, attend, int32, random
@@ -77,8 +77,9 @@ def _inference():
 @pytest.fixture
 def preparations(monkeypatch):
     """The shape of each mask that is prepared."""
-    shapes, prepare = [], masks.prepare_mask
-    monkeypatch.setattr(masks, "prepare_mask", lambda mask: shapes.append(mask.shape) or prepare(mask))
+    shapes, prepare = [], mask_options.prepare_mask
+    for module in (mask_options, mask_patterns):
+        monkeypatch.setattr(module, "prepare_mask", lambda mask: shapes.append(mask.shape) or prepare(mask))
     return shapes
 
 

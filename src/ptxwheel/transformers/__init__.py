@@ -22,13 +22,13 @@ _OLDEST = (4, 57)
 def register() -> None:
     """Make `attn_implementation="ptxwheel"` available. Calling it again does no harm."""
     _require_recent_release()
-    from ptxwheel.transformers import attention, hooks, masks
+    from ptxwheel.transformers import attention, hooks, mask_patterns
 
     # Some releases switch to the second name for continuous batching.
     for name in (NAME, f"paged|{NAME}"):
         transformers.AttentionInterface.register(name, attention.attention_forward)
     # Without this, models would pass no mask at all, and padding would be attended to.
-    transformers.AttentionMaskInterface.register(NAME, masks.make_mask)
+    transformers.AttentionMaskInterface.register(NAME, mask_patterns.make_mask)
     hooks.install(NAME)
 
 

@@ -1,23 +1,28 @@
 """The function that each attention layer calls."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from ptxwheel.torch.calls import HALF_TYPES, direct_kernel
+from ptxwheel.torch.calls import HALF_TYPES, attention, direct_kernel
 from ptxwheel.torch.compatibility import HEAD_SIZE_STEP, attention_of_any_head_size, autocast, number
 from ptxwheel.torch.fallback import attend_or_fall_back
 from ptxwheel.transformers import batching, hooks
 from ptxwheel.transformers.by_pytorch import attention_by_pytorch
+from ptxwheel.transformers.cache_states import QuantisedStates, require_kernels_for_cache, require_plain_read
 from ptxwheel.transformers.lazy_mask import LazyMask, intact_pattern
-from ptxwheel.transformers.mask_options import as_packed_batch, biased, packing_options, read_mask
-from ptxwheel.transformers.masks import prepared_once, window_of
-from ptxwheel.transformers.quantised_attention import on_quantised_cache, require_plain_read
-from ptxwheel.transformers.quantised_states import QuantisedStates
-from ptxwheel.transformers.token_sinks import with_sinks
+from ptxwheel.transformers.mask_options import (
+    as_packed_batch,
+    biased,
+    packing_options,
+    prepared_once,
+    read_mask,
+)
+from ptxwheel.transformers.mask_patterns import window_of
 
 # Arguments that change the result in ways that fattn cannot.
 _UNSUPPORTED = ("block_indices", "head_mask")
@@ -73,7 +78,7 @@ def attention_forward(
     sinks = s_aux if s_aux is not None else kwargs.get("sinks")
     if type(key) is QuantisedStates or type(value) is QuantisedStates:
         require_plain_read(module, key, value, dropout, kwargs)
-        out = on_quantised_cache(module, query, key, value, attention_mask, position_bias, sinks, options)
+        out = _on_quantised_cache(module, query, key, value, attention_mask, position_bias, sinks, options)
         return out, None
     q, k, v = of_one_type(query, key, value)
     if batching.is_batch_step(kwargs):
@@ -157,4 +162,36 @@ def _on_kernels(
         out = attention_of_any_head_size(*packed, sinks=sinks, **options)
         return out.unflatten(0, (q.shape[0], q.shape[2]))
     options = {**options, "mask": mask, "layout": "bhsd", "out_layout": "bshd"}
-    return with_sinks(attention_of_any_head_size, q, k, v, sinks, options)
+    return _with_sinks(attention_of_any_head_size, q, k, v, sinks, options)
+
+
+def _on_quantised_cache(
+    module: Any,
+    q: Tensor,
+    k: QuantisedStates,
+    v: QuantisedStates,
+    attention_mask: Any,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    options: dict[str, Any],
+) -> Tensor:
+    q = q.to(k.dtype)
+    mask, prepared = read_mask(module, attention_mask, q, k, options)
+    require_kernels_for_cache([q, q, q, *(each for each in (mask, bias, sinks) if each is not None)])
+    if bias is not None:
+        prepared = biased(mask, bias)
+    elif mask is not None and prepared is None:
+        prepared = prepared_once(mask, module)
+    options = {**options, **k.options, "mask": prepared}
+    return _with_sinks(attention, q.transpose(1, 2), k.stored, v.stored, sinks, options)
+
+
+def _with_sinks(
+    attend: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, options: dict[str, Any]
+) -> Tensor:
+    if sinks is None or sinks.dim() == 1:
+        return attend(q, k, v, sinks=sinks, **options)
+    # Sinks of [batch, heads, queries, count] differ by token. They take their share of each row afterwards.
+    out, lse = attend(q, k, v, return_lse=True, **options)
+    share = torch.sigmoid(lse - sinks.float().logsumexp(-1)).nan_to_num()
+    return (out * share.transpose(1, 2)[..., None]).to(out.dtype)

@@ -9,7 +9,7 @@ from ptxwheel.errors import UnsupportedError
 from ptxwheel.torch.calls import append
 from ptxwheel.torch.compatibility import HEAD_SIZE_STEP, attention_of_any_head_size
 from ptxwheel.torch.fallback import why_not_kernels
-from ptxwheel.transformers.masks import window_of
+from ptxwheel.transformers.mask_patterns import window_of
 
 
 def is_batch_step(kwargs: dict[str, Any]) -> bool:

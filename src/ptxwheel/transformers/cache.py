@@ -12,8 +12,7 @@ from ptxwheel.fattn.check.options import check_integer
 from ptxwheel.transformers.attention import of_one_type
 from ptxwheel.transformers.cache_codec import Codec
 from ptxwheel.transformers.cache_layers import FixedLayer, GrowingLayer, QuantisedLayer
-from ptxwheel.transformers.quantised_attention import require_kernels_for_cache
-from ptxwheel.transformers.quantised_states import USE_PLAIN_CACHE
+from ptxwheel.transformers.cache_states import USE_PLAIN_CACHE, require_kernels_for_cache
 
 _ATTENTION_LAYERS = cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer
 _ATTENTION_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}

@@ -9,7 +9,7 @@ from ptxwheel.errors import ArgumentError, UnsupportedError
 from ptxwheel.fattn.check.formats import BLOCK_VALUES, SCALE_NAMES, Format, Row, check_kv_format
 from ptxwheel.torch.calls import append
 from ptxwheel.torch.compatibility import HEAD_SIZE_STEP
-from ptxwheel.transformers.quantised_states import USE_PLAIN_CACHE, QuantisedStates
+from ptxwheel.transformers.cache_states import USE_PLAIN_CACHE, QuantisedStates
 
 Pair = tuple[Tensor, Tensor]  # for keys and values
 

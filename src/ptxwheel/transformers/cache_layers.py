@@ -11,8 +11,8 @@ from transformers.cache_utils import CacheLayerMixin
 from ptxwheel.errors import ArgumentError, UnsupportedError
 from ptxwheel.fattn.integers import ceil_div, round_up
 from ptxwheel.transformers.cache_codec import Codec, Pair, keep_address
-from ptxwheel.transformers.masks import may_read
-from ptxwheel.transformers.quantised_states import QuantisedStates, refuse_use
+from ptxwheel.transformers.cache_states import QuantisedStates, refuse_use
+from ptxwheel.transformers.mask_patterns import may_read
 
 States = tuple[QuantisedStates, QuantisedStates]
 

@@ -8,7 +8,17 @@ from torch import Tensor
 
 from ptxwheel.fattn import PreparedMask
 from ptxwheel.transformers.by_pytorch import visible_keys
-from ptxwheel.transformers.packed_masks import Packing
+
+
+class Packing(NamedTuple):
+    """Sequences that lie one after another in the rows of a batch."""
+
+    numbers: Tensor  # [batch, length]: each token's sequence, counted within its row
+    starts: Tensor  # in the flattened batch, followed by its length
+    longest: int
+
+    def to(self, device: Any) -> "Packing":
+        return Packing(self.numbers.to(device), self.starts.to(device), self.longest)
 
 
 class Pattern(NamedTuple):

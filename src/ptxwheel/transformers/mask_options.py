@@ -1,13 +1,15 @@
 """Turns the mask or the packing that a layer is given into fattn's options."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ptxwheel.errors import ArgumentError, UnsupportedError
+from ptxwheel.fattn import PreparedMask
 from ptxwheel.fattn.check.options import MAX_TRAINING_SIZE
-from ptxwheel.torch.calls import HALF_TYPES
+from ptxwheel.torch.calls import HALF_TYPES, prepare_mask
 from ptxwheel.torch.fallback import why_not_kernels_for
 from ptxwheel.torch.sdpa_masks import HIDDEN, restricted
 from ptxwheel.transformers.lazy_mask import LazyMask, intact_pattern, real_mask
@@ -96,3 +98,27 @@ def biased(mask: Tensor | None, bias: Tensor) -> Tensor:
         return restricted(bias, mask)
     # Added to fp16's lowest value, a positive bias would make a hidden key visible again.
     return restricted(bias + mask, mask > HIDDEN)
+
+
+class _Preparation(NamedTuple):
+    mask: PreparedMask
+    identity: tuple[int, int]  # the model's configuration and the tensor's version
+    layers: set[int]
+
+
+_preparations = WeakIdKeyDictionary()
+
+
+def prepared_once(mask: Tensor, layer: object) -> PreparedMask | Tensor:
+    """A mask tensor, prepared by the first layer of a forward pass that uses it.
+
+    Under inference mode nothing records a change in place. So a layer that comes back means a new pass.
+    """
+    if torch.compiler.is_compiling() or mask.requires_grad:
+        return mask
+    identity = id(getattr(layer, "config", layer)), -1 if mask.is_inference() else mask._version
+    known: _Preparation | None = _preparations.get(mask)
+    if known is None or known.identity != identity or id(layer) in known.layers:
+        known = _preparations[mask] = _Preparation(prepare_mask(mask), identity, set())
+    known.layers.add(id(layer))
+    return known.mask

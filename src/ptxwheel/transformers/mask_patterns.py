@@ -1,17 +1,15 @@
-"""The mask that a model makes once per forward pass, and hands to each layer."""
+"""Recognises the pattern of the mask that a model asks for, once per forward pass, and gives a lazy one."""
 
-from typing import Any, NamedTuple
+import inspect
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 from transformers import masking_utils
 
-from ptxwheel.fattn import PreparedMask
 from ptxwheel.torch import modes, prepare_mask
 from ptxwheel.torch.loaded_kernels import has_kernels
-from ptxwheel.transformers import packed_masks
-from ptxwheel.transformers.lazy_mask import Pattern, lazy_mask
+from ptxwheel.transformers.lazy_mask import Packing, Pattern, lazy_mask
 
 _CAUSAL = masking_utils.causal_mask_function
 _BIDIRECTIONAL = getattr(masking_utils, "bidirectional_mask_function", None)  # new in transformers 5
@@ -101,15 +99,50 @@ def _packed(queries: int, end: Any, arguments: dict[str, Any]) -> Pattern | None
     """Without a cache or a mask, position IDs that restart mark sequences. Training is usually like that."""
     if torch.compiler.is_compiling() or isinstance(end, Tensor) or arguments.get("kv_offset"):
         return None
-    found = packed_masks.recognise(arguments.get("mask_function"))
+    found = _packed_sequences(arguments.get("mask_function"))
     if found is None or not 0 < queries == end == arguments["kv_length"]:
         return None
     numbers, window = found
     if not may_read(numbers) or numbers.shape != (arguments["batch_size"], queries):
         return None
-    return Pattern(
-        queries, queries, True, window_of(window), None, None, None, packed_masks.packing_of(numbers)
-    )
+    return Pattern(queries, queries, True, window_of(window), None, None, None, _packing_of(numbers))
+
+
+def _packed_sequences(function: Any) -> tuple[Tensor, int | None] | None:
+    """For causal attention within packed sequences: each token's sequence, and any window's size.
+
+    transformers describes that mask only by nesting functions. Any that is not exactly one of those below is
+    left to transformers, which writes it out.
+    """
+    parts = _made_by(function, "and_masks").get("mask_functions", ())
+    if len(parts) != 2:
+        return None
+    numbers = _made_by(parts[1], "packed_sequence_mask_function").get("packed_sequence_mask")
+    # Within a sequence, position IDs count up as the indices do.
+    within = _made_by(parts[0], "remap_positions_for_packed_sequence").get("mask_function", parts[0])
+    window = None
+    if len(parts := _made_by(within, "and_masks").get("mask_functions", ())) == 2:
+        window = _made_by(parts[0], "sliding_window_overlay").get("sliding_window")
+        within = parts[1] if type(window) is int and window > 0 else None
+    return (numbers, window) if numbers is not None and within is masking_utils.causal_mask_function else None
+
+
+def _packing_of(numbers: Tensor) -> Packing | None:
+    """None if each row is one sequence. This waits for the device."""
+    is_first = numbers.diff(prepend=numbers[:, :1] - 1) != 0
+    starts = torch.nn.functional.pad(is_first.flatten(), (0, 1), value=True).nonzero().flatten().int()
+    if starts.shape[0] == numbers.shape[0] + 1:
+        return None
+    return Packing(numbers, starts, int(starts.diff().max()))
+
+
+def _made_by(function: Any, maker: str) -> dict[str, Any]:
+    """The arguments from which transformers' function `maker` made this one. Empty if it did not."""
+    constants = getattr(getattr(getattr(masking_utils, maker, None), "__code__", None), "co_consts", ())
+    if not inspect.isfunction(function) or function.__code__ not in constants:
+        return {}
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells}
 
 
 def _plain_window(arguments: dict[str, Any]) -> int | None:
@@ -143,27 +176,3 @@ def may_read(tensor: Tensor) -> bool:
         return False
     is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
     return type(tensor) is Tensor and not tensor.is_meta and not is_captured
-
-
-class _Preparation(NamedTuple):
-    mask: PreparedMask
-    identity: tuple[int, int]  # the model's configuration and the tensor's version
-    layers: set[int]
-
-
-_preparations = WeakIdKeyDictionary()
-
-
-def prepared_once(mask: Tensor, layer: object) -> PreparedMask | Tensor:
-    """A mask tensor, prepared by the first layer of a forward pass that uses it.
-
-    Under inference mode nothing records a change in place. So a layer that comes back means a new pass.
-    """
-    if torch.compiler.is_compiling() or mask.requires_grad:
-        return mask
-    identity = id(getattr(layer, "config", layer)), -1 if mask.is_inference() else mask._version
-    known: _Preparation | None = _preparations.get(mask)
-    if known is None or known.identity != identity or id(layer) in known.layers:
-        known = _preparations[mask] = _Preparation(prepare_mask(mask), identity, set())
-    known.layers.add(id(layer))
-    return known.mask

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from ptxwheel.errors import UnsupportedError
+from ptxwheel.torch import modes
+from ptxwheel.torch.fallback import why_not_kernels
 
 USE_PLAIN_CACHE = "Leave out `past_key_values`, or pass a DynamicCache"
 
@@ -60,3 +62,27 @@ class QuantisedStates:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
         refuse_use(getattr(func, "__name__", str(func)))
+
+
+def require_kernels_for_cache(tensors: list[Tensor]) -> None:
+    """Only the kernels can read a quantised cache, so no call can fall back. q, k and v come first."""
+    if modes.wants_gradient(tensors):
+        raise UnsupportedError(
+            "no gradient can pass through a QuantisedCache. For inference, call the model under "
+            "torch.no_grad(). For training, pass no cache"
+        )
+    if reason := why_not_kernels(tensors, 0.0):
+        raise UnsupportedError(
+            f"a QuantisedCache needs ptxwheel's kernels, which cannot run because {reason}"
+        )
+
+
+def require_plain_read(module: Any, k: Any, v: Any, dropout: float, kwargs: dict[str, Any]) -> None:
+    if type(k) is not type(v) or k.options is not v.options:
+        raise UnsupportedError(
+            f"{type(module).__name__} mixes a QuantisedCache's keys or values with others. {USE_PLAIN_CACHE}"
+        )
+    if dropout:
+        raise UnsupportedError("a QuantisedCache cannot be read with dropout: call model.eval()")
+    if kwargs.get("cu_seq_lens_q") is not None:
+        raise UnsupportedError("a QuantisedCache cannot hold a packed batch: pad the sequences instead")
