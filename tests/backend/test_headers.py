@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tests.backend.projects import SAXPY, assert_mentions, stored, storing
@@ -77,14 +78,17 @@ TYPES_OF = {
     "int": "INT8_C(1) UINT8_C(1) UINT16_MAX INT32_MIN",
     "signed char": "int8_t() int_fast8_t()",
     "bool": "std::isnan(1.f) std::isinf(1) std::isfinite(1.0) std::signbit(1.f)",
-    "float": "std::fmax(1.f,1.f) std::pow(1.f,1.f) std::fma(1.f,1.f,1.f) INFINITY FLT_MAX",
-    "double": "std::fmax(1.f,1) fmin(1,1.f) std::pow(2,1.f) std::atan2(1,1) std::fma(1.f,1,1.f) std::erf(1)",
+    "float": "std::fmax(1.f,1.f) std::pow(1.f,1.f) std::fma(1.f,1.f,1.f) INFINITY FLT_MAX "
+    "pow(1.f,TWO) fmax(TWO,1.f)",
+    "double": "std::fmax(1.f,1) fmin(1,1.f) std::pow(2,1.f) std::atan2(1,1) std::fma(1.f,1,1.f) std::erf(1) "
+    "pow(1.f,1) std::pow(1.f,1) pow(1.0,1) remquo(1.f,1,nullptr) std::remquo(1.f,1.0,nullptr)",
 }
 FACTS = (
     "".join(
         f"#include <{name}>\n"
         for name in ("cfloat", "cinttypes", "climits", "cmath", "math.h", "type_traits")
     )
+    + "enum { TWO = 2 };\n"
     + "".join(
         f'static_assert(std::is_same_v<decltype({text}), {name}>, "{text}");\n'
         for name, texts in TYPES_OF.items()
@@ -112,6 +116,48 @@ def test_the_stand_ins_have_the_types_of_the_real_headers(sample, capsys):
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux")
 def test_those_are_the_types_of_the_real_headers():
     subprocess.run(["g++", "-std=c++17", "-fsyntax-only", "-xc++", "-"], input=FACTS.encode(), check=True)
+
+
+POWERS = """
+#include <cmath>
+#include <cuda/std/cmath>
+#define KERNEL(name) PASTED(name)
+#define PASTED(name) extern "C" __global__ void name##_of
+namespace ops { struct pow {}; }
+template <class Op> __global__ void apply(Op) {}
+template __global__ void apply(ops::pow);
+KERNEL(pow)(double* out, float x, double y, int m, int n) {
+  out[0] = pow(x, m), out[1] = std::pow(x, m), out[2] = cuda::std::pow(x, m), out[3] = pow(y, n);
+  out[4] = pow(x, float(m));
+}
+"""
+
+
+def check_powers(bundle, on_cpu):
+    out = np.zeros(5)
+    on_cpu(bundle, "pow_of")(out, np.float32(1e5), np.float64(10), 10, -310, grid=1, block=1)
+    np.testing.assert_allclose(out, [1e50, 1e50, 1e50, 1e-310, np.inf], rtol=1e-12)
+    assert set(bundle.info("8.0", "k").functions) == {"pow_of", "apply<ops::pow>"}
+
+
+def test_an_integer_power_is_taken_in_double(sample, on_cpu):
+    check_powers(sample.kernel(POWERS).bundle(), on_cpu)
+
+
+@pytest.mark.parametrize(
+    "lead",
+    [
+        "namespace std { template <> struct numeric_limits<S<int>> { static const int digits = 7; }; }",
+        "namespace std {\ntemplate <class T>\nclass numeric_limits<S<T>> { public: enum { digits = 7 }; }; }",
+        "template <> struct std::numeric_limits<S<int>> { static const int digits = 7; };",
+        "namespace cuda::std { template <> struct numeric_limits<S<int>> { enum { digits = 7 }; }; }\n"
+        "using namespace std;\nstatic_assert(numeric_limits<float>::digits == 24);",
+    ],
+)
+def test_numeric_limits_can_be_specialised(sample, lead):
+    use = storing("std::numeric_limits<const S<int>>::digits + std::numeric_limits<float>::digits")
+    source = f"#include <limits>\ntemplate <class> struct S {{}};\n{lead}\n{use}"
+    assert stored(sample.kernel(source).bundle()) == 7 + 24
 
 
 def test_assert_is_back_once_ndebug_is_gone(sample):

@@ -163,8 +163,7 @@ class CudaSources:
 
         # The files that were read count as well as the text, for the lines and columns in messages.
         inputs = ["compile", text.digest, self._tree.digest_of(text.project_files), instances, types]
-        if instances:
-            inputs.append(own_headers_digest())  # an instance may use a macro that the text does not
+        inputs.append(own_headers_digest())  # an instance or a second attempt uses parts that the text lacks
         return Output(*json.loads(self._cache.get([*inputs, *self._inputs(request)], run))), was_cached
 
     def _compile_with_probes(self, request: Request, instances: str, types: str) -> Output:

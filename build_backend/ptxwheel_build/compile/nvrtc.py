@@ -31,6 +31,12 @@ _LONG_LONG_NOTE = (
     "{source} compiles only if int64_t is `long long`, so it was built that way. Under nvcc on Linux it is "
     "`long`, and the first error is:\n{error}"
 )
+_OWN_POW = "qJz"  # no word, and as long as "pow", so that it can be changed back inside a mangled name
+# Parts of the stand-in headers that only some sources need, by the error that shows the need.
+_ON_DEMAND = {
+    r'function "pow\(const (float|double) &, const int &\)"': f"-DPTXWHEEL_OWN_POW={_OWN_POW}",
+    r"error: .*specializ.*\n.*\bnumeric_limits\b": "-DPTXWHEEL_OWN_LIMITS",
+}
 _loading = threading.Lock()
 
 
@@ -68,16 +74,23 @@ class Nvrtc:
                 return Output(output.ptx, f"{note}\n\n{output.log}", "long long")
             raise
 
+    def _run_on_demand(self, request: Request, appendix: str, options: list[str]) -> tuple[str | None, str]:
+        ptx, log = self._run(request, appendix, options)
+        if needed := [o for error, o in _ON_DEMAND.items() if o not in options and re.search(error, log)]:
+            ptx, log = self._run_on_demand(request, appendix, [*options, *needed])
+            return ptx and ptx.replace(_OWN_POW, "pow"), log.replace(_OWN_POW, "pow")
+        return ptx, log
+
     def _compile_as_nvcc_would(self, request: Request, appendix: str, options: list[str]) -> Output:
         """NVRTC refuses a function with no `__device__` unless it is told to assume one.
 
         That suits `constexpr` functions, which nvcc lets kernels call, and a library's own helpers.
         """
-        ptx, log = self._run(request, appendix, options)
+        ptx, log = self._run_on_demand(request, appendix, options)
         if ptx is None:
             places = re.findall(_UNANNOTATED, log)
             if places and all(os.path.isabs(file) or _is_constexpr(file, int(line)) for file, line in places):
-                ptx, log = self._run(request, appendix, [*options, "-default-device"])
+                ptx, log = self._run_on_demand(request, appendix, [*options, "-default-device"])
         if ptx is None:
             raise Rejected(log)
         folders = [*self.toolchain.include, *request.libraries, Path.cwd()]

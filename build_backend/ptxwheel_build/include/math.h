@@ -53,25 +53,54 @@ PTXWHEEL_UNARY(rint) PTXWHEEL_UNARY(round) PTXWHEEL_UNARY(signbit) PTXWHEEL_UNAR
 PTXWHEEL_UNARY(sqrt) PTXWHEEL_UNARY(tan) PTXWHEEL_UNARY(tanh) PTXWHEEL_UNARY(tgamma) PTXWHEEL_UNARY(trunc)
 #undef PTXWHEEL_UNARY
 
-// So do arguments of mixed types. For a class such as __half, `ptxwheel_double` names no type.
-template <bool> struct ptxwheel_if_numbers {};
-template <> struct ptxwheel_if_numbers<true> { typedef double type; };
-template <class... Types> struct ptxwheel_any_class { static const bool value = false; };
-template <class First, class... Rest> struct ptxwheel_any_class<First, Rest...> {
-  static const bool value = __is_class(First) || __is_union(First) || ptxwheel_any_class<Rest...>::value;
+// NVRTC has pow(float, int) and pow(double, int) built in. They multiply in the type of the base, and overflow
+// where nvcc's pow(double, double) does not. Nothing can replace them, so a call of one is made ambiguous, and
+// the build compiles such a source again with a `pow` of another name.
+#ifdef PTXWHEEL_OWN_POW
+inline __device__ float PTXWHEEL_OWN_POW(float a, float b) { return pow(a, b); }
+inline __device__ double PTXWHEEL_OWN_POW(double a, double b) { return pow(a, b); }
+#define pow PTXWHEEL_OWN_POW
+#else
+__device__ double pow(const float&, const int&);
+__device__ double pow(const double&, const int&);
+#endif
+
+// Arguments of mixed types mean double, but an enumerator leaves a float alone. For a class such as __half,
+// `ptxwheel_real` names no type.
+template <bool are_numbers, bool are_floats> struct ptxwheel_choose_real {};
+template <> struct ptxwheel_choose_real<true, false> { typedef double type; };
+template <> struct ptxwheel_choose_real<true, true> { typedef float type; };
+template <class... Types> struct ptxwheel_mix { static const bool numbers = true, narrow = true, has_float = false; };
+template <class First, class... Rest> struct ptxwheel_mix<First, Rest...> {
+  static const bool numbers = !__is_class(First) && !__is_union(First) && ptxwheel_mix<Rest...>::numbers;
+  static const bool narrow = __is_enum(First) && ptxwheel_mix<Rest...>::narrow;
+  static const bool has_float = ptxwheel_mix<Rest...>::has_float;
+};
+template <class... Rest> struct ptxwheel_mix<float, Rest...> : ptxwheel_mix<Rest...> {
+  static const bool has_float = true;
 };
 template <class... Types>
-using ptxwheel_double = typename ptxwheel_if_numbers<!ptxwheel_any_class<Types...>::value>::type;
+using ptxwheel_real = typename ptxwheel_choose_real<
+    ptxwheel_mix<Types...>::numbers, ptxwheel_mix<Types...>::narrow && ptxwheel_mix<Types...>::has_float>::type;
 
-#define PTXWHEEL_BINARY(name)         \
-  template <class Left, class Right>  \
-  inline __device__ ptxwheel_double<Left, Right> name(Left a, Right b) { return name(double(a), double(b)); }
+#define PTXWHEEL_BINARY(name)                                          \
+  template <class Left, class Right>                                   \
+  inline __device__ ptxwheel_real<Left, Right> name(Left a, Right b) { \
+    typedef ptxwheel_real<Left, Right> Real;                           \
+    return name(Real(a), Real(b));                                     \
+  }
 PTXWHEEL_BINARY(atan2) PTXWHEEL_BINARY(copysign) PTXWHEEL_BINARY(fdim) PTXWHEEL_BINARY(fmax)
 PTXWHEEL_BINARY(fmin) PTXWHEEL_BINARY(fmod) PTXWHEEL_BINARY(hypot) PTXWHEEL_BINARY(nextafter)
 PTXWHEEL_BINARY(pow) PTXWHEEL_BINARY(remainder)
 #undef PTXWHEEL_BINARY
 
+template <class Left, class Right>
+inline __device__ ptxwheel_real<Left, Right> remquo(Left a, Right b, int* quotient) {
+  return remquo(ptxwheel_real<Left, Right>(a), ptxwheel_real<Left, Right>(b), quotient);
+}
+
 template <class Left, class Right, class Addend>
-inline __device__ ptxwheel_double<Left, Right, Addend> fma(Left a, Right b, Addend c) {
-  return fma(double(a), double(b), double(c));
+inline __device__ ptxwheel_real<Left, Right, Addend> fma(Left a, Right b, Addend c) {
+  typedef ptxwheel_real<Left, Right, Addend> Real;
+  return fma(Real(a), Real(b), Real(c));
 }
