@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import ptxwheel.transformers
-from ptxwheel import UnsupportedError
+from ptxwheel import ArgumentTypeError, UnsupportedError
 from ptxwheel.transformers import batching, mask_options, mask_patterns
 from ptxwheel.transformers.attention import attention_forward
 from tests.adapters.checks import falls_back, no_unexpected_fallback  # noqa: F401
@@ -230,6 +230,68 @@ def test_sinks_that_differ_by_token(device, dtype):
     with falls_back("float32") if dtype == torch.float32 else contextlib.nullcontext():
         out, _ = attention_forward(None, q, k, v, None, sinks=sinks)
     assert_close(out, (weights @ v.double()).transpose(1, 2))
+
+
+def two_keys(dtype, size=16):
+    """The scores are 0 and the values 1 and 0, so the output is the first key's weight."""
+    v = torch.tensor([1, 0], dtype=dtype)[:, None].repeat(1, 1, 1, size)
+    return torch.zeros_like(v[:, :, :1]), torch.zeros_like(v), v
+
+
+@pytest.mark.parametrize("given_as", ["attention_mask", "position_bias"])
+@pytest.mark.parametrize(
+    ("values", "dtype", "weight"),
+    [
+        ([1e5, 7e4], torch.float32, 1),
+        ([1e5, 7e4], torch.bfloat16, 1),
+        ([3000.9, 3000], torch.float32, 0.711),
+        ([1000.2, 1000], torch.float32, 0.55),
+        ([1000.2, 1000], torch.float64, 0.55),
+        ([-7e4, -7e4 - 1], torch.float32, 0.731),
+        ([-1e9, -2e9], torch.bfloat16, 1),
+    ],
+    ids=str,
+)
+def test_an_additive_mask_keeps_its_values(device, given_as, values, dtype, weight):
+    def attend():
+        return attention_forward(None, *tensors, **{given_as: mask})[0]
+
+    tensors, mask = two_keys(torch.float16), torch.tensor([[[values]]], dtype=dtype)
+    for out in (attend(), torch.compile(attend, fullgraph=True, backend="eager")()):
+        assert_close(out, torch.full((1, 1, 1, 16), weight))
+
+
+def test_a_mask_keeps_its_level_beside_a_sink(device):
+    mask, sinks = torch.tensor([[[[3000.9, 0]]]]), torch.tensor([3000.0])
+    out, _ = attention_forward(None, *two_keys(torch.float16), mask, s_aux=sinks)
+    assert_close(out, torch.full(out.shape, 0.711))
+
+
+@pytest.mark.parametrize(
+    ("mask", "bias", "weight"),
+    [(torch.full((2,), 256.0).bfloat16(), [0.5, 0], 0.622), (torch.tensor([-7e4, 0]), [7e4, 0], 0.5)],
+)
+def test_a_bias_and_a_mask_are_added_in_fp32(device, mask, bias, weight):
+    mask, bias = mask.to(device)[None, None, None], torch.tensor([[[bias]]], dtype=mask.dtype)
+    out, _ = attention_forward(None, *two_keys(torch.float16), mask, position_bias=bias)
+    assert_close(out, torch.full(out.shape, weight))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_fallback_narrows_neither_the_mask_nor_the_scores(device, autocast):
+    q, k, v = two_keys(torch.float16, size=640)
+    with falls_back("head sizes"), torch.autocast(device, torch.float16, enabled=autocast):
+        masked, _ = attention_forward(None, q, k, v, torch.tensor([[[[3000.9, 3000]]]]))
+        large, _ = attention_forward(None, q + 16, k + 16, v, None, s_aux=torch.zeros(1))
+    assert masked.dtype == large.dtype == torch.float16
+    assert_close(masked, torch.full(masked.shape, 0.711))
+    assert_close(large, torch.full(large.shape, 0.5))
+
+
+def test_fp16_and_bf16_are_not_mixed(device):
+    q, k, v = two_keys(torch.float16)
+    with pytest.raises(ArgumentTypeError, match="neither type holds the other"):
+        attention_forward(None, q.bfloat16(), k, v, None)
 
 
 def test_a_layer_that_does_not_say_is_not_causal(device):

@@ -18,8 +18,8 @@ from ptxwheel.transformers.lazy_mask import LazyMask, intact_pattern
 from ptxwheel.transformers.mask_options import (
     as_packed_batch,
     biased,
+    for_kernels,
     packing_options,
-    prepared_once,
     read_mask,
 )
 from ptxwheel.transformers.mask_patterns import window_of
@@ -102,8 +102,12 @@ def attention_forward(
         mask, prepared = biased(mask, position_bias), None
 
     def on_kernels(q: Tensor, k: Tensor, v: Tensor, given: Tensor | None, sinks: Tensor | None) -> Tensor:
-        if given is not None and position_bias is None:
-            given = prepared_once(given, module) if prepared is None else prepared
+        if prepared is not None:
+            given = prepared
+        elif given is not None:
+            given = for_kernels(
+                given, module, has_bias=position_bias is not None, has_sinks=sinks is not None
+            )
         return _on_kernels(q, k, v, given, sinks, {**options, "dropout": dropout} if dropout else options)
 
     def on_pytorch(q: Tensor, k: Tensor, v: Tensor, given: Tensor | None, sinks: Tensor | None) -> Tensor:
@@ -149,9 +153,20 @@ def of_one_type(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor
     q, k, v = autocast(q, k, v)
     if q.dtype == k.dtype == v.dtype:
         return q, k, v
-    # Rotary embedding and norms in fp32 can leave q and k wider than the model.
-    dtype = v.dtype if v.dtype in HALF_TYPES else torch.promote_types(q.dtype, v.dtype)
+    if v.dtype in HALF_TYPES:
+        return _in_models_type(q, v.dtype), _in_models_type(k, v.dtype), v
+    dtype = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
     return q.to(dtype), k.to(dtype), v.to(dtype)
+
+
+def _in_models_type(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rotary embedding and norms in fp32 can leave q and k wider than the model."""
+    if x.dtype != dtype and x.dtype in HALF_TYPES:
+        raise ArgumentTypeError(
+            f"the queries or keys are {x.dtype} and the values {dtype}, and neither type holds the other: "
+            "give the model and its cache one type"
+        )
+    return x.to(dtype)
 
 
 def _on_kernels(
@@ -175,13 +190,13 @@ def _on_quantised_cache(
     sinks: Tensor | None,
     options: dict[str, Any],
 ) -> Tensor:
-    q = q.to(k.dtype)
+    q = _in_models_type(autocast(q, q, q)[0], k.dtype)
     mask, prepared = read_mask(module, attention_mask, q, k, options)
     require_kernels_for_cache([q, q, q, *(each for each in (mask, bias, sinks) if each is not None)])
     if bias is not None:
-        prepared = biased(mask, bias)
-    elif mask is not None and prepared is None:
-        prepared = prepared_once(mask, module)
+        mask, prepared = biased(mask, bias), None
+    if mask is not None and prepared is None:
+        prepared = for_kernels(mask, module, has_bias=bias is not None, has_sinks=sinks is not None)
     options = {**options, **k.options, "mask": prepared}
     return _with_sinks(attention, q.transpose(1, 2), k.stored, v.stored, sinks, options)
 

@@ -1,11 +1,13 @@
 """The same attention in PyTorch's own operations, for the calls that the kernels do not cover."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ptxwheel.torch.fallback import pytorch_attention
+from ptxwheel.torch.modes import autocast_type
 from ptxwheel.torch.sdpa_masks import restricted
 
 
@@ -84,16 +86,35 @@ def _attend(
     dropout: float,
     options: dict[str, Any],
 ) -> Tensor:
-    scale, softcap = options["scale"], options["softcap"]
+    """Like the kernels, this adds the mask and sums the scores in at least fp32."""
+    scale, softcap, dtype = options["scale"], options["softcap"], v.dtype
     if k.shape[1] != q.shape[1]:  # with grouped heads, PyTorch's memory-saving kernel would be passed over
         k, v = [x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v)]
-    if sinks is None and not softcap:
-        if mask is not None and mask.dtype != torch.bool:
-            mask = mask.to(q.dtype)
-        return pytorch_attention(q, k, v, mask, dropout, is_causal, scale=scale).transpose(1, 2).contiguous()
+    is_plain = sinks is None and not softcap
+    if not is_plain or (mask is not None and mask.dtype not in (torch.bool, dtype)):
+        q, k, v = [x.to(torch.promote_types(dtype, torch.float32)) for x in (q, k, v)]
+    with without_autocast(q):
+        if is_plain:
+            mask = mask if mask is None or mask.dtype == torch.bool else mask.to(q.dtype)
+            out = pytorch_attention(q, k, v, mask, dropout, is_causal, scale=scale)
+        else:
+            out = torch.nn.functional.dropout(_weights(q, k, mask, sinks, scale, softcap), dropout) @ v
+    return out.to(dtype).transpose(1, 2).contiguous()
 
-    scores = (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32))
-    scores = scores * (q.shape[-1] ** -0.5 if scale is None else scale)
+
+def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    return nullcontext() if autocast_type(like) is None else torch.autocast(like.device.type, enabled=False)
+
+
+def _weights(
+    q: Tensor,
+    k: Tensor,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    scale: float | None,
+    softcap: float | None,
+) -> Tensor:
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     if mask is not None:
@@ -103,5 +124,4 @@ def _attend(
     if sinks is not None:
         sinks = sinks[:, None, None] if sinks.dim() == 1 else sinks
         scores = torch.cat([scores, sinks.to(scores.dtype).expand(*scores.shape[:3], -1)], dim=-1)
-    weights = torch.nn.functional.dropout(scores.softmax(-1)[..., : k.shape[2]], dropout)
-    return (weights.to(v.dtype) @ v).transpose(1, 2).contiguous()
+    return scores.softmax(-1)[..., : k.shape[2]]

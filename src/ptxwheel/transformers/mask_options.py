@@ -11,8 +11,11 @@ from ptxwheel.fattn import PreparedMask
 from ptxwheel.fattn.check.options import MAX_TRAINING_SIZE
 from ptxwheel.torch.calls import HALF_TYPES, prepare_mask
 from ptxwheel.torch.fallback import why_not_kernels_for
-from ptxwheel.torch.sdpa_masks import HIDDEN, restricted
+from ptxwheel.torch.sdpa_masks import HIDDEN, collapsed, restricted
 from ptxwheel.transformers.lazy_mask import LazyMask, intact_pattern, real_mask
+from ptxwheel.transformers.mask_patterns import may_read
+
+_FAR_FROM_ZERO = 2.0**10
 
 
 def read_mask(
@@ -92,33 +95,68 @@ def packing_options(q: Tensor, k: Tensor, options: dict[str, Any], kwargs: dict[
 
 
 def biased(mask: Tensor | None, bias: Tensor) -> Tensor:
+    """A position bias and a mask as one additive mask."""
+    bias = bias if bias.dtype in HALF_TYPES else bias.float()
     if mask is None:
         return bias
     if mask.dtype == torch.bool:
         return restricted(bias, mask)
     # Added to fp16's lowest value, a positive bias would make a hidden key visible again.
-    return restricted(bias + mask, mask > HIDDEN)
+    return restricted(bias.float() + mask, mask > _lowest(mask))
+
+
+def for_kernels(mask: Tensor, layer: object, *, has_bias: bool, has_sinks: bool) -> PreparedMask | Tensor:
+    """A mask that means to the kernels what `mask` means to eager attention."""
+    if has_bias:  # it is the layer's own, and its highest value may be at a key that causality hides
+        return mask if has_sinks else _levelled(mask, may_lower=False)
+    if torch.compiler.is_compiling() or mask.requires_grad:
+        return mask if has_sinks else _levelled(mask)
+    return _prepared_once(mask, layer, has_sinks)
+
+
+def _lowest(mask: Tensor) -> float:
+    """A model that writes this value, or a lower one, means to hide the key."""
+    return HIDDEN if mask.dtype == torch.float16 else -1e30
+
+
+def _levelled(mask: Tensor, may_lower: bool = True) -> Tensor:
+    """Shift the rows that are far from zero, which leaves their softmax as it is unless there are sinks.
+
+    The kernels would take a very low row to hide every key.
+    """
+    if mask.dtype in (torch.bool, torch.float16) or not mask.numel():
+        return mask
+    mask = collapsed(mask)
+    highest = mask.detach().amax(-1, keepdim=True)
+    is_far = (highest.abs() if may_lower else -highest) >= _FAR_FROM_ZERO
+    return mask - highest.where(is_far & (highest > _lowest(mask)), 0)
 
 
 class _Preparation(NamedTuple):
-    mask: PreparedMask
-    identity: tuple[int, int]  # the model's configuration and the tensor's version
+    mask: PreparedMask | Tensor
+    identity: tuple[int, int, bool]  # the model's configuration, the tensor's version, and `has_sinks`
     layers: set[int]
 
 
 _preparations = WeakIdKeyDictionary()
 
 
-def prepared_once(mask: Tensor, layer: object) -> PreparedMask | Tensor:
-    """A mask tensor, prepared by the first layer of a forward pass that uses it.
+def _prepared_once(mask: Tensor, layer: object, has_sinks: bool) -> PreparedMask | Tensor:
+    """The first layer of a forward pass prepares the mask, unless rounding to fp16 would change it.
 
     Under inference mode nothing records a change in place. So a layer that comes back means a new pass.
     """
-    if torch.compiler.is_compiling() or mask.requires_grad:
-        return mask
-    identity = id(getattr(layer, "config", layer)), -1 if mask.is_inference() else mask._version
+    identity = id(getattr(layer, "config", layer)), -1 if mask.is_inference() else mask._version, has_sinks
     known: _Preparation | None = _preparations.get(mask)
     if known is None or known.identity != identity or id(layer) in known.layers:
-        known = _preparations[mask] = _Preparation(prepare_mask(mask), identity, set())
+        values = mask.detach() if has_sinks else _levelled(mask)  # an entry must not keep its own key alive
+        ready = prepare_mask(values) if _fits_fp16(values) else values
+        known = _preparations[mask] = _Preparation(ready, identity, set())
     known.layers.add(id(layer))
     return known.mask
+
+
+def _fits_fp16(mask: Tensor) -> bool:
+    if mask.dtype in (torch.bool, torch.float16):
+        return True
+    return may_read(mask) and bool(((mask.half().to(mask.dtype) == mask) | (mask <= HIDDEN)).all())
