@@ -46,7 +46,9 @@ class BuildCache:
         try:
             self._publish(path, _checksum(key, packed) + packed)
         except OSError as error:
-            self.write_error = error
+            # Windows refuses to replace a file that is being read, as when two builds made the same entry.
+            if not (os.name == "nt" and os.path.isfile(path)):
+                self.write_error = error
         return value
 
     def trim(self, limit: int = MAX_BYTES) -> None:

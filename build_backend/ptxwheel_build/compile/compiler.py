@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -52,12 +53,18 @@ class Compiler(Protocol):
         """Compile the source as if it ended with the C++ text `appendix`."""
 
 
+def read_output(path: Path) -> str:
+    """A file that a compiler wrote, with LF line ends on every system."""
+    return path.read_text(sys.getfilesystemencoding(), "surrogateescape")
+
+
 def without_local_paths(ptx: str, folders: Iterable[Path]) -> str:
     """`assert` and line information name files by where they are on this machine, under one of `folders`."""
-    prefixes = sorted((os.fsencode(folder) + os.sep.encode() for folder in folders), key=len, reverse=True)
+    prefixes = sorted((os.fsencode(f"{folder.as_posix()}/") for folder in folders), key=len, reverse=True)
 
     def shorten(path: bytes) -> bytes:
-        return next((path.removeprefix(prefix) for prefix in prefixes if path.startswith(prefix)), path)
+        posix = path.replace(os.sep.encode(), b"/")
+        return next((posix.removeprefix(prefix) for prefix in prefixes if posix.startswith(prefix)), path)
 
     def as_array(match: re.Match[str]) -> str:
         text = bytes(map(int, match[2].split(", ")))

@@ -127,6 +127,11 @@ class CudaSources:
             except Rejected as error:
                 raise BuildError(explain(str(error), request.options, self._spec)) from None
             result = read_preprocessed(text, [*self.toolchain.include, *request.libraries])
+            if request.source not in result.project_files:
+                raise BuildError(
+                    f"{self._compiler.name}'s preprocessed text has no line marker for {request.source}, so "
+                    "the build cannot tell what it read. Remove from `options` whatever changes that text."
+                )
             strays = [name for name in result.project_files if not self._tree.digests.get(name)]
             if strays := strays + ([] if self._compiler.reads_system_headers else result.other_files):
                 raise outside_error(strays[0])

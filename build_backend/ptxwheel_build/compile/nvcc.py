@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from ptxwheel.targets import Target, parse_targets
-from ptxwheel_build.compile.compiler import Output, Rejected, Request, without_local_paths
+from ptxwheel_build.compile.compiler import Output, Rejected, Request, read_output, without_local_paths
 from ptxwheel_build.compile.toolchain import OWN_HEADERS, find_nvcc_toolchain
 from ptxwheel_build.errors import BuildError
 
@@ -18,6 +18,7 @@ _IGNORED_VARIABLES = (
     "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "INCLUDES",
     "SYSTEM_INCLUDES", "CUDAFE_FLAGS", "DEPENDENCIES_OUTPUT",
 )  # fmt: skip
+_HOST_COMPILERS = ("cl",) if os.name == "nt" else ("g++", "clang++")
 _MAIN = "ptxwheel_main.cu"
 # nvcc names internal symbols after a hash of the main file's absolute path.
 _PATH_HASH = re.compile(rf"_[0-9a-f]{{8}}(?=_{len(_MAIN)}_{_MAIN.replace('.', '_')})")
@@ -30,11 +31,13 @@ class Nvcc:
     def __init__(self) -> None:
         self.toolchain = find_nvcc_toolchain()
         self._host_compiler = _find_host_compiler()
-        host_version = _execute([self._host_compiler, "--version"]).stdout.partition("\n")[0]
+        # cl has no such option, and starts with its version when it is given none.
+        asking = [] if os.name == "nt" else ["--version"]
+        host_version = _answer(self._host_compiler, *asking).partition("\n")[0]
         self.identity = repr((self.toolchain.identity, _FIXED_OPTIONS, host_version))
 
     def capabilities(self) -> list[Target]:
-        return list(parse_targets(_execute([str(self.toolchain.compiler), "--list-gpu-arch"]).stdout))
+        return list(parse_targets(_answer(str(self.toolchain.compiler), "--list-gpu-arch")))
 
     def preprocess(self, request: Request) -> str:
         return self._run("-E", request, "")[0]
@@ -51,7 +54,7 @@ class Nvcc:
         """The main file holds only the appendix. The source is included before it."""
         with tempfile.TemporaryDirectory(prefix="ptxwheel-") as name:
             folder = Path(name).resolve()
-            (folder / _MAIN).write_text(appendix, "utf-8")
+            (folder / _MAIN).write_bytes(appendix.encode())
             # The stand-ins beside it would hide the host's real headers.
             shutil.copy(OWN_HEADERS / "ptxwheel.cuh", folder)
             include = (*request.include, folder, *self.toolchain.include, *request.libraries)
@@ -74,8 +77,8 @@ class Nvcc:
             log = re.sub(r"(?m)(^|from )\./", r"\1", done.stdout.replace(f"{folder}{os.sep}", ""))
             if done.returncode:
                 raise Rejected(log.strip() or f"nvcc ended with status {done.returncode}.")
-            output = os.fsdecode((folder / "output").read_bytes())
-            return output.replace(f"{folder}{os.sep}", ""), log
+            quoted = f"{folder}{os.sep}".replace("\\", "\\\\")
+            return read_output(folder / "output").replace(quoted, ""), log
 
 
 def _escaped(word: str) -> str:
@@ -93,16 +96,30 @@ def _escaped(word: str) -> str:
 def _find_host_compiler() -> str:
     """nvcc has it preprocess each file, and uses its standard headers."""
     if chosen := os.environ.get("NVCC_CCBIN", "").strip():
-        if found := shutil.which(chosen) or shutil.which("g++", path=chosen):
+        if found := shutil.which(chosen) or shutil.which(_HOST_COMPILERS[0], path=chosen):
             return os.path.abspath(found)
-        raise BuildError(f"NVCC_CCBIN={chosen} is not a C++ compiler. Name one, or unset it to use g++.")
-    for name in ("cl",) if os.name == "nt" else ("g++", "clang++"):
+        raise BuildError(
+            f"NVCC_CCBIN={chosen} is not a C++ compiler. Name one, or unset it to use {_HOST_COMPILERS[0]}."
+        )
+    for name in _HOST_COMPILERS:
         if found := shutil.which(name):
             return os.path.abspath(found)
+    remedy = "Build in Visual Studio's x64 prompt" if os.name == "nt" else "Install one (`apt install g++`)"
     raise BuildError(
-        '`compiler = "nvcc"` needs a host C++ compiler, and there is no g++ or clang++ on PATH. Install one '
-        "(`apt install g++`), or name one with NVCC_CCBIN."
+        f'`compiler = "nvcc"` needs a host C++ compiler, and there is no {" or ".join(_HOST_COMPILERS)} on '
+        f"PATH. {remedy}, or name one with NVCC_CCBIN."
     )
+
+
+def _answer(*command: str) -> str:
+    """What a tool says about itself."""
+    done = _execute(list(command))
+    if done.returncode or not done.stdout.strip():
+        raise BuildError(
+            f"`{' '.join(command)}` gave no answer (status {done.returncode}). Reinstall that program.\n"
+            f"{done.stdout}".strip()
+        )
+    return done.stdout
 
 
 def _execute(command: list[str]) -> subprocess.CompletedProcess[str]:

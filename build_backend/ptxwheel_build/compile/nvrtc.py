@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ptxwheel.targets import Target
-from ptxwheel_build.compile.compiler import Output, Rejected, Request, without_local_paths
+from ptxwheel_build.compile.ansi_paths import AnsiPaths
+from ptxwheel_build.compile.compiler import Output, Rejected, Request, read_output, without_local_paths
 from ptxwheel_build.compile.toolchain import INSTALL_ADVICE, Toolchain, find_toolchain
 from ptxwheel_build.errors import BuildError
 
@@ -23,9 +24,13 @@ _FIXED_OPTIONS = (
     # The rest is what nvcc has without being asked.
     "--pre-include=ptxwheel/prelude.h",
     "-Xcudafe=--extended-lambda",
-    *(() if os.name == "nt" else ("--device-int128",)),
+    "--device-int128",
+    # One wheel serves every system, so `long` has 64 bits wherever it is built.
+    *(("-Xcudafe=--force-lp64", "-D__LP64__=1", "-Xcudafe=-U_WIN64") if os.name == "nt" else ()),
 )
 _BUILT_IN_HEADER = "__nv_nvrtc_builtin_header.h"
+_AFTER_BUILT_IN_HEADER = re.compile(rf'\n#line \d+ "(?!{re.escape(_BUILT_IN_HEADER)}")')
+_LAST_MARKER = '\n#line 1 "__nv_name_map"\n'
 _UNANNOTATED = r"(?m)^(.*)\((\d+)\): error: A (?:function|namespace scope variable) without .*"
 _LONG_LONG_NOTE = (
     "{source} compiles only if int64_t is `long long`, so it was built that way. Under nvcc on Linux it is "
@@ -47,20 +52,27 @@ class Nvrtc:
     def __init__(self) -> None:
         self.toolchain = find_toolchain()
         self.identity = repr((self.toolchain.identity, _FIXED_OPTIONS))
+        self._paths = AnsiPaths()
 
     def capabilities(self) -> list[Target]:
         return [Target(*divmod(number, 10)) for number in _load(self.toolchain).nvrtcGetSupportedArchs()[1]]
 
     def preprocess(self, request: Request) -> str:
-        with tempfile.TemporaryDirectory(prefix="ptxwheel-") as folder:
-            output = Path(folder, "module.ii")
+        with tempfile.TemporaryDirectory(prefix=".ptxwheel-", dir=".") as folder:
+            output = Path(Path(folder).name, "module.ii")  # relative, so that it is ASCII
             # With no PTX to give, NVRTC reports a failure even when all went well.
             _, log = self._run(request, "", ["-Xcudafe=-E", f"-Xcudafe=--output={output}"])
             if re.search(r"(?m)^\S.*\berror(?: #[\w-]+)?:", log) or not output.exists():
                 raise Rejected(log)
-            text = os.fsdecode(output.read_bytes())
+            text = self._paths.restored(read_output(output))
         # Later targets only add declarations to the built-in header, so it says nothing about this source.
-        return text[text.find("\n#line", text.rfind(f'"{_BUILT_IN_HEADER}"\n')) :]
+        rest = text.partition(f'\n#line 1 "{_BUILT_IN_HEADER}"\n')[2]
+        if not (after := _AFTER_BUILT_IN_HEADER.search(rest)) or _LAST_MARKER not in rest:
+            raise BuildError(
+                f"The text that NVRTC {self.toolchain.release} preprocessed is cut short, or lacks its usual "
+                f"line markers. Check that the temporary folder has room. {INSTALL_ADVICE}"
+            )
+        return rest[after.start() :]
 
     def compile(self, request: Request, appendix: str) -> Output:
         try:
@@ -93,19 +105,25 @@ class Nvrtc:
                 ptx, log = self._run_on_demand(request, appendix, [*options, "-default-device"])
         if ptx is None:
             raise Rejected(log)
-        folders = [*self.toolchain.include, *request.libraries, Path.cwd()]
-        return Output(without_local_paths(ptx, folders), log)
+        folders = self._outer_folders(request)
+        return Output(without_local_paths(ptx, [*folders, *map(Path.absolute, folders), Path.cwd()]), log)
+
+    def _outer_folders(self, request: Request) -> list[Path]:
+        return [self._paths.reachable(folder) for folder in (*self.toolchain.include, *request.libraries)]
 
     def _run(self, request: Request, appendix: str, options: Sequence[str]) -> tuple[str | None, str]:
         """The PTX, or None, and the log."""
         nvrtc = _load(self.toolchain)
+        self._paths.prepare()
+        folders = [*request.include, *(folder.as_posix() for folder in self._outer_folders(request))]
         words = [
             f"-arch={request.target.compute}",
             *_FIXED_OPTIONS,
             *(["-rdc=true"] if request.relocatable else []),
             *request.options,
             *options,
-            *(f"-I{folder}" for folder in (*request.include, *self.toolchain.include, *request.libraries)),
+            # Without the last slash, __FILE__ would have a backslash on Windows.
+            *(f"-I{folder}/" for folder in folders),
         ]
         source = Path(request.source).read_bytes() + appendix.encode()
         status, program = nvrtc.nvrtcCreateProgram(source, os.fsencode(request.source), 0, [], [])
@@ -113,7 +131,9 @@ class Nvrtc:
             raise BuildError(f"NVRTC did not start: {status.name}.")
         try:
             (status,) = nvrtc.nvrtcCompileProgram(program, len(words), list(map(os.fsencode, words)))
-            log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
+            log = self._paths.restored(
+                _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
+            )
             if status:
                 return None, log or status.name
             return _fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program), log
@@ -134,7 +154,7 @@ def _is_constexpr(file: str, line: int) -> bool:
 def _fetch(get_size: Any, get: Any, program: Any) -> str:
     buffer = bytearray(get_size(program)[1])
     get(program, buffer)
-    return buffer.rstrip(b"\0").decode(errors="replace")
+    return buffer.rstrip(b"\0").decode(errors="replace").replace("\r\n", "\n")
 
 
 def _load(toolchain: Toolchain) -> Any:
@@ -147,6 +167,9 @@ def _load_once(toolchain: Toolchain) -> Any:
     try:
         # cuda-python then takes the copy that is already loaded.
         ctypes.CDLL(str(toolchain.compiler))
+        # On Windows NVRTC cannot load this part of itself from a folder outside the ANSI code page.
+        for built_ins in toolchain.compiler.parent.glob("nvrtc-builtins*.dll"):
+            ctypes.CDLL(str(built_ins))
         from cuda.bindings import nvrtc
 
         _, major, minor = nvrtc.nvrtcVersion()

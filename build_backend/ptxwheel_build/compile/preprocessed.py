@@ -47,7 +47,7 @@ def read_preprocessed(text: str, known_folders: Iterable[Path]) -> Preprocessed:
     files = sorted(path for path in paths if not path.startswith(prefixes) and os.path.isfile(path))
     code = re.sub(r"\n+", "\n", _MARKER.sub("", text))
     for prefix in prefixes:
-        code = code.replace(prefix, "")
+        code = code.replace(prefix.replace(os.sep, "/"), "")
     return Preprocessed(
         digest=hashlib.sha256(os.fsencode(code)).hexdigest(),
         project_files=[Path(path).as_posix() for path in files if not os.path.isabs(path)],

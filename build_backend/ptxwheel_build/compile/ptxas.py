@@ -14,7 +14,7 @@ from ptxwheel.targets import PTX_RELEASES, Target, Version, first_ptx_version
 from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.names import demangled
 from ptxwheel_build.compile.ptx import Body
-from ptxwheel_build.compile.toolchain import Toolchain
+from ptxwheel_build.compile.toolchain import INSTALL_ADVICE, Toolchain
 from ptxwheel_build.errors import BuildError
 
 # CUDA 9's version. Every supported driver reads it, and some instructions meant other things before it.
@@ -83,7 +83,7 @@ class PtxasCheck:
         def run() -> bytes:
             ptx = put_constants(packing.with_header(self.body.text, version, target), constants)
             with tempfile.TemporaryDirectory(prefix="ptxwheel-") as folder:
-                Path(folder, "module.ptx").write_text(ptx, "ascii")
+                Path(folder, "module.ptx").write_bytes(ptx.encode("ascii"))
                 done = subprocess.run(
                     [self.toolchain.ptxas, *arguments, "module.ptx", "-o", "module.cubin"],
                     cwd=folder,
@@ -99,18 +99,23 @@ class PtxasCheck:
             return f"{int(done.returncode == 0)}{log}".encode()
 
         inputs = ["ptxas", self.toolchain.identity, self.body.digest, version, arguments, dict(constants)]
-        verdict = self.cache.get(inputs, run).decode()
+        verdict = self.cache.get(inputs, run).decode().replace("\r\n", "\n")
         return verdict[0] == "1", verdict[1:]
 
 
 def read_log(log: str) -> Assembly:
     """Read what `ptxas -v` printed."""
     usage = {}
-    for symbol, report in re.findall(
-        r"(?s)Compiling entry function '(.+?)'(.*?Used \d+ registers[^\n]*)", log
-    ):
+    # A kernel that the report left out would be left out of the bundle.
+    for section in log.split("Compiling entry function ")[1:] or [""]:
+        report = re.match(r"(?s)'(.+?)'(.*?\d+ bytes spill stores.*?Used \d+ registers[^\n]*)", section)
+        if report is None:
+            raise BuildError(
+                f"because ptxas did not report each kernel's registers and spills. {INSTALL_ADVICE} "
+                f"It printed:\n{log.strip()}"
+            )
         figures = (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes smem")
-        usage[symbol] = Usage(*(max(map(int, re.findall(figure, report)), default=0) for figure in figures))
+        usage[report[1]] = Usage(*(max(map(int, re.findall(each, report[2])), default=0) for each in figures))
     # ptxas reports serialised wgmma and an ignored setmaxnreg as "info", not as warnings.
     warnings = re.findall(r"(?m)^ptxas.*?(?:warning\s*:|Potential Performance Loss:)\s*(.*\S)", log)
     return Assembly(usage, list(dict.fromkeys(warnings)))

@@ -19,6 +19,11 @@ class Member(NamedTuple):
         return 0o755 if self.executable else 0o644
 
 
+def with_lf(member: Member) -> Member:
+    """setuptools writes its metadata with the line ends of the building system."""
+    return member._replace(data=member.data.replace(b"\r\n", b"\n"))
+
+
 def timestamp() -> int:
     text = os.environ.get("SOURCE_DATE_EPOCH", "").strip() or "0"
     if not text.isdecimal() or len(text) > 20 or int(text) >= 2**32:

@@ -10,12 +10,13 @@ from pathlib import Path
 
 from ptxwheel_build.compile.sources import SourceTree, files_under
 from ptxwheel_build.config.project import MATRIX_FILE, Project
-from ptxwheel_build.dist.archives import Member, timestamp
+from ptxwheel_build.dist.archives import Member, timestamp, with_lf
 from ptxwheel_build.dist.placement import was_built_in_place
 from ptxwheel_build.dist.setuptools_bridge import FILE_LIST
 
 # An egg-info lists paths of the building machine.
 _LEFT_BY_TOOLS = r"(^|/)(__pycache__|[^/]*\.egg-info)/"
+_WRITTEN_BY_SETUPTOOLS = {"PKG-INFO", "setup.cfg"}
 
 
 def complete_sdist(project: Project, path: Path) -> bytes:
@@ -29,7 +30,8 @@ def complete_sdist(project: Project, path: Path) -> bytes:
         for name, member in members.items()
         if not (re.search(_LEFT_BY_TOOLS, name) or was_built_in_place(name, member.data))
     }
-    chosen = sorted(members.keys() - {"PKG-INFO", "setup.cfg", FILE_LIST})
+    members |= {name: with_lf(members[name]) for name in _WRITTEN_BY_SETUPTOOLS & members.keys()}
+    chosen = sorted(members.keys() - {*_WRITTEN_BY_SETUPTOOLS, FILE_LIST})
     members[FILE_LIST] = Member("".join(f"{name}\n" for name in chosen).encode())
     for name in needed_files(project):
         members.setdefault(name, Member((project.root / name).read_bytes()))

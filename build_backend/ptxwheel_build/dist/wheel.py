@@ -15,8 +15,10 @@ from pathlib import Path
 from ptxwheel.bundle.placement import normalize_name
 from ptxwheel_build.config.project import Project
 from ptxwheel_build.console import warn
-from ptxwheel_build.dist.archives import Member, timestamp
+from ptxwheel_build.dist.archives import Member, timestamp, with_lf
 from ptxwheel_build.errors import BuildError
+
+_WRITTEN_BY_SETUPTOOLS = ("METADATA", "WHEEL", "entry_points.txt", "top_level.txt", "namespace_packages.txt")
 
 
 class Wheel:
@@ -40,6 +42,11 @@ class Wheel:
     def to_bytes(self) -> bytes:
         members = dict(self.members)
         about, record = f"{self._dist_info}/WHEEL", f"{self._dist_info}/RECORD"
+        for name, member in self.members.items():
+            if name in (f"{self._dist_info}/{each}" for each in _WRITTEN_BY_SETUPTOOLS):
+                members[name] = with_lf(member)
+            elif name.startswith(self._dist_info.removesuffix("dist-info") + "data/scripts/"):
+                members[name] = member._replace(executable=True)  # Windows has no such bit
         # Otherwise each release of setuptools would change the bytes.
         members[about] = Member(
             re.sub(rb"(?m)^Generator: .*", b"Generator: ptxwheel_build", members[about].data)

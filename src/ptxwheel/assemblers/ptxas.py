@@ -7,8 +7,9 @@ import re
 import struct
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
 
 from ptxwheel.assemblers.base import Job, OfflineAssembler, UnusableError
 from ptxwheel.targets import Version
@@ -65,9 +66,17 @@ def _release_of(path: str) -> Version:
     return int(match[1]), int(match[2])
 
 
+class _Scratch(NamedTuple):
+    """`ptxas` works in the folder and is given only the names, as on Windows it cannot open every path."""
+
+    folder: str
+    source: str
+    output: str
+    inherited: Sequence[int] = ()
+
+
 @contextmanager
-def _scratch_files() -> Iterator[tuple[list[str], list[int]]]:
-    """Yield paths for the PTX and the cubin, and the descriptors that `ptxas` must inherit to see them."""
+def _scratch_files() -> Iterator[_Scratch]:
     with ExitStack() as stack:
         descriptors = []
         # In memory where possible, so that a full or read-only disk does not stop a load.
@@ -78,12 +87,13 @@ def _scratch_files() -> Iterator[tuple[list[str], list[int]]]:
                     stack.callback(os.close, descriptors[-1])
         # In a process with closed standard streams, ours could take their numbers.
         if len(descriptors) == 2 and min(descriptors) > 2:
-            yield [f"/proc/self/fd/{descriptor}" for descriptor in descriptors], descriptors
+            source, output = (f"/proc/self/fd/{descriptor}" for descriptor in descriptors)
+            yield _Scratch("/", source, output, descriptors)
         else:
             import tempfile
 
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ptxwheel-"))
-            yield [os.path.join(folder, name) for name in ("module.ptx", "module.cubin")], []
+            yield _Scratch(folder, "module.ptx", "module.cubin")
 
 
 def _is_whole_elf(image: bytes) -> bool:
@@ -133,18 +143,20 @@ class Ptxas(OfflineAssembler):
         return cubin
 
     def _run(self, job: Job, ptx: str) -> tuple[bytes, str]:
-        with _scratch_files() as ((source, output), descriptors):
-            with open(source, "wb") as file:
+        with _scratch_files() as (folder, source, output, inherited):
+            with open(os.path.join(folder, source), "wb") as file:
                 file.write(ptx.encode())
             result = subprocess.run(
                 [str(self.path), f"-arch={job.machine.sm}", *job.options, source, "-o", output],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                pass_fds=descriptors,
+                cwd=folder,
+                pass_fds=inherited,
             )
-            messages = result.stdout.decode(errors="replace").replace(source, "module.ptx").strip()
+            messages = result.stdout.decode(errors="replace").replace(source, "module.ptx")
+            messages = messages.replace("\r\n", "\n").strip()
             if result.returncode:
                 raise UnusableError(f"it failed with status {result.returncode}: {messages}")
-            with open(output, "rb") as file:
+            with open(os.path.join(folder, output), "rb") as file:
                 return file.read(), messages

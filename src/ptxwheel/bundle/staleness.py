@@ -18,6 +18,8 @@ def file_digest(path: str | os.PathLike[str]) -> str | None:
     except _ABSENT:
         return None
     except OSError as error:
+        if os.path.isdir(path):  # Windows denies access to it
+            return None
         raise _unreadable(path, error) from None
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 FOLDER = re.compile(r"[\w-]{1,24}-[\w.-]{1,20}-[0-9a-f]{8}", re.ASCII)
 ENTRY = re.compile(r"[\w-]{1,40}-sm_\d+[af]?-[0-9a-f]{32}\.ptxcubin", re.ASCII)
-LEFTOVER = re.compile(ENTRY.pattern + r"\.(lock|[0-9a-f]{8}\.tmp)", re.ASCII)
+LEFTOVER = re.compile(ENTRY.pattern + r"\.(lock|[0-9a-f]{8}\.(tmp|dll|dll\.[0-9a-f]{8}\.tmp))", re.ASCII)
 
 
 def _plain(text: str, length: int, also: str = "") -> str:
@@ -28,6 +28,11 @@ def entry_name(module: str, machine: str, key: bytes) -> str:
 
 def lock_path(entry: Path) -> Path:
     return entry.with_name(f"{entry.name}.lock")
+
+
+def library_path(entry: Path, digest: bytes) -> Path:
+    """Name the copy of an entry's shared library that Windows loads. It is made again whenever it is gone."""
+    return entry.with_name(f"{entry.name}.{digest[:4].hex()}.dll")
 
 
 def temporary_path(entry: Path) -> Path:

@@ -91,6 +91,11 @@ def _remove(files: Iterable[CacheFile], failures: list[str]) -> Removal:
     return Removal(len(removed), sum(file.size for file in removed), failures)
 
 
+def _is_library_of_an_entry(path: str) -> bool:
+    """A process may have it loaded, and Windows would then refuse to remove it."""
+    return path.endswith(".dll") and os.path.exists(path.rsplit(".", 2)[0])
+
+
 def prune(root: Path, size_limit: int, unused_seconds: float | None = None) -> Removal:
     """Remove abandoned files, entries unused for that long, and the least recently used beyond the limit."""
     now = time.time()
@@ -100,7 +105,7 @@ def prune(root: Path, size_limit: int, unused_seconds: float | None = None) -> R
     for file in files:
         age = now - file.used
         if not file.is_entry:
-            if age > ABANDONED_SECONDS:
+            if age > ABANDONED_SECONDS and not _is_library_of_an_entry(file.path):
                 unwanted.append(file)
         elif excess > 0 or (unused_seconds is not None and age > unused_seconds):
             unwanted.append(file)

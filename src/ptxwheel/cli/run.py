@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,6 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _call_on_windows(command: list[str], environment: dict[str, str]) -> int:
+    # Windows would look beside the running program before PATH, and there lies a virtual environment's base.
+    program = shutil.which(command[0]) or command[0]
+    # Ctrl+C reaches the command too, which decides whether to end.
+    signal.signal(signal.SIGINT, lambda number, frame: None)
+    status = subprocess.call([program, *command[1:]], env=environment)
+    return status - 2**32 if status >= 2**31 else status  # sys.exit takes a signed number
+
+
 def run(arguments: argparse.Namespace) -> Report:
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if not command or not command[0]:
@@ -30,7 +40,7 @@ def run(arguments: argparse.Namespace) -> Report:
     environment = {**os.environ, "PYTHONPATH": folders}
     try:
         if os.name != "posix":
-            sys.exit(subprocess.call(command, env=environment))
+            sys.exit(_call_on_windows(command, environment))
         # The command takes this process's place, so signals and its exit status need no passing on.
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored_by_python, signal.SIG_DFL)

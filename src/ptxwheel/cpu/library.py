@@ -1,13 +1,18 @@
 """The compiled core: from the cache or else the compiler, and the C interface of core/api.cpp."""
 
 import ctypes
+import hashlib
 import os
+import sys
 import tempfile
 import threading
+from contextlib import suppress
 from ctypes import POINTER, Structure, c_char_p, c_int, c_uint32, c_uint64, c_void_p
+from pathlib import Path
 
-from ptxwheel.cache import Entry, Settings, Slot
+from ptxwheel.cache import Entry, Settings, Slot, names
 from ptxwheel.cache.entry import make_key
+from ptxwheel.cache.slot import publish
 from ptxwheel.cpu import toolchain
 from ptxwheel.errors import NoDeviceError
 
@@ -97,6 +102,23 @@ def _cached_or_compiled() -> bytes:
         return library
 
 
+def _shared_file(library: bytes) -> Path | None:
+    """Windows cannot delete a loaded library, so processes share one copy beside the cache's entry."""
+    if (entry := core_slot().path) is None:
+        return None
+    path = names.library_path(entry, hashlib.sha256(library).digest())
+
+    def is_whole() -> bool:
+        with suppress(OSError):
+            return path.read_bytes() == library
+        return False
+
+    if not is_whole():
+        with suppress(OSError):  # another process may have written and loaded it meanwhile
+            publish(path, library)
+    return path if is_whole() else None
+
+
 def _open(library: bytes) -> ctypes.CDLL:
     """From bytes that have passed the cache's checks, and not from a file that could change since."""
     if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
@@ -104,7 +126,9 @@ def _open(library: bytes) -> ctypes.CDLL:
         with open(descriptor, "wb", closefd=False) as file:
             file.write(library)
         return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    if sys.platform == "win32" and (shared := _shared_file(library)):
+        return ctypes.CDLL(str(shared))
+    with tempfile.TemporaryDirectory(prefix="ptxwheel-core-", ignore_cleanup_errors=True) as folder:
         with open(path := os.path.join(folder, "core.so"), "wb") as file:
             file.write(library)
         return ctypes.CDLL(path)

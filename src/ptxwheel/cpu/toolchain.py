@@ -31,6 +31,9 @@ _FLAGS += (
     else []
 )
 _PARTS = 4
+# With its own C++ library, the core does not care which one the process has loaded already. On Windows,
+# Python would not find MinGW's.
+_OWN_LIBRARY = {"linux": ["-static-libstdc++", "-Wl,--exclude-libs,ALL"], "win32": ["-static"]}
 
 
 def digest_of(folder: Path, pattern: str) -> str:
@@ -41,7 +44,7 @@ def digest_of(folder: Path, pattern: str) -> str:
 def identity() -> list[object]:
     """All that decides whether a compiled core suits this process."""
     try:
-        with open("/proc/cpuinfo") as file:
+        with open("/proc/cpuinfo", encoding="utf-8") as file:
             features = re.findall(r"(?m)^(?:flags|Features)\s*:(.*)", file.read(1 << 14))[:1]
     except OSError:
         features = [platform.processor(), platform.node()]
@@ -49,42 +52,53 @@ def identity() -> list[object]:
     return [digest_of(SOURCES, "*.?pp"), _FLAGS, system, features]
 
 
+def _words(command: str) -> list[str]:
+    """A program's path as it stands, spaces and all, or else a command line."""
+    # On Windows a backslash separates folders, and escapes nothing.
+    escaped = command.replace("\\", "\\\\") if sys.platform == "win32" else command
+    try:
+        program, *options = [command] if shutil.which(command) else shlex.split(escaped)
+    except ValueError as error:
+        raise NoDeviceError(f"CXX={command} is not a command ({error}). Correct it, or unset it.") from None
+    found = shutil.which(program)
+    return [os.path.abspath(found) if found else program, *options]
+
+
 def _compilers() -> Iterator[list[str]]:
     if chosen := os.environ.get("CXX", "").strip():
-        yield shlex.split(chosen)
+        yield _words(chosen)
     else:
         found = filter(None, map(shutil.which, ("c++", "g++", "clang++")))
-        yield from ([path] for path in {os.path.realpath(path): path for path in found}.values())
+        distinct = {os.path.realpath(path): os.path.abspath(path) for path in found}
+        yield from ([path] for path in distinct.values())
     if importlib.util.find_spec("ziglang"):
         yield [sys.executable, "-m", "ziglang", "c++"]
 
 
 def _compile_with(compiler: list[str], folder: Path) -> bytes:
-    def run(*arguments: str | Path) -> None:
-        subprocess.run([*compiler, *arguments], check=True, capture_output=True, text=True, errors="replace")
+    """The compiler is given only relative names, as on Windows it may be unable to open other paths."""
 
+    def run(*arguments: str) -> None:
+        subprocess.run(
+            [*compiler, *arguments], cwd=folder, check=True, capture_output=True, text=True, errors="replace"
+        )
+
+    for path in SOURCES.glob("*.?pp"):
+        shutil.copyfile(path, folder / path.name)
     # Compiled one by one, the files would spend most of their time on the same standard headers.
-    files = sorted(SOURCES.glob("*.cpp"), key=lambda path: path.name)
-    sources = [folder / f"part{part}.cpp" for part in range(_PARTS)]
-    for part, source in enumerate(sources):
-        source.write_text("".join(f'#include "{path.name}"\n' for path in files[part::_PARTS]))
-    objects = [folder / f"{source.stem}.o" for source in sources]
+    names = sorted(path.name for path in SOURCES.glob("*.cpp"))
+    parts = [f"part{number}" for number in range(_PARTS)]
+    for number, part in enumerate(parts):
+        text = "".join(f'#include "{name}"\n' for name in names[number::_PARTS])
+        (folder / f"{part}.cpp").write_text(text, "utf-8")
     pool = ThreadPoolExecutor(settings.host_threads())
     try:
-        list(
-            pool.map(
-                lambda source, output: run(*_FLAGS, f"-I{SOURCES}", "-c", source, "-o", output),
-                sources,
-                objects,
-            )
-        )
+        list(pool.map(lambda part: run(*_FLAGS, "-pipe", "-c", f"{part}.cpp", "-o", f"{part}.o"), parts))
     finally:
         pool.shutdown(cancel_futures=True)
-    link: list[str | Path] = ["-shared", "-O2", "-s", *objects, "-o", folder / "core.so"]
-    # With its own C++ library, the core does not care which one the process has loaded already.
-    own_library = ["-static-libstdc++", "-Wl,--exclude-libs,ALL"] if sys.platform == "linux" else []
+    link = ["-shared", "-O2", "-s", *(f"{part}.o" for part in parts), "-o", "core.so"]
     try:
-        run(*link, *own_library)
+        run(*link, *_OWN_LIBRARY.get(sys.platform, []))
     except subprocess.CalledProcessError:
         run(*link)
     return (folder / "core.so").read_bytes()
