@@ -8,7 +8,7 @@ import pytest
 from ptxwheel.bundle.manifest import Constant
 from ptxwheel_build.config.kernel_spec import modules_for
 from ptxwheel_build.config.options import Options, sort_options
-from tests.backend.projects import SAXPY, assert_mentions
+from tests.backend.projects import SAXPY, assert_mentions, stored, storing
 
 
 def expand(sample, toml, target="8.0"):
@@ -78,6 +78,29 @@ def test_options_as_nvcc_takes_them():
     )
 
 
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ("-DY=1,X=2", ["-DY=1", "-DX=2"]),
+        ("-D A,B -U=C,E", ["-DA", "-DB", "-UC", "-UE"]),
+        ("--define-macro A=1,B --undefine-macro=C", ["-DA=1", "-DB", "-UC"]),
+        (r"-DL=A\,B,N=1 '-DM=A\,B'", ["-DL=A,B", "-DN=1", "-DM=A,B"]),
+        ("-DT=pair<int,int> -DS=1,2 -DF(a,b)=a", ["-DT=pair<int,int>", "-DS=1,2", "-DF(a,b)=a"]),
+    ],
+)
+def test_a_list_of_macros_is_split_as_by_nvcc(given, words):
+    assert list(sort_options([given]).compiler) == words
+
+
+def test_both_macros_of_a_list_reach_the_source(sample):
+    assert stored(sample.kernel(storing("10 * Y + X"), 'options = ["-DY=1,X=2"]').bundle()) == 12
+
+
+def test_a_macro_may_be_named_as_a_setting_is(sample):
+    toml = '[[module]]\nname = "k"\nvariants.v = { a = { name = 1 } }\n[module.defines]\n"source" = 2'
+    assert expand(sample, toml)["k"].defines == {"name": "1", "source": "2"}
+
+
 MODULE = '[[module]]\nsource = "k.cu"\n'
 TOO_MANY = ", ".join(f"A{i} = [0, 1, 2, 3]" for i in range(30))
 
@@ -120,10 +143,26 @@ TOO_MANY = ", ".join(f"A{i} = [0, 1, 2, 3]" for i in range(30))
         ('compiler = "nvc"', ["compiler", "Did you mean 'nvcc'?"]),
         ('headers = ["nvidia-cutlass>=4"]', ["headers", "[build-system] requires"]),
         ('headers = ["cutlass.h"]', ["headers", "not the name of a distribution"]),
-        pytest.param("a = " + "[" * 600 + "]" * 600, ["more than 64 deep"], id="deep lists"),
-        pytest.param("defines" + ".a" * 2000 + " = 1", ["more than 64 deep"], id="deep keys"),
-        pytest.param("defines.N = " + "9" * 5000, ["more than 128 bits"], id="long decimal"),
-        pytest.param("defines.N = 0x" + "f" * 5000, ["more than 128 bits"], id="long hexadecimal"),
+        pytest.param("a = " + "[" * 600 + "]" * 600, ["not valid TOML"], id="deep lists"),
+        pytest.param("defines" + ".a" * 20_000 + " = 1", ["too large"], id="deep keys"),
+        pytest.param("#\n" * 600_000, ["too large"], id="long file"),
+        pytest.param("defines.N = " + "9" * 5000, ["not valid TOML"], id="long decimal"),
+        pytest.param("defines.N = 0x" + "f" * 5000, ["not valid TOML"], id="long hexadecimal"),
+        (MODULE + '[module.variants]\nN = [1]\noptions = ["-DX=2"]', ["variants.options", "Move it above"]),
+        (MODULE + '[module.variants.n.big]\nN = 1\ntargets = ">=9.0"', ["n.big.targets", "Move it above"]),
+        ('[module]\nname = "k"\n[module.constants]\ntargets = 90', ["constants.targets", "Move it above"]),
+        ('[defines]\nN = 1\n  compiler="nvcc"', ["defines.compiler", "Move it above"]),
+        ("[constants]\ncompact = true", ["constants.compact", "Move it above"]),
+        (MODULE + 'include = ["."]', ["module[1].include", "above the first [[module]]"]),
+        (MODULE + 'variants.N = "64, 128"', ["variants.N", "Write a list"]),
+        ('defines = "A=1 B=2"', ["defines", "Write a list"]),
+        ('defines = ["A=1,B=2"]', ["defines", "Write a list"]),
+        ('defines = ["-DA=1 -DFAST"]', ["defines", "Write a list"]),
+        (MODULE + 'targets = [">=8.0", "<9.0"]', ["every target", '">=8.0,<9.0"']),
+        (MODULE + 'targets = [">=8.0", "!=9.0a"]', ["every target"]),
+        (MODULE + 'targets = "<7.5,>=9.0"', ["exclude each other"]),
+        (MODULE + 'targets = "7.5,9.0,>=8.0"', ["exclude each other"]),
+        (MODULE + 'targets = "<800"', ["8.0 for 800"]),
         ('options = ["-Xptxas"]', ["options", "needs a value"]),
         ("options = [3]", ["options", "list of strings"]),
         ('include = ["nowhere"]', ["include", "no folder 'nowhere'"]),

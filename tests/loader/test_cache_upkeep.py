@@ -7,7 +7,7 @@ import pytest
 
 import ptxwheel
 from ptxwheel.cache import Settings, names, upkeep
-from ptxwheel.cache.settings import parse_size
+from ptxwheel.sizes import parse_size
 from tests.loader import toys
 from tests.loader.helpers import files_in, load
 
@@ -85,18 +85,29 @@ def test_a_cache_pointed_at_a_home_folder_loses_only_our_entries(tmp_path, cache
     assert all(path.exists() for path in [*theirs, cache / "empty-1.0-00000000"])
 
 
+def test_a_misspelt_variable_is_reported(monkeypatch):
+    monkeypatch.setenv("PTXWHEEL_CACHE_MAXSIZE", "1G")
+    (problem,) = Settings.from_environment().problems
+    assert "PTXWHEEL_CACHE_MAXSIZE is ignored" in problem and "PTXWHEEL_CACHE_SIZE" in problem
+
+
+def test_a_folder_may_be_set_as_cmd_does(monkeypatch, tmp_path):
+    monkeypatch.setenv("PTXWHEEL_CACHE_DIR", f'"{tmp_path}" ')
+    assert Settings.from_environment().root == tmp_path
+
+
 def test_the_default_bound_is_one_gibibyte():
     assert Settings.from_environment().size_limit == 2**30
 
 
 @pytest.mark.parametrize(
-    ("text", "size"), [("1000", 1000), ("512M", 512 << 20), (" 2.5 GiB ", 5 << 29), ("1kb", 1024)]
+    ("text", "size"), [("1000", 1000), ("512M", 512 << 20), (" 2.5 GiB ", 5 << 29), ("1kb", 1000)]
 )
 def test_sizes(text, size):
     assert parse_size(text) == size
 
 
-@pytest.mark.parametrize("text", ["", "-1", "1e9", "G", "1,5G", "inf"])
+@pytest.mark.parametrize("text", ["", "-1", "1e9", "G", "1,5G", "inf", "2.5"])
 def test_what_is_no_size(text):
     with pytest.raises(ptxwheel.ArgumentError, match="write it like"):
         parse_size(text)

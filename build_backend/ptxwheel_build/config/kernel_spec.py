@@ -13,9 +13,11 @@ from ptxwheel.bundle.staleness import cuda_files
 from ptxwheel.errors import TargetError
 from ptxwheel.targets import Target, parse_target
 from ptxwheel_build.config.macros import check_identifier, read_axis, read_constant, read_defines
+from ptxwheel_build.config.near_misses import refuse_misnamed, refuse_stray_keys
 from ptxwheel_build.config.options import Options, sort_options
-from ptxwheel_build.config.tables import Table, read_toml
+from ptxwheel_build.config.tables import Table, parse_toml
 from ptxwheel_build.config.target_ranges import TargetRanges, parse_ranges
+from ptxwheel_build.config.text import decode, read_bytes
 from ptxwheel_build.errors import BuildError, suggestion
 
 SPEC_FILE = "kernel.toml"
@@ -23,6 +25,8 @@ COMPILERS = ("nvrtc", "nvcc")
 MAX_VARIANTS = 512
 """The most modules that one `[[module]]` may expand to."""
 
+_TOP_KEYS = ("interface", "include")
+_MODULE_KEYS = ("name", "source", "targets", "variants", "instantiate")
 _SHARED_KEYS = ("compiler", "headers", "options", "defines", "constants", "compact")
 _PLACEHOLDER = r"\{([^{}]*)\}"
 
@@ -90,8 +94,11 @@ def read_kernel(folder: str | os.PathLike[str], root: Path | None = None) -> Ker
     folder = Path(os.path.abspath(folder))
     path = folder / SPEC_FILE
     spec_file = (path.relative_to(root) if root else path).as_posix()
-    top = read_toml(path, spec_file) if path.exists() else Table({}, spec_file)
-    top.allow_only("interface", "include", *_SHARED_KEYS, "module")
+    refuse_misnamed(path, root)
+    text = decode(read_bytes(path, spec_file), spec_file) if os.path.lexists(path) else ""
+    top = parse_toml(text, spec_file)
+    top.allow_only(*_TOP_KEYS, *_SHARED_KEYS, "module")
+    refuse_stray_keys(text, spec_file, (*_TOP_KEYS, *_SHARED_KEYS, *_MODULE_KEYS))
     modules = [module for table in top.tables("module") for module in _expand(table, top, folder)]
     shared = ModuleSpec("", folder) if modules else _with_settings(ModuleSpec("", folder), top)
     by_file = [replace(shared, name=name[:-3], source=folder / name) for name in cuda_files(folder)]
@@ -109,7 +116,11 @@ def read_kernel(folder: str | os.PathLike[str], root: Path | None = None) -> Ker
 
 
 def _expand(table: Table, top: Table, folder: Path) -> Iterator[ModuleSpec]:
-    table.allow_only("name", "source", "targets", *_SHARED_KEYS, "variants", "instantiate")
+    if misplaced := [key for key in _TOP_KEYS if key in table.values]:
+        raise table.error(
+            misplaced[0], "this belongs to the whole kernel. Move it above the first [[module]]."
+        )
+    table.allow_only(*_MODULE_KEYS, *_SHARED_KEYS)
     first, *linked = _sources(table, folder)
     base = ModuleSpec("", first, linked=tuple(linked), instantiate=_instances(table.table("instantiate")))
     base = _with_settings(base, top, table)

@@ -6,6 +6,7 @@ from ptxwheel.bundle.manifest import INT32, Constant
 from ptxwheel_build.config.tables import Table
 
 _IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
+_SEVERAL_DEFINES = r"(-D)?\w+=[\w.+-]*([,;\s]+(-D\w+(=[\w.+-]*)?|[A-Z_][A-Z0-9_]*=[\w.+-]*))+"
 
 
 def read_axis(variants: Table, axis: str) -> dict[str, dict[str, str]]:
@@ -15,6 +16,8 @@ def read_axis(variants: Table, axis: str) -> dict[str, dict[str, str]]:
         raise variants.error(axis, "it has no values, so nothing would be built. Give it at least one.")
     if isinstance(values, dict):
         return {label: read_defines(variants.table(axis), label) for label in values}
+    if isinstance(values, str) and re.fullmatch(r"\w+([,;] *\w+)+", values):
+        raise variants.error(axis, f"{values!r} would be one value. Write a list, as in [64, 128].")
     texts = [_define(variants, axis, value) for value in (values if isinstance(values, list) else [values])]
     labels = {re.sub(r"[^\w.-]+", "_", text): {axis: text} for text in texts}
     if len(labels) < len(texts):
@@ -25,6 +28,9 @@ def read_axis(variants: Table, axis: str) -> dict[str, dict[str, str]]:
 def read_defines(table: Table, key: str) -> dict[str, str]:
     """A table, or a list such as ["N=4", "FAST"]."""
     if isinstance(table.values.get(key), list | str):
+        for item in table.strings(key):
+            if re.fullmatch(_SEVERAL_DEFINES, item.strip()):
+                raise table.error(key, f'{item!r} would be one define. Write a list, as in ["A=1", "B=2"].')
         pairs = (item.removeprefix("-D").partition("=") for item in table.strings(key))
         values = {name.strip(): value.strip() if equals else "1" for name, equals, value in pairs}
         table = Table({key: values}, table.file, table.prefix)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ptxwheel.bundle.assembler_options import first_unknown_option
 
 _TAKE_A_VALUE = (
-    r"-[DU]|--?(Xptxas|ptxas-options|Xcompiler|compiler-options|Xcudafe|maxrregcount|std|diag-suppress"
+    r"-[DU]|--?((un)?define-macro|Xptxas|ptxas-options|Xcompiler|compiler-options|Xcudafe|maxrregcount|std|diag-suppress"
     r"|ftz|fmad|prec-div|prec-sqrt)"
 )
 # The build does these anyway, and a compiler refuses to be told twice.
@@ -41,7 +41,7 @@ class Options(NamedTuple):
 def sort_options(items: Iterable[str], compiler_name: str = "nvrtc") -> Options:
     """Raises ValueError, with the remedy, for an option that a PTX wheel cannot honour."""
     compiler, assembler = [], []
-    for option in _joined(word for item in items for word in shlex.split(item)):
+    for option in _joined(word for item in items for word in _words(item)):
         for pattern, remedy in _REFUSED.items():
             if re.fullmatch(pattern, option):
                 raise ValueError(f"{option} cannot be used. {remedy}.")
@@ -51,6 +51,9 @@ def sort_options(items: Iterable[str], compiler_name: str = "nvrtc") -> Options:
             assembler += [part for part in match[1].split(",") if part not in ("", "-v", "--verbose")]
         elif match := re.fullmatch(r"--?maxrregcount=(.*)", option):
             assembler.append(f"--maxrregcount={match[1]}")
+        elif match := re.fullmatch(r"(?:-([DU])=?|--?(un)?define-macro=)(.*)", option):
+            flag = "-U" if match[1] == "U" or match[2] else "-D"
+            compiler += [flag + macro for macro in _macros(match[3])]
         elif option in ("-lineinfo", "--generate-line-info"):
             compiler.append("-lineinfo")
             assembler.append("-lineinfo")
@@ -62,6 +65,19 @@ def sort_options(items: Iterable[str], compiler_name: str = "nvrtc") -> Options:
             "only options that tune code or warnings, such as -O2, -dlcm=cg or --maxrregcount=64."
         )
     return Options(tuple(compiler), tuple(assembler))
+
+
+def _words(item: str) -> list[str]:
+    """As a shell would split them, except that a comma stays escaped."""
+    return shlex.split(item.replace("\\,", "\\\\,"))
+
+
+def _macros(value: str) -> list[str]:
+    """nvcc reads `A=1,B=2` as two macros. What cannot be such a list, as `T=pair<int,int>` cannot, is one."""
+    parts = re.split(r"(?<!\\),", value)
+    if not all(re.fullmatch(r"[A-Za-z_]\w*(=.*)?", part) for part in parts):
+        parts = [value]
+    return [re.sub(r"\\+,", ",", part) for part in parts]
 
 
 def _check_host_options(option: str, value: str, compiler_name: str) -> None:

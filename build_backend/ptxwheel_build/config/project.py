@@ -7,10 +7,13 @@ from pathlib import Path
 
 from ptxwheel.bundle.staleness import cuda_files
 from ptxwheel.errors import TargetError
+from ptxwheel.sizes import parse_size
 from ptxwheel.targets import Target, parse_targets
 from ptxwheel_build.config.kernel_spec import SPEC_FILE, KernelSpec, read_kernel
-from ptxwheel_build.config.settings import BuildSettings, ConfigSettings, parse_size, read_settings
-from ptxwheel_build.config.tables import Table, read_toml
+from ptxwheel_build.config.near_misses import lookalikes, refuse_misnamed
+from ptxwheel_build.config.settings import BuildSettings, ConfigSettings, read_settings
+from ptxwheel_build.config.tables import Table, parse_toml, read_toml
+from ptxwheel_build.config.text import read_bytes
 from ptxwheel_build.errors import BuildError
 
 MATRIX_FILE = "arch_matrix.toml"
@@ -48,7 +51,7 @@ class Project:
 def read_project(root: str | os.PathLike[str], config: ConfigSettings | None = None) -> Project:
     root = Path(os.path.abspath(root))
     settings = read_settings(config)
-    pyproject = read_toml(root / "pyproject.toml", "pyproject.toml")
+    pyproject = _read_pyproject(root)
     ours = pyproject.table("tool").table("ptxwheel")
     ours.allow_only("package", "kernels", "max-size")
     package = ours.string("package")
@@ -64,6 +67,8 @@ def read_project(root: str | os.PathLike[str], config: ConfigSettings | None = N
     targets = settings.archs or read_matrix(root / MATRIX_FILE)
     backend = pyproject.table("build-system").string("build-backend") or ""
     kernels = _read_kernels(root, ours)
+    folders = [kernels[0].folder.parent, *(kernel.folder for kernel in kernels)]
+    refuse_misnamed(root / MATRIX_FILE, root, folders)
     for kernel in kernels:
         _check_inside(kernel, root)
         for target in targets:
@@ -80,6 +85,24 @@ def read_project(root: str | os.PathLike[str], config: ConfigSettings | None = N
         version=pyproject.table("project").string("version"),
         is_built_by_setuptools=not re.match(_OTHER_BACKENDS, backend),
     )
+
+
+def _read_pyproject(root: Path) -> Table:
+    """Front ends and setuptools read this file too, and take it only as TOML defines it."""
+    name = "pyproject.toml"
+    try:
+        text = read_bytes(root / name, name).decode()
+    except UnicodeDecodeError as error:
+        raise BuildError(f"{name} is not valid TOML: {error}. Save it as UTF-8.") from None
+    if text.startswith("\ufeff"):
+        raise BuildError(f"{name} starts with a byte-order mark. Save it as UTF-8 without one.")
+    pyproject = parse_toml(text, name)
+    for table in (pyproject, pyproject.table("tool")):
+        for key in table.values:
+            is_like_ours = re.fullmatch(r"(?i)ptx[-_]?wheels?([-_]?build)?", key)
+            if is_like_ours and table.prefix + key != "tool.ptxwheel":
+                raise table.error(key, "this table would be ignored. Put its keys in [tool.ptxwheel].")
+    return pyproject
 
 
 def read_matrix(path: Path) -> tuple[Target, ...]:
@@ -105,11 +128,16 @@ def _read_kernels(root: Path, ours: Table) -> tuple[KernelSpec, ...]:
             f"{name}/{loose[0]} belongs to no kernel. Each kernel is a folder: "
             f"move it to {name}/{loose[0][:-3]}/{loose[0]}."
         )
+    strays = [f"{name}/{stray}" for stray in lookalikes(folder, SPEC_FILE)]
+    if strays := strays + [stray for stray in lookalikes(root, SPEC_FILE) if stray == SPEC_FILE]:
+        raise BuildError(
+            f"{strays[0]} belongs to no kernel. Move it to a kernel's folder, as in {name}/saxpy/{SPEC_FILE}."
+        )
     # A folder that holds only headers is not a kernel.
     kernels, mistakes = [], []
     for child in sorted(folder.glob("[!.]*"), key=lambda path: path.name):
         try:
-            if cuda_files(child) or (child / SPEC_FILE).is_file():
+            if cuda_files(child) or lookalikes(child, SPEC_FILE):
                 kernels.append(read_kernel(child, root))
         except BuildError as error:
             mistakes.append(str(error))

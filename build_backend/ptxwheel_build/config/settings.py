@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ptxwheel.errors import TargetError
+from ptxwheel.sizes import parse_size
 from ptxwheel.targets import Target, parse_targets
 from ptxwheel_build.errors import BuildError, suggestion
 
@@ -20,10 +20,13 @@ _VARIABLES = {
     "max-size": "PTXWHEEL_MAX_SIZE",
 }
 _SETUPTOOLS_SETTINGS = {"build-option", "global-option", "editable-mode", "quiet", "verbose"}
-_COMMON_MISTAKES = dict.fromkeys(["target", "targets", "architectures", "cuda-archs"], "archs") | {
-    "cache-dir": "build-cache"
+_COMMON_MISTAKES = {
+    **dict.fromkeys(["target", "targets", "architectures", "cuda-archs", "arch-list"], "archs"),
+    **dict.fromkeys(["cache-dir", "build-cache-dir"], "build-cache"),
+    "build-jobs": "jobs",
 }
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_LOADER_VARIABLES = ("PTXWHEEL_TARGET", "PTXWHEEL_CACHE_DIR")  # nearly a build's, and right as they are
+_SWITCHES = ("0", "1", "off", "on", "no", "yes", "false", "true", "none")
 _MOST_DEFAULT_JOBS = 16  # each compile may hold a few hundred megabytes
 
 
@@ -43,15 +46,18 @@ def _default_jobs() -> int:
 
 
 def read_settings(config: ConfigSettings | None) -> BuildSettings:
+    _refuse_misspelt_variables()
     given: dict[str, tuple[str, list[str]]] = {
         name: (variable, [os.environ[variable]])
         for name, variable in _VARIABLES.items()
         if os.environ.get(variable, "").strip()
     }
     others = {}
+    chosen: dict[str, list[str]] = {}
     for key, value in (config or {}).items():
         if name := _our_name(key):
-            given[name] = f"-C {key}", [str(item) for item in (value if isinstance(value, list) else [value])]
+            chosen.setdefault(name, []).extend(map(str, value if isinstance(value, list) else [value]))
+            given[name] = f"-C {key}", chosen[name]
         else:
             others[key] = value
 
@@ -64,34 +70,50 @@ def read_settings(config: ConfigSettings | None) -> BuildSettings:
             elif name == "jobs":
                 jobs = _parse_jobs(last)
             elif name == "build-cache":
-                build_cache = Path(last).expanduser().absolute() if last else None
+                build_cache = _parse_folder(last) if last else None
             else:
                 max_size = parse_size(last)
-        except (TargetError, ValueError) as error:
+        except (ValueError, RuntimeError) as error:
             raise BuildError(f"{origin}: {error}") from None
     return BuildSettings(archs, jobs or _default_jobs(), build_cache, max_size, others)
-
-
-def parse_size(value: object) -> int:
-    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,18})?)\s*([kmg]i?)?b?", str(value).strip().lower())
-    if not match:
-        raise ValueError(f'{value!r} is not a size. Write bytes, or something like "3 MB" or "512 KiB".')
-    return round(float(match[1]) * _UNITS[match[2] or ""])
 
 
 def _our_name(key: str) -> str | None:
     """Front ends give the same settings to every package that they build, so foreign ones must pass."""
     plain = key.strip().lstrip("-").lower().replace("_", "-")
-    name = re.sub(r"^ptxwheel[.-]", "", plain)
+    name = re.sub(r"^(tool\.)?ptxwheel(-build\.|[.-])", "", plain)
     if name in _VARIABLES:
         return name
     if name in _SETUPTOOLS_SETTINGS:
         return None
-    if name != plain or name in _COMMON_MISTAKES or difflib.get_close_matches(name, _VARIABLES, cutoff=0.75):
-        raise BuildError(
-            f"-C {key}: unknown setting. {suggestion(_COMMON_MISTAKES.get(name, name), _VARIABLES)}"
-        )
+    if (meant := _nearest(re.split(r"[\s:]", name)[0])) or name != plain:
+        raise BuildError(f"-C {key}: unknown setting. {suggestion(meant or name, _VARIABLES)}")
     return None
+
+
+def _nearest(name: str) -> str | None:
+    close = difflib.get_close_matches(name, _VARIABLES, n=1, cutoff=0.75)
+    return close[0] if close else _COMMON_MISTAKES.get(name)
+
+
+def _refuse_misspelt_variables() -> None:
+    for variable in sorted(os.environ.keys() - {*_VARIABLES.values(), *_LOADER_VARIABLES}):
+        lead, _, name = variable.lower().replace("_", "-").partition("-")
+        if lead != "ptxwheel" or not os.environ[variable].strip():
+            continue
+        meant = _nearest(name.removeprefix("build-")) or _nearest(name)
+        if meant and _VARIABLES[meant] not in os.environ:
+            raise BuildError(
+                f"{variable}: unknown variable. Set {_VARIABLES[meant]} in its place, or unset it."
+            )
+
+
+def _parse_folder(text: str) -> Path:
+    if text.lower() in _SWITCHES:
+        raise ValueError(
+            f"{text!r} is not a folder. The cache is always on; for a clean build, name an empty one."
+        )
+    return Path(text.strip('"')).expanduser().absolute()  # cmd's `set` keeps quotes
 
 
 def _parse_jobs(text: str) -> int:

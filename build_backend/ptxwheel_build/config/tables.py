@@ -1,6 +1,5 @@
 """TOML tables that know where they came from, so that each error names its file and key."""
 
-import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import Any
 from ptxwheel_build.config.text import decode, read_bytes
 from ptxwheel_build.errors import BuildError, suggestion
 
-_MOST_LEVELS = 64
-_MOST_BITS = 128
+_MOST_CHARACTERS = 1_000_000
+_MOST_DOTS = 500
 
 
 class Table:
@@ -70,49 +69,22 @@ class Table:
 
 
 def read_toml(path: Path, name: str) -> Table:
-    # Web pages and chat programs indent with no-break spaces.
-    text = decode(read_bytes(path, name), name).replace("\xa0", " ")
+    return parse_toml(decode(read_bytes(path, name), name), name)
+
+
+def parse_toml(text: str, name: str) -> Table:
+    # tomllib's time and memory grow with the square of a dotted key's length.
+    if len(text) > _MOST_CHARACTERS or any(line.count(".") > _MOST_DOTS for line in text.split("\n")):
+        raise BuildError(
+            f"{name} is too large. It may have {_MOST_CHARACTERS:,} characters, "
+            f"and {_MOST_DOTS} dots in a line."
+        )
     try:
         values = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        raise BuildError(f"{name} is not valid TOML: {error}.{_advice(text, str(error))}") from None
-    except RecursionError:
-        raise _too_deep(name) from None
-    except ValueError:  # Python refuses to convert thousands of digits
-        raise _too_long(name) from None
-    _check_limits(values, name, 0)
+        repr(values)  # as any later message would
+    except (ValueError, RecursionError) as error:
+        raise BuildError(
+            f"{name} is not valid TOML: {error}. Use straight quotes around text, plain spaces, forward "
+            "slashes in paths, and LF or CRLF at the end of a line."
+        ) from None
     return Table(values, name)
-
-
-def _check_limits(value: object, name: str, depth: int) -> None:
-    """Dotted keys and hexadecimal get past the parser at any size, and would break the next message."""
-    if depth > _MOST_LEVELS:
-        raise _too_deep(name)
-    if isinstance(value, int) and value.bit_length() > _MOST_BITS:
-        raise _too_long(name)
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _check_limits(inner, name, depth + 1)
-
-
-def _too_deep(name: str) -> BuildError:
-    return BuildError(f"{name} nests lists or tables more than {_MOST_LEVELS} deep. Flatten them.")
-
-
-def _too_long(name: str) -> BuildError:
-    return BuildError(
-        f"{name} has an integer of more than {_MOST_BITS} bits. Shorten it, or put it in quotes."
-    )
-
-
-def _advice(text: str, error: str) -> str:
-    place = re.search(r"at line (\d+)", error)
-    line = text.rstrip().split("\n")[-1] if place is None else text.split("\n")[int(place[1]) - 1]
-    if re.search("[\u2018\u2019\u201c\u201d]", line):
-        remedy = "Use straight quotes."
-    elif line.lstrip().startswith("```"):
-        remedy = "Remove the Markdown fences."
-    elif "\\" in line:
-        remedy = "Write paths with forward slashes."
-    else:
-        remedy = 'Each key is given once, lists and tables are closed, and text such as "9.0a" has quotes.'
-    return f"\n    {line.strip()[:200]}\n{remedy}"

@@ -9,6 +9,9 @@ from ptxwheel.targets import Target, parse_target, parse_targets
 
 _ORDERINGS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _CONDITION = r"(>=|<=|!=|>|<)\s*([^\s,;<>!]*)"
+_CONCEIVABLE = frozenset(
+    Target(major, minor, suffix) for major in range(3, 30) for minor in range(10) for suffix in ("", "a", "f")
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,13 @@ def parse_ranges(value: object) -> TargetRanges:
     items = value if isinstance(value, list) else [value]
     if not items:
         raise TargetError("The list of targets is empty. Leave the key out to build for every target.")
-    return TargetRanges(tuple(_parse_range(str(item)) for item in items))
+    union = TargetRanges(tuple(_parse_range(str(item)) for item in items))
+    if len(items) > 1 and all(target in union for target in _CONCEIVABLE):
+        joined = ",".join(map(str, items))
+        raise TargetError(
+            f'{items!r} matches every target, since any item may match. For all of them, write "{joined}".'
+        )
+    return union
 
 
 def _parse_range(text: str) -> _Range:
@@ -54,7 +63,18 @@ def _parse_range(text: str) -> _Range:
                 f'List "{bound}" by itself, or compare with {bound.major}.{bound.minor}.'
             )
     rest = re.sub(_CONDITION, " ", text).replace("==", " ").strip(" ,;")
-    return _Range(parse_targets(rest) if rest or not conditions else (), conditions)
+    result = _Range(parse_targets(rest) if rest or not conditions else (), conditions)
+    for target in (*result.named, *(bound for _, bound in conditions)):
+        if target not in _CONCEIVABLE:
+            raise TargetError(f"{text!r} names {target}. Write a compute capability, such as 8.0 for 800.")
+    # Each name must count for something, too.
+    for names in [(name,) for name in result.named] or [()]:
+        if not any(target in _Range(names, conditions) for target in _CONCEIVABLE):
+            raise TargetError(
+                f"{text!r} has parts that exclude each other, and a target must meet them all. "
+                'Write alternatives as a list, as in ["7.5", ">=9.0"].'
+            )
+    return result
 
 
 def _covers(name: Target, target: Target) -> bool:

@@ -1,17 +1,17 @@
 """Reads text files in the encodings and line ends that editors use."""
 
-import codecs
+import math
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ptxwheel_build.errors import BuildError
 
-# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+if TYPE_CHECKING:
+    from charset_normalizer import CharsetMatch
+
+_UNICODE = ["ascii", "utf_8", "utf_16", "utf_32"]
+# Latin-1 takes any bytes, so a file whose comments are in yet another code page builds too.
+_CODE_PAGES = ["cp1252", "cp932", "gb18030", "latin_1"]
 
 
 def read_bytes(path: Path, name: str) -> bytes:
@@ -23,13 +23,29 @@ def read_bytes(path: Path, name: str) -> bytes:
 
 def decode(data: bytes, name: str) -> str:
     """The text without its byte-order mark, with "\\n" ending each line."""
+    # hatchling imports this package wherever ptxwheel is installed, with the `build` extra or without.
     try:
-        text = data.decode(next((codec for mark, codec in _MARKS if data.startswith(mark)), "utf-8-sig"))
-    except UnicodeDecodeError:
-        # Some legacy code page. In practice only comments hold such bytes, so which one does not matter.
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+        from charset_normalizer import from_bytes
+    except ImportError:
+        raise BuildError('charset-normalizer is not installed. Builds need "ptxwheel[build]".') from None
+
+    readings = from_bytes(
+        data, cp_isolation=_UNICODE + _CODE_PAGES, threshold=math.inf, preemptive_behaviour=False
+    )
+    text = _lines(min(readings, key=_unlikeliness))
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise BuildError(f"{name}({line}): a NUL byte cannot be part of a text file. Save it as UTF-8.")
     return text
+
+
+def _lines(reading: "CharsetMatch") -> str:
+    return str(reading).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _unlikeliness(reading: "CharsetMatch") -> tuple[bool, int, bool]:
+    """The library ranks readings as prose, and takes UTF-8's "°C" in a short source for Chinese.
+
+    A line that ends in a backslash in only some readings ends in half of a two-byte character.
+    """
+    return reading.encoding not in _UNICODE, _lines(reading).count("\\\n"), reading.encoding != "cp1252"

@@ -2,25 +2,18 @@
 
 import math
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
 
 from ptxwheel.errors import ArgumentError
+from ptxwheel.sizes import parse_size
 
 DEFAULT_SIZE_LIMIT = 1 << 30
 DEFAULT_LOCK_SECONDS = 60.0
 
+_CACHE_VARIABLES = ("PTXWHEEL_CACHE_DIR", "PTXWHEEL_CACHE_PATH", "PTXWHEEL_CACHE_SIZE")
 _Value = TypeVar("_Value")
-
-
-def parse_size(text: str) -> int:
-    """Read `1000000`, `512M` or `2.5GiB`; units are powers of 1024."""
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([KMGT])I?)?B?", text.strip().upper())
-    if not match:
-        raise ArgumentError(f"{text!r} is not a size; write it like 500M or 2G")
-    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
 def _parse_seconds(text: str) -> float:
@@ -33,14 +26,14 @@ def _parse_seconds(text: str) -> float:
 
 
 def _absolute(text: str) -> Path:
-    expanded = os.path.expanduser(text)
+    expanded = os.path.expanduser(text.strip().strip('"'))  # cmd's `set` keeps quotes and spaces
     if expanded.startswith("~"):
         raise OSError(f"{text} needs a home folder, and this user has none")
     return Path(os.path.abspath(expanded))
 
 
 def _root() -> Path:
-    if chosen := os.environ.get("PTXWHEEL_CACHE_DIR"):
+    if chosen := os.environ.get("PTXWHEEL_CACHE_DIR", "").strip():
         return _absolute(chosen)
     import platformdirs  # slow to import
 
@@ -58,11 +51,15 @@ class Settings(NamedTuple):
 
     @classmethod
     def from_environment(cls) -> Self:
-        problems = []
+        problems = [
+            f"{name} is ignored: the cache's variables are {', '.join(_CACHE_VARIABLES)}"
+            for name in os.environ
+            if name.startswith("PTXWHEEL_CACHE") and name not in _CACHE_VARIABLES
+        ]
 
         def parsed(variable: str, text: str, parse: Callable[[str], _Value]) -> _Value | None:
             try:
-                return parse(text) if text else None
+                return parse(text) if text.strip() else None
             except (ArgumentError, OSError) as error:
                 problems.append(f"{variable} is ignored: {error}")
                 return None

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ptxwheel.cache import Settings, upkeep
-from ptxwheel.cache.settings import parse_size
 from ptxwheel.cli.report import FAILED, SUCCEEDED, Report, add_common_options, counted, format_size, table
 from ptxwheel.errors import ArgumentError, Error
+from ptxwheel.sizes import parse_size
 
 _DAY_SECONDS = 86400
 
