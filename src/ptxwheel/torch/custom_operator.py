@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from ptxwheel.torch import modes
+from ptxwheel.launch.arguments import writes_are_listed
+from ptxwheel.torch import compile_cache, modes
 from ptxwheel.torch.loaded_kernels import loaded_kernels
 
 Function = Callable[..., Any]
@@ -54,6 +56,7 @@ class CustomOperator:
         functools.update_wrapper(self, function)
         self.name, self._function, self._mutates = name, function, mutates
         self.__signature__ = signature = _callers_signature(name, function)
+        self._written = [(at, each) for at, each in enumerate(signature.parameters) if each in mutates]
         self._kernels = loaded_kernels(kernel, package)
         self.kernel = self._kernels.on
 
@@ -65,12 +68,20 @@ class CustomOperator:
             self.operator = torch.library.custom_op(name, run, mutates_args=mutates)
         except ValueError as error:
             raise ArgumentError(f"torch cannot make an operator of {name}: {error}") from error
-        if fake is not None:
-            self.operator.register_fake(functools.partial(_with_defaults, fake, signature))
-        elif signature.return_annotation is not None:
+        if fake is None and signature.return_annotation is not None:
             raise ArgumentError(
                 f"{name} returns a result, so it needs fake=, a function that gives its shape."
             )
+        schema = torch.library.infer_schema(run, mutates_args=mutates)
+        definition = schema if fake is None else f"{schema} {compile_cache.source_digest(fake)}"
+
+        def run_fake(*arguments: Any, **options: Any) -> Any:
+            compile_cache.add_to_keys(name, definition)
+            bound = signature.bind(*arguments, **options)
+            bound.apply_defaults()
+            return None if fake is None else fake(*bound.args, **bound.kwargs)
+
+        self.operator.register_fake(run_fake)
         if not mutates and signature.return_annotation is not None:
             self.operator.register_autograd(self._refuse_backward, setup_context=_note_input_shapes)
 
@@ -109,13 +120,18 @@ class CustomOperator:
 
         def save(ctx: Any, inputs: Sequence[Any], output: Any, keyword_only_inputs: Any = None) -> None:
             results = (output if isinstance(output, tuple) else (output,)) if wants_result else ()
-            values = (*inputs, *results)
-            ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in values))
-            ctx.others = [None if isinstance(each, Tensor) else each for each in values]
+            # Autograd notices a later write only to the tensors that it has saved, so lists are opened.
+            leaves, ctx.structure = tree_flatten((*inputs, *results))
+            tensors = [each if isinstance(each, Tensor) else None for each in leaves]
+            ctx.save_for_backward(*tensors)
+            ctx.others = [None if isinstance(each, Tensor) else each for each in leaves]
             ctx.input_count, ctx.options = len(inputs), keyword_only_inputs or {}
+            if not self.name.startswith("ptxwheel::") and any(map(modes.is_stand_in, tensors)):
+                compile_cache.trace_backward_passes_anew()
 
         def run(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-            values = [b if a is None else a for a, b in zip(ctx.saved_tensors, ctx.others, strict=True)]
+            leaves = [b if a is None else a for a, b in zip(ctx.saved_tensors, ctx.others, strict=True)]
+            values = tree_unflatten(leaves, ctx.structure)
             inputs, results = values[: ctx.input_count], tuple(values[ctx.input_count :])
             options = {**ctx.options, "result": _single(results)} if wants_result else ctx.options
             found = backward(_single(gradients), *inputs, **options)
@@ -127,7 +143,17 @@ class CustomOperator:
     def _run(self, tensors: Sequence[Tensor], arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
         if not tensors:
             raise ArgumentTypeError(f"{self.name} takes torch tensors, and was given none")
-        return self._function(self._kernels.for_tensor(tensors[0], "the first tensor"), *arguments, **options)
+        kernel = self._kernels.for_tensor(tensors[0], "the first tensor")
+        if self._written:
+            given = [
+                arguments[at] if at < len(arguments) else options.get(name) for at, name in self._written
+            ]
+            torch.autograd.graph.increment_version(modes.tensors_among(given))
+        token = writes_are_listed.set(True)
+        try:
+            return self._function(kernel, *arguments, **options)
+        finally:
+            writes_are_listed.reset(token)
 
     def _one_for_each_input(self, found: Any, needed: Sequence[Any]) -> tuple[Any, ...]:
         given = found if isinstance(found, tuple) else (found,)
@@ -157,14 +183,6 @@ def _callers_signature(name: str, function: Function) -> inspect.Signature:
     if len(parameters) < 2 or parameters[0].annotation is Tensor:
         raise ArgumentError(f"The function of {name} must take the kernel first, and then its tensors.")
     return signature.replace(parameters=parameters[1:])
-
-
-def _with_defaults(
-    function: Function, signature: inspect.Signature, /, *arguments: Any, **options: Any
-) -> Any:
-    bound = signature.bind(*arguments, **options)
-    bound.apply_defaults()
-    return function(*bound.args, **bound.kwargs)
 
 
 def _single(values: tuple[Any, ...]) -> Any:

@@ -63,8 +63,12 @@ def tensors_among(values: Collection[object]) -> list[Tensor]:
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether its type is one whose memory holds its values, or a compiler's stand-in for such a type."""
-    kind = type(tensor)
-    return kind is Tensor or kind is torch.nn.Parameter or kind.__module__.startswith("torch._subclasses")
+    return type(tensor) is Tensor or type(tensor) is torch.nn.Parameter or is_stand_in(tensor)
+
+
+def is_stand_in(value: object) -> bool:
+    """Whether it is a tensor that a compiler traces with, which has a shape and no values."""
+    return type(value).__module__.startswith("torch._subclasses")
 
 
 def is_transformed(tensors: Collection[Tensor]) -> bool:
