@@ -10,9 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ptxwheel.errors import ArgumentError, UnsupportedError
+from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ptxwheel.flash_attn.aliases import FLASH_ATTN_3_VERSION as __version__  # noqa: F401
-from ptxwheel.flash_attn.arguments import scoring, sequences, unpack, update_cache, write_gradients
+from ptxwheel.flash_attn.arguments import (
+    CACHE_NAMES,
+    NAMES,
+    USED_KEYS_NAMES,
+    scoring,
+    sequences,
+    unpack,
+    update_cache,
+    use_keys,
+    write_gradients,
+    write_into,
+)
 from ptxwheel.torch.calls import merge, require_tensors
 from ptxwheel.torch.compatibility import attention_of_any_head_size, number
 
@@ -30,8 +41,13 @@ _REMEDIES = {
     "cu_seqlens_k_new": "append the same number of tokens to each sequence",
     "q_descale": "pass q in fp16 or bf16, with its scale applied",
     "rotary_seqlens": "rotate q and k before the call",
+    "seqlens_rotary": "rotate q and k before the call",
+    "sequed_q": "pack only the queries that are used",
     "seqused_q": "pack only the queries that are used",
 }
+_CACHE_NAMES = {**CACHE_NAMES, "block_table": "page_table"}
+_FORWARD_NAMES = {**USED_KEYS_NAMES, "block_table": "page_table", "kv_batch_index": "kv_batch_idx"}
+_BACKWARD_NAMES = {**NAMES, "kv_lengths": "sequed_k"}
 
 
 def flash_attn_func(
@@ -120,6 +136,8 @@ def flash_attn_varlen_func(
     options = scoring(softmax_scale, causal, window_size, softcap)
     options.update(sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), kv_lengths=seqused_k)
     options.update(_scales(k, v, qv, k_descale, v_descale), deterministic=bool(deterministic))
+    options["names"] = USED_KEYS_NAMES
+    k, v = use_keys(q, k, v, options)
     return _attend(q, k, v, qv, num_splits, return_attn_probs, options)
 
 
@@ -156,17 +174,22 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Write `k` and `v`, rotated, into the caches at `cache_seqlens`, then attend to the caches."""
-    result = _flash_attn_forward(
-        q, k_cache, v_cache, k, v, qv,
-        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new, seqused_k=cache_seqlens,
-        max_seqlen_q=max_seqlen_q, page_table=page_table, kv_batch_idx=cache_batch_idx,
-        leftpad_k=cache_leftpad, rotary_cos=rotary_cos, rotary_sin=rotary_sin, seqlens_rotary=rotary_seqlens,
-        rotary_interleaved=rotary_interleaved, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        softmax_scale=softmax_scale, causal=causal, window_size_left=window_size[0],
-        window_size_right=window_size[1], attention_chunk=attention_chunk, softcap=softcap,
-        num_splits=num_splits,
-    )  # fmt: skip
-    return result if return_softmax_lse else result[0]
+    _refuse(
+        attention_chunk, q_descale=q_descale, cu_seqlens_k_new=cu_seqlens_k_new, rotary_seqlens=rotary_seqlens
+    )
+    _refuse_packed_rotation(cu_seqlens_q, rotary_cos)
+    options = scoring(softmax_scale, causal, window_size, softcap)
+    options.update(sequences(cu_seqlens_q, None, max_seqlen_q, None), names=_CACHE_NAMES)
+    options.update(
+        kv_lengths=cache_seqlens,
+        kv_starts=cache_leftpad,
+        kv_batch_index=cache_batch_idx,
+        block_table=page_table,
+    )
+    options.update(_scales(k_cache, v_cache, qv, k_descale, v_descale))
+    q, k, v = update_cache(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, rotary_interleaved, options)
+    result = _attend(q, k, v, qv, num_splits, return_softmax_lse, options)
+    return (*result, result[1].new_empty(0), result[1].new_empty(0)) if return_softmax_lse else result
 
 
 def flash_attn_combine(
@@ -180,7 +203,8 @@ def flash_attn_combine(
             "they must be [parts, batch, length, heads, head size] and [parts, batch, length, heads]"
         )
     joined, lse = merge(out_partial.unbind(), lse_partial.mT.unbind())
-    return joined.to(out_dtype or joined.dtype) if out is None else out.copy_(joined), lse.mT
+    joined = joined.to(out_dtype or (joined if out is None else out).dtype)
+    return joined if out is None else write_into(out, joined, "out"), lse.mT
 
 
 def get_scheduler_metadata(*arguments: Any, **options: Any) -> Tensor:
@@ -227,22 +251,26 @@ def _flash_attn_forward(
     """Every form in one. Returns the output, the log-sum-exp, and two empty tensors for the splits' parts."""
     _refuse(
         attention_chunk, q_descale=q_descale,
-        seqused_q=seqused_q, cu_seqlens_k_new=cu_seqlens_k_new, rotary_seqlens=seqlens_rotary,
+        seqused_q=seqused_q, cu_seqlens_k_new=cu_seqlens_k_new, seqlens_rotary=seqlens_rotary,
     )  # fmt: skip
-    if cu_seqlens_q is not None and rotary_cos is not None:
-        raise UnsupportedError("ptxwheel cannot rotate packed queries: rotate q and k before the call")
+    _refuse_packed_rotation(cu_seqlens_q, rotary_cos)
+    if softmax_scale is None and qv is not None:  # unlike the public functions, this one does not count qv
+        softmax_scale = q.shape[-1] ** -0.5
     options = scoring(softmax_scale, causal, (window_size_left, window_size_right), softcap)
-    options.update(sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
+    options.update(sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), names=_FORWARD_NAMES)
     options.update(
         kv_lengths=seqused_k, kv_starts=leftpad_k, kv_batch_index=kv_batch_idx, block_table=page_table
     )
     options.update(_scales(k, v, qv, k_descale, v_descale))
     if cu_seqlens_k is None:
-        q, k, v = update_cache(q, k, v, k_new, v_new, rotary_cos, rotary_sin, rotary_interleaved, options)
+        q, k, v = update_cache(
+            q, k, v, k_new, v_new, rotary_cos, rotary_sin, rotary_interleaved, options, ("k_new", "v_new")
+        )
     elif k_new is not None or v_new is not None or rotary_cos is not None:
         raise ArgumentError("new keys go into a cache with a row or pages for each sequence, not packed keys")
+    k, v = use_keys(q, k, v, options)
     out, lse = _attend(q, k, v, qv, num_splits, True, options)
-    return out if out_ is None else out_.copy_(out), lse, lse.new_empty(0), lse.new_empty(0)
+    return out if out_ is None else write_into(out_, out, "out_"), lse, lse.new_empty(0), lse.new_empty(0)
 
 
 def _flash_attn_backward(
@@ -270,10 +298,10 @@ def _flash_attn_backward(
     sm_margin: int = 0,
 ) -> Tensor:
     """Writes dq, dk and dv, given the results of `_flash_attn_forward`."""
-    _refuse(0, seqused_q=sequed_q)
+    _refuse(0, sequed_q=sequed_q)
     options = scoring(softmax_scale, is_causal, (window_size_left, window_size_right), softcap)
     options.update(sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
-    options.update(kv_lengths=sequed_k, deterministic=bool(deterministic))
+    options.update(kv_lengths=sequed_k, deterministic=bool(deterministic), names=_BACKWARD_NAMES)
     return write_gradients((dq, dk, dv), dout, (q, k, v, out, softmax_lse), options)
 
 
@@ -282,6 +310,11 @@ def _refuse(attention_chunk: int, **others: Tensor | None) -> None:
     given += ["attention_chunk"] if attention_chunk else []
     if given:
         raise UnsupportedError(f"ptxwheel has no {given[0]}: {_REMEDIES[given[0]]}")
+
+
+def _refuse_packed_rotation(cu_seqlens_q: Tensor | None, rotary_cos: Tensor | None) -> None:
+    if cu_seqlens_q is not None and rotary_cos is not None:
+        raise UnsupportedError("ptxwheel cannot rotate packed queries: rotate q and k before the call")
 
 
 def _scales(k: Tensor, v: Tensor, qv: Tensor | None, *descales: Tensor | None) -> dict[str, Any]:
@@ -302,6 +335,11 @@ def _attend(
 ) -> Any:
     require_tensors(q=q, k=k, v=v)
     if qv is not None:  # the scores are q·k + qv·v, which is one product over both
+        require_tensors(qv=qv)
+        if qv.dtype != q.dtype:
+            raise ArgumentTypeError(f"qv is {qv.dtype} and must be {q.dtype}, like q: cast it")
+        if qv.shape != (shape := (*q.shape[:-1], v.shape[-1])):
+            raise ArgumentError(f"qv has shape {list(qv.shape)} and must be {list(shape)}, like the result")
         q, k = torch.cat([q, qv], dim=-1), torch.cat([k, v], dim=-1)
         v = k[..., -v.shape[-1] :]
     splits = max(number(splits, "num_splits"), 0) or None

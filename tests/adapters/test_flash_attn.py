@@ -190,7 +190,7 @@ def test_a_compiled_decoding_step_updates_its_cache(device):
 
 def test_refusals_leave_the_cache_alone(device):
     q, cache = random(1, 2, 2, 32), torch.zeros(1, 8, 2, 32, dtype=torch.float16)
-    with pytest.raises(ArgumentError, match="dropout is a probability"):
+    with pytest.raises(ArgumentError, match="dropout_p is a probability"):
         flash_attn_func(q, q, q, 1.5)
     with pytest.raises(ArgumentTypeError, match="k must be a torch tensor"):
         flash_attn_func(q, None, q)

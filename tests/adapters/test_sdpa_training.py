@@ -130,3 +130,62 @@ def test_second_derivatives_are_pytorchs(device):
     with falls_back("second derivatives"):
         found = slope(sdpa)
     assert_same_gradients(found, slope(torch_sdpa), (x,))
+
+
+@pytest.mark.parametrize("autocast_in_backward", [False, True])
+@pytest.mark.parametrize(
+    ("reason", "size"), [("mask requires a gradient", 32), ("head sizes up to 256", 512)]
+)
+def test_under_autocast_the_repeat_adds_the_bias_that_the_kernels_added(
+    device, monkeypatch, reason, size, autocast_in_backward
+):
+    def as_on_cuda(q, k, v, mask, *arguments, **options):
+        assert mask.dtype == q.dtype, "PyTorch's CUDA kernels refuse this, though its CPU kernel takes it"
+        return torch_sdpa(q, k, v, mask, *arguments, **options)
+
+    monkeypatch.setattr("ptxwheel.torch.sdpa.pytorch_attention", as_on_cuda)
+    x = (random(1, 2, 5, size, dtype=torch.bfloat16) / 4).float().requires_grad_()
+    bias = (900 + torch.randn(5, 5)).requires_grad_(size == 32)  # bf16 would round these to multiples of 4
+    tensors = (x, bias) if bias.requires_grad else (x,)
+    with torch.autocast(device, torch.bfloat16):
+        out = sdpa(x, x, x, bias)
+    expected = by_pytorch(x, x, x, bias)
+    assert_close(out, expected)
+    with falls_back(reason), torch.autocast(device, torch.bfloat16, enabled=autocast_in_backward):
+        found = gradients(out, tensors)
+    for actual, wanted in zip(found, gradients(expected, tensors), strict=True):
+        torch.testing.assert_close(actual, wanted, atol=0.03, rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("reason", "size"), [("mask requires a gradient", 32), ("head sizes up to 256", 512)]
+)
+def test_under_autocast_a_compiled_call_falls_back_for_those_gradients(device, reason, size):
+    def layer(attend):
+        with torch.autocast(device, torch.bfloat16):
+            return attend(x, x, x, bias)
+
+    x, bias = learned(1, 2, 5, size, dtype=torch.float32), torch.randn(5, 5).requires_grad_(size == 32)
+    tensors = (x, bias) if bias.requires_grad else (x,)
+    with falls_back(reason):
+        out = torch.compile(layer, fullgraph=True, backend="aot_eager")(sdpa)
+    for found, wanted in zip(gradients(out, tensors), gradients(layer(torch_sdpa), tensors), strict=True):
+        assert_close(found.bfloat16(), wanted)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_with_a_learned_bias_stays_on_the_kernels(device, strict):
+    class Layer(torch.nn.Module):
+        def forward(self, x, bias):
+            return sdpa(x, x, x, bias)
+
+    program = torch.export.export(Layer(), (random(1, 2, 5, 32), learned(5, 5)), strict=strict)
+    assert torch.ops.ptxwheel.attention.default in [node.target for node in program.graph.nodes]
+
+
+def test_a_prepared_mask_is_not_rounded_to_bfloat16_for_pytorch(device):
+    q, v = torch.zeros(1, 1, 2, 264, dtype=torch.bfloat16), learned(1, 1, 2, 264, dtype=torch.bfloat16)
+    out = sdpa(q[:, :, :1], q, v, prepare_mask(torch.tensor([[1001.0, 1000.0]])))
+    with falls_back("head sizes up to 256"):
+        out.sum().backward()
+    assert_close(v.grad[0, 0, :, 0], torch.tensor([1.0, 0.0]).softmax(0))

@@ -7,13 +7,31 @@ import torch
 from torch import Tensor
 
 from ptxwheel.errors import ArgumentError
-from ptxwheel.flash_attn.arguments import scoring, sequences, unpack, update_cache, write_gradients
+from ptxwheel.flash_attn.arguments import (
+    CACHE_NAMES,
+    NAMES,
+    USED_KEYS_NAMES,
+    scoring,
+    sequences,
+    unpack,
+    update_cache,
+    use_keys,
+    write_gradients,
+)
 from ptxwheel.flash_attn.probabilities import signed_weights
 from ptxwheel.torch.calls import require_tensors
 from ptxwheel.torch.compatibility import attention_of_any_head_size, number
 from ptxwheel.torch.operands import new_seed
 
 USE_TRITON_ROCM = False
+
+_ONE_PACKING_NAMES = {
+    **NAMES,
+    "cu_seqlens_q": "cu_seqlens",
+    "cu_seqlens_k": "cu_seqlens",
+    "max_seqlen_q": "max_seqlen",
+    "max_seqlen_k": "max_seqlen",
+}
 
 
 def flash_attn_func(
@@ -132,7 +150,8 @@ def flash_attn_varlen_qkvpacked_func(
     """`flash_attn_varlen_func` with `qkv` as `[total, 3, heads, head size]`."""
     q, k, v = unpack(qkv, "qkv", "total")
     options = scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options.update(sequences(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen))
+    longest = number(max_seqlen, "max_seqlen")
+    options.update(sequences(cu_seqlens, cu_seqlens, longest, longest), names=_ONE_PACKING_NAMES)
     return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
 
 
@@ -168,6 +187,7 @@ def flash_attn_with_kvcache(
         kv_batch_index=cache_batch_idx,
         block_table=block_table,
         num_splits=number(num_splits, "num_splits") or None,
+        names=CACHE_NAMES,
     )
     tensors = update_cache(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, rotary_interleaved, options)
     return attention_of_any_head_size(*tensors, return_lse=return_softmax_lse, **options)
@@ -217,8 +237,13 @@ def _flash_attn_varlen_forward(
     options = scoring(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
     options.update(sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
     options.update(
-        block_table=block_table, kv_starts=leftpad_k, kv_lengths=seqused_k, num_splits=num_splits or None
+        block_table=block_table,
+        kv_starts=leftpad_k,
+        kv_lengths=seqused_k,
+        num_splits=num_splits or None,
+        names=USED_KEYS_NAMES,
     )
+    k, v = use_keys(q, k, v, options, drops=bool(dropout_p))
     return _forward_with_state(q, k, v, dropout_p, return_softmax, options)
 
 

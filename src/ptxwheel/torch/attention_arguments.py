@@ -13,7 +13,7 @@ class Arguments(NamedTuple):
     """fattn's arguments, in the types that an operator can have.
 
     Saved programs depend on this order, so new fields go at the end. A prepared mask is `mask`,
-    `mask_classes` and `mask_shape`, and `kv_format` is `k_format` and `v_format`.
+    `mask_classes` and `mask_shape`, and `kv_format` is `k_format` and `v_format`. `names` is for errors.
     """
 
     q: Tensor
@@ -47,11 +47,12 @@ class Arguments(NamedTuple):
     v_format: str | None = None
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
+    names: str | None = None
 
     def for_fattn(self) -> dict[str, Any]:
         """The keywords of the forward call, q, k and v among them."""
         options = dict(zip(self._fields, self, strict=True))
-        for name in ("mask_classes", "mask_shape", "deterministic", "k_format", "v_format"):
+        for name in ("mask_classes", "mask_shape", "deterministic", "k_format", "v_format", "names"):
             del options[name]
         if self.mask_shape is not None:
             options["mask"] = PreparedMask(self.mask, self.mask_classes, tuple(self.mask_shape))

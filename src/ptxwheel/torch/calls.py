@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ptxwheel.errors import ArgumentTypeError, UnsupportedError
+from ptxwheel.errors import ArgumentTypeError, Error, UnsupportedError
 from ptxwheel.fattn import PreparedMask
 from ptxwheel.fattn.check.merge import check_parts
 from ptxwheel.torch import modes, operators
+from ptxwheel.torch.callers_names import rename_in
 from ptxwheel.torch.loaded_kernels import has_kernels
 from ptxwheel.torch.modes import is_watched, may_autocast
 from ptxwheel.torch.operands import new_seed, operands
@@ -28,6 +29,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
 
     seed: for `dropout`. By default it is drawn from torch's generator.
     deterministic: makes the gradients repeat bit for bit, as `torch.use_deterministic_algorithms` does.
+    names: for an adapter, what its caller calls the arguments, such as {"kv_lengths": "cache_seqlens"}.
     """
     if "out" in options or "stream" in options:
         raise ArgumentTypeError('out= and stream= cannot be traced: call load_kernel("fattn") itself')
@@ -40,7 +42,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     tensors = _tensors_among(q, k, v, *options.values())
     if not modes.needs_operator(tensors):
         options.pop("deterministic", None)
-        return operators.kernel_for(q, "q")(q, k, v, **options)
+        names = options.pop("names", None)
+        try:
+            return operators.kernel_for(q, "q")(q, k, v, **options)
+        except Error as error:
+            rename_in(error, names)
+            raise
     returns_lse = options.get("return_lse")
     # torch.jit.trace repeats a call without autograd, and requires the same graph.
     if modes.wants_gradient(tensors) and not torch.jit.is_tracing():
@@ -83,7 +90,12 @@ def append(
     arguments = k_cache, v_cache, k, v, kv_lengths
     tensors = _tensors_among(*arguments, *options.values())
     if not modes.needs_operator(tensors):
-        result: tuple[Any, Any] = operators.kernel_for(k_cache, "k_cache").append(*arguments, **options)
+        names = options.pop("names", None)
+        try:
+            result: tuple[Any, Any] = operators.kernel_for(k_cache, "k_cache").append(*arguments, **options)
+        except Error as error:
+            rename_in(error, names)
+            raise
         return result
     rotated, lengths = operators.append.dispatch(tensors, arguments, operands(options, k))
     q = options.get("q")

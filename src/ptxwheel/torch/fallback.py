@@ -46,8 +46,11 @@ def attend_or_fall_back(
             with torch.set_grad_enabled(reason is None):
                 out = on_kernels(*arguments)
             return _GradientsByPyTorch.apply(out, reason, on_pytorch, *arguments)
-        if not dropout and torch.compiler.is_exporting():
-            reason = None  # most exports are for inference, and a backward pass would say what it lacks
+        if reason is not None and not dropout:
+            from ptxwheel.torch.while_compiling import is_exporting
+
+            if is_exporting():
+                reason = None  # most exports are for inference, and a backward pass would say what it lacks
     if reason is None:
         return on_kernels(*arguments)
     report(reason)
@@ -144,19 +147,21 @@ class _GradientsByPyTorch(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, out: Tensor, reason: str | None, on_pytorch: Attention, *arguments: Any) -> Tensor:
         ctx.reason, ctx.on_pytorch = reason, on_pytorch
-        ctx.save_for_backward(*arguments)
+        # Saving an inference tensor would raise, even if no backward pass follows.
+        ctx.save_for_backward(*[x.clone() if x is not None and x.is_inference() else x for x in arguments])
         return out.detach()  # torch forbids writing to a view that is made in here
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-        needed = ctx.needs_input_grad[3:]
-        if ctx.reason is None and not torch.is_grad_enabled():
+        needed, keeps_graph = ctx.needs_input_grad[3:], torch.is_grad_enabled()
+        if ctx.reason is None and not keeps_graph:
             return gradient, None, None, *(None for _ in needed)
         report(ctx.reason or "create_graph=True asks for second derivatives, and the kernels have none")
-        with torch.enable_grad():
+        # The arguments have the types that the kernels read, whether or not autocast is on by this time.
+        with torch.enable_grad(), torch.autocast(gradient.device.type, enabled=False):
             # A view for each argument keeps their gradients apart, even if q, k and v are one tensor.
             arguments = [None if each is None else each.view_as(each) for each in ctx.saved_tensors]
             out = ctx.on_pytorch(*arguments)
-        learned = [each for each, is_needed in zip(arguments, needed, strict=True) if is_needed]
-        found = iter(torch.autograd.grad(out, learned, gradient, create_graph=torch.is_grad_enabled()))
+            learned = [each for each, is_needed in zip(arguments, needed, strict=True) if is_needed]
+            found = iter(torch.autograd.grad(out, learned, gradient, create_graph=keeps_graph))
         return None, None, None, *(next(found) if is_needed else None for is_needed in needed)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ptxwheel.errors import UnsupportedError
 from ptxwheel.torch.attention_arguments import Arguments
+from ptxwheel.torch.callers_names import renamed
 from ptxwheel.torch.custom_operator import refused_gradient
 
 _REMEDIES_FOR_CONSTANTS = {
@@ -39,8 +40,9 @@ def attention_gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) ->
     if d_out is None and d_lse is None:
         return (None,) * len(needed)
     if ctx.unsaved:
+        name = renamed(ctx.unsaved, ctx.plain["names"])
         raise UnsupportedError(
-            f"{ctx.unsaved} was made under torch.inference_mode(), so attention could not keep it for the "
+            f"{name} was made under torch.inference_mode(), so attention could not keep it for the "
             "backward pass: clone it outside that mode"
         )
     out, lse, *tensors = ctx.saved_tensors
@@ -56,7 +58,7 @@ def attention_gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) ->
     for name, remedy in _REMEDIES_FOR_CONSTANTS.items():
         if needed.get(name):
             message = f"{name} requires a gradient, and attention has no backward pass for it: {remedy}"
-            found[name] = refused_gradient(d_out, getattr(given, name), message)
+            found[name] = refused_gradient(d_out, getattr(given, name), renamed(message, given.names))
     return tuple(found[name] if is_needed else None for name, is_needed in needed.items())
 
 

@@ -11,7 +11,7 @@ from ptxwheel.errors import ArgumentTypeError, UnsupportedError
 from ptxwheel.fattn import PreparedMask
 from ptxwheel.fattn.check.dropout import check_seed_number
 from ptxwheel.fattn.check.formats import SCALE_NAMES, check_kv_format
-from ptxwheel.torch import modes
+from ptxwheel.torch import callers_names, modes
 
 _SEEDS = 2**62
 
@@ -38,6 +38,8 @@ def operands(options: dict[str, Any], like: Tensor) -> dict[str, Any]:
         # torch would read it as a number, and lose its gradient.
         if isinstance(value := options.get(name), Tensor) and modes.wants_gradient([value]):
             raise UnsupportedError(f"{name} requires a gradient, but is read as a plain number: detach it")
+    if names := options.pop("names", None):
+        options["names"] = callers_names.as_text(names)
     if isinstance(mask := options.get("mask"), PreparedMask):
         options.update(mask=mask.values, mask_classes=mask.classes, mask_shape=mask.shape)
     if (formats := options.pop("kv_format", None)) is not None:

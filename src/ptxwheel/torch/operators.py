@@ -11,6 +11,7 @@ from ptxwheel.fattn import FlashAttention, prepared_layout
 from ptxwheel.fattn.check.formats import BLOCK_VALUES, check_kv_format
 from ptxwheel.torch import gradients
 from ptxwheel.torch.attention_arguments import Arguments, spelling_out_arguments
+from ptxwheel.torch.callers_names import renaming
 from ptxwheel.torch.custom_operator import custom_op
 from ptxwheel.torch.loaded_kernels import loaded_kernels
 
@@ -30,7 +31,8 @@ def kernel(device: object = None) -> FlashAttention:
 def _attention(fattn: FlashAttention, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
     """The log-sum-exp is empty unless it is asked for."""
     given = Arguments(*arguments, **options)
-    result: Any = fattn(**given.for_fattn())
+    with renaming(given.names):
+        result: Any = fattn(**given.for_fattn())
     return tuple(result) if given.return_lse else (result, given.q.new_empty(0, dtype=torch.float32))
 
 
@@ -58,15 +60,16 @@ def _attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of q, k, v and the sinks. The last is empty if there are no sinks."""
     given = Arguments(*arguments, **options)
-    dq, dk, dv, *d_sinks = fattn.backward(
-        d_out,
-        out=out,
-        lse=lse,
-        d_lse=d_lse,
-        deterministic=given.deterministic or torch.are_deterministic_algorithms_enabled(),
-        return_d_sinks=given.sinks is not None,
-        **given.for_fattn(),
-    )
+    with renaming(given.names):
+        dq, dk, dv, *d_sinks = fattn.backward(
+            d_out,
+            out=out,
+            lse=lse,
+            d_lse=d_lse,
+            deterministic=given.deterministic or torch.are_deterministic_algorithms_enabled(),
+            return_d_sinks=given.sinks is not None,
+            **given.for_fattn(),
+        )
     return dq, dk, dv, lse.new_empty(0) if given.sinks is None else d_sinks[0].to(given.sinks.dtype)
 
 
@@ -116,25 +119,27 @@ def _append(
     v_format: str | None = None,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
+    names: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """An operator may not return its input, so the first result is empty unless q is rotated."""
-    rotated, lengths = fattn.append(
-        k_cache,
-        v_cache,
-        k,
-        v,
-        kv_lengths,
-        q=q,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        block_table=block_table,
-        kv_batch_index=kv_batch_index,
-        rotary_interleaved=rotary_interleaved,
-        rotate_q_in_sequence=rotate_q_in_sequence,
-        kv_format=(k_format, v_format),
-        k_scale=k_scale,
-        v_scale=v_scale,
-    )
+    with renaming(names):
+        rotated, lengths = fattn.append(
+            k_cache,
+            v_cache,
+            k,
+            v,
+            kv_lengths,
+            q=q,
+            rotary_cos=rotary_cos,
+            rotary_sin=rotary_sin,
+            block_table=block_table,
+            kv_batch_index=kv_batch_index,
+            rotary_interleaved=rotary_interleaved,
+            rotate_q_in_sequence=rotate_q_in_sequence,
+            kv_format=(k_format, v_format),
+            k_scale=k_scale,
+            v_scale=v_scale,
+        )
     return k.new_empty(0) if q is None or rotary_cos is None else rotated, lengths
 
 

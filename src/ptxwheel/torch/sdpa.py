@@ -8,10 +8,13 @@ from torch import Tensor
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.fattn import PreparedMask
 from ptxwheel.torch import sdpa_additive, sdpa_masks, sdpa_shapes
-from ptxwheel.torch.calls import direct_kernel, require_tensors
+from ptxwheel.torch.calls import HALF_TYPES, direct_kernel, require_tensors
 from ptxwheel.torch.compatibility import HEAD_SIZE_STEP, attention_of_any_head_size, autocast, number
-from ptxwheel.torch.fallback import attend_or_fall_back, pytorch_attention
+from ptxwheel.torch.fallback import attend_or_fall_back, pytorch_attention, why_not_kernels_for
+from ptxwheel.torch.modes import autocast_type
 from ptxwheel.torch.operands import new_seed
+
+_NAMES = {"q": "query", "k": "key", "v": "value", "mask": "attn_mask", "dropout": "dropout_p"}
 
 
 def scaled_dot_product_attention(
@@ -74,20 +77,40 @@ def _any_call(
     elif mask is not None:
         require_tensors(attn_mask=mask)
 
-    def on_kernels(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        options = {"scale": scale, "dropout": dropout, "seed": new_seed(q)} if dropout else {"scale": scale}
+    def on_kernels(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, _: Tensor | None) -> Tensor:
+        options = {"scale": scale, "names": _NAMES}
+        if dropout:
+            options.update(dropout=dropout, seed=new_seed(q))
         return _on_kernels(q, k, v, mask if prepared is None else prepared, diagonal, options, gqa)
 
-    def on_pytorch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    def on_pytorch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, _: Tensor | None) -> Tensor:
+        dtype = q.dtype
         if prepared is not None:
-            mask = sdpa_masks.unprepared(prepared, q.dtype)
+            mask = sdpa_masks.unprepared(prepared, torch.promote_types(dtype, torch.float16))
+        widens = _needs_float32(q, mask)
+        if widens and mask is not None:
+            q, k, v, mask = q.float(), k.float(), v.float(), mask.float()
         causal = diagonal is not None
         if diagonal is not None and (mask is not None or diagonal != 0):
             visible = sdpa_masks.lower_triangle(q.shape[-2], k.shape[-2], diagonal, q.device)
             mask, causal = sdpa_masks.restricted(mask, visible), False
-        return pytorch_attention(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=gqa)
+        out = pytorch_attention(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=gqa)
+        return out.to(dtype) if widens else out
 
-    return attend_or_fall_back(on_kernels, on_pytorch, (query, key, value, mask), dropout)
+    # As an argument, a prepared mask is saved for the backward pass, which then notices if it is refilled.
+    arguments = query, key, value, mask, None if prepared is None else prepared.values
+    return attend_or_fall_back(on_kernels, on_pytorch, arguments, dropout)
+
+
+def _needs_float32(q: Tensor, mask: Tensor | None) -> bool:
+    """The kernels add a mask of any float type as it is. PyTorch's CUDA kernels take only one of q's type."""
+    return (
+        mask is not None
+        and mask.dtype != q.dtype
+        and mask.dtype in (*HALF_TYPES, torch.float32)
+        and why_not_kernels_for(q) is None
+        and autocast_type(q) is None
+    )
 
 
 def _diagonal_of(bias: Any, query: Tensor, key: Tensor, is_causal: bool) -> int:

@@ -20,3 +20,11 @@ def _region_has_memory_budget() -> bool:
 
 
 region_has_memory_budget = torch.compiler.assume_constant_result(_region_has_memory_budget)
+
+
+def _is_exporting() -> bool:
+    """Where Dynamo itself traces this question, torch 2.11 answers yes for `torch.compile` too."""
+    return bool(torch.compiler.is_exporting())
+
+
+is_exporting = torch.compiler.assume_constant_result(_is_exporting)
