@@ -4,7 +4,8 @@ import torch
 
 from ptxwheel import Module, driver
 from ptxwheel.bundle.manifest import FunctionInfo, ModuleInfo
-from ptxwheel.bundle.signature import parse_signatures
+from ptxwheel.ptx.module import PtxModule
+from ptxwheel.ptx.signatures import signatures
 
 THREADS, LOADS, VECTOR_BYTES = 256, 4, 16
 MARK = 0x5EED5EED
@@ -36,7 +37,7 @@ PTX = f"""
 class Reader:
     def __init__(self, index, device):
         info = ModuleInfo(
-            "read", "", (7, 0), functions={"read": FunctionInfo("read", parse_signatures(PTX)["read"])}
+            "read", "", (7, 0), functions={"read": FunctionInfo("read", signatures(PtxModule(PTX))["read"])}
         )
         self._read = Module(info, driver.link(PTX, index), "jit", index).function("read")
         self._found = torch.zeros(1, dtype=torch.int32, device=device)

@@ -21,7 +21,7 @@ from ptxwheel import load_kernel
 from ptxwheel.assemblers import candidates
 from ptxwheel.bundle import read_bundle
 from ptxwheel.loader.loading import job_for
-from ptxwheel.loader.trimming import without_dead_branches
+from ptxwheel.ptx.dead_code import without_dead_code
 from ptxwheel.targets import parse_target
 
 MODULE, ARCH = "prefill_bf16_128", "8.0"
@@ -80,7 +80,7 @@ def against_plain_build(arch, pattern, repeats):
         texts = shipped, kernel.ptx(name), plain.ptx(target, name)
         rounds = [
             [
-                milliseconds(without_dead_branches, shipped),
+                milliseconds(without_dead_code, shipped),
                 *(milliseconds(ptxas.assemble, job, t) for t in texts),
             ]
             for _ in range(repeats)

@@ -17,7 +17,7 @@ MOVED = {
     "ptxwheel.manifest": "ptxwheel.bundle.manifest",
     "ptxwheel.module": "ptxwheel.launch.module",
     "ptxwheel.packing": "ptxwheel.bundle.packing",
-    "ptxwheel.signature": "ptxwheel.bundle.signature",
+    "ptxwheel.signature": "ptxwheel.ptx.signatures",
     "ptxwheel.staleness": "ptxwheel.bundle.staleness",
     "ptxwheel.warming": "ptxwheel.loader.warming",
 }

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from ptxwheel import cpu, load_kernel
-from ptxwheel.bundle.signature import block_size
 from ptxwheel.fattn.check.features import Element, Features
 from ptxwheel.fattn.launch import parameters
 from ptxwheel.fattn.launch.backward import BackwardPass, backward_requests
 from ptxwheel.fattn.launch.backward_parameters import GRADIENTS
 from ptxwheel.fattn.planning.backward import ROWS_MODULE
+from ptxwheel.ptx.signatures import block_size
 from tests.attention.conftest import MATRIX
 from tests.attention.gradient_reference import assert_right_gradients
 from tests.attention.inputs import normal, qkv

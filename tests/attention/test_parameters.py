@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from ptxwheel.bundle.signature import block_size
 from ptxwheel.fattn.launch import parameters
 from ptxwheel.fattn.launch.sections import ParameterBlock
+from ptxwheel.ptx.signatures import block_size
 from tests.attention.conftest import MATRIX
 from tests.attention.shipped import bundle
 from tests.backend.projects import Sample

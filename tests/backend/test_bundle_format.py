@@ -10,9 +10,9 @@ from ptxwheel import load_kernel
 from ptxwheel.bundle import Bundle, Constant, FunctionInfo, ModuleInfo, compact, packing
 from ptxwheel.bundle import reader as format_
 from ptxwheel.bundle.atomic import write_atomically
-from ptxwheel.bundle.signature import Parameter
 from ptxwheel.bundle.writer import ShippedModule, write_bundle
 from ptxwheel.errors import ArgumentError, BundleError
+from ptxwheel.ptx.signatures import Parameter
 from ptxwheel.targets import Target
 from tests.backend.test_targets import seeded, targets
 

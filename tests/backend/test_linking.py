@@ -5,6 +5,7 @@ import pytest
 
 from ptxwheel.errors import TargetError
 from ptxwheel_build.compile.link import link
+from ptxwheel_build.errors import BuildError
 from tests.backend.projects import SAXPY, assert_mentions, stored, storing
 
 SHARED = """
@@ -159,6 +160,27 @@ def test_ptx_that_no_module_names_is_not_dropped_silently(sample, capsys):
     )
 
 
-def test_a_file_directive_without_a_number_is_left_for_the_assembler_to_refuse():
-    """Inline assembly can put any text into the PTX."""
-    assert link(dict.fromkeys("ab", ".address_size 64\n.file oops\n")).count(".file oops") == 2
+@pytest.mark.parametrize("name", ["mul", "add", "ld", "mov", "ret", "generic", "t1", "u32"])
+def test_a_static_name_may_be_a_word_of_ptx(sample, on_cpu, name):
+    def source(first, rest):
+        return f"""
+            extern "C" {{ static __constant__ int {name}[2] = {{{first}, {first + 1}}}; }}
+            static __device__ const int* volatile last = &{name}[1];
+            static __device__ int own(int i) {{
+              asm("{{ .reg .b32 t<2>; mov.b32 t1, %0; add.s32 %0, t1, 0; }}" : "+r"(i));
+              return {name}[i] * (i + 1) + *last;
+            }}
+            {rest}
+        """
+
+    kernel = '__device__ int far(int); extern "C" __global__ void k(int* p) { *p = own(*p) + far(*p); }'
+    sample.kernel(source(10, kernel), LINKED)
+    sample.write({"kernels/k/helpers.cu": source(1000, "__device__ int far(int i) { return own(i); }")})
+    value = np.array([1], np.int32)
+    on_cpu(sample.bundle(), "k")(value, grid=1, block=1)
+    assert value[0] == 3 * 11 + 3 * 1001
+
+
+def test_malformed_inline_assembly_is_quoted():
+    with pytest.raises(BuildError, match=r"malformed at `\.file oops`"):
+        link(dict.fromkeys("ab", ".version 8.0\n.target sm_80\n.entry k() {\n.file oops\n}"))

@@ -3,6 +3,7 @@
 import pytest
 
 from ptxwheel.errors import ArgumentError
+from ptxwheel.ptx.signatures import block_size
 from tests.backend.projects import SAXPY, assert_mentions
 
 KERNELS = r"""
@@ -106,3 +107,26 @@ def test_a_template_that_nothing_instantiates_is_warned_of(sample, capsys):
     source += "template <int N> __global__ void used() {} }"
     sample.kernel(source + "template __global__ void a::used<1>();").bundle()
     assert_mentions(capsys.readouterr().err, "does not ship a::idle, because", "instantiate = {")
+
+
+@pytest.mark.parametrize("target", ["8.0", "10.0"])
+def test_what_each_generation_of_the_compiler_writes(sample, target):
+    sample.kernel("""
+        struct alignas(16) Box { float x[5]; };
+        __global__ void k(bool a, double b, Box c, short d, float* __restrict__ e, float f) {
+          *e = c.x[d] + a + b + f;
+        }
+        __global__ void none() {}
+    """)
+    info = sample.bundle(archs=target).info(target, "k")
+    found = info.function("k").parameters
+    assert [(p.kind, p.size, p.offset) for p in found] == [
+        ("integer", 1, 0),
+        ("float", 8, 8),
+        ("struct", 32, 16),
+        ("integer", 2, 48),
+        ("integer", 8, 56),
+        ("float", 4, 64),
+    ]
+    assert block_size(found) == 68
+    assert info.function("none").parameters == ()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ptxwheel import AssemblyError, Error, UnsupportedError, load_ptx
-from ptxwheel.cpu.decoder import literals
+from ptxwheel.ptx.operands import parse_operand
 from tests.cpu.programs import HOPPER, compile_cuda, kernel_of, ptx_of
 
 PROGRAM = ptx_of(
@@ -81,7 +81,7 @@ def test_integers_in_every_base(seed):
         f"-(-{value})",
         f"{value // 7} * 7 + {value % 7}",
     )
-    assert {literals.integer(each) for each in spellings} == {value}
+    assert {parse_operand(each) for each in spellings} == {value}
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from tests.attention.inputs import qkv
 from tests.attention.reference import assert_right
 from tests.cpu import triton_kernels
 from tests.cpu.programs import aligned_copy
+from tests.ptx.differential import run_beside_its_cut
 
 NAMES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int32": "i32", "float8_e5m2": "fp8e5"}
 
@@ -35,9 +36,8 @@ def run(kernel, arch, grid, arguments, warps=4, **constants):
     function = load_ptx(compiled.asm["ptx"], device="cpu").function(compiled.metadata.name)
     scratch = aligned_copy(np.zeros(np.prod(grid) * compiled.metadata.global_scratch_size + 1, np.uint8))
     extra = [scratch, *[0] * (len(function.info.parameters) - len(arguments) - 1)]
-    function(
-        *arguments, *extra, grid=grid, block=32 * compiled.metadata.num_warps, shared=compiled.metadata.shared
-    )
+    launch = {"grid": grid, "block": 32 * compiled.metadata.num_warps, "shared": compiled.metadata.shared}
+    run_beside_its_cut(compiled.asm["ptx"], compiled.metadata.name, arguments, extra, **launch)
     return compiled.asm["ptx"]
 
 

@@ -2,9 +2,10 @@
 
 import functools
 
-from ptxwheel.bundle.signature import block_size, parse_signatures
 from ptxwheel.cpu import CpuDevice, memory
 from ptxwheel.loader.kernel import Kernel
+from ptxwheel.ptx.module import PtxModule
+from ptxwheel.ptx.signatures import block_size, signatures
 from ptxwheel.targets import Target
 from tests.fake_driver import inside
 
@@ -13,7 +14,7 @@ _DEVICE = CpuDevice.acting_as(Target(9, 0))  # the fake driver has checked its o
 
 @functools.cache
 def _entry(ptx, symbol):
-    parameters = parse_signatures(ptx)[symbol]
+    parameters = signatures(PtxModule(ptx))[symbol]
     offsets = [each.offset for each in parameters]
     return _DEVICE.load(ptx.encode()).entry(symbol, offsets, block_size(parameters)), parameters
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from ptxwheel import arrays, driver
 from ptxwheel.bundle import FunctionInfo, ModuleInfo
-from ptxwheel.bundle.signature import parse_signatures
 from ptxwheel.launch.module import Module
+from ptxwheel.ptx.module import PtxModule
+from ptxwheel.ptx.signatures import signatures
 from tests.fake_driver import find_ptxas
 from tests.launch.emulation import run_on_cpu
 
@@ -71,7 +72,9 @@ INFO = ModuleInfo(
     name="tiny",
     digest="",
     ptx_version=(7, 8),
-    functions={name: FunctionInfo(name, parameters) for name, parameters in parse_signatures(PTX).items()},
+    functions={
+        name: FunctionInfo(name, parameters) for name, parameters in signatures(PtxModule(PTX)).items()
+    },
 )
 
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import ptxwheel
 from ptxwheel.arrays.host import numpy_type
-from ptxwheel.bundle.signature import Parameter
 from ptxwheel.launch.arguments import encode
 from ptxwheel.launch.module import Module
+from ptxwheel.ptx.signatures import Parameter
 from tests.fake_driver import inside, on_fake_driver
 from tests.fake_driver.inside import InterfaceArray
 from tests.launch.kernels import INFO, tiny_module

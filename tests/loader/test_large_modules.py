@@ -7,8 +7,8 @@ import pytest
 import ptxwheel
 from ptxwheel import load_kernel
 from ptxwheel.bundle import Constant
-from ptxwheel.loader.trimming import Isolator
-from ptxwheel.loader.trimming.outline import outline
+from ptxwheel.ptx.isolation import Isolator
+from ptxwheel.ptx.module import PtxModule
 from tests.fake_driver import inside, on_fake_driver
 from tests.loader import toys
 from tests.loader.cubins import kernels_in
@@ -140,7 +140,7 @@ def test_a_module_that_may_not_come_apart_stays_whole(addition):
 )
 def test_a_function_ends_at_its_own_brace_however_it_is_laid_out(first):
     text = first + kernel("second")
-    one, *_, two = outline(text)
+    one, *_, two = PtxModule(text).items
     assert re.search(r"ret;\s}$", text[: one.end]) and "second" not in text[: one.end]
     assert (one.name, two.name, two.end) == ("first", "second", len(text) - 1)
 

@@ -7,7 +7,8 @@ import pytest
 
 import ptxwheel
 from ptxwheel.loader import loading
-from ptxwheel.loader.registers import needed_at_entry
+from ptxwheel.ptx.module import PtxModule
+from ptxwheel.ptx.register_trades import needed_at_entry
 from tests.fake_driver import FakeDriver, find_ptxas
 from tests.loader import toys
 from tests.loader.helpers import load
@@ -56,7 +57,7 @@ exec {shlex.quote(find_ptxas())} "$@"
 )
 def test_what_a_trade_needs(bounds, raised, lowered, needed):
     body = toys.storing(1, TRADE.replace("232", str(raised)).replace(" 40", f" {lowered}"), bounds)
-    assert needed_at_entry(body).get("put") == needed
+    assert needed_at_entry(PtxModule(body)).get("put") == needed
 
 
 @pytest.mark.parametrize("arch", ["9.0", "10.0"])

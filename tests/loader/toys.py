@@ -3,8 +3,9 @@
 import json
 
 from ptxwheel.bundle import Constant, FunctionInfo, ModuleInfo
-from ptxwheel.bundle.signature import parse_signatures
 from ptxwheel.bundle.writer import ShippedModule, write_bundle
+from ptxwheel.ptx.module import PtxModule
+from ptxwheel.ptx.signatures import signatures
 from ptxwheel.targets import first_ptx_version, parse_targets
 
 TARGETS = "7.5 8.0 9.0a 10.0"
@@ -29,7 +30,9 @@ def storing(value, prologue="", directives=""):
 
 def module(name, body, only_on=None, **fields):
     """A module for `install`. `fields` are those of `ModuleInfo`."""
-    functions = {symbol: FunctionInfo(symbol, each, 8) for symbol, each in parse_signatures(body).items()}
+    functions = {
+        symbol: FunctionInfo(symbol, each, 8) for symbol, each in signatures(PtxModule(body)).items()
+    }
     return ModuleInfo(name, "", (6, 0), functions=functions)._replace(**fields), body, only_on
 
 

@@ -1,18 +1,18 @@
-"""A bundle, a cache entry and a pickle, byte for byte as the release wrote them."""
+"""Bundles, cache entries and pickles, byte for byte as the commit in each JSON file's name wrote them."""
 
 import json
 import pickle
 import zlib
+from pathlib import Path
 
 import pytest
 
 from ptxwheel import Kernel, load_kernel
-from tests.released.record import HERE
 
 
-@pytest.fixture(autouse=True)
-def written(tmp_path, monkeypatch):
-    for name, lines in json.loads((HERE / "files.json").read_text()).items():
+@pytest.fixture(autouse=True, params=["1bb6659", "5124223"])
+def written(request, tmp_path, monkeypatch):
+    for name, lines in json.loads(Path(__file__).with_name(f"{request.param}.json").read_text()).items():
         path = tmp_path / name
         path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.parent.mkdir(mode=0o700, exist_ok=True)
@@ -40,9 +40,7 @@ def test_the_bundle_opens_whole_and_assembles():
         "toys",
         "1.0",
     )
-    assert "mov.s32 %value, 7;" in kernel.ptx("store") and "mov.s32 %value, -3;" in kernel.ptx(
-        "store", VALUE=-3
-    )
+    assert ", 7;" in kernel.ptx("store") and ", -3;" in kernel.ptx("store", VALUE=-3)
     module = kernel.module("other")
     assert (module.origin, module.cubin[:4], module.info.name) == ("jit", b"\x7fELF", "other")
     function = module.function("put")
@@ -60,13 +58,16 @@ def test_the_cache_entry_is_a_hit(written, monkeypatch, as_layer):
     if as_layer:
         monkeypatch.setenv("PTXWHEEL_CACHE_PATH", str(written / "cache"))
         monkeypatch.setenv("PTXWHEEL_CACHE_DIR", str(written / "own"))
-    (entry,) = (written / "cache").glob("*/*")
-    module = load_kernel("toy", arch="8.0").module("store", VALUE=42)
+    (entry,) = (written / "cache").glob("*/other-*")
+    module = load_kernel("toy", arch="8.0").module("other")
     assert module.origin == "cache" and entry.read_bytes().endswith(module.cubin)
 
 
+def test_an_entry_from_which_live_code_may_have_been_cut_is_a_miss(written):
+    (entry,) = (written / "cache").glob("*/store-*")
+    assert load_kernel("toy", arch="8.0").module("store", VALUE=42).origin == "jit" and entry.exists()
+
+
 def test_the_pickle_loads(written):
-    data = (written / "kernel.pickle").read_bytes()
-    assert b"ptxwheel.kernel" in data
-    kernel = pickle.loads(data)
+    kernel = pickle.loads((written / "kernel.pickle").read_bytes())
     assert isinstance(kernel, Kernel) and (kernel.name, str(kernel.arch)) == ("toy", "8.0")

@@ -3,134 +3,137 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
+from ptxwheel.ptx.declarations import Declaration
+from ptxwheel.ptx.module import Directive, Function, PtxModule
+from ptxwheel.ptx.operands import integer_literal
+from ptxwheel.ptx.renaming import renamed, section_labels
+from ptxwheel.ptx.tokens import names_in
 from ptxwheel_build.compile.names import LOCAL_SUFFIX, demangled
+from ptxwheel_build.compile.ptx import reading_compiled
 from ptxwheel_build.errors import BuildError
 
-_HEADER = re.compile(r"(?m)^\.address_size 64\n")
-_STRUCTURE = re.compile(r'//.*|(?P<line>\.file\s.*)|"(?:[^"\\\n]|\\.)*+"|[{};]')
-_FUNCTION = re.compile(r"\.(?:func|entry)\s*(?:\.attribute\s*\(.*?\)\)\s*)?(?:\([^()]*\)\s*)?([\w$]+)")
-_VARIABLE = re.compile(r"(?<![\w$])([\w$]++)\s*(?:\[\d*\]\s*)*[=;]")
-_IDENTIFIER = re.compile(r"(?<![\w$.%])[A-Za-z_$][\w$]*")
-# A relocatable compile puts this, then as many characters as it says and "_", before each static name.
-_STATIC_PREFIX = re.compile(r"\b__nv_static_(\d{1,9})_([\w$]+)")
+_HEADER = (".version", ".target", ".address_size")
+# A relocatable compile puts this, then as many characters as it says and "_", before each static symbol.
+_STATIC_PREFIX = re.compile(r"__nv_static_(\d{1,9})_(.+)")
 
 
-@dataclass
-class _Item:
-    """One statement at the top level of a PTX file."""
+class _Symbol(NamedTuple):
+    """A function or a variable, as one file declares or defines it."""
 
+    name: str
+    item: Function | Declaration
     text: str
 
-    def __post_init__(self) -> None:
-        function = _FUNCTION.search(self.text.partition("{")[0])
-        self.is_debug = self.text.startswith((".file", ".section", ".pragma"))
-        match = None if self.is_debug else function or _VARIABLE.search(self.text)
-        self.name = match[1] if match else ""
-        self.is_function = bool(function) and not self.is_debug
-        self.linkage = next(
-            (w for w in (".extern", ".visible", ".weak", ".common") if self.text.startswith(w)), ""
-        )
-        self.is_prototype = self.is_function and self.text.endswith(";")
-        self.defines = bool(self.name) and self.linkage != ".extern" and not self.is_prototype
+    @property
+    def is_function(self) -> bool:
+        return isinstance(self.item, Function)
+
+    @property
+    def defines(self) -> bool:
+        return self.item.is_defined if isinstance(self.item, Function) else self.item.linkage != ".extern"
+
+    @property
+    def is_private(self) -> bool:
+        """Every unsized shared array starts at the same address, whatever its name."""
+        item = self.item
+        is_dynamic = isinstance(item, Declaration) and item.space == ".shared" and not self.defines
+        return is_dynamic or not item.linkage
 
 
 def link(units: Mapping[str, str]) -> str:
     """`units` maps each source file to its relocatable PTX. What no file defines is left to the assembler."""
-    header = ""
-    files = {}
-    for source, ptx in units.items():
-        end = _HEADER.search(ptx)
-        if end is None:
-            return ptx  # no PTX at all, which the caller reports
-        header = header or ptx[: end.end()]
-        plain = _STATIC_PREFIX.sub(lambda match: match[2][int(match[1]) + 1 :], ptx[end.end() :])
-        files[source] = list(_items(plain))
-    _keep_apart(files)
-    items = [item for file in files.values() for item in file]
+    modules = dict(zip(units, _kept_apart(list(units.values())), strict=True))
+    files = {source: list(_symbols(module)) for source, module in modules.items()}
+    symbols = [symbol for file in files.values() for symbol in file]
     definitions = _choose_definitions(files)
 
     prototypes = {}
-    for item in items:
-        if item.is_prototype:
-            linkage = definitions.get(item.name, item).linkage
-            prototypes[item.name] = f"{linkage} {item.text.removeprefix(item.linkage).lstrip()}".lstrip()
-    undefined = {i.name: i for i in items if i.name and not i.is_function and i.name not in definitions}
-    variables = {name: item for name, item in (undefined | definitions).items() if not item.is_function}
-    parts = [
-        *prototypes.values(),
-        *(item.text for item in _in_order_of_use(variables)),
-        *(item.text for item in definitions.values() if item.is_function),
-        *(item.text for item in items if item.is_debug),
+    for name, item, text in (each for each in symbols if each.is_function and not each.defines):
+        linkage = definitions[name].item.linkage if name in definitions else item.linkage
+        prototypes[name] = f"{linkage} {text.removeprefix(item.linkage).lstrip()}".lstrip()
+    variables = {each.name: definitions.get(each.name, each) for each in symbols if not each.is_function}
+    directives = [
+        (item.name, module.text[item.start : item.end])
+        for module in modules.values()
+        for item in module.items
+        if isinstance(item, Directive)
     ]
-    return header + "\n" + "\n".join(parts) + "\n"
+    parts = [
+        *{name: text for name, text in directives if name in _HEADER}.values(),
+        *prototypes.values(),
+        *(each.text for each in _in_order_of_use(variables)),
+        *(each.text for each in definitions.values() if each.is_function),
+        *(text for name, text in directives if name not in _HEADER),
+    ]
+    return "\n".join(parts) + "\n"
 
 
-def _items(ptx: str) -> Iterator[_Item]:
-    start = depth = 0
-    for match in _STRUCTURE.finditer(ptx):
-        token = match[0]
-        depth += {"{": 1, "}": -1}.get(token, 0)
-        if depth:
-            continue
-        if token.startswith("//") and not ptx[start : match.start()].strip():
-            start = match.end()
-        elif match["line"] or token == ";" or (token == "}" and not ptx.startswith(";", match.end())):
-            yield _Item(ptx[start : match.end()].strip())
-            start = match.end()
+def _symbols(module: PtxModule) -> Iterator[_Symbol]:
+    for item in module.items:
+        if isinstance(item, Function):
+            yield _Symbol(item.name, item, module.text[item.start : item.end])
+        elif isinstance(item, Declaration):
+            if len(item.declarators) > 1:
+                raise BuildError(f"Cannot link {item.declarators[1].name}. Declare it by itself.")
+            yield _Symbol(item.declarators[0].name, item, module.text[item.start : item.end])
 
 
-def _keep_apart(files: dict[str, list[_Item]]) -> None:
+def _kept_apart(texts: list[str]) -> Iterator[PtxModule]:
     """Rename what is private to one file and has a name that another uses. Number all `.file`s in turn."""
-    users = Counter(name for items in files.values() for name in {item.name for item in items})
+    users: Counter[str] = Counter()
+    for text in texts:
+        with reading_compiled(text) as module:
+            users.update(
+                {*(_without_prefix(each.name) for each in _symbols(module)), *section_labels(module)}
+            )
     files_before = 0
-    for number, items in enumerate(files.values()):
-        # Every unsized shared array starts at the same address, whatever its name.
-        private = {i.name for i in items if not i.linkage or re.match(r"\.extern \.shared.*\[\];", i.text)}
-        renamed = {name: f"{name}{LOCAL_SUFFIX}{number}" for name in private if name and users[name] > 1}
-        items[:] = [_Item(_renumbered(item.text, renamed, number, files_before)) for item in items]
-        listed = (re.match(r"\.file\s+(\d{1,9})", item.text) for item in items)
-        files_before = max((int(match[1]) for match in listed if match), default=files_before)
+    for number, text in enumerate(texts):
+        with reading_compiled(text) as module:
+            names = {each.name: _without_prefix(each.name) for each in _symbols(module)}
+            private = [*(each.name for each in _symbols(module) if each.is_private), *section_labels(module)]
+            for name in private:
+                if users[plain := _without_prefix(name)] > 1:
+                    names[name] = f"{plain}{LOCAL_SUFFIX}{number}"
+            yield PtxModule(renamed(module, names, files_before))
+            numbers = (integer_literal(each.arguments[0]) or 0 for each in module.directives(".file"))
+            files_before += max(numbers, default=0)
 
 
-def _renumbered(text: str, renamed: Mapping[str, str], number: int, files_before: int) -> str:
-    text = text.replace("$L__info_string", f"$L__info{number}_string")
-    text = re.sub(
-        r"((?:\.file|\.loc|inlined_at)\s+)(\d{1,9})", lambda m: f"{m[1]}{int(m[2]) + files_before}", text
-    )
-    if not renamed or text.startswith(".file"):
-        return text
-    return _IDENTIFIER.sub(lambda match: renamed.get(match[0], match[0]), text)
+def _without_prefix(symbol: str) -> str:
+    match = _STATIC_PREFIX.fullmatch(symbol)
+    return match[2][int(match[1]) + 1 :] if match else symbol
 
 
-def _choose_definitions(files: Mapping[str, list[_Item]]) -> dict[str, _Item]:
+def _choose_definitions(files: Mapping[str, list[_Symbol]]) -> dict[str, _Symbol]:
     """Templates and inline functions are weak: any one copy serves."""
-    chosen: dict[str, _Item] = {}
+    chosen: dict[str, _Symbol] = {}
     strong: dict[str, str] = {}
-    for source, items in files.items():
-        for item in (item for item in items if item.defines):
-            if item.linkage in (".weak", ".common"):
-                chosen.setdefault(item.name, item)
-            elif strong.setdefault(item.name, source) == source:
-                chosen[item.name] = item
+    for source, symbols in files.items():
+        for symbol in (each for each in symbols if each.defines):
+            if symbol.item.linkage in (".weak", ".common"):
+                chosen.setdefault(symbol.name, symbol)
+            elif strong.setdefault(symbol.name, source) == source:
+                chosen[symbol.name] = symbol
             else:
                 raise BuildError(
-                    f"{demangled(item.name)} is defined in both {strong[item.name]} and {source}. "
+                    f"{demangled(symbol.name)} is defined in both {strong[symbol.name]} and {source}. "
                     "Make it static or inline, or define it once."
                 )
     return chosen
 
 
-def _in_order_of_use(variables: dict[str, _Item]) -> Iterator[_Item]:
+def _in_order_of_use(variables: dict[str, _Symbol]) -> Iterator[_Symbol]:
     """A variable comes after those whose addresses it holds."""
     waiting = dict(variables)
 
-    def take(name: str) -> Iterator[_Item]:
-        if item := waiting.pop(name, None):
-            for used in _IDENTIFIER.findall(item.text.partition("=")[2]):
+    def take(name: str) -> Iterator[_Symbol]:
+        if variable := waiting.pop(name, None):
+            assert isinstance(variable.item, Declaration)
+            for used in names_in(variable.item.declarators[0].initial):
                 yield from take(used)
-            yield item
+            yield variable
 
     for name in variables:
         yield from take(name)

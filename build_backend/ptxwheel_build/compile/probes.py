@@ -4,31 +4,30 @@ One is which symbol each entry of `instantiate` has. The other is which paramete
 has, since its symbol does not spell them. Each answer is a variable, which is taken out of the PTX again.
 """
 
-import re
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
+from ptxwheel.ptx.module import PtxModule
+from ptxwheel.ptx.operands import Applied, Symbol, parse_operand
 from ptxwheel_build.compile.declarations import Declaration
+from ptxwheel_build.errors import BuildError
 
 TYPE_PROBES = "ptxwheel-type-probes"
 """The file name under which the compiler reports errors in `type_probes`."""
 
-_ANSWER = re.compile(
-    r"\n(?:\.\w+ )?\.global \.align 8 \.[ub]64 PTXWHEEL_(INSTANCE|TYPE)_(\w+) = (?:generic\()?([\w$]+)\)?;"
-)
-_TYPE_CARRIER = re.compile(r"\n(?:\.\w+ )?\.global \.align 1 \.[ub]8 [\w$]*13ptxwheel_typeI[\w$]+;")
+_INSTANCE, _TYPE = "PTXWHEEL_INSTANCE_", "PTXWHEEL_TYPE_"
 
 
 def instance_probes(instances: Mapping[str, str]) -> str:
     return "".join(
-        f'\n#line 1 "instantiate.{name}"\n'
-        f'extern "C" {{ __device__ auto PTXWHEEL_INSTANCE_{name} = {text}; }}\n'
+        f'\n#line 1 "instantiate.{name}"\nextern "C" {{ __device__ auto {_INSTANCE}{name} = {text}; }}\n'
         for name, text in instances.items()
     )
 
 
 def type_probes(kernels: Iterable[Declaration]) -> str:
     probes = {
-        f"__device__ void* PTXWHEEL_TYPE_{kernel.name.rpartition(':')[2]} = "
+        f"__device__ void* {_TYPE}{kernel.name.rpartition(':')[2]} = "
         f"&ptxwheel_type<decltype(::{kernel.name})>;\n": None
         for kernel in kernels
         if kernel.has_c_linkage
@@ -39,14 +38,29 @@ def type_probes(kernels: Iterable[Declaration]) -> str:
     return f'\n#line 1 "{TYPE_PROBES}"\n{carrier}\nextern "C" {{\n{"".join(probes)}}}\n'
 
 
-def take_answers(ptx: str) -> tuple[str, dict[str, str], dict[str, str]]:
-    """The PTX without the probes, the symbol of each instance, and a symbol with each C kernel's type."""
-    answers: dict[str, dict[str, str]] = {"INSTANCE": {}, "TYPE": {}}
-    for kind, name, symbol in _ANSWER.findall(ptx):
-        answers[kind][name] = symbol
-    ptx = _TYPE_CARRIER.sub("", _ANSWER.sub("", ptx))
-    for symbol in map(re.escape, answers["INSTANCE"].values()):
-        # Taking a kernel's address makes the compiler declare it before it defines it.
-        if not re.search(rf"{symbol}[;,)}}]", ptx):
-            ptx = re.sub(rf"\n(?:\.\w+ )?\.entry {symbol}\n\([^()]*\)[^;{{]*;", "", ptx)
-    return ptx, answers["INSTANCE"], answers["TYPE"]
+class Answers(NamedTuple):
+    instances: dict[str, str]
+    """The symbol of each entry of `instantiate`."""
+    types: dict[str, str]
+    """For each `extern "C"` kernel, a symbol that spells its type."""
+    variables: set[str]
+    """The variables that only the probes needed."""
+
+
+def read_answers(module: PtxModule) -> Answers:
+    answers = Answers({}, {}, set())
+    for variable in (each for declaration in module.variables() for each in declaration.declarators):
+        if not variable.name.startswith((_INSTANCE, _TYPE)):
+            continue
+        value = parse_operand(variable.initial or "0")
+        value = value.argument if isinstance(value, Applied) else value
+        answers.variables.add(variable.name)
+        if variable.name.startswith(_INSTANCE):
+            if isinstance(value, Symbol):  # otherwise it is no kernel, which the build reports
+                answers.instances[variable.name.removeprefix(_INSTANCE)] = value.name
+        elif isinstance(value, Symbol):
+            answers.types[variable.name.removeprefix(_TYPE)] = value.name
+            answers.variables.add(value.name)
+        else:
+            raise BuildError(f"{variable.name} holds no address. Names that start so are the build's own.")
+    return answers

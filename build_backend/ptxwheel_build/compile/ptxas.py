@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ptxwheel.bundle import packing
-from ptxwheel.bundle.manifest import put_constants
+from ptxwheel.ptx.constants import put_constants
 from ptxwheel.targets import PTX_RELEASES, Target, Version, first_ptx_version
 from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.names import demangled

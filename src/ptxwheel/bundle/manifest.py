@@ -5,14 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ptxwheel.bundle.signature import Parameter
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, BundleError
+from ptxwheel.ptx.signatures import Parameter
 from ptxwheel.targets import Version
 
 INT32 = range(-(2**31), 2**31)
-
-PLACEHOLDER = r"PTXWHEEL_CONSTANT_(\w+)"
-"""How a JIT-time constant appears in shipped PTX."""
 
 # A symbol holds only the type behind each of these names. {} is the type behind int64_t.
 _TYPEDEFS = {
@@ -99,12 +96,12 @@ class ModuleInfo(NamedTuple):
 
     def resolve(self, constants: Mapping[str, object]) -> dict[str, int]:
         """Check `constants`, fill in the defaults, and drop those that the PTX does not use."""
+        return {name: value for name, value in self.complete(constants).items() if self.constants[name].used}
+
+    def complete(self, constants: Mapping[str, object]) -> dict[str, int]:
+        """Check `constants`, and fill in the defaults."""
         given = {name: self._checked(name, value) for name, value in constants.items()}
-        return {
-            name: given.get(name, constant.default)
-            for name, constant in sorted(self.constants.items())
-            if constant.used
-        }
+        return {name: given.get(name, constant.default) for name, constant in sorted(self.constants.items())}
 
     def function(self, name: str) -> FunctionInfo:
         """Find a kernel by source name, however spaced, or by symbol.
@@ -191,11 +188,6 @@ class ModuleInfo(NamedTuple):
             measured_on=record["measured_on"],
             int64_type=record.get("int64_type") or "long long",
         )
-
-
-def put_constants(ptx: str, values: Mapping[str, int]) -> str:
-    """Replace each placeholder by its value."""
-    return re.sub(PLACEHOLDER, lambda match: str(values[match[1]]), ptx)
 
 
 def _canonical(name: str) -> str:

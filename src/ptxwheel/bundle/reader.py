@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any, TypeVar
 
 from ptxwheel.bundle import shapes
-from ptxwheel.bundle.manifest import ModuleInfo, put_constants
+from ptxwheel.bundle.manifest import ModuleInfo
 from ptxwheel.bundle.placement import FOLDER, SUFFIX
 from ptxwheel.errors import ArgumentError, BundleError, TargetError
 from ptxwheel.targets import Target, Version, oldest_cuda, parse_target
@@ -72,7 +72,9 @@ class Bundle:
 
     def ptx(self, target: Target | str, name: str, constants: Mapping[str, object] | None = None) -> str:
         """A module's PTX, ready to assemble."""
-        from ptxwheel.bundle import packing  # A cache hit never gets here, so it need not import lzma.
+        # A cache hit never gets here, so it need not import lzma or the parser.
+        from ptxwheel.bundle import packing
+        from ptxwheel.ptx.constants import put_constants
 
         target = parse_target(target)
         info = self.info(target, name)

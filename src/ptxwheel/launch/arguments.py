@@ -9,8 +9,8 @@ from typing import Any
 
 from ptxwheel import arrays
 from ptxwheel.bundle.manifest import SourceParameter
-from ptxwheel.bundle.signature import Parameter
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
+from ptxwheel.ptx.signatures import Parameter
 
 _FLOAT_FORMATS = {2: "<e", 4: "<f", 8: "<d"}
 _COMPLEX_AS_VECTOR = {"complex64": "float2", "complex128": "double2"}  # as cuComplex.h defines them

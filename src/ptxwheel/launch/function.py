@@ -10,11 +10,11 @@ from typing import Any, Self
 from ptxwheel import arrays, driver
 from ptxwheel.bundle import FunctionInfo
 from ptxwheel.bundle.manifest import SourceParameter
-from ptxwheel.bundle.signature import block_size
 from ptxwheel.devices import CPU, DeviceId, Dimensions, LoadedCode
 from ptxwheel.devices.interface import Launchable
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.launch import arguments
+from ptxwheel.ptx.signatures import block_size
 
 _LARGEST_SIZE = 2**31 - 1
 _Shape = tuple[Dimensions, Dimensions, int, Dimensions | None]  # grid, block, shared and cluster

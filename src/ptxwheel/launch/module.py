@@ -1,6 +1,7 @@
 """One assembled module of a kernel."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any, Self
 
 from ptxwheel import arrays, driver
@@ -11,8 +12,13 @@ from ptxwheel.launch.function import Function
 
 
 @functools.cache
-def _load_once(image: bytes, device: ComputeDevice, options: tuple[str, ...]) -> LoadedCode:
-    """Modules are never unloaded, so calling `load_kernel` in a loop must not load copies."""
+def _load_once(
+    identity: Hashable, image: bytes, device: ComputeDevice, options: tuple[str, ...]
+) -> LoadedCode:
+    """Modules are never unloaded, so calling `load_kernel` in a loop must not load copies.
+
+    Two modules whose code is the same still have variables of their own, which `identity` keeps apart.
+    """
     return device.load(image, options)
 
 
@@ -29,7 +35,10 @@ class Module:
         origin: str,
         device: DeviceId | None,
         cpu: ComputeDevice | None = None,
+        *,
+        identity: Hashable = None,
     ) -> None:
+        self._identity = info.name if identity is None else identity
         self.info = info
         self._origin = origin
         self.device = device
@@ -61,7 +70,8 @@ class Module:
             if (device == CPU) != (self.device == CPU):
                 raise ArgumentError(f"{self} was not loaded for device {device!r}: use `kernel.on(device)`.")
             options = self.info.assembler_options if self.cubin is None else ()
-            self._loaded.setdefault(device, _load_once(self._image, self._cpu or driver.Gpu(device), options))
+            loaded = _load_once(self._identity, self._image, self._cpu or driver.Gpu(device), options)
+            self._loaded.setdefault(device, loaded)
         return self._loaded[device]
 
     def function(self, name: str) -> Function:

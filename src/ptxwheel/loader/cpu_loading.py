@@ -1,12 +1,11 @@
 """Loads one module onto the CPU device, from the cache or else through the device's decoder."""
 
-import functools
 from collections.abc import Mapping
-from pathlib import Path
 
-from ptxwheel import cpu
+from ptxwheel import ptx
 from ptxwheel.bundle import ModuleInfo
 from ptxwheel.cache import Entry
+from ptxwheel.cache.entry import code_digest
 from ptxwheel.devices import CPU, ComputeDevice
 from ptxwheel.errors import AssemblyError, UnsupportedError
 from ptxwheel.launch.module import Module
@@ -15,15 +14,6 @@ from ptxwheel.loader.module_text import PtxSource
 from ptxwheel.targets import Target
 
 _DECODER = "cpu"
-
-
-@functools.cache
-def _decoder_digest() -> str:
-    """An image is private to the decoder that made it, so it has no format version to keep."""
-    from ptxwheel.cpu.toolchain import digest_of
-
-    folders = Path(cpu.__file__).parent / "decoder", Path(__file__).parent / "trimming"
-    return "".join(digest_of(folder, "*.py") for folder in folders)
 
 
 class CpuLoad(Load):
@@ -40,7 +30,10 @@ class CpuLoad(Load):
         self._forced, self._slowed_by_linking = None, False  # no assembler takes part
 
     def _key_content(self) -> dict[str, object]:
-        return {"decoder": _decoder_digest()}
+        """An image is private to the decoder that made it, so it has no format version to keep."""
+        from ptxwheel.cpu import decoder
+
+        return {"decoder": code_digest(decoder), "parser": code_digest(ptx)}
 
     def _obtain(self) -> tuple[Module, str]:
         from ptxwheel.cpu import decoder
@@ -48,7 +41,8 @@ class CpuLoad(Load):
         entry = next(self._slot.entries(), None)
         try:
             image = decoder.decode(self._text()) if entry is None else entry[0]
-            module = Module(self._info, image, "jit" if entry is None else "cache", CPU, self._cpu)
+            origin = "jit" if entry is None else "cache"
+            module = Module(self._info, image, origin, CPU, self._cpu, identity=self._identity)
             module.load()
         except (AssemblyError, UnsupportedError) as error:
             raise type(error)(f"Cannot load {self}. {error}") from None

@@ -6,29 +6,28 @@ import re
 from collections.abc import Mapping
 
 from ptxwheel.bundle import FunctionInfo, ModuleInfo
-from ptxwheel.bundle.signature import parse_signatures
 from ptxwheel.cpu import CpuDevice
 from ptxwheel.devices import CPU
 from ptxwheel.devices.default import DEFAULT_CPU_ARCH
-from ptxwheel.errors import ArgumentError, ArgumentTypeError, TargetError
+from ptxwheel.errors import ArgumentError, ArgumentTypeError, AssemblyError, TargetError
 from ptxwheel.launch.module import Module
 from ptxwheel.loader import forks
 from ptxwheel.loader.cpu_loading import CpuLoad
 from ptxwheel.loader.large_modules import open_module
 from ptxwheel.loader.loading import Load
 from ptxwheel.loader.placement import choose_place
+from ptxwheel.ptx.module import PtxModule
+from ptxwheel.ptx.register_trades import trades_registers
+from ptxwheel.ptx.signatures import signatures
+from ptxwheel.ptx.tokens import PtxSyntaxError
 from ptxwheel.targets import Target, parse_target
-
-_HEADER = re.compile(
-    r"(?:\s|//[^\n]*+|/\*(?s:.*?)\*/)*+\.version\s+(\d{1,3})\.(\d{1,3})"
-    r"(?:\s|//[^\n]*+|/\*(?s:.*?)\*/)*+\.target\s+(\w+)"
-)
 
 
 class _Text:
     """What a load needs of a bundle."""
 
-    kernel, distribution, release = "load_ptx", "load_ptx", "any"
+    kernel = package = distribution = "load_ptx"
+    release = "any"
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -47,24 +46,29 @@ def load_ptx(text: str | bytes, device: object = None, arch: object = None) -> M
     if not isinstance(text, str):
         raise ArgumentTypeError(f"load_ptx takes the text of PTX, not {type(text).__name__}: read the file.")
     text = text.rstrip("\0").removeprefix("\ufeff")
-    header = _HEADER.match(text)
-    if not header:
+    try:
+        module = PtxModule(text)
+        version, target_directive = module.header()
+        whole_program = trades_registers(module)
+    except PtxSyntaxError as error:
+        if ".target" in text:
+            raise AssemblyError(f"PTX line {error.line}: {error}. Check the text with ptxas.") from None
         raise ArgumentError(
             f"PTX begins with .version and .target, and this text begins with {text.lstrip()[:30]!r}. "
             "Pass the text itself, not a path or CUDA source."
-        )
-    target = parse_target(header[3])
+        ) from None
+    target = parse_target(target_directive.arguments[0])
     usual = DEFAULT_CPU_ARCH if target.runs_on(DEFAULT_CPU_ARCH) else Target(*target.capability)
     index, capability = choose_place(device, arch, "load_ptx(text, {})", usual)
     if not target.runs_on(capability):
         remedy = f'Pass arch="{target}"' if index in (None, CPU) else f"Compile it for {capability.sm}"
         raise TargetError(f"PTX for {target.sm} does not run on compute capability {capability}. {remedy}.")
-    functions = _functions(text)
+    functions = _functions(module)
     info = ModuleInfo(
         name=next(iter(functions), "module"),
         digest=hashlib.sha256(text.encode(errors="replace")).hexdigest(),
-        ptx_version=(int(header[1]), int(header[2])),
-        whole_program="setmaxnreg" in text,
+        ptx_version=version,
+        whole_program=whole_program,
         functions=functions,
         ptx_bytes=len(text),
     )
@@ -77,13 +81,13 @@ def load_ptx(text: str | bytes, device: object = None, arch: object = None) -> M
         return open_module(load, info, index)
 
 
-def _functions(text: str) -> dict[str, FunctionInfo]:
+def _functions(module: PtxModule) -> dict[str, FunctionInfo]:
     """Each kernel by its name in the source, or by its symbol where several share that name."""
-    signatures = parse_signatures(text)
-    names = {symbol: _source_name(symbol) for symbol in signatures}
+    parameters = signatures(module)
+    names = {symbol: _source_name(symbol) for symbol in parameters}
     uses = collections.Counter(names.values())
     return {
-        name if uses[name] == 1 else symbol: FunctionInfo(symbol, signatures[symbol])
+        name if uses[name] == 1 else symbol: FunctionInfo(symbol, parameters[symbol])
         for symbol, name in names.items()
     }
 

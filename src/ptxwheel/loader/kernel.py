@@ -106,7 +106,7 @@ class Kernel:
         A large module that is not cached assembles each kernel when `function` first asks for it.
         """
         info = self.info(name)
-        values = info.resolve(constants)
+        values = info.complete(constants)
         key = (name, *values.values())
         if key not in self._loaded:
             with forks.postponed(), self._loading.setdefault(key, threading.Lock()):
@@ -117,7 +117,7 @@ class Kernel:
     def is_cached(self, name: str, /, **constants: int) -> bool:
         """Whether another process would find the module in the cache."""
         info = self.info(name)
-        return self._load(info, info.resolve(constants)).is_cached()
+        return self._load(info, info.complete(constants)).is_cached()
 
     def _load(self, info: ModuleInfo, values: Mapping[str, int]) -> Load:
         if self.device == CPU:
@@ -181,7 +181,7 @@ class Kernel:
 
     def _by_key(self, requests: Iterable[Request]) -> dict[object, Request]:
         return {
-            (name, *self.info(name).resolve(values).values()): (name, values) for name, values in requests
+            (name, *self.info(name).complete(values).values()): (name, values) for name, values in requests
         }
 
     def _whole_module(self, name: str, constants: Mapping[str, int]) -> Module:

@@ -11,14 +11,14 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Self
 
-from ptxwheel import driver
+from ptxwheel import driver, ptx
 from ptxwheel.bundle import ModuleInfo
 from ptxwheel.cache import Entry, Settings, Slot
-from ptxwheel.cache.entry import make_key
+from ptxwheel.cache.entry import code_digest, make_key
 from ptxwheel.errors import ArgumentError, AssemblyError, DriverError
 from ptxwheel.launch.module import Module
 from ptxwheel.loader.module_text import ModuleText, PtxSource
-from ptxwheel.loader.registers import needed_at_entry, traders_in, why_it_would_hang
+from ptxwheel.loader.registers import needed_by, traders_in, why_it_would_hang
 from ptxwheel.targets import Target
 
 if TYPE_CHECKING:
@@ -65,7 +65,9 @@ class Load:
         arch: Target,
         device: int | None,
     ) -> None:
-        self._bundle, self._target, self._info, self._constants = bundle, target, info, constants
+        self._bundle, self._target, self._info = bundle, target, info
+        self._constants = info.resolve(constants)
+        self._identity = (bundle.package, bundle.kernel, info.name, info.digest, *constants.values())
         self._machine, self._device = _machine(target, arch), device
         info.check_assembler_options()
         self._forced = forced_assembler()
@@ -115,9 +117,11 @@ class Load:
         return load
 
     def _key_content(self) -> dict[str, object]:
-        """All that decides the code, besides the PTX."""
+        """All that decides the code, besides the shipped PTX and the constants."""
         options, linked = self._info.assembler_options, self._slowed_by_linking
-        return {"options": options, "machine": self._machine.sm, "linked": linked}
+        is_edited = self._symbol or self._source.has_constants
+        edits = {"edited_by": code_digest(ptx)} if is_edited else {}
+        return {"options": options, "machine": self._machine.sm, "linked": linked, **edits}
 
     @functools.cached_property
     def _slot(self) -> Slot:
@@ -177,7 +181,7 @@ class Load:
     def _would_hang(self, cubin: bytes) -> bool:
         """Release 0.1.0 cached cubins unchecked. One as good as the build's needs no look at the PTX."""
         built = {function.symbol: function.registers for function in self._info.functions.values()}
-        return bool(traders_in(cubin, built) and traders_in(cubin, needed_at_entry(self._text())))
+        return bool(traders_in(cubin, built) and traders_in(cubin, needed_by(self._text())))
 
     def _from_first(self, candidates: Iterable[Assembler]) -> tuple[Module, str] | None:
         from ptxwheel.assemblers import UnusableError
@@ -208,7 +212,7 @@ class Load:
         return module
 
     def _handed_over(self, image: bytes, origin: str) -> Module:
-        module = Module(self._info, image, origin, self._device)
+        module = Module(self._info, image, origin, self._device, identity=self._identity)
         if self._device is not None:
             module.load()
         return module

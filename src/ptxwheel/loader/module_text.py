@@ -10,13 +10,14 @@ from ptxwheel.bundle import ModuleInfo
 from ptxwheel.targets import Target
 
 if TYPE_CHECKING:
-    from ptxwheel.loader.trimming import Isolator
+    from ptxwheel.ptx.isolation import Isolator
 
 
 class PtxSource(Protocol):
     """A bundle, or a text that `load_ptx` was given."""
 
     kernel: str
+    package: str
     distribution: str
     release: str
 
@@ -28,13 +29,13 @@ class NeedsWholeModuleError(Exception):
 
 
 class ModuleText:
-    """Nothing is unpacked, and the trimming code is not imported, until a text is asked for."""
+    """Nothing is unpacked, and the parser is not imported, until a text is asked for."""
 
     def __init__(
         self, source: PtxSource, target: Target, info: ModuleInfo, constants: Mapping[str, object]
     ) -> None:
         self._unpack = functools.partial(source.ptx, target, info.name, constants)
-        self._has_constants = any(constant.used for constant in info.constants.values())
+        self.has_constants = any(constant.used for constant in info.constants.values())
 
     def whole(self) -> str:
         return self._trimmed(self._unpack())
@@ -46,13 +47,13 @@ class ModuleText:
 
     @functools.cached_property
     def _isolator(self) -> Isolator:
-        from ptxwheel.loader.trimming import Isolator
+        from ptxwheel.ptx.isolation import Isolator
 
         return Isolator(self._unpack())
 
     def _trimmed(self, text: str) -> str:
-        if not self._has_constants:
+        if not self.has_constants:
             return text
-        from ptxwheel.loader.trimming import without_dead_branches
+        from ptxwheel.ptx.dead_code import without_dead_code
 
-        return without_dead_branches(text)
+        return without_dead_code(text)

@@ -4,9 +4,6 @@ A warpgroup that asks for more registers waits until others have given them up. 
 block too few in all, it waits for ever.
 """
 
-import itertools
-import math
-import re
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,16 +11,21 @@ from contextlib import suppress
 from ptxwheel import driver
 from ptxwheel.launch.module import Module
 
-_REGISTER_FILE = 65536
-_WARPGROUP = 128
 _GRANULE = 8  # registers are allocated in multiples of this
 
 _REGISTER_COUNT = 0x2F  # an attribute in a cubin's .nv.info section
 _SET_MAX_REGISTERS = 0x9C8  # the low 12 bits of the machine instruction
 
 
+def needed_by(ptx: str) -> dict[str, int]:
+    from ptxwheel.ptx.module import PtxModule  # a cache hit seldom gets here
+    from ptxwheel.ptx.register_trades import needed_at_entry
+
+    return needed_at_entry(PtxModule(ptx))
+
+
 def why_it_would_hang(module: Module, ptx: str) -> str | None:
-    needs = needed_at_entry(ptx)
+    needs = needed_by(ptx)
     short = traders_in(module.cubin, needs) if module.cubin else _short_in_driver(module, needs)
     for symbol, count in short.items():
         return (
@@ -42,38 +44,6 @@ def _short_in_driver(module: Module, needs: dict[str, int]) -> dict[str, int]:
             if _is_too_few(count, needed):
                 short[function.symbol] = count
     return short
-
-
-def needed_at_entry(ptx: str) -> dict[str, int]:
-    """For each kernel that trades registers, how many a thread must start with."""
-    needs = {}
-    for kernel in ptx.split(".entry")[1:]:
-        head = kernel.partition("{")[0]
-        threads = math.prod(_directive(head, "maxntid|reqntid"))
-        most, blocks = _directive(head, "maxnreg"), _directive(head, "minnctapersm")
-        if threads < 2 * _WARPGROUP or not (most or blocks):
-            continue  # an assembler then ignores the instruction
-        groups = -(-threads // _WARPGROUP)
-        budget = most[0] if most else _REGISTER_FILE // (_WARPGROUP * groups * max(blocks[0], 1))
-        raised, lowered = (
-            {int(count) for count in re.findall(rf"setmaxnreg\.{way}\S*\s+(\d{{1,3}})\b", kernel)}
-            for way in ("inc", "dec")
-        )
-        # PTX does not say how many warpgroups go each way. An author gives away all that the budget allows.
-        totals = (
-            takers * high + (groups - takers) * low
-            for takers, high, low in itertools.product(range(1, min(groups, 8)), raised, lowered)
-        )
-        if total := max(
-            (each for each in totals if each <= budget // _GRANULE * _GRANULE * groups), default=0
-        ):
-            needs[re.split(r"[\s(]", head.strip())[0]] = -(-total // groups)
-    return needs
-
-
-def _directive(head: str, names: str) -> list[int]:
-    match = re.search(rf"\.(?:{names})\s+([\d,\s]+)", head)
-    return [int(number) for number in re.findall(r"\d{1,9}", match[1])] if match else []
 
 
 def _is_too_few(registers: int, needed: int) -> bool:

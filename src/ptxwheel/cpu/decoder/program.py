@@ -108,8 +108,3 @@ class StatementError(Exception):
                 f"PTX line {line}: the CPU device does not support {self}. Run it on a GPU."
             )
         return AssemblyError(f"PTX line {line}: {self}. Check the text with ptxas.")
-
-
-def excerpt(text: str) -> str:
-    words = " ".join(text[:200].split())
-    return f"`{words[:60]}{'...' * (len(words) > 60)}`"

@@ -1,28 +1,11 @@
 """The names that a block of PTX declares, and the operands that are written with them."""
 
-import re
+from ptxwheel.cpu.decoder.program import Function, Operand, Program, StatementError, Tag
+from ptxwheel.ptx import operands as syntax
+from ptxwheel.ptx.declarations import place_in_range
+from ptxwheel.ptx.tokens import excerpt
 
-from ptxwheel.cpu.decoder import literals
-from ptxwheel.cpu.decoder.program import Function, Operand, Program, StatementError, Tag, excerpt
-
-NAME = r"[A-Za-z_$%][\w$]*"
-_SYMBOL = re.compile(rf"(!?)\s*({NAME})(?:\.([xyzwrgba]))?\s*(?:([-+].*)|\[(.*)\])?", re.ASCII | re.DOTALL)
-_PUNCTUATION = re.compile(r"[,(){}\[\]]")
-_DEEPEST_OPERAND = 4
-
-
-def split_commas(text: str) -> list[str]:
-    """The parts between commas that are outside all brackets."""
-    if "{" not in text and "(" not in text and ("[" not in text or "," not in text[text.index("[") :]):
-        return text.split(",")
-    parts, start, depth = [], 0, 0
-    for match in _PUNCTUATION.finditer(text):
-        if match[0] != ",":
-            depth += 1 if match[0] in "({[" else -1
-        elif not depth:
-            parts.append(text[start : match.start()])
-            start = match.end()
-    return [*parts, text[start:]]
+_COMPONENTS = {f".{letter}": index % 4 for index, letter in enumerate("xyzwrgba")}
 
 
 class Scope:
@@ -49,24 +32,24 @@ class Scope:
         return index
 
     def find(self, name: str) -> int | None:
-        prefix = name.rstrip("0123456789")
+        prefix, number = place_in_range(name)
         scope: Scope | None = self
         while scope is not None:
             index = scope.names.get(name)
             # A label further down in this block hides one of the same name outside it.
             if index is not None and (scope is self or self.program.operands[index].tag != Tag.LABEL):
                 return index
-            if prefix in scope.ranges and 0 < len(name) - len(prefix) < 10:
-                count, bits = scope.ranges[prefix]
-                if int(name[len(prefix) :]) < count:
-                    return scope.new_register(name, bits)
+            count, bits = scope.ranges.get(prefix, (0, 0))
+            if number is not None and number < count:
+                name = f"{prefix}{number}"
+                return scope.names[name] if name in scope.names else scope.new_register(name, bits)
             scope = scope.parent
         return None
 
-    def operand(self, text: str, line: int, depth: int = 0) -> int:
-        index = self.known.get(text)
+    def operand(self, code: str, line: int) -> int:
+        index = self.known.get(code)
         if index is None:
-            index = self.known[text] = self._parse(text.strip(), line, depth)
+            index = self.known[code] = self.resolve(syntax.parse_operand(code), line)
         return index
 
     def close(self) -> None:
@@ -80,58 +63,43 @@ class Scope:
             else:
                 raise StatementError(f"{excerpt(name)} is not declared").at(line)
 
-    def _parse(self, text: str, line: int, depth: int) -> int:
-        if not text or depth > _DEEPEST_OPERAND:
-            raise StatementError("an operand is missing" if not text else "an operand is nested too deeply")
-        if (text[0] == "%" and text[1:].isalnum()) and (index := self.find(text)) is not None:
-            return index
+    def resolve(self, operand: syntax.Operand, line: int) -> int:
         add = self.program.add
-        brackets = text[0] + text[-1]
-        if brackets == "{}" or (brackets == "()" and not re.match(r"\(+\s*[-~\d][^,]*$", text)):
-            items = split_commas(text[1:-1]) if text[1:-1].strip() else []
-            return add(Operand(Tag.LIST, parts=tuple(self.operand(item, line, depth + 1) for item in items)))
-        if brackets == "[]":
-            return self._address(split_commas(text[1:-1]), line, depth + 1)
-        if text == "_":
-            return add(Operand(Tag.SINK))
-        if text[0] in "-+~(.0123456789" or text.startswith("WARP_SZ"):
-            return add(literals.number(text))
-        if "|" in text:
-            first, _, second = text.partition("|")
+        if isinstance(operand, syntax.Symbol):
+            return self._symbol(operand, line)
+        if isinstance(operand, int):
+            return add(Operand(Tag.INTEGER, operand))
+        if isinstance(operand, syntax.Float):
             return add(
-                Operand(
-                    Tag.PAIR, parts=tuple(self.operand(each, line, depth + 1) for each in (first, second))
-                )
+                Operand(Tag.FLOAT32 if operand.size == 4 else Tag.FLOAT64, syntax.signed64(operand.bits))
             )
-        return self._symbol(text, line)
+        if isinstance(operand, syntax.Applied):
+            raise StatementError("generic() and masks are only for initial values")
+        parts = tuple(self.resolve(part, line) for part in operand.parts)
+        if isinstance(operand, syntax.Address):
+            return add(Operand(Tag.ADDRESS, extra=operand.offset, parts=parts))
+        return add(Operand(Tag.LIST if isinstance(operand, syntax.Group) else Tag.PAIR, parts=parts))
 
-    def _address(self, parts: list[str], line: int, depth: int) -> int:
-        match = re.fullmatch(rf"\s*({NAME})\s*([-+].*)", parts[0], re.DOTALL)
-        base, offset = (match[1], literals.integer(match[2].removeprefix("+"))) if match else (parts[0], 0)
-        operands = tuple(self.operand(part, line, depth) for part in (base, *parts[1:]))
-        return self.program.add(Operand(Tag.ADDRESS, extra=offset, parts=operands))
-
-    def _symbol(self, text: str, line: int) -> int:
-        match = _SYMBOL.fullmatch(text)
-        if not match:
-            raise StatementError(f"{excerpt(text)} is not an operand")
-        negated, name, component, offset, element = match.groups()
-        index = self.find(name)
+    def _symbol(self, symbol: syntax.Symbol, line: int) -> int:
+        name, negated, component, offset, element = symbol
+        add, index = self.program.add, self.find(name)
+        extras = negated + bool(component) + (offset is not None) + (element is not None)
         if index is None:
-            if name[0] == "%":
-                return self.program.add(Operand(Tag.SPECIAL, self.program.string(text)))
-            if name != text:
+            if name[0] == "%" and extras == bool(component):
+                return add(Operand(Tag.SPECIAL, self.program.string(name + component)))
+            if extras:
                 raise StatementError(f"{excerpt(name)} is not declared")
-            index = self.program.add(Operand(Tag.SINK))
-            self.forward.setdefault(name, ([], line))[0].append(index)
+            index = add(Operand(Tag.SINK))
+            if name != "_":
+                self.forward.setdefault(name, ([], line))[0].append(index)
+            return index
+        if not extras:
             return index
         found = self.program.operands[index]
-        if name == text:
-            return index
-        if component and found.tag == Tag.LIST and "xyzwrgba".index(component) % 4 < len(found.parts):
-            return found.parts["xyzwrgba".index(component) % 4]
-        if negated and found.tag == Tag.REGISTER and not (component or offset or element):
-            return self.program.add(found._replace(extra=1))
-        if offset and found.tag == Tag.VARIABLE:
-            return self.program.add(found._replace(extra=literals.integer(offset)))
-        raise StatementError(f"the operand {excerpt(text)}", unsupported=True)
+        if extras == 1 and found.tag == Tag.LIST and _COMPONENTS.get(component, 8) < len(found.parts):
+            return found.parts[_COMPONENTS[component]]
+        if extras == 1 and found.tag == Tag.REGISTER and negated:
+            return add(found._replace(extra=1))
+        if extras == 1 and found.tag == Tag.VARIABLE and offset is not None:
+            return add(found._replace(extra=offset))
+        raise StatementError(f"this use of the operand {excerpt(name)}", unsupported=True)

@@ -3,14 +3,19 @@
 import itertools
 import random
 import re
+import shutil
 import struct
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import ptxwheel
 from ptxwheel import load_kernel, load_ptx
 from ptxwheel.bundle import Constant
-from ptxwheel.loader.trimming import without_dead_branches
+from ptxwheel.ptx.dead_code import without_dead_code
 from tests.loader import toys
 from tests.loader.cubins import machine_code
 from tests.loader.helpers import load
@@ -72,7 +77,7 @@ IF_ON = "setp.eq.s32 %p1, %r1, 0; @%p1 bra $L__BB0_9; mark 1;\n$L__BB0_9: mark 2
 )
 def test_what_is_switched_off_goes(code, left):
     text = program(code)
-    cut = without_dead_branches(text)
+    cut = without_dead_code(text)
     assert marks_left(cut) == left and cut.count("\n") == text.count("\n")
     assert assembled(cut).keys() == {"put"}
 
@@ -99,19 +104,29 @@ def test_what_is_switched_off_goes(code, left):
         "vadd.u32.u32.u32 %r1.h0, %r0, %r0, %r1;",
         "an.opcode.of.the.future %r2, %r1, [%rd0];",
         "call (%r1), elsewhere, (%r0);",
+        "mov.u32 %r01, 1;",
+        "mov .u32%r1, 1;",
+        "ld.global.v2.u32{%r1, %r2}, [%rd0];",
+        "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32{%r1, %r2}, {%r0}, {%r0}, {%r1, %r2};",
+        "@!%p0/**/mov.u32 %r1, 1;",
+        "@ ! %p0 mov.u32 %r1, 1;",
+        'mov.u32 %r1, 0; .pragma "\\"; mov.u32 %r1, 1; //";\n',
+        "{ T: .branchtargets IN, OUT; brx.idx %r0, T; IN: } mov.u32 %r1, 1; OUT:",
+        "mov.u32 %r1, 1; { { @%p0 bra OUT; } { OUT: } } mov.u32 %r1, 0; OUT:",
+        "mov.u32 %r2, 1; add.u32 %r1, %r2+1, -1;",
         "mov.u32 %r1, 010; sub.s32 %r1, %r1, 10;",
         "mov.u32 %r2, 0x7fffffff; add.sat.s32 %r1, %r2, 1; xor.b32 %r1, %r1, 0x80000000;",
         "mov.b32 %f1, 0; add.f32 %f1, %f1, 0f3F800000; mov.b32 %r1, %f1;",
     ],
 )
 def test_a_register_that_may_have_changed_decides_nothing(overwrite):
-    assert marks_left(without_dead_branches(program(f"{OFF} {overwrite} {IF_ON}"))) == {1, 2}
+    assert marks_left(without_dead_code(program(f"{OFF} {overwrite} {IF_ON}"))) == {1, 2}
 
 
 def test_a_register_parameter_is_not_known_from_its_one_write():
     code = f"setp.eq.s32 %p1, %r1, 0; @%p1 bra A; mark 1; A: {OFF}"
     text = program(code).replace(".visible .entry put(.param .u64 out)", ".func put(.reg .b32 %r1)")
-    assert without_dead_branches(text) == text
+    assert without_dead_code(text) == text
 
 
 _REGISTERS = {"16": "%rs", "32": "%r", "64": "%rd"}
@@ -159,7 +174,7 @@ def decisions(but=()):
                 f"@%p{step} bra $L__BB0_{step}; mark {step};\n$L__BB0_{step}:\n"
             )
     text = program("".join(steps))
-    cut = without_dead_branches(text)
+    cut = without_dead_code(text)
     assert "@%p" not in cut and 50 < len(marks_left(cut)) < len(steps) - 50
     return text, cut
 
@@ -186,6 +201,17 @@ def run():
     return run
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "mov.s32 %r1, 1; T: .branchtargets A, B; brx.idx %r1, T; A: mark 1; ret; B: mark 2;",
+        f"{OFF} setp.eq.s32 %p1, %r1, 0; @%p1 bra A; mark 1; exit; A: mark 2;",
+    ],
+)
+def test_live_code_does_not_fall_into_a_return_that_was_dead(run, code):
+    assert np.flatnonzero(run(without_dead_code(program(code)))[0]).tolist() == [2]
+
+
 def test_exactly_the_marks_that_are_left_are_stored(run):
     text, cut = decisions()
     assert set(np.flatnonzero(run(text)[0])) == marks_left(cut)
@@ -204,6 +230,8 @@ def random_flow(seed):
                 choose(["", "", "", "", "", f"@%p{b} "])
                 + choose(
                     [
+                        f"mov.b64{{%r{to}, %r8}}, %rd{choose('12')};",
+                        f"{{ .reg .b32 %r{a}; mov.u32 %r{a}, 1; mov.u32 %r{to}, %r{a}; }}",
                         f"mov.u32 %r{to}, {choose('012')};",
                         f"{choose(['add.s32', 'and.b32', 'mul.lo.s32'])} %r{to}, %r{a}, %r{b};",
                         f"selp.b32 %r{to}, %r{b}, 1, %p{a};",
@@ -212,24 +240,67 @@ def random_flow(seed):
                     ]
                 )
             )
+            lines[-1] = lines[-1].removeprefix(f"@%p{b} ") if "{ .reg" in lines[-1] else lines[-1]
         if generator.random() < 0.1:
+            lines.append(f"@%p{choose('123')} bra $L__BB0_{block + 1}; {choose(['ret', 'exit'])};")
+        elif generator.random() < 0.1:
             lines.append(
                 f"add.u32 %r9, %r9, 1; setp.lt.u32 %p9, %r9, 6; @%p9 bra $L__BB0_{choose(range(block + 1))};"
             )
         else:
             target = min(block + choose([1, 2, 3]), blocks)
             lines.append(f"@{choose(['', '!'])}%p{choose('1231230')} bra $L__BB0_{target};")
-    return program("\n".join(["mov.u32 %r9, 0;", *lines, f"$L__BB0_{blocks}:"]))
+    start = "mov.u32 %r9, 0; mov.u64 %rd1, 1; cvt.u64.u32 %rd2, %r0;"
+    gaps = ["", " ", "\n\t", "/* ; } */", ' // "{;\n']
+    code = "\n".join([start, *lines, f"$L__BB0_{blocks}:"])
+    return program(re.sub(r" (?=[%{])", lambda _: choose(gaps), code).replace("mark", " mark"))
 
 
 def test_random_control_flow_runs_the_same_after_the_cut(run):
     removed = 0
     for seed in range(SEEDS):
         text = random_flow(seed)
-        cut = without_dead_branches(text)
+        cut = without_dead_code(text)
         removed += len(marks_left(text) - marks_left(cut))
         assert np.array_equal(run(cut), run(text)), f"seed {seed}"
     assert removed > SEEDS
+
+
+def test_the_work_grows_no_faster_than_the_text():
+    def calls_for(branches):
+        steps = (
+            f"@%p0 bra A{n}; mov.u32 %r2, {n}; A{n}: setp.eq.u32 %p1, %r2, 7; @%p1 bra END;\n"
+            for n in range(branches)
+        )
+        events = itertools.count()
+        sys.settrace(tracer := lambda *_: (next(events), tracer)[1])
+        try:
+            without_dead_code(program(f"mov.u32 %r2, 0; {''.join(steps)} END:"))
+        finally:
+            sys.settrace(None)
+        return next(events)
+
+    few, more, most = map(calls_for, (100, 200, 300))
+    assert most - more < 1.05 * (more - few)
+
+
+def test_an_entry_that_other_code_has_edited_is_a_miss(tmp_path):
+    """The key must cover the edits, or a wrong cubin would outlive the fault that made it."""
+    shutil.copytree(
+        Path(ptxwheel.__file__).parent, tmp_path / "ptxwheel", ignore=shutil.ignore_patterns("_ptx")
+    )
+    script = (
+        "from ptxwheel import load_kernel; k = load_kernel('toy', arch='8.0');"
+        "print(k.module('store').origin, k.module('other').origin)"
+    )
+
+    def origins():
+        return subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).split()
+
+    assert (origins(), origins()) == (["jit", "jit"], ["cache", "cache"])
+    with (tmp_path / "ptxwheel/ptx/flow.py").open("a") as source:
+        source.write("MENDED = True\n")
+    assert origins() == ["jit", "cache"]
 
 
 def test_any_wheel_s_module_is_cut_before_it_is_assembled(site):

@@ -2,22 +2,17 @@
 
 import functools
 import operator
-import re
 from collections.abc import Callable
+
+from ptxwheel.ptx.operands import integer_literal, quotient
 
 Value = int | None
 """None is unknown. A number stands for its low bits, so each reader narrows it to its own type."""
 Operand = Callable[[int], Value]
 """Gives the source operand with that index. It is only asked for those that are needed."""
 
-_TYPE = r"[sub](?:16|32|64)|pred"
-_OPCODE = re.compile(rf"(\w+(?:\.(?:lo|eq|ne|lt|le|gt|ge))?)\.({_TYPE})(?:\.([su](?:8|16|32|64)))?")
-_LITERAL = re.compile(r"(-?(?:0|[1-9]\d{0,19}|0[xX][\da-fA-F]{1,16}))U?")
-
-
-def _quotient(a: int, b: int) -> Value:
-    return abs(a) // abs(b) * (1 if a >= 0 else -1) if b > 0 else None  # it rounds towards zero
-
+_TYPES = {"pred", *(f"{kind}{bits}" for kind in "sub" for bits in (16, 32, 64))}
+_SOURCE_TYPES = {f"{kind}{bits}" for kind in "su" for bits in (8, 16, 32, 64)}
 
 _UNARY: dict[str, Callable[[int], int]] = {
     "mov": int,
@@ -27,7 +22,8 @@ _UNARY: dict[str, Callable[[int], int]] = {
 }
 _BINARY: dict[str, Callable[[int, int], Value]] = {
     "add": operator.add, "sub": operator.sub, "mul.lo": operator.mul, "min": min, "max": max,
-    "and": operator.and_, "or": operator.or_, "xor": operator.xor, "div": _quotient,
+    "and": operator.and_, "or": operator.or_, "xor": operator.xor,
+    "div": lambda a, b: quotient(a, b) if b > 0 else None,
     "rem": lambda a, b: a % b if a >= 0 and b > 0 else None,
 }  # fmt: skip
 _COMPARISONS: dict[str, Callable[[int, int], bool]] = {
@@ -39,7 +35,9 @@ _SHIFTS = {"shl": operator.lshift, "shr": operator.rshift}
 
 
 def literal(text: str) -> Value:
-    return int(match[1], 0) if (match := _LITERAL.fullmatch(text)) else None
+    """An integer with or without a minus. Longer expressions are left to the assembler."""
+    value = integer_literal(text.removeprefix("-"))
+    return None if value is None or value >> 64 else -value if text[0] == "-" else value
 
 
 def _narrowed(value: Value, type_name: str) -> Value:
@@ -54,8 +52,13 @@ def _narrowed(value: Value, type_name: str) -> Value:
 
 @functools.cache
 def _parse(opcode: str) -> tuple[str, str, str | None] | None:
-    match = _OPCODE.fullmatch(opcode)
-    return (match[1], match[2], match[3]) if match and (match[1] == "cvt") == bool(match[3]) else None
+    """The operation with all its modifiers, its type, and the source's type if it is a plain conversion."""
+    match opcode.split("."):
+        case ["cvt", type_name, source_type] if type_name in _TYPES and source_type in _SOURCE_TYPES:
+            return "cvt", type_name, source_type
+        case [*operation, type_name] if type_name in _TYPES:
+            return ".".join(operation), type_name, None
+    return None
 
 
 def result_of(opcode: str, count: int, operand: Operand) -> Value:

@@ -4,8 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ptxwheel.bundle.signature import Parameter, block_size, parse_signatures
 from ptxwheel.errors import BundleError
+from ptxwheel.ptx.module import PtxModule
+from ptxwheel.ptx.signatures import Parameter, signatures
+from ptxwheel.ptx.tokens import PtxSyntaxError
 from tests.backend.test_targets import seeded
 
 SCALARS = {
@@ -19,6 +21,10 @@ SCALARS = {
     ".f64": ("float", ctypes.c_double),
 }
 UNITS = {1: ctypes.c_uint8, 2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctypes.c_uint64}
+
+
+def parse_signatures(text):
+    return signatures(PtxModule(text))
 
 
 def scalar(spelling):
@@ -55,7 +61,9 @@ def test_parameters_are_laid_out_as_c_lays_out_a_struct(declared, gap):
 )
 def test_scrambled_parameters_parse_or_raise_our_error(words):
     try:
-        (found,) = parse_signatures(f".entry k({' '.join(words)})").values()
+        (found,) = parse_signatures(f".entry k({' '.join(words)}) {{}}").values()
+    except PtxSyntaxError as error:
+        assert error.line == 1
     except BundleError as error:
         assert "Kernel k has a parameter" in str(error)
     else:
@@ -64,34 +72,4 @@ def test_scrambled_parameters_parse_or_raise_our_error(words):
 
 def test_a_parameter_that_cannot_be_passed_is_named():
     with pytest.raises(BundleError, match="texref"):
-        parse_signatures(".entry k(.param .texref t)")
-
-
-@pytest.mark.parametrize("target", ["8.0", "10.0"])
-def test_what_each_generation_of_the_compiler_writes(sample, target):
-    sample.kernel("""
-        struct alignas(16) Box { float x[5]; };
-        __global__ void k(bool a, double b, Box c, short d, float* __restrict__ e, float f) {
-          *e = c.x[d] + a + b + f;
-        }
-        __global__ void none() {}
-    """)
-    info = sample.bundle(archs=target).info(target, "k")
-    found = info.function("k").parameters
-    assert [(p.kind, p.size, p.offset) for p in found] == [
-        ("integer", 1, 0),
-        ("float", 8, 8),
-        ("struct", 32, 16),
-        ("integer", 2, 48),
-        ("integer", 8, 56),
-        ("float", 4, 64),
-    ]
-    assert block_size(found) == 68
-    assert info.function("none").parameters == ()
-
-
-@pytest.mark.parametrize("junk", ["/* ", '"\\" ', " ", ".entry "])
-def test_a_long_run_of_unclosed_text_is_read_in_one_pass(junk):
-    """Each took time that grew with the square of its length."""
-    with pytest.raises(BundleError, match="Kernel k has a parameter"):
-        parse_signatures(f".entry k(.param .u64 .ptr{junk * 100_000}!)")
+        parse_signatures(".entry k(.param .texref t) {}")

@@ -1,0 +1,81 @@
+"""Makes a module of one kernel and what it calls."""
+
+import re
+from collections import defaultdict
+
+from ptxwheel.ptx.declarations import Declaration
+from ptxwheel.ptx.module import Directive, Edit, Function, PtxModule
+from ptxwheel.ptx.statements import BodyDirective, mentioning
+from ptxwheel.ptx.tokens import PtxSyntaxError, names_in
+
+# The symbols of the compiler's read-only data: strings, function names for `assert`, and tables.
+_COMPILERS_DATA = re.compile(
+    r"\$str(?:\$\w+)*|__unnamed_\d+(?:\$\w+)?|__cudart_[\w$]+|__const_\$[\w$]+"
+    r"|__(?:func|PRETTY_FUNCTION|FUNCTION)__[\w$]*"
+)
+_UNDERSTOOD = (".version", ".target", ".address_size", ".file", ".pragma", ".section")
+
+
+class Isolator:
+    """Reads a module's PTX once, for any number of its kernels."""
+
+    def __init__(self, text: str) -> None:
+        self._by_name: defaultdict[str, list[Function | Declaration]] = defaultdict(list)
+        try:
+            self._module = module = PtxModule(text)
+            self._call_indirectly = {each.name for each in module.functions if self._calls_indirectly(each)}
+        except PtxSyntaxError:
+            return
+        # An alias is a second way to a function, and debug information refers to them all.
+        directives = [item for item in module.items if isinstance(item, Directive)]
+        if any(each.name not in _UNDERSTOOD or ".debug_info" in each.arguments for each in directives):
+            return
+        for item in module.items:
+            if not isinstance(item, Directive):
+                if isinstance(item, Declaration) and any(each.range_size for each in item.declarators):
+                    self._by_name.clear()
+                    return
+                for name in _names(item):
+                    self._by_name[name].append(item)
+
+    def isolate(self, symbol: str) -> str | None:
+        """The module with no other kernel, or None if this one needs the whole module.
+
+        It does if it uses a variable, because other kernels and `Module.write` must reach the same copy.
+        Each remaining line keeps its number.
+        """
+        if symbol not in self._by_name:
+            return None
+        module, needed, unread = self._module, {symbol}, [symbol]
+        while unread:
+            for item in self._by_name[unread.pop()]:
+                if isinstance(item, Declaration) and not _may_be_copied(item):
+                    return None
+                # A local name that hides one of these only keeps more than is needed.
+                found = self._by_name.keys() & names_in(module.code[item.start : item.end])
+                unread += found - needed
+                needed |= found
+        # A function's address means nothing in another module, and any kept function's could be handed on.
+        keeps_functions = any(each.name in needed and not each.is_kernel for each in module.functions)
+        if self._call_indirectly if keeps_functions else self._call_indirectly & needed:
+            return None
+        unused = (i for i in module.items if not isinstance(i, Directive) and needed.isdisjoint(_names(i)))
+        text = module.edited((Edit(item.start, item.end) for item in unused), keep_lines=True)
+        return text.rstrip() + "\n"
+
+    def _calls_indirectly(self, function: Function) -> bool:
+        return any(
+            isinstance(each, BodyDirective) and each.name in (".callprototype", ".calltargets")
+            for each in mentioning(self._module, function, ".call")
+        )
+
+
+def _names(item: Function | Declaration) -> list[str]:
+    return [item.name] if isinstance(item, Function) else [each.name for each in item.declarators]
+
+
+def _may_be_copied(variable: Declaration) -> bool:
+    """Shared memory belongs to one launch, and nothing writes the compiler's data."""
+    return variable.space == ".shared" or all(
+        each.initial and _COMPILERS_DATA.fullmatch(each.name) for each in variable.declarators
+    )

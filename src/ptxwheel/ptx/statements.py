@@ -1,0 +1,106 @@
+"""The statements of a function's body. Their operands stay text, for `operands` to parse when it matters."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ptxwheel.ptx.declarations import DECLARING, Declaration, read_declaration
+from ptxwheel.ptx.module import Function, PtxModule
+from ptxwheel.ptx.tokens import NAME, WORD, PtxSyntaxError, Tokens, excerpt
+
+
+class Instruction(NamedTuple):
+    opcode: str
+    """With its modifiers, such as "ld.global.u32"."""
+    guard: str
+    """Such as "%p1" or "!%p1", or empty."""
+    operands: str
+    start: int
+    end: int
+
+
+class Label(NamedTuple):
+    name: str
+    start: int
+    end: int
+
+
+class Brace(NamedTuple):
+    """Opens or closes a nested scope, which is what inline assembly and calls make."""
+
+    opens: bool
+    start: int
+    end: int
+
+
+class Location(NamedTuple):
+    """`.loc`: the file, line and column of the source, and those of the call if it was inlined."""
+
+    place: tuple[int, ...]
+    inlined_at: tuple[int, ...] | None
+    function_name: str
+    start: int
+    end: int
+
+
+class BodyDirective(NamedTuple):
+    """Such as `.pragma`, `.branchtargets` and `.callprototype`."""
+
+    name: str
+    arguments: str
+    start: int
+    end: int
+
+
+Statement = Instruction | Label | Brace | Location | BodyDirective | Declaration
+
+_PLACE = r"\d{1,9}+\s++\d{1,9}+\s++\d{1,9}+"
+_STATEMENT = re.compile(
+    rf"""\s*+(?P<statement>
+        (?:@\s*+(?P<guard>!?\s*+{NAME})\s*+)?+
+        (?P<opcode>[A-Za-z_]\w*+(?:{WORD})*+) (?P<spaced>(?:\s++(?:{WORD})++)*+) (?!\s*+:|[$])
+        (?P<operands>[^;]*+);
+      | (?P<label>{NAME})\s*+:
+      | (?P<brace>[{{}}])
+      | \.loc\s++(?P<place>{_PLACE})
+        (?:\s*+,\s*+function_name\s++(?P<function>(?:{NAME}|{WORD})(?:\s*+\+\s*+\d++)?)
+           \s*+,\s*+inlined_at\s++(?P<caller>{_PLACE}))?+
+      | (?P<directive>(?!\.(?:loc|file|target)\b){WORD})(?P<arguments>[^;]*+);
+      | \S | \Z
+    )""",
+    re.VERBOSE | re.ASCII,
+)
+
+
+def statements(module: PtxModule, function: Function) -> Iterator[Statement]:
+    """Raises PtxSyntaxError at the first text that is no statement."""
+    code = module.code
+    for match in _STATEMENT.finditer(code, function.body, function.end - 1):
+        start, end = match.span(1)
+        guard, opcode, spaced, operands = match.group("guard", "opcode", "spaced", "operands")
+        if opcode:
+            opcode += "".join(spaced.split()) if spaced else ""
+            yield Instruction(opcode, "".join(guard.split()) if guard else "", operands, start, end)
+        elif match["label"]:
+            yield Label(match["label"], start, end)
+        elif match["brace"]:
+            yield Brace(match["brace"] == "{", start, end)
+        elif match["place"]:
+            place, caller = (tuple(map(int, (match[group] or "").split())) for group in ("place", "caller"))
+            yield Location(place, caller or None, match["function"] or "", start, end)
+        elif match["directive"] in DECLARING:
+            try:
+                yield read_declaration(Tokens(code, start))
+            except PtxSyntaxError as error:
+                raise error.at(code, start) from None
+        elif match["directive"]:
+            yield BodyDirective(match["directive"], match["arguments"], start, end)
+        elif start < end:
+            raise PtxSyntaxError(f"{excerpt(code[start : start + 200])} is not a statement").at(code, start)
+
+
+def mentioning(module: PtxModule, function: Function, text: str) -> Iterator[Statement]:
+    """The statements of a function, or none if a quick search shows that it lacks some text."""
+    return (
+        statements(module, function) if module.text.find(text, function.body, function.end) >= 0 else iter(())
+    )
