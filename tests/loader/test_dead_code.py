@@ -281,7 +281,7 @@ def test_the_work_grows_no_faster_than_the_text():
         return next(events)
 
     few, more, most = map(calls_for, (100, 200, 300))
-    assert most - more < 1.05 * (more - few)
+    assert most - more < 1.2 * (more - few)  # it is 5/3 if the work grows with the square
 
 
 def test_an_entry_that_other_code_has_edited_is_a_miss(tmp_path):

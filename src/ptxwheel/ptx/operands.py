@@ -138,7 +138,7 @@ def _number_or_arguments(tokens: Tokens, depth: int) -> Operand:
 
 
 def _parts(tokens: Tokens, closer: str, depth: int) -> tuple[Operand, ...]:
-    parts = []
+    parts: list[Operand] = []
     while tokens.next != closer:
         if parts:
             tokens.expect(",")
