@@ -1,5 +1,28 @@
 """Every error that ptxwheel raises."""
 
+from collections.abc import Iterable
+
+_LONGEST_LIST = 600  # in characters
+_LONGEST_NAME = 200
+_NEAREST = 4
+
+
+def choices(wanted: str, names: Iterable[str]) -> str:
+    """A sentence for a name that was not found: all the others, or the nearest few if there are many."""
+    known = list(names)
+    if len(listed := ", ".join(map(repr, known))) <= _LONGEST_LIST:
+        return f"Choose from: {listed}."
+    import difflib
+
+    def distance(name: str) -> float:
+        """A name may be given without its namespaces and template arguments."""
+        forms = (name[:_LONGEST_NAME], name.partition("<")[0].rpartition("::")[2])
+        return -sum(difflib.SequenceMatcher(None, wanted, form).ratio() for form in forms)
+
+    nearest = sorted(known, key=distance)[:_NEAREST]
+    shown = (repr(name[:_LONGEST_NAME]) + "..." * (len(name) > _LONGEST_NAME) for name in nearest)
+    return f"The nearest of {len(known)} are {', '.join(shown)}. `ptxwheel inspect` lists them all."
+
 
 class Error(Exception):
     """The base of all ptxwheel errors."""

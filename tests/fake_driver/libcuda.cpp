@@ -362,8 +362,7 @@ static void check_map(TensorMap* map, uint64_t address) {
 
 API(cuTensorMapEncodeTiled, (TensorMap* map, int type, uint32_t rank, uint64_t address, uint64_t* shape, uint64_t* strides,
                              uint32_t* box, uint32_t* steps, int interleave, int swizzle, int promotion, int fill),
-  // The bindings make this call on storage of their own, whose alignment is not the caller's to choose.
-  check_map(nullptr, address);
+  check_map(map, address);
   require(type >= 0 && type <= 12 && rank >= 1 && rank <= 5 && !interleave && swizzle <= 3 && promotion <= 3 && fill <= 1);
   TensorMap made{address, rank};
   made.item_size = "\1\2\4\4\10\10\2\4\10\2\4\4\4"[type];

@@ -1,12 +1,14 @@
-"""`function.checked`, which knows the parameters' types in the source."""
+"""Calls know the parameters' types in the source, and `function.checked` takes no other."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
-from ptxwheel import ArgumentTypeError
+from ptxwheel import ArgumentError, ArgumentTypeError
 from ptxwheel.bundle.manifest import SourceParameter
-from ptxwheel.launch.arguments import check_element_type, may_write
+from ptxwheel.launch.arguments import check_element_type, encode
 from ptxwheel.launch.module import Module
+from ptxwheel.ptx.signatures import Parameter
 from tests.fake_driver import inside, on_fake_driver
 from tests.fake_driver.inside import InterfaceArray
 from tests.launch.kernels import INFO, cubin, run_saxpy, tiny_module
@@ -20,7 +22,7 @@ SAXPY = (
 
 
 @on_fake_driver()
-def test_a_wrong_element_type_is_refused_by_name_and_only_by_a_checked_call():
+def test_a_wrong_element_type_is_refused_by_name():
     seen = inside.watch_launches(run_saxpy)
     functions = {"saxpy": INFO.functions["saxpy"]._replace(source_parameters=SAXPY)}
     saxpy = Module(INFO._replace(functions=functions), cubin(80), "jit", 0).function("saxpy")
@@ -36,9 +38,15 @@ def test_a_wrong_element_type_is_refused_by_name_and_only_by_a_checked_call():
         saxpy.checked(4, 2.0, right, wrong, grid=1, block=32)
     with pytest.raises(ArgumentTypeError, match=r"saxpy\(int n, float a, const float\* x, float\*\) takes 4"):
         saxpy.checked(4, grid=1, block=32)
+    with pytest.raises(
+        ArgumentTypeError, match=r"^x .* float64, .* convert it to float32.* view of it as uint8"
+    ):
+        saxpy(4, 2.0, wrong, right, grid=1, block=32)
+    with pytest.raises(ArgumentError, match=r"^n .* is 3000000000, which the kernel's int cannot hold"):
+        saxpy(3 * 10**9, 2.0, right, right, grid=1, block=32)
     assert len(seen) == 1
 
-    saxpy(4, 2.0, wrong, right, grid=1, block=32)
+    saxpy(4, 2.0, InterfaceArray(wrong.host.view(np.uint8)), right, grid=1, block=32)
     saxpy.checked(4, 2.0, right.host.ctypes.data, right, grid=1, block=32)  # an address has no type
     with pytest.warns(RuntimeWarning, match="launched unchecked"):
         tiny_module().function("saxpy").checked(4, 2.0, wrong, right, grid=1, block=32)
@@ -46,39 +54,44 @@ def test_a_wrong_element_type_is_refused_by_name_and_only_by_a_checked_call():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "declared", "element", "suits"),
+    ("dtype", "declared", "element", "taken_by"),
     [
-        ("bfloat16", "__half*", "float16", False),
-        ("int64", "const int*", "int32", False),
-        ("int32", "unsigned int*", "uint32", False),
-        ("float32", "unsigned long", None, False),
-        ("complex64", "float*", "float32", False),
-        ("complex64", "const float2*", "float32", True),
-        ("float32", "float4*", "float32", True),
-        ("float16", "void*", None, True),
+        ("bfloat16", "__half*", "float16", ""),
+        ("int64", "const int*", "int32", ""),
+        ("int32", "float*", "float32", ""),
+        ("int32", "unsigned int*", "uint32", "plain"),
+        ("uint8", "float4*", "float32", "plain"),
+        ("float16", "unsigned char*", "uint8", "plain"),
+        ("float32", "unsigned long", None, "plain"),
+        ("complex64", "float*", "float32", "plain"),
+        ("complex64", "const float2*", "float32", "plain checked"),
+        ("float32", "float4*", "float32", "plain checked"),
+        ("float16", "void*", None, "plain checked"),
     ],
 )
-def test_which_arrays_suit_a_parameter(dtype, declared, element, suits):
+@pytest.mark.parametrize("call", ["plain", "checked"])
+def test_which_arrays_suit_a_parameter(call, dtype, declared, element, taken_by):
     try:
-        check_element_type(dtype, SourceParameter("x", declared, element), "x")
+        check_element_type(dtype, SourceParameter("x", declared, element), "x", exactly=call == "checked")
     except ArgumentTypeError as error:
-        assert not suits and declared in str(error)
+        assert call not in taken_by and declared in str(error)
     else:
-        assert suits
+        assert call in taken_by
 
 
-def test_only_a_pointer_to_const_is_known_not_to_be_written():
-    for declared in (
-        "const float*", "const float* restrict", "float const volatile*", "Params const&",
-        "float* const*", "const Box<float>*", "Box<int*> const*", "float const (*) [4]",
-    ):  # fmt: skip
-        assert not may_write(SourceParameter("x", declared)), declared
-    for declared in (
-        "float*",
-        "float* const",
-        "const float**",
-        "Box<int const>*",
-        "Params&",
-        "unsigned long",
-    ):
-        assert may_write(SourceParameter("x", declared)), declared
+@pytest.mark.parametrize(
+    ("declared", "size", "right", "wrong"),
+    [
+        ("int", 4, -(2**31), 2**31),
+        ("unsigned int", 4, 2**32 - 1, -1),
+        ("long", 8, 2**63 - 1, 2**63),
+        ("bool", 1, True, 2),
+        ("__nv_bfloat16", 2, ml_dtypes.bfloat16(1), np.float16(1)),
+        ("__half", 2, np.float16(1), ml_dtypes.bfloat16(1)),
+    ],
+)
+def test_a_value_that_the_kernel_would_read_as_another_is_refused(declared, size, right, wrong):
+    parameter = Parameter("struct" if declared[0] == "_" else "integer", size, size, 0)
+    assert len(encode(right, parameter, "x", declared)) == size
+    with pytest.raises((ArgumentError, ArgumentTypeError), match=declared):
+        encode(wrong, parameter, "x", declared)

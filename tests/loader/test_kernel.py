@@ -103,7 +103,7 @@ def test_constants_reach_the_code_and_the_key():
         (lambda: load_kernel("toy", device=-1), ValueError, "device must be"),
         (lambda: load_kernel("toy", device=True), TypeError, "device must be"),
         (lambda: load_kernel("toy", device=0.0), TypeError, "device must be"),
-        (lambda: load("hopper"), ValueError, "Choose from: store, other"),
+        (lambda: load("hopper"), ValueError, "Choose from: 'store', 'other'"),
         (lambda: load(None), TypeError, "name is a str"),
         (lambda: load(VALVE=1), ValueError, "Its constants: VALUE"),
         (lambda: load(VALUE=1.5), TypeError, "takes an int"),

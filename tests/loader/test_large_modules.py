@@ -6,7 +6,7 @@ import pytest
 
 import ptxwheel
 from ptxwheel import load_kernel
-from ptxwheel.bundle import Constant
+from ptxwheel.bundle import Constant, FunctionInfo, ModuleInfo
 from ptxwheel.ptx.isolation import Isolator
 from ptxwheel.ptx.module import PtxModule
 from tests.fake_driver import inside, on_fake_driver
@@ -153,3 +153,15 @@ def test_kernels_that_use_a_variable_share_its_one_copy():
     module.write("counter", bytes(4))
     assert [kernels_in(launch.image) for launch in seen] == [{"plain"}, ALL, ALL, {"plain"}]
     assert len(inside.calls("cuModuleLoadDataEx")) == 2
+
+
+def test_a_nearly_right_name_among_many_gets_the_nearest_few():
+    names = [
+        f"ns::{kind}<Traits<{n}, {'cutlass::half_t, ' * 6}true>>"
+        for kind in ("forward", "update")
+        for n in range(120)
+    ]
+    info = ModuleInfo("many", "", (7, 0), functions={name: FunctionInfo(name, ()) for name in names})
+    with pytest.raises(ptxwheel.ArgumentError, match="nearest of 240") as caught:
+        info.function("updat")
+    assert len(str(caught.value)) < 1000 and "forward" not in str(caught.value)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ptxwheel import errors
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, BundleError
 from ptxwheel.ptx.signatures import Parameter
 from ptxwheel.targets import Version
@@ -121,8 +122,8 @@ class ModuleInfo(NamedTuple):
         if len(matches) == 1:
             return self.functions[matches[0]]
         problem = "several kernels" if matches else "no kernel"
-        choices = ", ".join(map(repr, matches or self.functions))
-        raise ArgumentError(f"Module {self.name!r} has {problem} named {name!r}. Choose from: {choices}.")
+        others = errors.choices(name, matches or self.functions)
+        raise ArgumentError(f"Module {self.name!r} has {problem} named {name!r}. {others}")
 
     def check_assembler_options(self) -> None:
         """Release 0.1.0 built wheels with any option, so a loader checks them before it uses a cache."""

@@ -12,7 +12,7 @@ from typing import IO, Any, TypeVar
 from ptxwheel.bundle import shapes
 from ptxwheel.bundle.manifest import ModuleInfo
 from ptxwheel.bundle.placement import FOLDER, SUFFIX
-from ptxwheel.errors import ArgumentError, BundleError, TargetError
+from ptxwheel.errors import ArgumentError, BundleError, TargetError, choices
 from ptxwheel.targets import Target, Version, oldest_cuda, parse_target
 
 MAGIC = b"\x89PTXB\r\n\x1a"
@@ -61,8 +61,7 @@ class Bundle:
         modules = self.modules(target)
         if name not in modules:
             raise ArgumentError(
-                f"Kernel {self.kernel!r} has no module {name!r} for target {target}. "
-                f"Choose from: {', '.join(modules)}."
+                f"Kernel {self.kernel!r} has no module {name!r} for target {target}. {choices(name, modules)}"
             )
         return modules[name]
 

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from ptxwheel.devices.tensor_maps import element_type_code, swizzle_code
-from ptxwheel.driver.api import cuda, failure, version
+from ptxwheel.driver.api import c_function, cuda, failure, version
 from ptxwheel.driver.context import in_context
+from ptxwheel.errors import ArgumentError
 
 SIZE = 128
 _ALIGNMENT = 128  # CUDA 12 asks for 64, and CUDA 13 declares 128
 _ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2)  # by CUtensorMapDataType
+_NO_INTERLEAVE, _L2_PROMOTION_128B, _ZERO_FILL = 0, 2, 0
 
 # Drivers up to CUDA 13.1 can set bit 85 of a descriptor for a tensor that spans less than 128 KiB, and
 # Blackwell then reads outside the tensor. CUTLASS and Triton clear the bit too. Hopper ignores it.
@@ -38,17 +40,15 @@ class TensorMap:
     ) -> None:
         self._device = device
         self._layout = f"shape={tuple(shape)}, byte_strides={tuple(byte_strides)}, box={tuple(box)}"
-        cu = cuda()
-        self._kind = cu.CUtensorMapDataType(element_type_code(dtype))
+        if not len(shape) == len(box) == len(byte_strides) + 1:
+            raise ArgumentError(f"A tensor map's box has as many sizes as its shape: {self._layout}.")
+        self._kind, self._rank = element_type_code(dtype), len(shape)
         self._arguments = (
-            [cu.cuuint64_t(size) for size in shape],
-            [cu.cuuint64_t(stride) for stride in byte_strides],
-            [cu.cuuint32_t(size) for size in box],
-            [cu.cuuint32_t(1)] * len(shape),
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle(swizzle_code(swizzle)),
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            (ctypes.c_uint64 * len(shape))(*shape),
+            (ctypes.c_uint64 * len(shape))(*byte_strides),
+            (ctypes.c_uint32 * len(shape))(*(min(size, 2**32 - 1) for size in box)),
+            (ctypes.c_uint32 * len(shape))(*[1] * len(shape)),
+            *(_NO_INTERLEAVE, swizzle_code(swizzle), _L2_PROMOTION_128B, _ZERO_FILL),
         )
         strides = (_ELEMENT_BYTES[element_type_code(dtype)], *byte_strides)
         span = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=False)) + strides[0]
@@ -72,19 +72,15 @@ class TensorMap:
         return encoded
 
     def _encode(self, pointer: int) -> tuple[Any, memoryview]:
-        cu = cuda()
-        rank = len(self._arguments[0])
-        status, made = in_context(
-            self._device, cu.cuTensorMapEncodeTiled, self._kind, rank, pointer, *self._arguments
-        )
-        self._check(status, pointer)
-        # The driver wants an alignment that the bindings' own objects only have by luck.
+        """The bindings would encode into storage of their own, which is aligned only by luck."""
+        address, number = ctypes.c_void_p, ctypes.c_int
+        encode = c_function("cuTensorMapEncodeTiled", address, number, number, *[address] * 5, *[number] * 4)
         storage = bytearray(SIZE + _ALIGNMENT)
         base = ctypes.addressof(ctypes.c_char.from_buffer(storage))
         start = -base % _ALIGNMENT
-        window = memoryview(storage)[start : start + SIZE]
-        window[:] = ctypes.string_at(made.getPtr(), SIZE)
-        return cu.CUtensorMap(base + start), window
+        arguments = (base + start, self._kind, self._rank, pointer, *self._arguments)
+        self._check(cuda().CUresult(in_context(self._device, encode, *arguments)), pointer)
+        return cuda().CUtensorMap(base + start), memoryview(storage)[start : start + SIZE]
 
     def _check(self, status: Any, pointer: int) -> None:
         if status:

@@ -14,6 +14,10 @@ from ptxwheel.ptx.signatures import Parameter
 
 _FLOAT_FORMATS = {2: "<e", 4: "<f", 8: "<d"}
 _COMPLEX_AS_VECTOR = {"complex64": "float2", "complex128": "double2"}  # as cuComplex.h defines them
+_COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
+_BYTES = "uint8"
+_SIGNED = frozenset(("signed char", "short", "int", "long", "long long"))
+_NUMBERS_AS_STRUCTS = {"__half": "float16", "__nv_bfloat16": "bfloat16"}
 
 writes_are_listed = ContextVar("writes_are_listed", default=False)
 """True inside an operator that lists what it writes, which says more than a missing `const` does."""
@@ -24,15 +28,28 @@ def is_array_for(parameter: Parameter, value: object) -> bool:
     return _takes_pointer(parameter) and _is_array(value)
 
 
-def check_element_type(dtype: str, declared: SourceParameter, name: str) -> None:
-    """Refuse an array of this type unless the parameter is a pointer that suits it."""
-    if not ("*" in declared.type or "&" in declared.type):
+def check_element_type(dtype: str, declared: SourceParameter, name: str, *, exactly: bool) -> None:
+    """Refuse an array whose elements the kernel would misread.
+
+    Unless `exactly`, raw bytes suit everything, integers may differ in sign, and an integer takes an address.
+    """
+    element = declared.element
+    if exactly and not ("*" in declared.type or "&" in declared.type):
         raise ArgumentTypeError(f"{name} is an array, but the kernel declares {declared.type}: pass a number")
-    if declared.element not in (None, dtype) and _COMPLEX_AS_VECTOR.get(dtype, "?") not in declared.type:
-        raise ArgumentTypeError(
-            f"{name} is an array of {dtype}, but the kernel declares {declared.type}: "
-            f"convert it to {declared.element}"
-        )
+    if element is None or element == dtype or _COMPLEX_AS_VECTOR.get(dtype, "?") in declared.type:
+        return
+    if not exactly and (
+        _BYTES in (dtype, element)
+        or dtype not in arrays.ITEM_SIZES  # such as records
+        or dtype.removeprefix("u") == element.removeprefix("u")
+        or _COMPLEX_PARTS.get(dtype) == element
+    ):
+        return
+    remedy = "" if exactly else f". To have its bytes read as they are, pass a view of it as {_BYTES}"
+    raise ArgumentTypeError(
+        f"{name} is an array of {dtype}, but the kernel declares {declared.type}: "
+        f"convert it to {element}{remedy}"
+    )
 
 
 def may_write(declared: SourceParameter) -> bool:
@@ -54,9 +71,19 @@ def _is_array(value: object) -> bool:
     return not isinstance(value, (int, float, _numpy_type("generic"))) and arrays.is_array(value)
 
 
-def encode(value: object, parameter: Parameter, name: str) -> bytes:
-    """The bytes of a value that is passed by copy."""
+def encode(value: Any, parameter: Parameter, name: str, declared_type: str = "") -> bytes:
+    """The bytes of a value that is passed by copy. `declared_type` is the source's, where that is known."""
     if parameter.kind == "struct":
+        wanted = _NUMBERS_AS_STRUCTS.get(declared_type)
+        if (
+            wanted
+            and isinstance(value, _numpy_type("generic"))
+            and value.dtype.name not in (wanted, "uint16")
+        ):
+            raise ArgumentTypeError(
+                f"{name} is a {value.dtype.name}, but the kernel declares {declared_type}: "
+                f"convert it to {wanted}"
+            )
         return _encode_struct(value, parameter.size, name)
     number = 0 if value is None and _takes_pointer(parameter) else _plain_number(value)
     bits = 8 * parameter.size
@@ -68,13 +95,20 @@ def encode(value: object, parameter: Parameter, name: str) -> bytes:
         except OverflowError:
             raise ArgumentError(f"{name} is too large for a {bits}-bit float") from None
     if not isinstance(number, int):
-        wanted = (
+        takes = (
             "a GPU array or a 64-bit integer" if _takes_pointer(parameter) else f"an integer of {bits} bits"
         )
-        raise _wrong_type(value, name, wanted)
+        raise _wrong_type(value, name, takes)
     # PTX does not say whether it is signed, so either range will do.
     if not -(1 << bits - 1) <= number < 1 << bits:
         raise ArgumentError(f"{name} is {number}, which does not fit in {bits} bits")
+    if (declared_type in _SIGNED and number >> bits - 1 > 0) or (declared_type == "bool" and number >> 1):
+        raise ArgumentError(f"{name} is {number}, which the kernel's {declared_type} cannot hold")
+    if number < 0 and declared_type.startswith("unsigned "):
+        raise ArgumentError(
+            f"{name} is {number}, but the kernel declares {declared_type}: "
+            f"if you mean those bits, pass {number + (1 << bits):#x}"
+        )
     return number.to_bytes(parameter.size, "little", signed=number < 0)
 
 

@@ -33,7 +33,6 @@ class Function:
         self._load = load
         self._entries: dict[DeviceId | None, Launchable] = {}
         self._scope_for = arrays.HostScope if device == CPU else arrays.gpu_scope_for
-        self._argument_names = [f"argument {i + 1} of {name}" for i in range(len(info.parameters))]
         self._outputs = {i for i, each in enumerate(info.source_parameters) if arguments.may_write(each)}
 
     def __repr__(self) -> str:
@@ -59,7 +58,7 @@ class Function:
         An empty grid launches nothing. A kernel that synchronises its whole grid needs `cooperative`.
         `dependent` lets a kernel that uses `griddepcontrol.wait` start before the previous one has ended.
         """
-        self._call(args, _shape(grid, block, shared, cluster), stream, cooperative, dependent)
+        self._call(args, _shape(grid, block, shared, cluster), stream, cooperative, dependent, exactly=False)
 
     def checked(
         self,
@@ -72,7 +71,7 @@ class Function:
         cluster: int | Sequence[int] | None = None,
         dependent: bool = False,
     ) -> None:
-        """Launch like a plain call, but refuse an array of another element type than the source declares."""
+        """Launch like a plain call, but take only arrays of exactly the declared element type."""
         if self.info.parameters and not self.info.source_parameters:
             warnings.warn(
                 f"{self.name} is launched unchecked, since the types of its parameters were not recorded. "
@@ -81,7 +80,7 @@ class Function:
                 stacklevel=2,
             )
         shape = _shape(grid, block, shared, cluster)
-        self._call(args, shape, stream, cooperative, dependent, self.info.source_parameters)
+        self._call(args, shape, stream, cooperative, dependent, exactly=True)
 
     def launch(
         self,
@@ -119,7 +118,7 @@ class Function:
         stream: object,
         cooperative: bool,
         dependent: bool,
-        declared: Sequence[SourceParameter] = (),
+        exactly: bool,
     ) -> None:
         parameters = self.info.parameters
         if len(args) != len(parameters):
@@ -130,19 +129,19 @@ class Function:
         scope = None
         views = []  # they may be all that holds an exported array until the launch
         outputs = []
-        names = self._declared_names if declared else self._argument_names
         try:
-            for index, (value, parameter, name) in enumerate(zip(args, parameters, names, strict=True)):
+            for index, (value, parameter) in enumerate(zip(args, parameters, strict=True)):
+                name, declared = self._declared[index]
                 if arguments.is_array_for(parameter, value):
                     scope = scope or self._scope_for(value, name, stream)
                     views.append(scope.view(value, name))
                     if index in self._outputs:
                         outputs.append(value)
                     value = views[-1].pointer
-                    if declared:
-                        arguments.check_element_type(views[-1].dtype, declared[index], name)
+                    if declared.type:
+                        arguments.check_element_type(views[-1].dtype, declared, name, exactly=exactly)
                 end = parameter.offset + parameter.size
-                packed[parameter.offset : end] = arguments.encode(value, parameter, name)
+                packed[parameter.offset : end] = arguments.encode(value, parameter, name, declared.type)
             if scope is not None:
                 device, handle = scope.device, scope.stream
             else:
@@ -160,9 +159,12 @@ class Function:
                 scope.close()
 
     @functools.cached_property
-    def _declared_names(self) -> list[str]:
-        pairs = zip(self.info.source_parameters, self._argument_names, strict=True)
-        return [f"{each.name} ({place})" if each.name else place for each, place in pairs]
+    def _declared(self) -> list[tuple[str, SourceParameter]]:
+        """Each parameter as errors name it, and as the source declares it."""
+        sources = self.info.source_parameters or [SourceParameter("", "")] * len(self.info.parameters)
+        places = (f"argument {index + 1} of {self.name}" for index in range(len(sources)))
+        pairs = zip(sources, places, strict=True)
+        return [(f"{each.name} ({place})" if each.name else place, each) for each, place in pairs]
 
     def _own_device(self) -> DeviceId:
         return driver.current_device() if self._device is None else self._device
