@@ -15,4 +15,5 @@ def parse_size(value: object) -> int:
     plain, number, prefix, unit = match.groups()
     if plain:
         return int(plain)
-    return round(float(number) * (1000 if unit == "B" else 1024) ** ("KMGT".index(prefix) + 1))
+    scale: int = (1000 if unit == "B" else 1024) ** ("KMGT".index(prefix) + 1)
+    return round(float(number) * scale)

@@ -7,6 +7,8 @@ import sys
 import numpy as np
 import pytest
 
+from ptxwheel_build.config.project import read_project
+from ptxwheel_build.dist.sdist import needed_files
 from tests.backend.projects import SAXPY, assert_mentions, stored, storing
 
 TWINS = {
@@ -48,6 +50,56 @@ def test_include_next(sample):
 def test_text_that_only_looks_like_a_directive_is_left_alone(sample):
     source = 'constexpr char TEXT[] = R"(\n#include "a.h"\n)";\n' + storing("sizeof(TEXT)")
     assert stored(sample.kernel(source).write({"kernels/k/a.h": ""}).bundle()) == 17
+
+
+@pytest.mark.parametrize(
+    "literal", [r'"#include <a\n>"', 'R"(\n#include "a\\n"\n)"', '"\\\n#include <a\\n>"', r'"#include" "\n"']
+)
+def test_a_literal_keeps_its_backslashes(sample, literal):
+    counter = "constexpr int slashes(const char* s) { return *s ? (*s == '/') + slashes(s + 1) : 0; }\n"
+    source = f"{counter}constexpr int N = slashes({literal});\n{storing('N + 1')}"
+    assert stored(sample.kernel(source).bundle()) == 1
+
+
+TESTED = "#define N 2\n#else\n#define N 1\n#endif\n" + storing("N")
+
+
+@pytest.mark.parametrize(
+    ("files", "lead"),
+    [
+        ({"kernels/k/.local.h": ""}, '#define H ".local.h"\n#if __has_include(H)'),
+        (
+            {"kernels/k/a/t.h": '#define HAS __has_include("n.h")', "kernels/k/n.h": ""},
+            '#include "a/t.h"\n#if HAS',
+        ),
+        (
+            {"kernels/c/n.h": ""},
+            "#define S(x) T(x)\n#define T(x) #x\n#define D ../c\n#if __has_include(S(D/n.h))",
+        ),
+        ({"kernels/k/n.h": ""}, '/* #include "*/ #if __has_include("n.h")'),
+        ({"kernels/k/n.h": "", "kernels/k/kernel.toml": "defines.HAS = '__has_include(\"n.h\")'"}, "#if HAS"),
+    ],
+    ids=["hidden", "tested elsewhere", "pieced together", "after a comment", "in a define"],
+)
+def test_a_header_that_is_only_tested_for_is_seen_and_goes_in_the_sdist(sample, files, lead):
+    assert stored(sample.kernel(f"{lead}\n{TESTED}").write(files).bundle()) == 2
+    assert files.keys() <= set(needed_files(read_project(sample.root)))
+
+
+SHADOW = {"vendor/float.h": "#include_next <float.h>\n#define PATCHED"}
+SHADOWED = f"#include <cfloat>\n#ifdef PATCHED\n{TESTED}"
+
+
+def test_a_header_that_only_a_library_includes_is_not_passed_over(sample):
+    sample.write({"vendor/other.h": ""}).kernel(SHADOWED, 'include = ["../../vendor"]')
+    assert stored(sample.bundle()) == 1
+    assert_mentions(sample.write(SHADOW).error(), "vendor/float.h", "#if 0")
+    assert stored(sample.kernel(f"#if 0\n#include <float.h>\n#endif\n{SHADOWED}").bundle()) == 2
+
+
+def test_nor_is_it_taken_untracked_from_another_module(sample):
+    sample.write(SHADOW | {"kernels/k/other.cu": f"#if 0\n#include <float.h>\n#endif\n{SAXPY}"})
+    assert_mentions(sample.kernel(SHADOWED, 'include = ["../../vendor"]').error(), "vendor/float.h", "#if 0")
 
 
 def test_a_macro_cannot_bring_in_an_untracked_file(sample, tmp_path):
@@ -211,6 +263,10 @@ def test_what_nvcc_takes_builds(sample, lead, expression):
         ("#include <thrust/device_vector.h>", ['compiler = "nvcc"']),
         ("#include <cub/util_type.cuh>\n" + storing("std::max(1, 2)"), ["Add #include <algorithm>"]),
         (storing("std::numeric_limits<int>::max()"), ["Add #include <limits>"]),
+        (
+            "#include <type_traits>\nstruct S;\nnamespace std { template <> struct is_signed<S> {}; }",
+            ["from outside any namespace"],
+        ),
         (storing("FLT_MAX > 1"), ["Add #include <cfloat>"]),
     ],
 )

@@ -208,6 +208,16 @@ def test_a_distributions_headers_are_found_and_tracked(sample, tmp_path, monkeyp
     assert_mentions(sample.error(), "has no headers in a folder named `include`")
 
 
+def test_torchs_cuda_headers_do_without_the_file_that_its_cpu_build_lacks(sample, tmp_path, monkeypatch):
+    macros = (
+        "#ifndef C10_CUDA_NO_CMAKE_CONFIGURE_FILE\n#include <c10/cuda/impl/cuda_cmake_macros.h>\n#endif\n"
+    )
+    install_headers(tmp_path / "site", 1, {"torch/include/c10/cuda/CUDAMacros.h": macros})
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    sample.kernel("#include <c10/cuda/CUDAMacros.h>\n" + storing(7), 'headers = "tiny-headers"')
+    assert stored(sample.bundle()) == 7
+
+
 @needs_nvcc
 def test_a_file_with_no_external_name_builds_the_same_twice(sample, tmp_path):
     """nvcc then has no name to make the file's internal symbols from, and may use a random number."""

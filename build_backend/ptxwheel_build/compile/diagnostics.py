@@ -99,6 +99,13 @@ def _advice(messages: list[str], module: ModuleSpec) -> str:
         return "A kernel in a PTX wheel cannot launch another kernel. Launch each from Python."
     if module.compiler == "nvcc":
         return ""
+    if re.search(
+        r"cannot be specialized in the current scope|partial specialization .* in the namespace", log
+    ):
+        return (
+            "Under NVRTC, std:: has libcu++'s templates. Specialise one from outside any namespace, as in "
+            f"`template <> struct std::is_signed<T>`, or {_USE_NVCC}."
+        )
     if re.search(_HOST_ERRORS, log):
         return _HOST_CODE
     if re.match(r"/|\w:[/\\]", log):
@@ -120,7 +127,7 @@ def _header_advice(name: str, module: ModuleSpec, log: str) -> str:
         return (
             f"{name} is a header of the host. Install the system package that has it, or guard the #include."
         )
-    if name.startswith("c10/cuda/"):
+    if name.startswith(("c10/cuda/", "ATen/cuda/")):
         return f"{name} comes only with a CUDA build of torch. Require one in [build-system] requires."
     is_wanted_by_a_library = re.search(rf'(?m)^(/|\w:[/\\]).*"{re.escape(name)}"', log)
     if module.compiler == "nvrtc" and (re.fullmatch(_HOST_HEADER, name) or is_wanted_by_a_library):

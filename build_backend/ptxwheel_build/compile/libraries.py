@@ -15,6 +15,7 @@ _HEADER_SUFFIXES = (".h", ".hpp", ".cuh", ".hh", ".hxx")
 class Library(NamedTuple):
     folders: tuple[Path, ...]
     identity: str
+    defines: tuple[str, ...]
 
 
 @functools.cache
@@ -41,4 +42,7 @@ def find_library(name: str) -> Library:
     if any(file.name in ("pybind11.h", "nanobind.h") for file in headers):
         folders.append(Path(sysconfig.get_path("include")))  # for Python.h
     hashes = sorted((str(file), file.hash.value if file.hash else "") for file in headers)
-    return Library(tuple(folders), hashlib.sha256(repr((distribution.version, hashes)).encode()).hexdigest())
+    identity = hashlib.sha256(repr((distribution.version, hashes)).encode()).hexdigest()
+    # A CPU build of torch lacks one generated header under c10/cuda/, which only says how to link.
+    is_torch = any(file.match("c10/cuda/CUDAMacros.h") for file in headers)
+    return Library(tuple(folders), identity, ("C10_CUDA_NO_CMAKE_CONFIGURE_FILE",) if is_torch else ())

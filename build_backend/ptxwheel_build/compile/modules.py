@@ -17,7 +17,7 @@ from ptxwheel_build.compile.link import link
 from ptxwheel_build.compile.preprocessed import Preprocessed, read_preprocessed
 from ptxwheel_build.compile.probes import TYPE_PROBES, instance_probes, type_probes
 from ptxwheel_build.compile.ptx import Body, read_body, read_ptx_source
-from ptxwheel_build.compile.sources import SourceTree, outside_error
+from ptxwheel_build.compile.sources import SourceTree, stray_error
 from ptxwheel_build.compile.toolchain import Toolchain, find_toolchain, own_headers_digest
 from ptxwheel_build.config.kernel_spec import ModuleSpec
 from ptxwheel_build.errors import BuildError
@@ -75,7 +75,7 @@ class CudaSources:
         self.toolchain = compiler.toolchain
         self._spec, self._tree, self._compiler, self._known, self._cache = spec, tree, compiler, known, cache
         self._libraries = [find_library(name) for name in spec.headers]
-        self._snapshot_digest = tree.add(spec)
+        self._reach = tree.add(spec)
         self._preprocessed: dict[Request, Preprocessed] = {}
         self._system_digest = functools.cache(file_digest)
 
@@ -109,7 +109,8 @@ class CudaSources:
 
     def _requests(self, target: Target) -> list[Request]:
         spec = self._spec
-        options = (*spec.options.compiler, *(f"-D{name}={text}" for name, text in spec.defines.items()))
+        defines = {name: "1" for library in self._libraries for name in library.defines} | dict(spec.defines)
+        options = (*spec.options.compiler, *(f"-D{name}={text}" for name, text in defines.items()))
         folders = tuple(dict.fromkeys(folder for library in self._libraries for folder in library.folders))
         include, is_linked = tuple(self._tree.include), len(spec.sources) > 1
         names = map(self._tree.name_of, spec.sources)
@@ -132,9 +133,9 @@ class CudaSources:
                     f"{self._compiler.name}'s preprocessed text has no line marker for {request.source}, so "
                     "the build cannot tell what it read. Remove from `options` whatever changes that text."
                 )
-            strays = [name for name in result.project_files if not self._tree.digests.get(name)]
+            strays = [name for name in result.project_files if name not in self._reach.files]
             if strays := strays + ([] if self._compiler.reads_system_headers else result.other_files):
-                raise outside_error(strays[0])
+                raise stray_error(strays[0])
             return self._system_digests(result) + b"\n" + result.to_bytes()
 
         def is_current(entry: bytes) -> bool:
@@ -143,7 +144,7 @@ class CudaSources:
             return recorded == self._system_digests(Preprocessed.from_bytes(result))
 
         if request not in self._preprocessed:
-            inputs = ["preprocess", _CACHE_FORMAT, own_headers_digest(), self._snapshot_digest]
+            inputs = ["preprocess", _CACHE_FORMAT, own_headers_digest(), self._reach.digest]
             entry = self._cache.get([*inputs, *self._inputs(request)], run, is_current)
             self._preprocessed[request] = Preprocessed.from_bytes(entry.partition(b"\n")[2])
         return self._preprocessed[request]

@@ -68,8 +68,8 @@ def _parse_range(text: str) -> _Range:
         if target not in _CONCEIVABLE:
             raise TargetError(f"{text!r} names {target}. Write a compute capability, such as 8.0 for 800.")
     # Each name must count for something, too.
-    for names in [(name,) for name in result.named] or [()]:
-        if not any(target in _Range(names, conditions) for target in _CONCEIVABLE):
+    for part in [_Range((name,), conditions) for name in result.named] or [result]:
+        if not any(target in part for target in _CONCEIVABLE):
             raise TargetError(
                 f"{text!r} has parts that exclude each other, and a target must meet them all. "
                 'Write alternatives as a list, as in ["7.5", ">=9.0"].'
