@@ -6,9 +6,18 @@ only relative or ASCII folders, and whatever it could not open is copied into th
 """
 
 import os
+import re
 import shutil
 import threading
 from pathlib import Path
+
+
+def main_file(source: str) -> tuple[bytes, bytes]:
+    """The name and text under which NVRTC is handed a source. On Windows it loses a text of another name."""
+    if os.name != "nt" or source.isascii():
+        return os.fsencode(source), Path(source).read_bytes()
+    # Internal symbols hold the name, with an underscore for each such byte.
+    return re.sub(rb"[^ -~]", b"_", Path(source).name.encode()), f'#include "{source}"\n'.encode()
 
 
 class AnsiPaths:

@@ -12,22 +12,26 @@ from pathlib import Path
 from typing import Any
 
 from ptxwheel.targets import Target
-from ptxwheel_build.compile.ansi_paths import AnsiPaths
+from ptxwheel_build.compile.ansi_paths import AnsiPaths, main_file
 from ptxwheel_build.compile.compiler import Output, Rejected, Request, read_output, without_local_paths
 from ptxwheel_build.compile.toolchain import INSTALL_ADVICE, Toolchain, find_toolchain
 from ptxwheel_build.errors import BuildError
 
 # NVRTC documents no -Xcudafe, which passes an option to its C++ front end. Its release is pinned, and the
 # tests cover each use.
-_FIXED_OPTIONS = (
+_FIXED_OPTIONS: tuple[str, ...] = (
     "-frandom-seed=ptxwheel",  # or the names of internal symbols would vary
     # The rest is what nvcc has without being asked.
     "--pre-include=ptxwheel/prelude.h",
     "-Xcudafe=--extended-lambda",
     "--device-int128",
-    # One wheel serves every system, so `long` has 64 bits wherever it is built.
-    *(("-Xcudafe=--force-lp64", "-D__LP64__=1", "-Xcudafe=-U_WIN64") if os.name == "nt" else ()),
 )
+_EPILOGUE = ""
+if os.name == "nt":
+    # One wheel serves every system, so `long` has 64 bits wherever it is built.
+    _FIXED_OPTIONS += ("-Xcudafe=--force-lp64", "-D__LP64__=1", "-Xcudafe=-U_WIN64")
+    _FIXED_OPTIONS += ("--pre-include=ptxwheel/windows/before.h",)
+    _EPILOGUE = "\n#include <ptxwheel/windows/after.h>\n"
 _BUILT_IN_HEADER = "__nv_nvrtc_builtin_header.h"
 _AFTER_BUILT_IN_HEADER = re.compile(rf'\n#line \d+ "(?!{re.escape(_BUILT_IN_HEADER)}")')
 _LAST_MARKER = '\n#line 1 "__nv_name_map"\n'
@@ -125,8 +129,8 @@ class Nvrtc:
             # Without the last slash, __FILE__ would have a backslash on Windows.
             *(f"-I{folder}/" for folder in folders),
         ]
-        source = Path(request.source).read_bytes() + appendix.encode()
-        status, program = nvrtc.nvrtcCreateProgram(source, os.fsencode(request.source), 0, [], [])
+        name, text = main_file(request.source)
+        status, program = nvrtc.nvrtcCreateProgram(text + (_EPILOGUE + appendix).encode(), name, 0, [], [])
         if status:
             raise BuildError(f"NVRTC did not start: {status.name}.")
         try:
