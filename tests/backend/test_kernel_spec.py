@@ -96,6 +96,12 @@ def test_both_macros_of_a_list_reach_the_source(sample):
     assert stored(sample.kernel(storing("10 * Y + X"), 'options = ["-DY=1,X=2"]').bundle()) == 12
 
 
+@pytest.mark.parametrize(("option", "value"), [("-DN=2", 2), ("-UN", 9)])
+def test_a_modules_option_overrides_a_define_at_the_top(sample, option, value):
+    toml = f'defines.N = 1\n[[module]]\nname = "k"\noptions = "{option}"'
+    assert stored(sample.kernel("#ifndef N\n#define N 9\n#endif\n" + storing("N"), toml).bundle()) == value
+
+
 def test_a_macro_may_be_named_as_a_setting_is(sample):
     toml = '[[module]]\nname = "k"\nvariants.v = { a = { name = 1 } }\n[module.defines]\n"source" = 2'
     assert expand(sample, toml)["k"].defines == {"name": "1", "source": "2"}

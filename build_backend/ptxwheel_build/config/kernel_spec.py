@@ -157,13 +157,16 @@ def _with_settings(module: ModuleSpec, *tables: Table) -> ModuleSpec:
             options = sort_options(table.strings("options"), compiler)
         except ValueError as error:
             raise table.error("options", str(error)) from None
+        # Defines come last on the command line, so an inherited one would beat this table's -D or -U.
+        in_options = {word[2:].partition("=")[0] for word in options.compiler if word[:2] in ("-D", "-U")}
+        inherited = {name: text for name, text in module.defines.items() if name not in in_options}
         constants = table.table("constants")
         module = replace(
             module,
             compiler=compiler,
             compact=table.flag("compact", module.compact),
             headers=tuple(dict.fromkeys([*module.headers, *_headers(table)])),
-            defines={**module.defines, **read_defines(table, "defines")},
+            defines={**inherited, **read_defines(table, "defines")},
             constants={
                 **module.constants,
                 **{name: read_constant(constants, name) for name in constants.values},
