@@ -19,6 +19,7 @@ from ptxwheel_build.dist.interfaces import check_interfaces
 from ptxwheel_build.dist.placement import registration, was_built_in_place, wheel_files
 from ptxwheel_build.dist.report import print_report
 from ptxwheel_build.dist.sdist import needed_files
+from ptxwheel_build.dist.uv_cache import require_cache_keys
 from ptxwheel_build.dist.wheel import check_size, warn_unless_runtime_is_required
 from ptxwheel_build.errors import BuildError, exit_on_error
 
@@ -47,6 +48,7 @@ class KernelHook(BuildHookInterface):  # type: ignore[misc]
             folder = build_in_place(project, release, package_folder)
             added = registration(release.distribution, project.package, str(folder))
         else:
+            require_cache_keys(project, self.directory)
             check_interfaces(project, files)
             bundles = build_bundles(project, release)
             print_report(bundles, "added to the wheel")

@@ -14,6 +14,7 @@ from ptxwheel_build.dist.interfaces import check_interfaces
 from ptxwheel_build.dist.placement import registration, was_built_in_place, wheel_files
 from ptxwheel_build.dist.report import format_size, print_report
 from ptxwheel_build.dist.sdist import complete_sdist
+from ptxwheel_build.dist.uv_cache import require_cache_keys
 from ptxwheel_build.dist.wheel import Wheel, check_size, warn_unless_runtime_is_required
 from ptxwheel_build.errors import exit_on_error
 
@@ -47,6 +48,7 @@ def build_wheel(
     wheel_directory: str, config_settings: ConfigSettings | None = None, metadata_directory: str | None = None
 ) -> str:
     project = read_project(".", config_settings)
+    require_cache_keys(project, wheel_directory)
     wheel = _python_part(project, "build_wheel")
     # Package data may have swept up the bundles of an editable install.
     files = {

@@ -67,6 +67,15 @@ def test_it_is_small_pure_and_free_of_machine_code(wheel):
     assert "PASSED" in tool("twine", "--no-color", "check", "--strict", wheel)
 
 
+@pytest.mark.parametrize(("platform", "has_cuda"), [("macos", False), ("windows", True), ("linux", True)])
+def test_it_resolves_on_each_system(wheel, tmp_path, platform, has_cuda):
+    (tmp_path / "wanted.txt").write_text(f"ptxwheel[cpu] @ {wheel.as_uri()}")
+    options = ["--python-platform", platform, "--only-binary", ":all:", "-p", sys.executable, "--no-header"]
+    resolved = tool("uv", "pip", "compile", *options, tmp_path / "wanted.txt")
+    assert "ziglang==" in resolved
+    assert ("cuda-bindings==" in resolved) == has_cuda
+
+
 def test_it_has_every_target_at_its_floor(wheel):
     (bundle,) = read_wheel(wheel)
     assert bundle.targets == DEFAULT_TARGETS

@@ -1,10 +1,12 @@
 """The nvJitLink library, through cuda-bindings, which takes the one of its own major release."""
 
+import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from ptxwheel.assemblers.base import Job, OfflineAssembler, UnusableError
+from ptxwheel.assemblers.wheels import NVJITLINK, find_in_wheels
 from ptxwheel.targets import Version
 
 
@@ -12,8 +14,11 @@ from ptxwheel.targets import Version
 def _library() -> tuple[Any, Version] | str:
     """Return the bindings and the library's release, or why there are none: the search for it is slow."""
     try:
-        from cuda.bindings import nvjitlink
+        from cuda.bindings import __version__, nvjitlink
 
+        # The bindings look for wheels only in site-packages, but take a library that is already loaded.
+        if library := next(find_in_wheels(NVJITLINK[int(__version__.partition(".")[0])]), None):
+            ctypes.CDLL(library.path)
         major, minor = nvjitlink.version()
     except Exception as error:  # the bindings' releases differ in what they raise
         first_line = (str(error) or type(error).__name__).splitlines()[0]

@@ -6,39 +6,26 @@ import os
 import re
 import struct
 import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 from ptxwheel.assemblers.base import Job, OfflineAssembler, UnusableError
+from ptxwheel.assemblers.wheels import NVIDIA_PTXAS, PROGRAM_SUFFIX, find_in_wheels
 from ptxwheel.targets import Version
 
 log = logging.getLogger("ptxwheel")
 
-_PROGRAM_SUFFIX = ".exe" if sys.platform == "win32" else ""
-# CUDA 12's comes first: its cubins load under drivers of both major releases.
-_IN_WHEELS = (
-    "nvidia/cuda_nvcc/bin/ptxas",
-    "nvidia/cu13/bin/ptxas",
-    "triton/backends/nvidia/bin/ptxas",
-    "triton/backends/nvidia/bin/ptxas-blackwell",
-)
+_IN_TRITON = [f"triton/backends/nvidia/bin/{name}{PROGRAM_SUFFIX}" for name in ("ptxas", "ptxas-blackwell")]
 _VERSION_WAIT_SECONDS = 60
 
 
 def _likely_paths() -> Iterator[str]:
-    # Looking along sys.path finds the wheels without importing them, or the slow importlib.metadata.
+    yield from (file.path for file in find_in_wheels(*NVIDIA_PTXAS, *_IN_TRITON))
     toolkits = [os.environ.get(variable, "") for variable in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")]
-    places = [
-        *((folder, program) for program in _IN_WHEELS for folder in sys.path),
-        *((folder, "bin/ptxas") for folder in toolkits),
-        *((folder, "ptxas") for folder in os.get_exec_path()),
-        ("/usr/local/cuda", "bin/ptxas"),
-    ]
-    for folder, program in places:
-        if os.path.isabs(folder):
-            yield os.path.normpath(os.path.join(folder, program + _PROGRAM_SUFFIX))
+    folders = [*(os.path.join(each, "bin") for each in toolkits), *os.get_exec_path(), "/usr/local/cuda/bin"]
+    for folder in filter(os.path.isabs, folders):
+        yield os.path.normpath(os.path.join(folder, f"ptxas{PROGRAM_SUFFIX}"))
 
 
 def find_ptxas() -> Iterator["Ptxas"]:

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -51,6 +52,8 @@ def _bindings() -> Any:
     try:
         return importlib.import_module("cuda.bindings.driver")
     except ImportError as error:
+        if sys.platform == "darwin":
+            raise NoDeviceError("macOS has no CUDA") from error
         raise NoDeviceError(
             f"cuda-bindings cannot be imported ({error}): install ptxwheel[cu12] or ptxwheel[cu13]"
         ) from error

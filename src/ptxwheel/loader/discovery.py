@@ -19,6 +19,7 @@ from ptxwheel.errors import ArgumentTypeError, BundleError, KernelNotFoundError
 
 # With one of these, no listing can be trusted: a package that hides another could be the one that is missed.
 _EXHAUSTION = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_MOST_NAMES_SHOWN = 5
 
 
 class InstalledKernel(NamedTuple):
@@ -60,7 +61,8 @@ def find_bundle(name: str, package: str | None = None) -> Bundle:
     if not matches:
         raise _not_found(name, package, kernels, unreadable)
     bundle = read_bundle(matches[0].path)
-    check_fresh(bundle)
+    if not getattr(sys, "frozen", False):  # a frozen program has left its sources behind
+        check_fresh(bundle)
     return bundle
 
 
@@ -138,7 +140,12 @@ def _not_found(
     if package is not None:
         message = f"Package {package!r} is not installed, or has no kernel {name!r}."
     if kernels:
-        message += f" Found: {', '.join(f'{kernel.name} (in {kernel.package})' for kernel in kernels)}."
+        import difflib
+
+        nearest = sorted(kernels, key=lambda each: -difflib.SequenceMatcher(None, name, each.name).ratio())
+        shown = ", ".join(f"{each.name} (in {each.package})" for each in nearest[:_MOST_NAMES_SHOWN])
+        rest = len(nearest) - _MOST_NAMES_SHOWN
+        message += f" Found: {shown}{f' and {rest} more' if rest > 0 else ''}."
     if unreadable:
         message += f" {' '.join(unreadable)}"
     return KernelNotFoundError(f"{message} In a source checkout, `pip install -e .` builds the kernels.")
