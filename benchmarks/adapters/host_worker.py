@@ -11,7 +11,8 @@ import types
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ptxwheel.torch import operators, scaled_dot_product_attention
+import ptxwheel.torch
+from ptxwheel.torch import scaled_dot_product_attention
 from ptxwheel.transformers import NAME, register
 
 HEADS, KV_HEADS, HEAD_SIZE, KEYS = 32, 8, 128, 4096
@@ -24,6 +25,7 @@ def cases():
         torch.empty(1, *sizes, HEAD_SIZE, dtype=torch.bfloat16) for sizes in [(HEADS, 1), (KV_HEADS, KEYS)]
     )
     prompt = torch.empty(1, 64, HEADS, HEAD_SIZE, dtype=torch.bfloat16).transpose(1, 2)
+    operators = sys.modules[ptxwheel.torch.kernel.__module__]
     operators._kernels[q.get_device()] = kernel = lambda q, k, v, **options: q
     register()
     attend = AttentionInterface()[NAME]

@@ -80,7 +80,7 @@ def test_a_corrected_list_of_writes(new_run):
         torch.ops.tests.fill(x, y)
         return times(y, 1.0)
 
-    for mutates in ((), "y"):
+    for mutates in ("x", "y"):
         operator = custom_op("tests::fill", **ON_FATTN, mutates=mutates)(fill)
         with new_run():
             out = torch.compile(layer, fullgraph=True)(torch.zeros(4), torch.zeros(4))

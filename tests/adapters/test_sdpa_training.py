@@ -143,7 +143,7 @@ def test_under_autocast_the_repeat_adds_the_bias_that_the_kernels_added(
         assert mask.dtype == q.dtype, "PyTorch's CUDA kernels refuse this, though its CPU kernel takes it"
         return torch_sdpa(q, k, v, mask, *arguments, **options)
 
-    monkeypatch.setattr("ptxwheel.torch.sdpa.pytorch_attention", as_on_cuda)
+    monkeypatch.setattr("ptxwheel.torch.sdpa.function.pytorch_attention", as_on_cuda)
     x = (random(1, 2, 5, size, dtype=torch.bfloat16) / 4).float().requires_grad_()
     bias = (900 + torch.randn(5, 5)).requires_grad_(size == 32)  # bf16 would round these to multiples of 4
     tensors = (x, bias) if bias.requires_grad else (x,)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.torch import modes
-from ptxwheel.torch.callers_names import Names, as_text
+from ptxwheel.torch.attention_ops.callers_names import Names, as_text
+from ptxwheel.torch.attention_ops.operators import attention_backward
 from ptxwheel.torch.calls import append, require_tensors
 from ptxwheel.torch.compatibility import number
-from ptxwheel.torch.operators import attention_backward
 
 # What flash-attn calls fattn's arguments in all of its functions. Some of them have more names of their own.
 NAMES = {"scale": "softmax_scale", "dropout": "dropout_p", "k_scale": "k_descale", "v_scale": "v_descale"}
@@ -87,8 +87,8 @@ def use_keys(
     options.update(
         cu_seqlens_k=None,
         kv_batch_index=torch.zeros_like(first),
-        kv_starts=first if padding is None else _offset(first, padding),
-        kv_lengths=_offset(first, used),
+        kv_starts=first if padding is None else first + padding,
+        kv_lengths=first + used,
     )
     return k[None], v[None]
 
@@ -104,11 +104,6 @@ def _batch(q: Tensor, options: dict[str, Any]) -> Any:
 def _is_index_vector(vector: Any, size: Any, q: Tensor) -> bool:
     is_int32 = isinstance(vector, Tensor) and vector.dtype == torch.int32
     return is_int32 and vector.shape == (size,) and vector.device == q.device
-
-
-def _offset(first: Tensor, count: Tensor) -> Tensor:
-    """The bounds keep a wild count from reaching before its sequence, or from wrapping around."""
-    return first + count.clamp(0, _LARGEST_LENGTH // 2)
 
 
 def unpack(packed: Tensor, parts: str, outer: str) -> Any:

@@ -19,9 +19,9 @@ from ptxwheel.flash_attn.arguments import (
     write_gradients,
 )
 from ptxwheel.flash_attn.probabilities import signed_weights
+from ptxwheel.torch.attention_ops.arguments import new_seed
 from ptxwheel.torch.calls import require_tensors
 from ptxwheel.torch.compatibility import attention_of_any_head_size, number
-from ptxwheel.torch.operands import new_seed
 
 USE_TRITON_ROCM = False
 

@@ -12,12 +12,13 @@ from torch import Tensor
 from ptxwheel.errors import ArgumentTypeError, Error, UnsupportedError
 from ptxwheel.fattn import PreparedMask
 from ptxwheel.fattn.check.merge import check_parts
-from ptxwheel.torch import modes, operators
-from ptxwheel.torch.callers_names import rename_in
+from ptxwheel.torch import modes
+from ptxwheel.torch.attention_ops import operators
+from ptxwheel.torch.attention_ops.arguments import new_seed, operands
+from ptxwheel.torch.attention_ops.callers_names import rename_in
 from ptxwheel.torch.loaded_kernels import has_kernels
+from ptxwheel.torch.mask_tensors import collapsed, is_causal_bias
 from ptxwheel.torch.modes import is_watched, may_autocast
-from ptxwheel.torch.operands import new_seed, operands
-from ptxwheel.torch.sdpa_masks import collapsed, is_causal_bias
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 _kernel_on_gpu = operators._kernels.get

@@ -47,14 +47,19 @@ def attend_or_fall_back(
                 out = on_kernels(*arguments)
             return _GradientsByPyTorch.apply(out, reason, on_pytorch, *arguments)
         if reason is not None and not dropout:
-            from ptxwheel.torch.while_compiling import is_exporting
+            from ptxwheel.torch.while_compiling import run_untraced
 
-            if is_exporting():
+            if run_untraced(_is_exporting):
                 reason = None  # most exports are for inference, and a backward pass would say what it lacks
     if reason is None:
         return on_kernels(*arguments)
     report(reason)
     return on_pytorch(*arguments)
+
+
+def _is_exporting() -> bool:
+    """Where Dynamo itself traces this question, torch 2.11 answers yes for `torch.compile` too."""
+    return bool(torch.compiler.is_exporting())
 
 
 def why_not_backward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
@@ -110,9 +115,9 @@ def why_not_kernels_for(tensor: Tensor) -> str | None:
 def report(reason: str) -> None:
     """Warn, the first time that there is this reason, or raise if the setting forbids falling back."""
     if torch.compiler.is_compiling():
-        from ptxwheel.torch.while_compiling import warn_or_refuse  # imports the compiler, which is slow
+        from ptxwheel.torch.while_compiling import run_untraced
 
-        refusal = warn_or_refuse(reason)
+        refusal = run_untraced(warning_or_refusal, reason)  # a warning would break the graph
     else:
         refusal = warning_or_refusal(reason)
     if refusal is not None:

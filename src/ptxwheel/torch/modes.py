@@ -33,15 +33,6 @@ def is_watched() -> bool:
     )
 
 
-def recomputes_to_save_memory() -> bool:
-    """Whether the compiler is told to repeat any operation in the backward pass, even a random one."""
-    from ptxwheel.torch.while_compiling import region_has_memory_budget  # imports the compiler, which is slow
-
-    config = getattr(getattr(torch, "_functorch", None), "config", None)
-    budget = getattr(config, "activation_memory_budget", 0)
-    return bool(budget < 1 or getattr(config, "aggressive_recomputation", True) or region_has_memory_budget())
-
-
 def autocast_type(tensor: Tensor) -> torch.dtype | None:
     """The type that `torch.autocast` casts to on a tensor's device, or None if it is off."""
     device_type = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else None

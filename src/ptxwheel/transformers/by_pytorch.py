@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ptxwheel.torch.fallback import pytorch_attention
+from ptxwheel.torch.mask_tensors import restricted
 from ptxwheel.torch.modes import autocast_type
-from ptxwheel.torch.sdpa_masks import restricted
 
 
 def attention_by_pytorch(

@@ -11,7 +11,7 @@ from ptxwheel.fattn import PreparedMask
 from ptxwheel.fattn.check.options import MAX_TRAINING_SIZE
 from ptxwheel.torch.calls import HALF_TYPES, prepare_mask
 from ptxwheel.torch.fallback import why_not_kernels_for
-from ptxwheel.torch.sdpa_masks import HIDDEN, collapsed, restricted
+from ptxwheel.torch.mask_tensors import HIDDEN, collapsed, restricted
 from ptxwheel.transformers.lazy_mask import LazyMask, intact_pattern, real_mask
 from ptxwheel.transformers.mask_patterns import may_read
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from ptxwheel.errors import ArgumentError
 from ptxwheel.torch import modes
 from ptxwheel.torch.compatibility import attention_of_any_head_size
-from ptxwheel.torch.sdpa_masks import collapsed
+from ptxwheel.torch.mask_tensors import collapsed
 
 _FAR_FROM_ZERO = 2.0**10
 _ABSORBS_SCORES = 2.0**26  # in fp32, adding a score to this leaves it as it was

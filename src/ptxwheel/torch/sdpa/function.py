@@ -1,4 +1,4 @@
-"""`torch.nn.functional.scaled_dot_product_attention` over fattn."""
+"""Takes a call of PyTorch's attention to fattn, or back to PyTorch."""
 
 from typing import Any
 
@@ -7,12 +7,13 @@ from torch import Tensor
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.fattn import PreparedMask
-from ptxwheel.torch import sdpa_additive, sdpa_masks, sdpa_shapes
+from ptxwheel.torch import mask_tensors
+from ptxwheel.torch.attention_ops.arguments import new_seed
 from ptxwheel.torch.calls import HALF_TYPES, direct_kernel, require_tensors
 from ptxwheel.torch.compatibility import HEAD_SIZE_STEP, attention_of_any_head_size, autocast, number
 from ptxwheel.torch.fallback import attend_or_fall_back, pytorch_attention, why_not_kernels_for
 from ptxwheel.torch.modes import autocast_type
-from ptxwheel.torch.operands import new_seed
+from ptxwheel.torch.sdpa import additive, shapes
 
 _NAMES = {"q": "query", "k": "key", "v": "value", "mask": "attn_mask", "dropout": "dropout_p"}
 
@@ -72,7 +73,7 @@ def _any_call(
     prepared, diagonal = None, 0 if is_causal else None
     if isinstance(mask, PreparedMask):
         prepared, mask = mask, None
-    elif sdpa_masks.is_causal_bias(mask):
+    elif mask_tensors.is_causal_bias(mask):
         mask, diagonal = None, _diagonal_of(mask, query, key, is_causal)
     elif mask is not None:
         require_tensors(attn_mask=mask)
@@ -86,14 +87,14 @@ def _any_call(
     def on_pytorch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, _: Tensor | None) -> Tensor:
         dtype = q.dtype
         if prepared is not None:
-            mask = sdpa_masks.unprepared(prepared, torch.promote_types(dtype, torch.float16))
+            mask = mask_tensors.unprepared(prepared, torch.promote_types(dtype, torch.float16))
         widens = _needs_float32(q, mask)
         if widens and mask is not None:
             q, k, v, mask = q.float(), k.float(), v.float(), mask.float()
         causal = diagonal is not None
         if diagonal is not None and (mask is not None or diagonal != 0):
-            visible = sdpa_masks.lower_triangle(q.shape[-2], k.shape[-2], diagonal, q.device)
-            mask, causal = sdpa_masks.restricted(mask, visible), False
+            visible = mask_tensors.lower_triangle(q.shape[-2], k.shape[-2], diagonal, q.device)
+            mask, causal = mask_tensors.restricted(mask, visible), False
         out = pytorch_attention(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=gqa)
         return out.to(dtype) if widens else out
 
@@ -117,7 +118,7 @@ def _diagonal_of(bias: Any, query: Tensor, key: Tensor, is_causal: bool) -> int:
     """The last key that the first query sees."""
     if is_causal:
         raise ArgumentError("attn_mask is a CausalBias, so is_causal must be False")
-    if sdpa_masks.is_top_left(bias):
+    if mask_tensors.is_top_left(bias):
         return 0
     if (bias.seq_len_q, bias.seq_len_kv) != (query.shape[-2], key.shape[-2]):
         raise ArgumentError(
@@ -138,8 +139,8 @@ def _on_kernels(
 ) -> Tensor:
     if not torch.compiler.is_compiling():
         query, key, value = query.resolve_neg(), key.resolve_neg(), value.resolve_neg()
-    if sdpa_shapes.fits_as_given(query, key, value, gqa):
-        order = sdpa_shapes.memory_order(query)
+    if shapes.fits_as_given(query, key, value, gqa):
+        order = shapes.memory_order(query)
         if order == [0, 2, 1]:
             return _attend(query, key, value, mask, diagonal, options, "bshd").transpose(1, 2)
         out = _attend(query, key, value, mask, diagonal, options, "bhsd")
@@ -147,10 +148,10 @@ def _on_kernels(
             return out
         return out.permute(*order, 3).contiguous().permute(*[order.index(axis) for axis in range(3)], 3)
 
-    outer, query, key, value = sdpa_shapes.broadcast(query, key, value, gqa)
+    outer, query, key, value = shapes.broadcast(query, key, value, gqa)
     if len(outer) > 2 and mask is not None and len(mask.shape) > 3:
         if isinstance(mask, PreparedMask):
-            mask = sdpa_masks.unprepared(mask, torch.float16)
+            mask = mask_tensors.unprepared(mask, torch.float16)
         mask = mask.expand(*outer[:-1], -1, -1, -1).flatten(0, -4)
     out = _attend(query, key, value, mask, diagonal, options, "bhsd")
     return out.view(*outer, *out.shape[2:])
@@ -174,5 +175,5 @@ def _attend(
     if not (isinstance(mask, Tensor) and mask.is_floating_point()):
         return attention_of_any_head_size(q, k, v, mask=mask, **options)
     if diagonal is not None:  # whether a row is low depends on the keys that it sees
-        mask = sdpa_masks.restricted(mask, sdpa_masks.lower_triangle(queries, keys, diagonal, q.device))
-    return sdpa_additive.attention_as_pytorch_adds(q, k, v, mask, options)
+        mask = mask_tensors.restricted(mask, mask_tensors.lower_triangle(queries, keys, diagonal, q.device))
+    return additive.attention_as_pytorch_adds(q, k, v, mask, options)

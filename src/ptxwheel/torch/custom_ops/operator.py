@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ptxwheel.launch.arguments import writes_are_listed
-from ptxwheel.torch import compile_cache, modes
+from ptxwheel.torch import modes
+from ptxwheel.torch.custom_ops import compile_cache
 from ptxwheel.torch.loaded_kernels import loaded_kernels
 
 Function = Callable[..., Any]

@@ -22,7 +22,7 @@ def _digest(sources: Iterable[bytes]) -> str:
 
 
 # All of ours that a compiler traces: the operators, and the layouts that they take from fattn.
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parents[2]
 _OWN_DIGEST = _digest(
     path.read_bytes() for folder in ("torch", "fattn") for path in sorted((_PACKAGE / folder).rglob("*.py"))
 )

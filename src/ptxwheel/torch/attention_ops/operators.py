@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ptxwheel.fattn import FlashAttention, prepared_layout
 from ptxwheel.fattn.check.formats import BLOCK_VALUES, check_kv_format
-from ptxwheel.torch import gradients
-from ptxwheel.torch.attention_arguments import Arguments, spelling_out_arguments
-from ptxwheel.torch.callers_names import renaming
-from ptxwheel.torch.custom_operator import custom_op
+from ptxwheel.torch.attention_ops import gradients
+from ptxwheel.torch.attention_ops.arguments import Arguments, spelling_out_arguments
+from ptxwheel.torch.attention_ops.callers_names import renaming
+from ptxwheel.torch.custom_ops.operator import custom_op
 from ptxwheel.torch.loaded_kernels import loaded_kernels
 
 _fattn_op = functools.partial(custom_op, kernel="fattn", package="ptxwheel")

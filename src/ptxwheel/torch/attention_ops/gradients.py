@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ptxwheel.errors import UnsupportedError
-from ptxwheel.torch.attention_arguments import Arguments
-from ptxwheel.torch.callers_names import renamed
-from ptxwheel.torch.custom_operator import refused_gradient
+from ptxwheel.torch.attention_ops.arguments import Arguments
+from ptxwheel.torch.attention_ops.callers_names import renamed
+from ptxwheel.torch.custom_ops.operator import refused_gradient
 
 _REMEDIES_FOR_CONSTANTS = {
     "mask": "detach it, or pass it to scaled_dot_product_attention, which has that gradient",

@@ -1,0 +1,1 @@
+"""`custom_op`, which makes a torch operator of any kernel. It knows nothing of attention."""
