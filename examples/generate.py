@@ -36,6 +36,7 @@ The repair took nine days. With no ferry, the shop ran out of flour on the fourt
 on the sixth. Tomas now keeps a month of supplies in the cellar, and Marta keeps a spare fuel pump under her \
 seat. The ferry still leaves at seven in the morning and at four in the afternoon, and the piano is still \
 in the school, although nobody on Harrow Island has ever learned to tune it."""
+PROMPT_TOKENS = 16
 
 
 def as_argument(model, cache) -> dict:
@@ -43,16 +44,19 @@ def as_argument(model, cache) -> dict:
     return {"cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values": cache}
 
 
+def perplexity(model, tokens: torch.Tensor, cache) -> float:
+    """A quantised cache calibrates on its first tokens, so those go in alone, as a prompt would."""
+    parts = tokens.tensor_split([PROMPT_TOKENS], dim=1)
+    logits = torch.cat([model(part, **as_argument(model, cache)).logits[0] for part in parts])
+    return torch.nn.functional.cross_entropy(logits[:-1].float(), tokens[0, 1:]).exp().item()
+
+
 @torch.no_grad()
 def compare_caches(model, tokens: torch.Tensor, kv_format) -> None:
     """Print the size of a plain cache and of a quantised one, and the perplexity that each gives."""
     plain = transformers.DynamicCache(config=model.config)
     quantised = QuantisedCache(model.config, kv_format, max_cache_len=tokens.shape[1])
-    # Even in a single pass, attention reads every key and value from the cache.
-    before, after = [
-        model(tokens, labels=tokens, **as_argument(model, cache)).loss.exp().item()
-        for cache in (plain, quantised)
-    ]
+    before, after = perplexity(model, tokens, plain), perplexity(model, tokens, quantised)
     layers = [layer for layer in plain.layers if getattr(layer, "keys", None) is not None]
     size = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
     print(f"\nOn a text of {tokens.shape[1]} tokens, against a 16-bit cache:")

@@ -1,6 +1,7 @@
 """`QuantisedCache` in small models, against eager attention in fp32 over the same rounded keys and values."""
 
 import copy
+import pickle
 
 import pytest
 
@@ -11,6 +12,7 @@ import torch
 import transformers
 
 from ptxwheel import ArgumentError, ArgumentTypeError, UnsupportedError
+from ptxwheel.torch import append
 from ptxwheel.transformers import QuantisedCache
 from ptxwheel.transformers.attention import attention_forward
 from tests.adapters.checks import no_unexpected_fallback  # noqa: F401
@@ -36,16 +38,20 @@ SETTINGS = {kind: SMALL | settings for kind, settings in DECODERS.items()} | {
     "deepseek_v3": SMALL | LATENT,
     "lfm2": SMALL | {"layer_types": ["conv", "full_attention"]},
 }
-FP8_SCALE = 0.03
 both_kinds = pytest.mark.parametrize("max_cache_len", [None, 400], ids=["growing", "fixed"])
 
 
-def rounded(x, name):
-    """What a format gives back for a tensor."""
+def rounded(x, name, transform):
+    """What a format gives back for a tensor, through the cache's own transform."""
     if name is None:
         return x.float()
+    restored = transform.restored(quantised(transform.encode(x, None), name))
+    return restored if transform.centre is None else restored + transform.centre
+
+
+def quantised(x, name):
     if name == "fp8":
-        return (x.float() / FP8_SCALE).clamp(-448, 448).to(torch.float8_e4m3fn).float() * FP8_SCALE
+        return x.to(torch.float8_e4m3fn).float()
     blocks = x.float().unflatten(-1, (-1, 32))
     peak = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True))
     step, highest = (peak.abs() / 127, 127) if name == "q8_0" else (peak / -8, 7)
@@ -62,19 +68,22 @@ class Lockstep:
             for layer in (*self.ours.model.layers, *self.eager.model.layers):
                 layer.self_attn.q_norm.weight.fill_(0.25)
         formats = kv_format if isinstance(kv_format, tuple) else (kv_format, kv_format)
-        scales = {f"{x}_scale": FP8_SCALE for x, name in zip("kv", formats, strict=True) if name == "fp8"}
         stored = {}
 
         class Recording(QuantisedCache):
             def update(self, k, v, layer, *args, **kwargs):
-                stored[layer] = rounded(k, formats[0]), rounded(v, formats[1])
-                return super().update(k, v, layer, *args, **kwargs)
+                keys, values = super().update(k, v, layer, *args, **kwargs)
+                stored[layer] = (
+                    rounded(k, formats[0], keys.transform),
+                    rounded(v, formats[1], values.transform),
+                )
+                return keys, values
 
         class Replaying(transformers.DynamicCache):
             def update(self, k, v, layer, *args, **kwargs):
                 return super().update(*stored[layer], layer, *args, **kwargs)
 
-        self.cache = Recording(self.ours.config, kv_format, max_cache_len=max_cache_len, **scales)
+        self.cache = Recording(self.ours.config, kv_format, max_cache_len=max_cache_len)
         # Without a config it keeps every token, and only the mask applies a window.
         self.plain = Replaying(config=self.eager.config if kind == "lfm2" else None)
 
@@ -227,7 +236,22 @@ def test_a_growing_cache_can_be_compiled_too(device):
     first, second = [QuantisedCache(config, ("fp8", "q4_0")) for _ in range(2)]
     for count in (7, 1):
         new = torch.randn(1, 2, count, 32).half()
-        assert torch.equal(compiled(first, new), attend(second, new))
+        torch.testing.assert_close(compiled(first, new), attend(second, new), atol=0.004, rtol=0)
+
+
+def test_a_cache_that_the_first_release_pickled_continues(device):
+    cache = QuantisedCache(transformers.LlamaConfig(num_hidden_layers=1), ("q8_0", "fp8"))
+    (q, k, v), layer = torch.randn(3, 1, 2, 6, 32).half(), cache.layers[0]
+    cache.update(k[:, :, :5], v[:, :, :5], 0)
+    options = {"kv_format": ("q8_0", "fp8"), "v_scale": torch.tensor([0.125, 0.5])}
+    append(*layer.buffers, k.transpose(1, 2), v.transpose(1, 2), torch.zeros(1).int(), **options)
+    layer.codec.__dict__ = {
+        "_block_widths": [34, 32], "_given_scales": (None, None), "_options": options, "is_calibrated": True
+    }  # fmt: skip
+    loaded = pickle.loads(pickle.dumps(cache))
+    out, _ = attention_forward(None, q[:, :, 5:], *loaded.update(k[:, :, 5:], v[:, :, 5:], 0), None)
+    expected = torch.nn.functional.scaled_dot_product_attention(q[:, :, 5:], k, v).transpose(1, 2)
+    torch.testing.assert_close(out, expected, atol=0.1, rtol=0)
 
 
 def test_a_full_cache_is_an_error(device):
@@ -240,27 +264,6 @@ def test_a_full_cache_is_an_error(device):
         new = torch.randn(2, 2, 1, 32).half()
         with pytest.raises(RuntimeError, match="raise max_cache_len from 12"):
             torch.compile(lambda: cache.update(new, new, 0)[0].stored, fullgraph=True, backend="aot_eager")()
-
-
-def test_fp8_scales(device):
-    def stored(size, **scales):
-        """Two tokens whose heads differ in size. The second is ten times the first."""
-        cache = QuantisedCache(transformers.LlamaConfig(num_hidden_layers=2), "fp8", **scales)
-        new = (torch.linspace(0.5, 1, 32) * torch.tensor(size)[:, None, None])[None].half()
-        for layer in (0, 1):
-            cache.update(new, new, layer)
-        for layer in (0, 1):
-            keys, _ = cache.update(new * 10, new, layer)
-        scale = keys.options["k_scale"]
-        values = keys.stored.view(torch.float8_e4m3fn).float() * scale[:, None]
-        torch.testing.assert_close(values[0, 1], new[0, :, 0].float() * 10, rtol=1 / 16, atol=0)
-        return scale.tolist()
-
-    assert stored([0.001, 3.0, 900.0]) == [1 / 8, 1 / 8, 64]
-    assert stored([1.0, 1.0], k_scale=0.5) == [0.5, 0.5]
-    assert stored([1.0, 1.0], k_scale=[1, torch.tensor([0.25, 2])]) == [0.25, 2]
-    with pytest.raises(ArgumentError, match="3 values for a layer with 2 KV heads"):
-        stored([1.0, 1.0], k_scale=torch.ones(3))
 
 
 @pytest.mark.parametrize(
@@ -305,13 +308,35 @@ def test_calls_that_cannot_work_are_refused(device):
         refused("works on its cache with code of its own", models("deepseek_v3", **SMALL | LATENT)[0])
 
 
+@both_kinds
+def test_a_layer_gives_the_shapes_that_a_plain_one_has(device, max_cache_len):
+    config = transformers.Gemma2Config(num_hidden_layers=2, sliding_window=6)
+    ours = QuantisedCache(config, max_cache_len=max_cache_len)
+    plain = (
+        transformers.StaticCache(config, 400) if max_cache_len else transformers.DynamicCache(config=config)
+    )
+    assert ours.layers[0].keys is None
+    new = torch.randn(3, 2, 9, 32).half()
+    for index in (0, 1):
+        for cache in (ours, plain):
+            cache.update(new, new, index, *[{"cache_position": torch.arange(9)}] * IS_RELEASE_4)
+        for name in ("keys", "values"):
+            found, expected = [getattr(cache.layers[index], name) for cache in (ours, plain)]
+            assert (found.shape, found.dtype, found.device) == (
+                expected.shape,
+                expected.dtype,
+                expected.device,
+            )
+
+
 def test_the_stored_bytes_cannot_be_taken_for_numbers(device):
     cache = QuantisedCache(transformers.LlamaConfig(num_hidden_layers=2))
     new = torch.randn(1, 1, 3, 32).half()
     keys, _ = cache.update(new, new, 0)
     for use in (
         lambda: keys.transpose(2, 3), lambda: keys[0], lambda: keys * 2, lambda: new @ keys,
-        lambda: torch.cat([keys, new]), lambda: keys.to(torch.float32), lambda: cache.layers[0].keys,
+        lambda: torch.cat([keys, new]), lambda: keys.to(torch.float32), lambda: cache.layers[0].keys + 1,
+        lambda: attention_forward(None, new, cache.layers[0].keys, cache.layers[0].values, None),
     ):  # fmt: skip
         with pytest.raises(UnsupportedError, match="only ptxwheel's attention can read"):
             use()

@@ -13,7 +13,12 @@ from ptxwheel.torch.compatibility import HEAD_SIZE_STEP, attention_of_any_head_s
 from ptxwheel.torch.fallback import attend_or_fall_back
 from ptxwheel.transformers import batching, hooks
 from ptxwheel.transformers.by_pytorch import attention_by_pytorch
-from ptxwheel.transformers.cache_states import QuantisedStates, require_kernels_for_cache, require_plain_read
+from ptxwheel.transformers.cache_states import (
+    QuantisedStates,
+    format_options,
+    require_kernels_for_cache,
+    require_plain_read,
+)
 from ptxwheel.transformers.lazy_mask import LazyMask, intact_pattern
 from ptxwheel.transformers.mask_options import (
     as_packed_batch,
@@ -197,8 +202,27 @@ def _on_quantised_cache(
         mask, prepared = biased(mask, bias), None
     if mask is not None and prepared is None:
         prepared = for_kernels(mask, module, has_bias=bias is not None, has_sinks=sinks is not None)
-    options = {**options, **k.options, "mask": prepared}
-    return _with_sinks(attention, q.transpose(1, 2), k.stored, v.stored, sinks, options)
+
+    keys, k_format, transform = k.stored, k.format_name, k.transform
+    if transform is not None and transform.centre is not None and options["softcap"]:
+        # The config did not tell the cache of this softcap, which needs the scores that centring changes.
+        keys, k_format = transform.decode(keys, k.dtype), None
+    elif transform is not None:
+        if transform.centre is not None and sinks is not None:
+            sinks = _lowered_sinks(sinks, q, transform.centre, options["scale"])
+        q = transform.queries(q)
+    options = {**options, **(k.options or {}), **format_options((k_format, v.format_name)), "mask": prepared}
+    out = _with_sinks(attention, q.transpose(1, 2), keys, v.stored, sinks, options)
+    if v.transform is None:
+        return out
+    return v.transform.restored(out.transpose(1, 2)).transpose(1, 2).to(out.dtype).contiguous()
+
+
+def _lowered_sinks(sinks: Tensor, q: Tensor, centre: Tensor, scale: float | None) -> Tensor:
+    """Taking a centre from every key lowers all of a query's scores alike. Its sinks must follow."""
+    products = torch.unflatten(q, 1, (centre.shape[1], -1)) * centre[:, :, None]
+    drop = products.sum(-1, keepdim=True).flatten(1, 2) * (q.shape[3] ** -0.5 if scale is None else scale)
+    return (sinks[:, None, None] if sinks.dim() == 1 else sinks) - drop
 
 
 def _with_sinks(

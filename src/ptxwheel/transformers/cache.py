@@ -13,6 +13,7 @@ from ptxwheel.transformers.attention import of_one_type
 from ptxwheel.transformers.cache_codec import Codec
 from ptxwheel.transformers.cache_layers import FixedLayer, GrowingLayer, QuantisedLayer
 from ptxwheel.transformers.cache_states import USE_PLAIN_CACHE, require_kernels_for_cache
+from ptxwheel.transformers.checkpoint_scales import checkpoint_scales
 
 _ATTENTION_LAYERS = cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer
 _ATTENTION_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -31,7 +32,7 @@ class QuantisedCache(cache_utils.Cache):  # type: ignore[misc]
     kv_format: "q8_0", "q4_0" or "fp8", or a pair for K and V, in which None keeps the model's type.
     max_cache_len: fixes the length ahead, which lets generation be compiled. Otherwise the cache grows.
     k_scale, v_scale: for fp8. A number, a tensor of [kv heads], or a list of those with one for each layer.
-        By default each head's scale is chosen from the first tokens.
+        By default they are the checkpoint's, or else chosen from the first tokens. They grow where needed.
     """
 
     def __init__(
@@ -54,15 +55,21 @@ class QuantisedCache(cache_utils.Cache):  # type: ignore[misc]
             _scales_by_layer(given, name, kind, len(layers))
             for given, name, kind in zip((k_scale, v_scale), SCALE_NAMES, formats, strict=True)
         ]
-        for i, layer in enumerate(layers):
-            if type(layer) in _ATTENTION_LAYERS:
-                parts = (
-                    Codec(self.kv_format, k_scales[i], v_scales[i]),
-                    getattr(layer, "sliding_window", None),
-                )
-                layers[i] = (
-                    GrowingLayer(*parts) if max_cache_len is None else FixedLayer(*parts, max_cache_len)
-                )
+        has_softcap = bool(getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None))
+        attending = {i for i, layer in enumerate(layers) if type(layer) in _ATTENTION_LAYERS}
+        k_stored, v_stored = [
+            checkpoint_scales(config, name, attending) if kind is Format.fp8 and given is None else {}
+            for given, name, kind in zip((k_scale, v_scale), SCALE_NAMES, formats, strict=True)
+        ]
+        for i in attending:
+            given, stored = (k_scales[i], v_scales[i]), (k_stored.get(i), v_stored.get(i))
+            codec = Codec(self.kv_format, given, stored, has_softcap=has_softcap)
+            window = getattr(layers[i], "sliding_window", None)
+            layers[i] = (
+                GrowingLayer(codec, window)
+                if max_cache_len is None
+                else FixedLayer(codec, window, max_cache_len)
+            )
         super().__init__(layers=layers)
         self._first_index = layers.index(self._quantised_layers()[0])
         self._is_fixed, self._pass_start = max_cache_len is not None, 0

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +10,10 @@ from transformers.cache_utils import CacheLayerMixin
 
 from ptxwheel.errors import ArgumentError, UnsupportedError
 from ptxwheel.fattn.integers import ceil_div, round_up
-from ptxwheel.transformers.cache_codec import Codec, Pair, keep_address
-from ptxwheel.transformers.cache_states import QuantisedStates, refuse_use
+from ptxwheel.transformers.cache_codec import Codec, Pair, States
+from ptxwheel.transformers.cache_states import QuantisedStates
+from ptxwheel.transformers.cache_transform import keep_address
 from ptxwheel.transformers.mask_patterns import may_read
-
-States = tuple[QuantisedStates, QuantisedStates]
 
 SPARE_TOKENS = 64  # what a sliding layer keeps from before its window, so that drafts can be taken back
 _LEAST_GROWTH = 64
@@ -32,17 +31,21 @@ class QuantisedLayer(CacheLayerMixin):  # type: ignore[misc]
         self.buffers: Pair | None = None
         self.batch_size = 0
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self.codec = self.codec.upgraded(self.buffers, self.batch_size)
+
     @property
     def is_initialized(self) -> bool:
         return self.codec.is_calibrated  # false again after a reset, which may keep the buffers
 
     @property
-    def keys(self) -> NoReturn:
-        refuse_use("layers[i].keys")
+    def keys(self) -> QuantisedStates | None:
+        return self._described(0)
 
     @property
-    def values(self) -> NoReturn:
-        refuse_use("layers[i].values")
+    def values(self) -> QuantisedStates | None:
+        return self._described(1)
 
     def lazy_initialization(self, *_: Tensor) -> None:
         """The first update does this, since the values' head size and the scales come from its tokens."""
@@ -76,6 +79,12 @@ class QuantisedLayer(CacheLayerMixin):  # type: ignore[misc]
     def batch_repeat_interleave(self, repeats: int) -> None:
         self._rearrange(lambda x: x.repeat_interleave(repeats, dim=0))
 
+    def _described(self, side: int) -> QuantisedStates | None:
+        """It has the shape of the tensor that transformers' own layer would hold."""
+        if self.buffers is None:
+            return None
+        return self.codec.states(self.buffers, self.batch_size, self._plain_length(), None)[side]
+
     def _first_visible(self, position: int) -> int:
         return 0 if self.sliding_window is None else max(position - self.sliding_window + 1, 0)
 
@@ -88,6 +97,9 @@ class QuantisedLayer(CacheLayerMixin):  # type: ignore[misc]
 
     @abstractmethod
     def _mask_sizes(self, queries: int) -> tuple[int, int]: ...
+
+    @abstractmethod
+    def _plain_length(self) -> int: ...
 
     @abstractmethod
     def _first_kept(self) -> int:
@@ -127,18 +139,22 @@ class GrowingLayer(QuantisedLayer):
         new, count, start = (k, v), k.shape[2], self._first_visible(self.length)
         if self.buffers is None:
             self.batch_size = k.shape[0]
+            self.codec.calibrate(new, is_fixed=False)
         self._require_batch(k)
+        if self.codec.needs_plain_keys(new, is_fixed=False):
+            self.buffers = self.codec.keep_keys_plain(self.buffers, k.dtype)
         buffers = self.buffers
         if buffers is None or self.length + count - self.first > buffers[0].shape[1]:
-            buffers = self._move(new, count)
+            buffers = self._move(k, count)
         if self._ends is None:
             self._ends = k.new_full(k.shape[:1], self.length - self.first, dtype=torch.int32)
-        self._ends = self.codec.write(buffers, new, self._ends)
+        self._ends = self.codec.write(buffers, self.codec.encode(buffers, new), self._ends)
         self.length += count
         visible = slice(start - self.first, self.length - self.first)
-        states = self.codec.states((buffers[0][:, visible], buffers[1][:, visible]), new, self.length - start)
+        read = buffers[0][:, visible], buffers[1][:, visible]
+        states = self.codec.states(read, self.batch_size, self.length - start, {})
         if self.is_sliding and count > _LEAST_GROWTH and self._first_needed() > self.first:
-            self._move(new, 0)  # a long prompt's buffers are freed as soon as attention has read them
+            self._move(k, 0)  # a long prompt's buffers are freed as soon as attention has read them
         return states
 
     def crop(self, count: int) -> None:
@@ -149,7 +165,7 @@ class GrowingLayer(QuantisedLayer):
     def _first_needed(self) -> int:
         return max(self._first_visible(self.length) - self.spare, self.first)
 
-    def _move(self, like: Pair, count: int) -> Pair:
+    def _move(self, like: Tensor, count: int) -> Pair:
         """Copy the tokens that are still needed to buffers with room for at least `count` more."""
         first = self._first_needed()
         kept = self.length - first
@@ -165,6 +181,9 @@ class GrowingLayer(QuantisedLayer):
         start = self._first_visible(self.length)
         return self.length + queries - start, start
 
+    def _plain_length(self) -> int:
+        return self.length - self._first_visible(self.length)
+
     def _first_kept(self) -> int:
         return self.first
 
@@ -172,6 +191,7 @@ class GrowingLayer(QuantisedLayer):
         if self.buffers is not None:
             self.buffers = pick(self.buffers[0]), pick(self.buffers[1])
             self.batch_size, self._ends = self.buffers[0].shape[0], None
+            self.codec.rearrange(pick)
 
 
 class FixedLayer(QuantisedLayer):
@@ -211,11 +231,20 @@ class FixedLayer(QuantisedLayer):
             raise ArgumentError(problem)
 
     def update(self, k: Tensor, v: Tensor, *_: object, **__: object) -> States:
-        new, count = (k, v), k.shape[2]
-        buffers = self.buffers
-        if buffers is None or (k.shape[0] != self.batch_size and not self.get_seq_length()):
-            buffers = self._adopt(self._allocate(new), k.new_zeros(k.shape[:1], dtype=torch.int32))
-        self._require_batch(k)
+        count, buffers = k.shape[2], self.buffers
+        if buffers is not None and k.shape[0] != self.batch_size and not self.get_seq_length():
+            buffers = None
+        if buffers is None or not self.codec.is_calibrated:
+            self.codec.calibrate((k, v), is_fixed=True)
+        else:
+            self._require_batch(k)
+        if self.codec.needs_plain_keys((k, v), is_fixed=True):
+            buffers = self.codec.keep_keys_plain(buffers, k.dtype)
+            if buffers is not None:
+                self._adopt(buffers, self._lengths)
+        if buffers is None:
+            buffers = self._adopt(self._allocate(k), k.new_zeros(k.shape[:1], dtype=torch.int32))
+        k, v = new = self.codec.encode(buffers, (k, v))
         table, lengths = self._table, self._lengths
         if table is None or count <= SPARE_TOKENS:
             ends = self.codec.write(buffers, new, lengths, table)
@@ -233,16 +262,18 @@ class FixedLayer(QuantisedLayer):
         if self.sliding_window is not None:
             # Whatever the mask says, earlier positions are gone, and their pages may hold later ones.
             options["kv_starts"] = (ends - (count + self.sliding_window - 1)).clamp(min=0)
-        return self.codec.states(buffers, new, self.max_cache_len, **options)
+        return self.codec.states(buffers, self.batch_size, self.max_cache_len, options)
 
     def crop(self, count: int) -> None:
         if self.buffers is not None:
             length = self.length_after_crop(count)
-            self._longest = max(self._longest, int(self.get_seq_length())) if length else 0
+            self._longest = max(self._longest, int(self.get_seq_length()))
             self._lengths.fill_(length)
+            if not length:
+                self.reset()
 
-    def _allocate(self, like: Pair) -> Pair:
-        batch = like[0].shape[0]
+    def _allocate(self, like: Tensor) -> Pair:
+        batch = like.shape[0]
         if self.capacity == self.max_cache_len:
             return self.codec.allocate(like, batch, self.capacity)
         return self.codec.allocate(like, batch * self.capacity // _PAGE_SIZE, _PAGE_SIZE)
@@ -265,6 +296,9 @@ class FixedLayer(QuantisedLayer):
             self.require_room(queries)  # generate() comes here outside its graph, where an error can be clear
         return self.max_cache_len, 0
 
+    def _plain_length(self) -> int:
+        return min(self.sliding_window or self.max_cache_len, self.max_cache_len)
+
     def _first_kept(self) -> int:
         return max(self._longest, int(self.get_seq_length())) - self.capacity
 
@@ -272,6 +306,7 @@ class FixedLayer(QuantisedLayer):
         if self.buffers is None:
             return
         k, v = [pick(x.unflatten(0, (self.batch_size, -1))).flatten(0, 1) for x in self.buffers]
+        self.codec.rearrange(pick)
         if k.shape == self.buffers[0].shape:
             self.buffers[0].copy_(k)
             self.buffers[1].copy_(v)

@@ -1,23 +1,33 @@
 """What a quantised cache gives a layer in place of its keys or values, to pass on to attention."""
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from ptxwheel.errors import UnsupportedError
+from ptxwheel.fattn.check.formats import SCALE_NAMES
 from ptxwheel.torch import modes
 from ptxwheel.torch.fallback import why_not_kernels
+from ptxwheel.transformers.cache_transform import Transform
 
 USE_PLAIN_CACHE = "Leave out `past_key_values`, or pass a DynamicCache"
 
 
 def refuse_use(operation: str) -> NoReturn:
     raise UnsupportedError(
-        f"the model uses `{operation}` on the keys or values of a QuantisedCache, which only ptxwheel's "
-        'attention can read. Load it with attn_implementation="ptxwheel". If you have, then this model '
-        f"works on its cache with code of its own. {USE_PLAIN_CACHE}"
+        f"`{operation}` was used on the keys or values of a QuantisedCache, which only ptxwheel's attention "
+        "can read. Other code can ask for their shape, dtype and device. Was it the model? Load it with "
+        'attn_implementation="ptxwheel". If you have, then this model works on its cache with code of its '
+        f"own. {USE_PLAIN_CACHE}"
     )
+
+
+def format_options(names: Sequence[str | None]) -> dict[str, Any]:
+    """fattn's options for the formats of K and V. An fp8 tensor's real scale is part of its transform."""
+    scales = {scale: 1.0 for scale, name in zip(SCALE_NAMES, names, strict=True) if name == "fp8"}
+    return {"kv_format": (names[0], names[1]), **scales}
 
 
 class QuantisedStates:
@@ -27,11 +37,25 @@ class QuantisedStates:
     """
 
     def __init__(
-        self, stored: Tensor, shape: tuple[int, ...], dtype: torch.dtype, options: dict[str, Any]
+        self,
+        stored: Tensor,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        format_name: str | None,
+        transform: Transform | None,
+        options: dict[str, Any] | None,
     ) -> None:
         self.stored = stored  # [batch, length, heads, bytes], or the same in pages
         self.shape, self.dtype, self.device = torch.Size(shape), dtype, stored.device
-        self.options = options  # what fattn needs to read it; keys and their values share this object
+        self.ndim, self.format_name, self.transform = len(shape), format_name, transform
+        # Where fattn finds the tokens, or None if this only describes a layer. Keys and values share it.
+        self.options = options
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def numel(self) -> int:
+        return int(self.shape.numel())
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -82,6 +106,8 @@ def require_plain_read(module: Any, k: Any, v: Any, dropout: float, kwargs: dict
         raise UnsupportedError(
             f"{type(module).__name__} mixes a QuantisedCache's keys or values with others. {USE_PLAIN_CACHE}"
         )
+    if k.options is None:
+        refuse_use("layers[i].keys")
     if dropout:
         raise UnsupportedError("a QuantisedCache cannot be read with dropout: call model.eval()")
     if kwargs.get("cu_seq_lens_q") is not None:
