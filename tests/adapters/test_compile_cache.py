@@ -77,7 +77,7 @@ def test_a_corrected_list_of_writes(new_run):
         y.fill_(7)
 
     def layer(x, y):
-        torch.ops.tests.fill(x, y)
+        torch.ops.tests.fill(times(x, 1.0), y)  # dead code, if it writes only its first argument
         return times(y, 1.0)
 
     for mutates in ("x", "y"):
