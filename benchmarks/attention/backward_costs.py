@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.load.worker import verdict
 from ptxwheel import cpu, load_kernel
-from ptxwheel.arrays.host import HostScope
+from ptxwheel.devices.cpu.scope import HostScope
 from ptxwheel.fattn.check.features import Features
 from ptxwheel.fattn.launch.backward import backward_requests
 from tests.fake_driver import find_ptxas

@@ -15,6 +15,7 @@ from benchmarks.gpu.results import OURS, Row, Table, rows_where
 from benchmarks.gpu.rig import environment
 from ptxwheel import AssemblyError, Module
 from ptxwheel.assemblers.ptxas import find_ptxas
+from ptxwheel.devices.programs import Program
 from ptxwheel.fattn import FlashAttention
 from ptxwheel.targets import parse_target
 
@@ -65,7 +66,7 @@ class AheadOfTime(FlashAttention):
             )
             self.seconds.append(time.perf_counter() - started)
             self.whole_program |= info.whole_program
-            return Module(info, Path(folder, "cubin").read_bytes(), "jit", self.device)
+            return Module(info, Program(Path(folder, "cubin").read_bytes(), "jit"), self.compute_device)
 
 
 @contextmanager

@@ -2,10 +2,7 @@
 
 import torch
 
-from ptxwheel import Module, driver
-from ptxwheel.bundle.manifest import FunctionInfo, ModuleInfo
-from ptxwheel.ptx.module import PtxModule
-from ptxwheel.ptx.signatures import signatures
+from ptxwheel import load_ptx
 
 THREADS, LOADS, VECTOR_BYTES = 256, 4, 16
 MARK = 0x5EED5EED
@@ -36,10 +33,7 @@ PTX = f"""
 
 class Reader:
     def __init__(self, index, device):
-        info = ModuleInfo(
-            "read", "", (7, 0), functions={"read": FunctionInfo("read", signatures(PtxModule(PTX))["read"])}
-        )
-        self._read = Module(info, driver.link(PTX, index), "jit", index).function("read")
+        self._read = load_ptx(PTX, device=index).function("read")
         self._found = torch.zeros(1, dtype=torch.int32, device=device)
 
     def __call__(self, tensor):

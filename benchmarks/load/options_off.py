@@ -20,7 +20,7 @@ from benchmarks.load.worker import first_load, median_processor_seconds, process
 from ptxwheel import load_kernel
 from ptxwheel.assemblers import candidates
 from ptxwheel.bundle import read_bundle
-from ptxwheel.loader.loading import job_for
+from ptxwheel.devices.cuda.loading import job_for
 from ptxwheel.ptx.dead_code import without_dead_code
 from ptxwheel.targets import parse_target
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
 
-_IMPORTED_BEFOREHAND = ("assemblers", "fattn", "packing", "ptx.dead_code", "ptx.isolation")
+_IMPORTED_BEFOREHAND = ("assemblers", "fattn", "bundle.packing", "ptx.dead_code", "ptx.isolation")
 
 
 class Worker:

@@ -4,11 +4,11 @@
 >>> fattn = load_kernel("fattn")  # doctest: +SKIP
 """
 
-import sys
-
 # Importing typing alone would double the cost of importing this package.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any, Literal, overload
+
     from ptxwheel.errors import (
         ArgumentError,
         ArgumentTypeError,
@@ -22,13 +22,29 @@ if TYPE_CHECKING:
         TargetError,
         UnsupportedError,
     )
+    from ptxwheel.fattn import FlashAttention
     from ptxwheel.launch.function import Function
     from ptxwheel.launch.module import Module
     from ptxwheel.loader.foreign import load_ptx
-    from ptxwheel.loader.kernel import Kernel, load_kernel
+    from ptxwheel.loader.kernel import Kernel
     from ptxwheel.loader.warming import Warming
 
     __version__: str
+
+    # So that an editor completes attention's methods. Another kernel's class is known only at run time.
+    @overload
+    def load_kernel(
+        name: Literal["fattn"], *, package: str | None = None, device: object = None, arch: object = None
+    ) -> FlashAttention: ...
+    @overload
+    def load_kernel(
+        name: str, *, package: str | None = None, device: object = None, arch: object = None
+    ) -> Any: ...
+    def load_kernel(
+        name: str, *, package: str | None = None, device: object = None, arch: object = None
+    ) -> Any:
+        """Find an installed kernel and choose its target. Nothing is compiled until it is used."""
+
 
 __all__ = [
     "ArgumentError",
@@ -67,27 +83,13 @@ _SUBMODULES = (
     "bundle",
     "cache",
     "cpu",
+    "devices",
     "driver",
     "errors",
     "fattn",
     "flash_attn",
     "targets",
 )
-
-
-class _OldPaths:
-    """Finds the modules that have moved. It comes last, so Python only asks it about missing modules."""
-
-    @staticmethod
-    def find_spec(name: str, path: object = None, target: object = None) -> object:
-        if not name.startswith("ptxwheel.") or name == "ptxwheel._moved":
-            return None
-        from ptxwheel import _moved
-
-        return _moved.find_spec(name)
-
-
-sys.meta_path.append(_OldPaths)  # type: ignore[arg-type]
 
 
 def _installed_version() -> str:
@@ -108,7 +110,7 @@ if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt 
             value = _installed_version()
         elif name in _HOMES:
             value = getattr(import_module(f"ptxwheel.{_HOMES[name]}"), name)
-        elif name in _SUBMODULES or f"ptxwheel.{name}" in import_module("ptxwheel._moved").MOVED:
+        elif name in _SUBMODULES:
             value = import_module(f"ptxwheel.{name}")
         else:
             raise AttributeError(f"module 'ptxwheel' has no attribute {name!r}")

@@ -55,6 +55,8 @@ class Target:
     major: int
     minor: int
     suffix: str = ""
+    format: str = "ptx"
+    """The kind of portable code that is shipped for it."""
 
     def __str__(self) -> str:
         return f"{self.major}.{self.minor}{self.suffix}"
@@ -73,6 +75,8 @@ class Target:
 
     def runs_on(self, device: "Target") -> bool:
         """Whether PTX for this target can be assembled for `device`, whose own suffix does not matter."""
+        if self.format != device.format:
+            return False
         if self.capability == device.capability:
             return True
         if self.suffix == "f":

@@ -29,8 +29,8 @@ from benchmarks.gpu import (
 from benchmarks.gpu.results import OURS, Row, Table
 from benchmarks.gpu.rig import Rig
 from ptxwheel.arrays import HostScope
-from ptxwheel.arrays.torch_tensors import Torch
-from ptxwheel.arrays.view import byte_count
+from ptxwheel.devices.cuda.libraries import Torch
+from ptxwheel.devices.views import byte_count
 from tests.fake_driver import inside, on_fake_driver
 from tests.launch.emulation import run_launches
 

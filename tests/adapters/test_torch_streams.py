@@ -8,9 +8,8 @@ import torch
 
 from ptxwheel import ArgumentError, ArgumentTypeError, UnsupportedError, arrays
 from ptxwheel.bundle import SourceParameter
-from ptxwheel.launch.module import Module
 from tests.fake_driver import inside, on_fake_driver
-from tests.launch.kernels import INFO, cubin, doubled, run_saxpy, tiny_module
+from tests.launch.kernels import INFO, cubin, doubled, module_of, run_saxpy, tiny_module
 
 
 class OnGpu(torch.Tensor):
@@ -91,7 +90,7 @@ def test_a_launch_raises_the_version_of_each_tensor_that_it_may_write():
     _, side = on_current_stream()
     types = "int", "float", "const float*", "float*"
     info = INFO.functions["saxpy"]._replace(source_parameters=[SourceParameter("", each) for each in types])
-    saxpy = Module(INFO._replace(functions={"saxpy": info}), cubin(80), "jit", 0).function("saxpy")
+    saxpy = module_of(cubin(80), info=INFO._replace(functions={"saxpy": info})).function("saxpy")
     x, y = [torch.ones(4).as_subclass(OnGpu) for _ in range(2)]
     for count, stream in enumerate((None, side), start=1):
         saxpy(4, 2.0, x, y, grid=1, block=32, stream=stream)

@@ -12,7 +12,7 @@ from torch import Tensor
 import ptxwheel.torch
 from ptxwheel import flash_attn_interface as fa3
 from ptxwheel.bundle import SourceParameter
-from ptxwheel.devices import CPU
+from ptxwheel.devices import open_device
 from ptxwheel.flash_attn.layers.rotary import apply_rotary_emb
 from ptxwheel.launch.function import Function
 from ptxwheel.torch import attention, custom_op, prepare_mask, scaled_dot_product_attention
@@ -99,7 +99,7 @@ def saxpy(fattn, x: Tensor, y: Tensor) -> None:
     """Its kernel declares both pointers without const."""
     types = "int", "float", "float*", "float*"
     info = INFO.functions["saxpy"]._replace(source_parameters=[SourceParameter("", each) for each in types])
-    Function("saxpy", info, CPU, lambda device: mock.Mock())(4, 2.0, x, y, grid=1, block=32)
+    Function("saxpy", info, open_device("cpu"), lambda device: mock.Mock())(4, 2.0, x, y, grid=1, block=32)
 
 
 def test_in_an_operator_mutates_says_what_is_written(monkeypatch):

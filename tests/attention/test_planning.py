@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 
-from ptxwheel.devices.properties import nominal_device
 from ptxwheel.errors import ArgumentError, UnsupportedError
 from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.features import Element, Features
@@ -16,6 +15,7 @@ from ptxwheel.fattn.planning.choice import Choice
 from ptxwheel.fattn.planning.shape import KeySummary
 from ptxwheel.fattn.planning.splits import choose_splits
 from ptxwheel.fattn.planning.tiles import available_tiles
+from ptxwheel.hardware import nominal_device
 from ptxwheel.targets import parse_target
 from tests.attention.conftest import MATRIX
 from tests.attention.inputs import qkv

@@ -8,9 +8,12 @@ from pathlib import Path
 
 from ptxwheel import arrays, driver
 from ptxwheel.bundle import FunctionInfo, ModuleInfo
+from ptxwheel.devices.opening import device_at
+from ptxwheel.devices.programs import Program
 from ptxwheel.launch.module import Module
 from ptxwheel.ptx.module import PtxModule
 from ptxwheel.ptx.signatures import signatures
+from ptxwheel.targets import Target
 from tests.fake_driver import find_ptxas
 from tests.launch.emulation import run_on_cpu
 
@@ -87,7 +90,11 @@ def cubin(arch, target=50):
 
 
 def tiny_module(device=0, arch=80, target=50):
-    return Module(INFO, cubin(arch, target), "jit", device)
+    return module_of(cubin(arch, target), device)
+
+
+def module_of(image, device=0, info=INFO):
+    return Module(info, Program(image, "jit"), device_at(device, Target(8, 0)))
 
 
 def run_saxpy(launch):

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from ptxwheel.arrays import dlpack
+from ptxwheel.devices.cuda import dlpack
 from tests.fake_driver import inside
 
 

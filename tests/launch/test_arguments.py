@@ -10,13 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ptxwheel
-from ptxwheel.arrays.host import numpy_type
+from ptxwheel.devices.cpu.scope import numpy_type
 from ptxwheel.launch.arguments import encode
-from ptxwheel.launch.module import Module
 from ptxwheel.ptx.signatures import Parameter
 from tests.fake_driver import inside, on_fake_driver
 from tests.fake_driver.inside import InterfaceArray
-from tests.launch.kernels import INFO, tiny_module
+from tests.launch.kernels import module_of, tiny_module
 
 PAIR = np.dtype([("count", "i4"), ("weight", "f8")], align=True)
 HALF = np.float16(1.5)
@@ -96,7 +95,7 @@ REFUSALS = [
 
 @pytest.mark.parametrize(("name", "values", "sizes", "error", "message"), REFUSALS)
 def test_refusals_come_before_any_use_of_the_driver(name, values, sizes, error, message):
-    function = Module(INFO, b"not a cubin", "jit", 0).function(name)
+    function = module_of(b"not a cubin").function(name)
     with pytest.raises(error, match=message) as caught:
         function(*values, **{"grid": 1, "block": 1} | sizes)
     assert isinstance(caught.value, ptxwheel.Error)

@@ -8,8 +8,8 @@ import pytest
 from cuda.bindings import driver as cu
 
 from ptxwheel import arrays, driver
-from ptxwheel.arrays import dlpack
-from ptxwheel.arrays.host import numpy_type
+from ptxwheel.devices.cpu.scope import numpy_type
+from ptxwheel.devices.cuda import dlpack
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from tests.fake_driver import SYNCHRONIZING, inside, on_fake_driver
 from tests.fake_driver.inside import DLPackArray, InterfaceArray

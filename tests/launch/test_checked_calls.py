@@ -7,11 +7,10 @@ import pytest
 from ptxwheel import ArgumentError, ArgumentTypeError
 from ptxwheel.bundle.manifest import SourceParameter
 from ptxwheel.launch.arguments import check_element_type, encode
-from ptxwheel.launch.module import Module
 from ptxwheel.ptx.signatures import Parameter
 from tests.fake_driver import inside, on_fake_driver
 from tests.fake_driver.inside import InterfaceArray
-from tests.launch.kernels import INFO, cubin, run_saxpy, tiny_module
+from tests.launch.kernels import INFO, cubin, module_of, run_saxpy, tiny_module
 
 SAXPY = (
     SourceParameter("n", "int"),
@@ -25,7 +24,7 @@ SAXPY = (
 def test_a_wrong_element_type_is_refused_by_name():
     seen = inside.watch_launches(run_saxpy)
     functions = {"saxpy": INFO.functions["saxpy"]._replace(source_parameters=SAXPY)}
-    saxpy = Module(INFO._replace(functions=functions), cubin(80), "jit", 0).function("saxpy")
+    saxpy = module_of(cubin(80), info=INFO._replace(functions=functions)).function("saxpy")
     right, wrong = InterfaceArray(np.ones(4, np.float32)), InterfaceArray(np.ones(4, np.float64))
     saxpy.checked(4, 2.0, right, right, grid=1, block=32)
     assert right.host.tolist() == [3] * 4

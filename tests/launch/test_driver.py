@@ -10,12 +10,14 @@ import pytest
 from cuda.bindings import driver as cu
 
 from ptxwheel import driver
+from ptxwheel.devices import open_device
+from ptxwheel.devices.programs import Program
 from ptxwheel.errors import ArgumentError, DriverError, NoDeviceError
 from ptxwheel.launch.module import Module
 from ptxwheel.targets import Target
 from tests.fake_driver import SYNCHRONIZING, FakeDriver, inside, on_fake_driver
 from tests.fake_driver.inside import InterfaceArray, ok
-from tests.launch.kernels import INFO, PTX, cubin, run_saxpy, tiny_module
+from tests.launch.kernels import INFO, PTX, cubin, module_of, run_saxpy, tiny_module
 
 ONE = (1, 1, 1)
 
@@ -91,7 +93,8 @@ def test_loading():
         tiny_module(arch=90).load()
 
     seen = inside.watch_launches()
-    direct = Module(INFO._replace(assembler_options=("--maxrregcount=40",)), PTX.encode(), "driver", None)
+    program = Program(PTX.encode(), "driver", is_cubin=False, options=("--maxrregcount=40",))
+    direct = Module(INFO, program, open_device(arch="8.0"))
     direct.function("nothing")(grid=1, block=1)
     assert direct.cubin is None
     assert seen[0].image == PTX.encode()
@@ -234,7 +237,7 @@ def test_even_a_first_use_is_legal_during_capture():
     dropped = [driver.Allocation(64, 0, stream), driver.Allocation(64, 0, 0)]
     with inside.capture(stream) as replay:
         dropped.clear()
-        module = Module(INFO, driver.link(PTX, 0), "jit", 0)
+        module = module_of(driver.link(PTX, 0))
         workspace = driver.Allocation(256, 0, stream)
         driver.zero(workspace.pointer, 256, 0, stream)
         driver.TensorMap(0, (64, 2), (128,), (64, 2)).at(workspace.pointer)

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from ptxwheel import ArgumentError, driver, load_kernel
-from ptxwheel.launch.module import Module
 from tests.attention.reference import assert_right
-from tests.launch.kernels import INFO, PTX, doubled
+from tests.launch.kernels import PTX, doubled, module_of
 
 pytestmark = pytest.mark.gpu
 COUNT = 1 << 20
@@ -18,7 +17,7 @@ QKV = np.random.default_rng(0).standard_normal((3, 2, 300, 4, 64)).astype(np.flo
 
 
 def function(name, device=0):
-    return Module(INFO, driver.link(PTX, device), "jit", device).function(name)
+    return module_of(driver.link(PTX, device), device).function(name)
 
 
 @pytest.fixture

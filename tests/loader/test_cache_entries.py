@@ -13,21 +13,12 @@ from tests.loader import toys
 from tests.loader.helpers import files_in, load, warnings_in
 from tests.loader.processes import load_afresh
 
-# An entry of format 1, for the toy's "store" on 8.0, with a stand-in for its cubin. Caches baked into images
-# outlive a release of ptxwheel, so this must go on hitting: never regenerate it.
-FROZEN_PATH = "toys-1.0-e36d1c4d/store-sm_80-baade2a7946dc9581d6ab453cdc9a686.ptxcubin"
+# An entry of format 1, with a stand-in for its cubin. tests/released has whole ones.
 FROZEN_BYTES = bytes.fromhex(
     "505458574355424e010000007969848aa46e1e29f5adf34c4b4c18975e082bf8035f540258e2b64a2e0ace3ebaade2a7"
     "946dc9581d6ab453cdc9a6862154767bcf5f164ddfaa36de12f2ce57270000007b22617373656d626c6572223a202270"
     "74786173222c202263756461223a205b31322c20395d7d66726f7a656e20637562696e"
 )
-
-
-def test_the_frozen_entry_still_hits(cache):
-    (cache / FROZEN_PATH).parent.mkdir(parents=True)
-    (cache / FROZEN_PATH).write_bytes(FROZEN_BYTES)
-    module = load()
-    assert (module.origin, module.cubin) == ("cache", b"frozen cubin")
 
 
 def test_an_entry_is_laid_out_as_documented(cache):

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 import ptxwheel
-from ptxwheel.loader import loading
+from ptxwheel.devices.cuda import loading
 from ptxwheel.ptx.module import PtxModule
 from ptxwheel.ptx.register_trades import needed_at_entry
 from tests.fake_driver import FakeDriver, find_ptxas

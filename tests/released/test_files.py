@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import pickletools
 import zlib
 from pathlib import Path
 
@@ -71,3 +72,8 @@ def test_an_entry_from_which_live_code_may_have_been_cut_is_a_miss(written):
 def test_the_pickle_loads(written):
     kernel = pickle.loads((written / "kernel.pickle").read_bytes())
     assert isinstance(kernel, Kernel) and (kernel.name, str(kernel.arch)) == ("toy", "8.0")
+
+
+def test_a_new_pickle_names_only_the_public_function():
+    named = {argument for _, argument, _ in pickletools.genops(pickle.dumps(load_kernel("toy", arch="8.0")))}
+    assert {name for name in named if str(name).startswith("ptxwheel")} == {"ptxwheel"}

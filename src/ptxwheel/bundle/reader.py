@@ -13,7 +13,7 @@ from ptxwheel.bundle import shapes
 from ptxwheel.bundle.manifest import ModuleInfo
 from ptxwheel.bundle.placement import FOLDER, SUFFIX
 from ptxwheel.errors import ArgumentError, BundleError, TargetError, choices
-from ptxwheel.targets import Target, Version, oldest_cuda, parse_target
+from ptxwheel.targets import Target, Version, choose_target, oldest_cuda, parse_target
 
 MAGIC = b"\x89PTXB\r\n\x1a"
 FORMAT = 2
@@ -92,6 +92,21 @@ class Bundle:
             if packing.digest(text) != info.digest:
                 raise ValueError(f"the PTX of module {name!r} fails its checksum")
             return put_constants(text, values)
+
+    def choose_target(self, arch: Target, forced: Target | None = None) -> Target:
+        """The target for a device. `forced` is the one that `PTXWHEEL_TARGET` names."""
+        if forced is None:
+            return choose_target(self.targets, arch)
+        usable = [target for target in self.targets if target.runs_on(arch)]
+        if forced not in usable:
+            problem = (
+                f"does not run on compute capability {arch}"
+                if forced in self.targets
+                else f"is not among the targets of kernel {self.kernel!r}"
+            )
+            choices = f", or choose from: {', '.join(map(str, usable))}" if usable else ""
+            raise TargetError(f"PTXWHEEL_TARGET={forced} {problem}. Unset it{choices}.")
+        return forced
 
     def oldest_cuda(self, target: Target | str) -> Version:
         """The oldest CUDA release that assembles every module of `target`."""

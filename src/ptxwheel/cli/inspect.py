@@ -7,9 +7,9 @@ from typing import Any
 from ptxwheel.bundle import Bundle, ModuleInfo, read_wheel
 from ptxwheel.cli import options
 from ptxwheel.cli.report import Report, counted, format_size, oldest_driver, table
+from ptxwheel.devices.programs import ModuleSource
 from ptxwheel.errors import ArgumentError, KernelNotFoundError, TargetError
 from ptxwheel.loader.discovery import find_bundle, installed_bundles
-from ptxwheel.loader.module_text import ModuleText
 from ptxwheel.targets import Target, format_version, parse_target
 
 
@@ -70,7 +70,7 @@ def _dump(bundles: list[Bundle], target: Target | None, module: str, assignments
     constants, *others = options.combinations(assignments)
     if others:
         raise ArgumentError("--ptx takes one value for each constant.")
-    ptx = ModuleText(bundle, target, bundle.info(target, module), constants).whole()
+    ptx = ModuleSource(bundle, target, bundle.info(target, module), constants).text()
     data = {"kernel": bundle.kernel, "target": str(target), "module": module, "ptx": ptx}
     return Report(data, ptx.removesuffix("\n"))
 

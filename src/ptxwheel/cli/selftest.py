@@ -4,24 +4,17 @@ import argparse
 import importlib.util
 import os
 import platform
-import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
 
 import ptxwheel
-from ptxwheel import driver
-from ptxwheel.cache import Settings, health
 from ptxwheel.cli.progress import Progress
 from ptxwheel.cli.report import FAILED, SUCCEEDED, Report
 from ptxwheel.cli.selftest_text import render
-from ptxwheel.devices import CPU, DeviceId
-from ptxwheel.devices.default import cpu_arch, cpu_is_default
+from ptxwheel.devices import CPU
+from ptxwheel.devices.opening import check_settings, named_default, open_device
 from ptxwheel.errors import ArgumentError, NoDeviceError, TargetError, UnsupportedError
 from ptxwheel.loader.kernel import Kernel, load_kernel
-from ptxwheel.loader.loading import forced_assembler
 from ptxwheel.selftest import FAMILIES
 from ptxwheel.selftest.supervisor import GOOD_OUTCOMES, check_family
 from ptxwheel.targets import Target, format_version
@@ -53,7 +46,7 @@ def run(arguments: argparse.Namespace) -> Report:
     data = {**_describe_software(), "device": _describe_device(kernel, no_gpu)}
     chosen = list(dict.fromkeys(arguments.families or FAMILIES))
     progress, families = Progress(len(chosen), quiet=arguments.json), []
-    with _core_compiled(kernel.device):
+    with kernel.compute_device.prepared():
         try:
             for done, family in enumerate(chosen):
                 progress.show(done, family.ljust(max(map(len, chosen))))
@@ -76,7 +69,7 @@ def _check_arguments(arguments: argparse.Namespace) -> None:
         raise ArgumentError(
             "--arch is for the CPU device. To try another target on a GPU, set PTXWHEEL_TARGET."
         )
-    forced_assembler()  # a misspelt name is the user's mistake, and not a failure of every family
+    check_settings()  # a misspelt name is the user's mistake, and not a failure of every family
     if not importlib.util.find_spec("numpy"):
         raise UnsupportedError(
             "selftest needs NumPy: install ptxwheel[cu12], ptxwheel[cu13] or ptxwheel[cpu]."
@@ -86,24 +79,17 @@ def _check_arguments(arguments: argparse.Namespace) -> None:
 def _place(device: str | None, arch: str | None) -> tuple[Kernel, str | None]:
     """The kernel on the device to test, and why there is no GPU if that is the reason for the CPU device."""
     no_gpu = None
-    if device is None and arch is None and not cpu_is_default():
+    if device is None and arch is None and not named_default():
         try:
-            driver.device(driver.current_device())
+            open_device()
         except NoDeviceError as error:
-            if os.environ.get("PTXWHEEL_DEVICE", "").strip():  # it asks for a GPU
-                raise
-            no_gpu = str(error).splitlines()[0].rstrip(".")
-        else:
-            device = "cuda"
-    if device not in (None, CPU):
-        return load_kernel(
-            "fattn", package="ptxwheel", device=int(device) if device.isdecimal() else device
-        ), None
+            device, no_gpu = CPU, str(error).splitlines()[0].rstrip(".")
+    named = CPU if arch is not None else int(device) if device and device.isdecimal() else device
     try:
-        acting_as = cpu_arch(arch, _RUNS_EVERY_FAMILY)
+        opened = open_device(named, arch, usual_arch=_RUNS_EVERY_FAMILY)
     except TargetError as error:
         raise ArgumentError(f"--arch: {error}" if arch is not None else str(error)) from None
-    return load_kernel("fattn", package="ptxwheel", device=CPU, arch=str(acting_as)), no_gpu
+    return load_kernel("fattn", package="ptxwheel", **opened.arguments()), no_gpu
 
 
 def _describe_software() -> dict[str, Any]:
@@ -118,33 +104,12 @@ def _describe_software() -> dict[str, Any]:
 
 
 def _describe_device(kernel: Kernel, no_gpu: str | None) -> dict[str, Any]:
+    version = kernel.compute_device.driver_version()
     return {
         "id": kernel.device,
         "name": kernel.properties.name,
         "arch": str(kernel.arch),
         "target": kernel.target,
-        "driver": None if kernel.device == CPU else format_version(driver.version()),
+        "driver": version and format_version(version),
         "no_gpu": no_gpu,
     }
-
-
-@contextmanager
-def _core_compiled(device: DeviceId) -> Iterator[None]:
-    """Compile the CPU device's core outside the time limit, into a cache where the children find it."""
-    if device != CPU:
-        yield
-        return
-    from ptxwheel.cpu.library import core
-
-    root, before = Settings.from_environment().root, os.environ.get("PTXWHEEL_CACHE_DIR", "")
-    with tempfile.TemporaryDirectory(prefix="ptxwheel-core-") as spare:
-        if root is None or health.write_fault(root):
-            os.environ["PTXWHEEL_CACHE_DIR"] = spare
-        try:
-            if sys.stderr.isatty():
-                print("Loading the CPU device. Its first use compiles it.", file=sys.stderr)
-            core()
-            yield
-        finally:
-            if os.environ.get("PTXWHEEL_CACHE_DIR") == spare:
-                os.environ["PTXWHEEL_CACHE_DIR"] = before

@@ -3,7 +3,6 @@
 from typing import Any
 
 from ptxwheel.cli.report import counted, table
-from ptxwheel.devices import CPU
 from ptxwheel.selftest.supervisor import GOOD_OUTCOMES
 
 _SHOWN_LOG_LINES = 8
@@ -27,7 +26,7 @@ def render(data: dict[str, Any], verbose: bool) -> str:
 def _heading(data: dict[str, Any]) -> str:
     device = data["device"]
     lines = [f"ptxwheel {data['ptxwheel']}, Python {data['python']}, {data['platform']}"]
-    if device["id"] != CPU:
+    if device["driver"]:
         capability = f"compute capability {device['arch']}, driver for CUDA {device['driver']}"
         return "\n".join([*lines, f"GPU {device['id']}: {device['name']}, {capability}"])
     if device["no_gpu"]:
@@ -87,5 +86,5 @@ def _verdict(data: dict[str, Any]) -> str:
         )
     if not data["ok"]:
         return "Nothing was checked."
-    where = "the CPU device" if data["device"]["id"] == CPU else "the GPU"
+    where = "the CPU device" if not data["device"]["driver"] else "the GPU"
     return f"{counted(outcomes.count('passed'), 'family', 'families')} passed on {where}."

@@ -5,12 +5,11 @@ import contextlib
 import time
 from typing import Any
 
-from ptxwheel import driver
 from ptxwheel.cache import Settings
 from ptxwheel.cli import options
 from ptxwheel.cli.progress import Progress
 from ptxwheel.cli.report import FAILED, SUCCEEDED, Report, counted
-from ptxwheel.devices.default import cpu_is_default
+from ptxwheel.devices.opening import default_devices, open_device
 from ptxwheel.errors import ArgumentError, NoDeviceError
 from ptxwheel.loader.discovery import find_bundle
 from ptxwheel.loader.kernel import Kernel, Request, load_kernel
@@ -66,15 +65,15 @@ def _kernels(arguments: argparse.Namespace) -> list[Kernel]:
     if arguments.arch:
         archs = options.architectures(arguments.arch, bundle.targets)
         return [load_kernel(name, package=package, arch=arch, device=arguments.device) for arch in archs]
-    if arguments.device is None and cpu_is_default():
-        return [load_kernel(name, package=package)]
-    indices = range(max(driver.device_count(), 1)) if arguments.device is None else [arguments.device]
     try:
-        one_per_arch = {driver.device(index).arch: index for index in reversed(indices)}
+        devices = default_devices() if arguments.device is None else [open_device(arguments.device)]
     except NoDeviceError as error:
         hint = f"To warm with no GPU, name an architecture: ptxwheel warm {name} --arch 9.0"
-        raise NoDeviceError(f"{error}\n{hint}", error.name) from None
-    return [load_kernel(name, package=package, device=index) for index in sorted(one_per_arch.values())]
+        raise NoDeviceError(f"{str(error).splitlines()[0]}\n{hint}", error.name) from None
+    first_of_arch = {each.arch: each for each in reversed(devices)}.values()
+    return [
+        load_kernel(name, package=package, device=each.place) for each in devices if each in first_of_arch
+    ]
 
 
 def _requests(kernel: Kernel, arguments: argparse.Namespace) -> list[Request]:

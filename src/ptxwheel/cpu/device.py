@@ -1,14 +1,17 @@
-"""The CPU device, as a `ComputeDevice`."""
+"""The CPU device's memory, modules and tensor maps."""
 
 import ctypes
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from ptxwheel.cpu import memory, settings
 from ptxwheel.cpu.tensor_map import TensorMap
-from ptxwheel.devices import CPU, Device, DeviceId, LoadedCode, nominal_device
+from ptxwheel.hardware import CPU, Device, DeviceId, nominal_device
 from ptxwheel.targets import Target
+
+if TYPE_CHECKING:
+    from ptxwheel.cpu.modules import LoadedModule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +30,7 @@ class CpuDevice:
             dataclasses.replace(typical, name=f"CPU device as {typical.arch.sm}", multiprocessors=count)
         )
 
-    def load(self, image: bytes, options: Iterable[str] = ()) -> LoadedCode:
+    def load(self, image: bytes, options: Iterable[str] = ()) -> "LoadedModule":
         """Takes PTX or the decoder's image. An assembler's options mean nothing here."""
         from ptxwheel.cpu.modules import LoadedModule
 
@@ -39,6 +42,10 @@ class CpuDevice:
     def zero(self, pointer: int, nbytes: int, stream: int = 0) -> None:
         memory.require_granted(pointer, nbytes, writable=True)
         ctypes.memset(pointer, 0, nbytes)
+
+    def write(self, pointer: int, data: bytes) -> None:
+        memory.require_granted(pointer, len(data), writable=True)
+        ctypes.memmove(pointer, data, len(data))
 
     def read(self, pointer: int, nbytes: int) -> bytes:
         memory.require_granted(pointer, nbytes, writable=False)

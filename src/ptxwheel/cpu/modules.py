@@ -9,8 +9,8 @@ from ptxwheel.cpu import decoder, launching
 from ptxwheel.cpu.decoder.image import MAGIC, Image
 from ptxwheel.cpu.decoder.program import StatementError
 from ptxwheel.cpu.library import KernelLimits, Problem, Request, core
-from ptxwheel.devices import CPU, Device, DeviceId, Dimensions
 from ptxwheel.errors import ArgumentError, UnsupportedError
+from ptxwheel.hardware import CPU, Device, DeviceId, Dimensions
 from ptxwheel.targets import parse_target
 
 _MAX_GRID, _MAX_BLOCK, _MAX_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024

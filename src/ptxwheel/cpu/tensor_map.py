@@ -3,8 +3,8 @@
 import struct
 from collections.abc import Sequence
 
-from ptxwheel.devices.tensor_maps import element_type_code, swizzle_code
 from ptxwheel.errors import ArgumentError
+from ptxwheel.hardware import element_type_code, swizzle_code
 
 # TensorMap in core/tensor_copies.cpp, after its address.
 _FIELDS = struct.Struct("<4Q5I5I5I5I8x")

@@ -1,15 +1,16 @@
-"""The few things that a device must do: load code, launch it, hold memory and describe tensors."""
+"""What every device does: load code, launch it, hold memory and take arrays."""
 
-from collections.abc import Iterable, Sequence
-from typing import Final, Literal, Protocol
+from __future__ import annotations
 
-from ptxwheel.devices.properties import Device
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
-CPU: Final = "cpu"
-DeviceId = int | Literal["cpu"]
-"""A GPU's index, or "cpu"."""
-
-Dimensions = tuple[int, int, int]
+if TYPE_CHECKING:
+    from ptxwheel.devices.programs import ModuleSource, Program
+    from ptxwheel.devices.views import ArrayView
+    from ptxwheel.hardware import Device, DeviceId, Dimensions
+    from ptxwheel.targets import Target, Version
 
 
 class Launchable(Protocol):
@@ -58,26 +59,101 @@ class TensorDescriptor(Protocol):
         """The 128 bytes that a kernel takes for the tensor at this address."""
 
 
-class ComputeDevice(Protocol):
-    """One GPU, or the CPU device acting as one."""
-
-    def __hash__(self) -> int: ...
+class Scope(Protocol):
+    """One call. Use it in a `with` block, or close it after the call's last launch."""
 
     @property
-    def id(self) -> DeviceId: ...
+    def device(self) -> DeviceId: ...
+
+    @property
+    def stream(self) -> int: ...
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, *_: object) -> None: ...
+
+    def close(self) -> None:
+        """End the call. Its arrays are let go as soon as the device no longer needs them."""
+
+    def view(self, array: object, name: str, writable: bool = False) -> ArrayView:
+        """Describe an argument, and order the call after the work that makes it. Errors use `name`.
+
+        `writable` says that the call writes to it, which torch's autograd is then told.
+        """
+
+    def empty(self, shape: Sequence[int], dtype: str) -> ArrayView:
+        """Contiguous memory for a result or a workspace, freed in stream order when the view is dropped."""
+
+    def workspace(self, nbytes: int) -> int:
+        """The address, a multiple of 256, of scratch memory that lasts until the scope is closed."""
+
+    def result(self, view: ArrayView) -> object:
+        """After the launches: a view from `empty` as the caller's kind of array."""
+
+
+class ComputeDevice(Protocol):
+    """One GPU, a GPU that is absent and can only be compiled for, or the CPU device acting as a GPU."""
+
+    has_clock: bool
+    """Whether `cost` is a time."""
+    compiles_in_parallel: bool
+    """Whether several threads load modules sooner than one."""
+
+    @property
+    def place(self) -> DeviceId | None:
+        """None for an absent GPU."""
+
+    @property
+    def id(self) -> DeviceId:
+        """Where its calls run."""
+
+    @property
+    def arch(self) -> Target:
+        """The best target that it could run. Its `format` is the kind of portable code that it takes."""
 
     @property
     def properties(self) -> Device: ...
 
+    @property
+    def scope(self) -> Callable[..., Scope]:
+        """`scope(array, name, stream=None)` begins a call on arrays that suit this kind of device."""
+
+    def arguments(self) -> dict[str, Any]:
+        """The keywords with which `open_device` gives this device in another process."""
+
+    def at(self, place: DeviceId | None = None) -> ComputeDevice:
+        """The present device of the same kind at `place`, or else at `id`."""
+
+    def prepared(self) -> AbstractContextManager[None]:
+        """Do now what a first use would wait for. Processes that start in the block need not repeat it."""
+
+    def driver_version(self) -> Version | None: ...
+
+    def is_cached(self, source: ModuleSource) -> bool: ...
+
+    def program(self, source: ModuleSource) -> Program:
+        """From the cache, under a key that the device makes, or else compiled now and then cached."""
+
     def load(self, image: bytes, options: Iterable[str] = ()) -> LoadedCode:
-        """Take an assembler's output, or PTX with the `ptxas` options that apply to it."""
+        """Take a program's image, or PTX with the `ptxas` options that apply to it."""
 
     def allocate(self, nbytes: int, stream: int = 0) -> Memory: ...
 
     def zero(self, pointer: int, nbytes: int, stream: int = 0) -> None: ...
 
+    def write(self, pointer: int, data: bytes) -> None: ...
+
     def read(self, pointer: int, nbytes: int) -> bytes:
         """Copy device memory to the host, after the work on the default stream."""
+
+    def array(self, data: bytes, shape: Sequence[int], dtype: str) -> Any:
+        """A new array of a kind that `scope` takes."""
+
+    def default_stream(self) -> int:
+        """The stream for a call that has no array."""
+
+    def cost(self, enqueue: Callable[[int], None]) -> float:
+        """Microseconds, or with no clock instructions, for what `enqueue` puts on the stream that it gets."""
 
     def tensor_map(
         self,

@@ -5,7 +5,6 @@ only in `read`, in the `timing` module, and when it frees an `Allocation` that c
 calls are legal while a stream is being captured into a graph, except writing a variable on that stream.
 """
 
-from ptxwheel.devices import Device
 from ptxwheel.driver.api import version
 from ptxwheel.driver.context import outside_capture, relaxed_capture
 from ptxwheel.driver.devices import current_device, device, device_count
@@ -18,6 +17,7 @@ from ptxwheel.driver.modules import LoadedModule, load_module
 from ptxwheel.driver.retention import release_unused, retain
 from ptxwheel.driver.streams import is_capturing, order, rejoin_capture, same_stream
 from ptxwheel.driver.tensor_map import TensorMap
+from ptxwheel.hardware import Device
 
 __all__ = [
     "Allocation",

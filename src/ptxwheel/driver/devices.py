@@ -3,9 +3,9 @@
 import functools
 import sys
 
-from ptxwheel.devices import Device
 from ptxwheel.driver.api import call, cuda
 from ptxwheel.errors import NoDeviceError
+from ptxwheel.hardware import Device
 from ptxwheel.targets import Target
 
 

@@ -7,11 +7,11 @@ import struct
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from ptxwheel.devices import Dimensions
 from ptxwheel.driver import devices
 from ptxwheel.driver.api import call, creation_lock, cuda, failure, version
 from ptxwheel.driver.context import context_id, in_context, outside_capture
 from ptxwheel.errors import ArgumentError, Error, UnsupportedError
+from ptxwheel.hardware import Dimensions
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)

@@ -1,16 +1,22 @@
-"""One GPU, as a `ComputeDevice`."""
+"""One GPU's memory, modules and tensor maps."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
-from ptxwheel.devices import Device
 from ptxwheel.driver import devices, memory
+from ptxwheel.driver.api import call, cuda
+from ptxwheel.driver.context import in_context
 from ptxwheel.driver.modules import LoadedModule, load_module
 from ptxwheel.driver.tensor_map import TensorMap
+from ptxwheel.hardware import Device
 
 
-class Gpu(NamedTuple):
-    id: int
+class Gpu:
+    def __init__(self, id: int) -> None:
+        self._index = id
+
+    @property
+    def id(self) -> int:
+        return self._index
 
     @property
     def properties(self) -> Device:
@@ -24,6 +30,10 @@ class Gpu(NamedTuple):
 
     def zero(self, pointer: int, nbytes: int, stream: int = 0) -> None:
         memory.zero(pointer, nbytes, self.id, stream)
+
+    def write(self, pointer: int, data: bytes) -> None:
+        """Copy bytes to the GPU, after the work on the default stream."""
+        in_context(self.id, call, cuda().cuMemcpyHtoD, pointer, data, len(data))
 
     def read(self, pointer: int, nbytes: int) -> bytes:
         return memory.read(pointer, nbytes, self.id)

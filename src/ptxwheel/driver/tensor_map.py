@@ -4,10 +4,10 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-from ptxwheel.devices.tensor_maps import element_type_code, swizzle_code
 from ptxwheel.driver.api import c_function, cuda, failure, version
 from ptxwheel.driver.context import in_context
 from ptxwheel.errors import ArgumentError
+from ptxwheel.hardware import element_type_code, swizzle_code
 
 SIZE = 128
 _ALIGNMENT = 128  # CUDA 12 asks for 64, and CUDA 13 declares 128

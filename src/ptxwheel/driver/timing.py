@@ -1,4 +1,4 @@
-"""What a measurement needs: input on the GPU, and the GPU's own time for some launches."""
+"""The GPU's own time for some launches."""
 
 import math
 import time
@@ -12,11 +12,6 @@ from ptxwheel.driver.context import in_context
 _SAMPLES = 5
 _SAMPLE_SECONDS = 0.002  # long enough that starting and awaiting a sample hardly count
 _MOST_REPLAYS = 100
-
-
-def write(pointer: int, data: bytes, device: int) -> None:
-    """Copy bytes to the GPU, after the work on the default stream."""
-    in_context(device, call, cuda().cuMemcpyHtoD, pointer, data, len(data))
 
 
 def seconds_on_gpu(device: int, enqueue: Callable[[int], None]) -> float:

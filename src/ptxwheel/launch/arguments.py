@@ -7,8 +7,8 @@ import sys
 from contextvars import ContextVar
 from typing import Any
 
-from ptxwheel import arrays
 from ptxwheel.bundle.manifest import SourceParameter
+from ptxwheel.devices.views import ITEM_SIZES, is_array
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.ptx.signatures import Parameter
 
@@ -40,7 +40,7 @@ def check_element_type(dtype: str, declared: SourceParameter, name: str, *, exac
         return
     if not exactly and (
         _BYTES in (dtype, element)
-        or dtype not in arrays.ITEM_SIZES  # such as records
+        or dtype not in ITEM_SIZES  # such as records
         or dtype.removeprefix("u") == element.removeprefix("u")
         or _COMPLEX_PARTS.get(dtype) == element
     ):
@@ -68,7 +68,7 @@ def _takes_pointer(parameter: Parameter) -> bool:
 
 
 def _is_array(value: object) -> bool:
-    return not isinstance(value, (int, float, _numpy_type("generic"))) and arrays.is_array(value)
+    return not isinstance(value, (int, float, _numpy_type("generic"))) and is_array(value)
 
 
 def encode(value: Any, parameter: Parameter, name: str, declared_type: str = "") -> bytes:

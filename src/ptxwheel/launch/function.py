@@ -5,26 +5,33 @@ import math
 import operator
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from ptxwheel import arrays, driver
 from ptxwheel.bundle import FunctionInfo
 from ptxwheel.bundle.manifest import SourceParameter
-from ptxwheel.devices import CPU, DeviceId, Dimensions, LoadedCode
+from ptxwheel.devices import ComputeDevice, DeviceId, Dimensions, LoadedCode
 from ptxwheel.devices.interface import Launchable
+from ptxwheel.devices.torch_tensors import mark_as_written
+from ptxwheel.devices.views import stream_handle
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.launch import arguments
 from ptxwheel.ptx.signatures import block_size
 
 _LARGEST_SIZE = 2**31 - 1
-_Shape = tuple[Dimensions, Dimensions, int, Dimensions | None]  # grid, block, shared and cluster
+
+
+class _Shape(NamedTuple):
+    grid: Dimensions
+    block: Dimensions
+    shared: int
+    cluster: Dimensions | None
 
 
 class Function:
     """A `__global__` function. Call it with Python values, or `launch` it with a packed parameter block."""
 
     def __init__(
-        self, name: str, info: FunctionInfo, device: DeviceId | None, load: Callable[[DeviceId], LoadedCode]
+        self, name: str, info: FunctionInfo, device: ComputeDevice, load: Callable[[DeviceId], LoadedCode]
     ) -> None:
         self.name = name
         self.info = info
@@ -32,7 +39,6 @@ class Function:
         self._device = device
         self._load = load
         self._entries: dict[DeviceId | None, Launchable] = {}
-        self._scope_for = arrays.HostScope if device == CPU else arrays.gpu_scope_for
         self._outputs = {i for i, each in enumerate(info.source_parameters) if arguments.may_write(each)}
 
     def __repr__(self) -> str:
@@ -99,17 +105,17 @@ class Function:
                 f"{self.name} takes {self.parameter_bytes} bytes of parameters, but got {len(parameters)}"
             )
         if 0 not in grid:
-            entry = self._entries.get(self._device) or self._entry(self._own_device())
+            entry = self._entries.get(self._device.place) or self._entry(self._device.id)
             entry.launch(parameters, grid, block, shared, stream, cooperative, cluster, dependent)
 
     def launcher(self) -> Callable[..., None]:
         """Return `launch` without its checks, which saves a Python call. Its grid cannot be empty."""
-        return self._entry(self._own_device()).launch
+        return self._entry(self._device.id).launch
 
     def resident_blocks(self, block: int | Sequence[int], shared: int = 0) -> int:
         """How many blocks of this size one multiprocessor holds at once; 0 if it cannot hold one."""
         threads = min(math.prod(_dimensions(block, "block", 1)), _LARGEST_SIZE)
-        return self._entry(self._own_device()).resident_blocks(threads, _size(shared, "shared", 0))
+        return self._entry(self._device.id).resident_blocks(threads, _size(shared, "shared", 0))
 
     def _call(
         self,
@@ -133,7 +139,7 @@ class Function:
             for index, (value, parameter) in enumerate(zip(args, parameters, strict=True)):
                 name, declared = self._declared[index]
                 if arguments.is_array_for(parameter, value):
-                    scope = scope or self._scope_for(value, name, stream)
+                    scope = scope or self._device.scope(value, name, stream)
                     views.append(scope.view(value, name))
                     if index in self._outputs:
                         outputs.append(value)
@@ -145,14 +151,14 @@ class Function:
             if scope is not None:
                 device, handle = scope.device, scope.stream
             else:
-                device = self._own_device()
-                handle = arrays.default_stream(device) if stream is None else arrays.stream_handle(stream)
+                device = self._device.id
+                handle = self._device.default_stream() if stream is None else stream_handle(stream)
             grid, block, shared, cluster = shape
             if 0 not in grid:
                 entry = self._entry(device)
                 if not arguments.writes_are_listed.get():
                     for array in outputs:
-                        arrays.mark_as_written(array)
+                        mark_as_written(array)
                 entry.launch(bytes(packed), grid, block, shared, handle, cooperative, cluster, dependent)
         finally:
             if scope is not None:
@@ -165,9 +171,6 @@ class Function:
         places = (f"argument {index + 1} of {self.name}" for index in range(len(sources)))
         pairs = zip(sources, places, strict=True)
         return [(f"{each.name} ({place})" if each.name else place, each) for each, place in pairs]
-
-    def _own_device(self) -> DeviceId:
-        return driver.current_device() if self._device is None else self._device
 
     def _entry(self, device: DeviceId) -> Launchable:
         if device not in self._entries:
@@ -191,7 +194,7 @@ def _shape(grid: Any, block: Any, shared: Any, cluster: Any) -> _Shape:
         cluster = _dimensions(cluster, "cluster", 1)
         if any(blocks % size for blocks, size in zip(grid, cluster, strict=True)):
             raise ArgumentError(f"grid={grid} counts blocks, so it must be a multiple of cluster={cluster}")
-    return grid, _dimensions(block, "block", 1), _size(shared, "shared", 0), cluster
+    return _Shape(grid, _dimensions(block, "block", 1), _size(shared, "shared", 0), cluster)
 
 
 def _size(value: Any, name: str, least: int) -> int:

@@ -6,16 +6,12 @@ import re
 from collections.abc import Mapping
 
 from ptxwheel.bundle import FunctionInfo, ModuleInfo
-from ptxwheel.cpu import CpuDevice
-from ptxwheel.devices import CPU
-from ptxwheel.devices.default import DEFAULT_CPU_ARCH
+from ptxwheel.devices.opening import USUAL_CPU_ARCH, open_device
+from ptxwheel.devices.programs import ModuleSource
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, AssemblyError, TargetError
 from ptxwheel.launch.module import Module
 from ptxwheel.loader import forks
-from ptxwheel.loader.cpu_loading import CpuLoad
-from ptxwheel.loader.large_modules import open_module
-from ptxwheel.loader.loading import Load
-from ptxwheel.loader.placement import choose_place
+from ptxwheel.loader.modules import open_module
 from ptxwheel.ptx.module import PtxModule
 from ptxwheel.ptx.register_trades import trades_registers
 from ptxwheel.ptx.signatures import signatures
@@ -58,11 +54,13 @@ def load_ptx(text: str | bytes, device: object = None, arch: object = None) -> M
             "Pass the text itself, not a path or CUDA source."
         ) from None
     target = parse_target(target_directive.arguments[0])
-    usual = DEFAULT_CPU_ARCH if target.runs_on(DEFAULT_CPU_ARCH) else Target(*target.capability)
-    index, capability = choose_place(device, arch, "load_ptx(text, {})", usual)
-    if not target.runs_on(capability):
-        remedy = f'Pass arch="{target}"' if index in (None, CPU) else f"Compile it for {capability.sm}"
-        raise TargetError(f"PTX for {target.sm} does not run on compute capability {capability}. {remedy}.")
+    usual = USUAL_CPU_ARCH if target.runs_on(USUAL_CPU_ARCH) else target
+    opened = open_device(device, arch, call="load_ptx(text, {})", usual_arch=usual)
+    if not target.runs_on(opened.arch):
+        remedy = (
+            f'Pass arch="{target}"' if "arch" in opened.arguments() else f"Compile it for {opened.arch.sm}"
+        )
+        raise TargetError(f"PTX for {target.sm} does not run on compute capability {opened.arch}. {remedy}.")
     functions = _functions(module)
     info = ModuleInfo(
         name=next(iter(functions), "module"),
@@ -73,12 +71,7 @@ def load_ptx(text: str | bytes, device: object = None, arch: object = None) -> M
         ptx_bytes=len(text),
     )
     with forks.postponed():
-        load: Load
-        if index == CPU:
-            load = CpuLoad(_Text(text), target, info, {}, CpuDevice.acting_as(capability))
-        else:
-            load = Load(_Text(text), target, info, {}, capability, index)
-        return open_module(load, info, index)
+        return open_module(ModuleSource(_Text(text), target, info, {}), opened)
 
 
 def _functions(module: PtxModule) -> dict[str, FunctionInfo]:

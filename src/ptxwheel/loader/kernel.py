@@ -6,23 +6,20 @@ import operator
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
-from ptxwheel import arrays, driver
 from ptxwheel.bundle import Bundle, ModuleInfo
-from ptxwheel.cpu import CpuDevice
-from ptxwheel.devices import CPU, ComputeDevice, DeviceId, nominal_device
+from ptxwheel.devices import ComputeDevice, Device, DeviceId
+from ptxwheel.devices.interface import Scope
+from ptxwheel.devices.opening import device_at, open_device
+from ptxwheel.devices.programs import ModuleSource
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, BundleError, TargetError
 from ptxwheel.launch.module import Module
 from ptxwheel.loader import forks
-from ptxwheel.loader.cpu_loading import CpuLoad
 from ptxwheel.loader.discovery import find_bundle
-from ptxwheel.loader.large_modules import LargeModule, open_module
-from ptxwheel.loader.loading import Load
-from ptxwheel.loader.module_text import ModuleText
-from ptxwheel.loader.placement import choose_place, device_id
+from ptxwheel.loader.modules import LargeModule, open_module
 from ptxwheel.loader.warming import Warming, usable_cores
-from ptxwheel.targets import Target, choose_target, parse_target
+from ptxwheel.targets import Target, parse_target
 
 Request = tuple[str, Mapping[str, int]]
 """A module's name and its JIT-time constants."""
@@ -45,19 +42,15 @@ class Kernel:
         self._loaded: dict[object, Module] = {}
         self._loading: dict[object, threading.Lock] = {}
         self._by_device: dict[DeviceId | None, Any] = {device: self}
-        if device == CPU:  # now, since it depends on the environment
-            self.compute_device = CpuDevice.acting_as(arch)
+        self._device = device_at(device, arch)
 
     def __repr__(self) -> str:
-        where = self.arch.sm if self.device is None else f"device {self.device}"
-        where = self.properties.name if self.device == CPU else where
-        return f"<{type(self).__name__} {self.name!r}, target {self.target}, for {where}>"
+        return f"<{type(self).__name__} {self.name!r}, target {self.target}, for {self._device}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process loads the kernel anew, for the same GPU or architecture."""
-        place = {"arch": str(self.arch)} if self.device in (None, CPU) else {}
-        place |= {} if self.device is None else {"device": self.device}
-        return functools.partial(load_kernel, package=self.bundle.package, **place), (self.name,)
+        keywords: dict[str, Any] = {"package": self.bundle.package, **self._device.arguments()}
+        return functools.partial(load_kernel, **keywords), (self.name,)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # as with a Python function, copies of a model share it
@@ -77,18 +70,18 @@ class Kernel:
         return tuple(self.bundle.modules(self._target))
 
     @functools.cached_property
-    def properties(self) -> driver.Device:
+    def properties(self) -> Device:
         """The GPU's limits; with `arch=`, those of a typical GPU of that architecture."""
-        return nominal_device(self.arch) if self.device is None else self.compute_device.properties
+        return self._device.properties
 
     @functools.cached_property
     def compute_device(self) -> ComputeDevice:
         """The device that the kernel runs on, for an interface class that needs memory or tensor maps."""
-        return driver.Gpu(driver.current_device() if self.device is None else self.device)
+        return self._device.at()
 
     @functools.cached_property
     def _target(self) -> Target:
-        return select_target(self.bundle, self.arch, self._forced_target)
+        return self.bundle.choose_target(self.arch, self._forced_target)
 
     def info(self, module: str) -> ModuleInfo:
         """What the build recorded about a module. Nothing is unpacked or assembled."""
@@ -98,49 +91,45 @@ class Kernel:
 
     def ptx(self, name: str, /, **constants: int) -> str:
         """A module's PTX as an assembler gets it, without the code that its constants switch off."""
-        return ModuleText(self.bundle, self._target, self.info(name), constants).whole()
+        return self._source(name, constants).text()
 
     def module(self, name: str, /, **constants: int) -> Module:
         """Load one module: from memory, else from the cache, else by assembling it.
 
         A large module that is not cached assembles each kernel when `function` first asks for it.
         """
-        info = self.info(name)
-        values = info.complete(constants)
-        key = (name, *values.values())
+        key = (name, *self.info(name).complete(constants).values())
         if key not in self._loaded:
             with forks.postponed(), self._loading.setdefault(key, threading.Lock()):
                 if key not in self._loaded:
-                    self._loaded[key] = open_module(self._load(info, values), info, self.device)
+                    self._loaded[key] = open_module(self._source(name, constants), self._device)
         return self._loaded[key]
 
     def is_cached(self, name: str, /, **constants: int) -> bool:
         """Whether another process would find the module in the cache."""
-        info = self.info(name)
-        return self._load(info, info.complete(constants)).is_cached()
+        return self._device.is_cached(self._source(name, constants))
 
-    def _load(self, info: ModuleInfo, values: Mapping[str, int]) -> Load:
-        if self.device == CPU:
-            return CpuLoad(self.bundle, self._target, info, values, self.compute_device)
-        return Load(self.bundle, self._target, info, values, self.arch, self.device)
+    def _source(self, name: str, constants: Mapping[str, int]) -> ModuleSource:
+        return ModuleSource(self.bundle, self._target, self.info(name), constants)
 
     @functools.cached_property
-    def scope_for(self) -> Callable[..., arrays.Scope]:
+    def scope_for(self) -> Callable[..., Scope]:
         """`scope_for(array, name, stream=None)` begins a call on arrays that suit this kernel's device."""
-        return arrays.HostScope if self.device == CPU else arrays.gpu_scope_for
+        return self._device.scope
 
     def on(self, device: object) -> Self:
         """The same kernel for another GPU, with that GPU's own target."""
         if device == self.device:
             return self
-        index = device if type(device) is int and device >= 0 else device_id(device)
-        if index not in self._by_device:
-            _, arch = choose_place(index, None, f"load_kernel({self.name!r}, {{}})")
-            select_target(self.bundle, arch, self._forced_target)
-            sibling = type(self)(self.bundle, arch, index, self._forced_target)
-            sibling._by_device = self._by_device
-            self._by_device.setdefault(index, sibling)
-        kernel: Self = self._by_device[index]
+        kernel: Self | None = self._by_device.get(device) if type(device) is int else None
+        if kernel is None:
+            other = open_device(device, call=f"load_kernel({self.name!r}, {{}})")
+            if other.place not in self._by_device:
+                self.bundle.choose_target(other.arch, self._forced_target)
+                sibling = type(self)(self.bundle, other.arch, other.place, self._forced_target)
+                sibling._by_device = self._by_device
+                self._by_device.setdefault(other.place, sibling)
+            kernel = cast(Self, self._by_device[other.place])
         return kernel
 
     def modules_for(self, *module_names: str, **options: Any) -> Iterable[Request]:
@@ -170,7 +159,9 @@ class Kernel:
         """
         wanted = self._by_key(requests)
         missing = [request for key, request in wanted.items() if key not in self._loaded]
-        may_run_ahead = expected and missing and self.device != CPU and len(missing) < usable_cores()
+        may_run_ahead = (
+            expected and missing and self._device.compiles_in_parallel and len(missing) < usable_cores()
+        )
         if may_run_ahead and not all(self.is_cached(name, **constants) for name, constants in missing):
             later = [request for key, request in self._by_key(expected).items() if key not in wanted]
             self.assemble(later, background=True)
@@ -203,10 +194,13 @@ def load_kernel(name: str, *, package: str | None = None, device: object = None,
     and acts as a GPU of `arch`. `package` settles a clash of names.
     """
     bundle = find_bundle(name, package)
-    index, capability = choose_place(device, arch, f"load_kernel({name!r}, {{}})")
+    opened = open_device(device, arch, call=f"load_kernel({name!r}, {{}})")
     forced = forced_target()
-    select_target(bundle, capability, forced)
-    return _interface(bundle)(bundle, capability, index, forced)
+    bundle.choose_target(opened.arch, forced)
+    return _interface(bundle)(bundle, opened.arch, opened.place, forced)
+
+
+load_kernel.__module__ = "ptxwheel"  # pickles name it, and outlive any layout of ours
 
 
 def forced_target() -> Target | None:
@@ -216,21 +210,6 @@ def forced_target() -> Target | None:
         return parse_target(text) if text else None
     except TargetError as error:
         raise TargetError(f"PTXWHEEL_TARGET: {error}") from None
-
-
-def select_target(bundle: Bundle, arch: Target, forced: Target | None) -> Target:
-    if forced is None:
-        return choose_target(bundle.targets, arch)
-    usable = [target for target in bundle.targets if target.runs_on(arch)]
-    if forced not in usable:
-        problem = (
-            f"does not run on compute capability {arch}"
-            if forced in bundle.targets
-            else f"is not among the targets of kernel {bundle.kernel!r}"
-        )
-        choices = f", or choose from: {', '.join(map(str, usable))}" if usable else ""
-        raise TargetError(f"PTXWHEEL_TARGET={forced} {problem}. Unset it{choices}.")
-    return forced
 
 
 def _interface(bundle: Bundle) -> type[Kernel]:

@@ -8,7 +8,6 @@ import numpy as np
 
 from ptxwheel.selftest import reference
 from ptxwheel.selftest.formats import Array, last_place, rounded
-from ptxwheel.selftest.transfer import download
 from ptxwheel.selftest.trial import Check, Trial, bias_of, causal_bias
 
 _DROPOUT = 0.25
@@ -42,7 +41,7 @@ def _judge(
     plain = gradients(tensors, bias, kept, lambda values: rounded(values, trial.dtype))
     return max(
         reference.require_within(
-            download(result), right, 3 * abs(rough - right).max() + last_place(right, trial.dtype), name
+            trial.download(result), right, 3 * abs(rough - right).max() + last_place(right, trial.dtype), name
         )
         for name, result, right, rough in zip(("dq", "dk", "dv"), results, exact, plain, strict=True)
     )
@@ -65,7 +64,7 @@ def _dropped(trial: Trial) -> float:
     """With equal scores and V the identity, the forward pass's output is its pattern."""
     q, k, v = trial.tensors(77, 128, 128)
     identity = np.broadcast_to(np.eye(128)[:, None], v.shape)
-    shown = download(trial.kernel(*map(trial.upload, (0 * q, k, identity)), dropout=_DROPOUT, seed=7))
+    shown = trial.download(trial.kernel(*map(trial.upload, (0 * q, k, identity)), dropout=_DROPOUT, seed=7))
     kept = (shown > 0).transpose(0, 2, 1, 3) / (1 - _DROPOUT)
     reference.require_within(
         kept.mean((2, 3)), np.ones(kept.shape[:2]), 0.03, "the weights' mean after dropout"

@@ -6,7 +6,6 @@ import numpy as np
 
 from ptxwheel.selftest import backward, quantised, reference
 from ptxwheel.selftest.formats import Array, last_place, rounded
-from ptxwheel.selftest.transfer import download
 from ptxwheel.selftest.trial import BATCH, KV_HEADS, PAGE_SIZE, Check, Trial, bias_of, causal_bias
 
 
@@ -47,7 +46,7 @@ def _merged(trial: Trial) -> float:
     q, k, v = trial.tensors(5, 90, 128)
     parts = [reference.attention(q, k, v, bias_of(np.arange(90) // 50 == part)) for part in (0, 2, 1)]
     outs, lses = [trial.upload(out) for out, _ in parts], [trial.upload(lse, "float32") for _, lse in parts]
-    out, lse = map(download, trial.kernel.merge(outs, lses))
+    out, lse = map(trial.download, trial.kernel.merge(outs, lses))
     return reference.judge_attention(out, lse, q, k, v, np.zeros(1), trial.dtype)
 
 
@@ -91,10 +90,10 @@ def _appended(trial: Trial, paged: bool) -> float:
     allowed = np.zeros_like(k_cache)
     allowed[places] = last_place(k, trial.dtype)
     return max(
-        reference.require_within(download(caches[0]), k_cache, allowed, "the K cache"),
-        reference.require_within(download(caches[1]), v_cache, 0, "the V cache"),
-        reference.require_within(download(new_q), q, last_place(q, trial.dtype), "the rotated q"),
-        reference.require_within(download(new_lengths), lengths + tokens, 0, "the new lengths"),
+        reference.require_within(trial.download(caches[0]), k_cache, allowed, "the K cache"),
+        reference.require_within(trial.download(caches[1]), v_cache, 0, "the V cache"),
+        reference.require_within(trial.download(new_q), q, last_place(q, trial.dtype), "the rotated q"),
+        reference.require_within(trial.download(new_lengths), lengths + tokens, 0, "the new lengths"),
     )
 
 

@@ -10,12 +10,11 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
-from ptxwheel.arrays.host import numpy_type
-from ptxwheel.devices import CPU
+from ptxwheel.devices.opening import device_at
 from ptxwheel.errors import UnsupportedError
 from ptxwheel.fattn import FlashAttention
 from ptxwheel.loader.discovery import find_bundle
-from ptxwheel.loader.kernel import Request, forced_target, select_target
+from ptxwheel.loader.kernel import Request, forced_target
 from ptxwheel.loader.warming import Warming
 from ptxwheel.selftest.checks import checks_of
 from ptxwheel.selftest.formats import TYPES
@@ -49,14 +48,15 @@ class _OnDemand(FlashAttention):
 def _kernels(job: Job) -> list[FlashAttention]:
     """The device's own target, then the older ones that it can run, for the families that the first lacks."""
     bundle, arch, forced = find_bundle("fattn", "ptxwheel"), parse_target(job.arch), forced_target()
-    own = select_target(bundle, arch, forced)
+    own = bundle.choose_target(arch, forced)
     others = [] if forced else [each for each in bundle.targets if each != own and each.runs_on(arch)]
     return [_OnDemand(bundle, arch, job.device, each) for each in (own, *sorted(others, reverse=True))]
 
 
 def _choose(kernels: list[FlashAttention], check: Check, dtype: str) -> FlashAttention:
-    if kernels[0].device == CPU:
-        numpy_type(dtype)  # raises UnsupportedError for bfloat16 without ml_dtypes
+    kernels[0].compute_device.array(
+        bytes(2), (1,), dtype
+    )  # raises UnsupportedError if its arrays lack the type
     for kernel in kernels:
         if check.suits(kernel, dtype):
             return kernel
@@ -82,10 +82,8 @@ def _run(kernel: FlashAttention, check: Check, dtype: str) -> dict[str, object]:
 def main(job: Job, events: Path) -> None:
     faulthandler.enable()
     faulthandler.dump_traceback_later(job.seconds, exit=True)  # even if the supervisor has gone
-    if job.device == CPU:
-        from ptxwheel.cpu.library import core
-
-        core()  # from the user's cache, since an empty one would make it compile again
+    with device_at(job.device, parse_target(job.arch)).prepared():
+        pass  # from the user's cache, since with an empty one the work would be done again
     os.environ.update(
         PTXWHEEL_CACHE_DIR=os.path.join(job.cache, "ptxwheel"),
         PTXWHEEL_CACHE_PATH="",

@@ -8,7 +8,6 @@ import numpy as np
 from ptxwheel.fattn.check.formats import BLOCK_VALUES, Format, Row
 from ptxwheel.selftest import reference
 from ptxwheel.selftest.formats import Array
-from ptxwheel.selftest.transfer import download
 from ptxwheel.selftest.trial import BATCH, Check, Trial, causal_bias
 
 _FP8_SCALE = 1 / 64
@@ -53,10 +52,13 @@ def _written_and_read(trial: Trial, kinds: tuple[Format, Format], queries: int, 
     held = []
     for name, cache, values, kind in zip("KV", caches, tensors, kinds, strict=True):
         held.append(
-            dequantised(download(cache).astype(np.uint8), kind) * (_FP8_SCALE if kind is Format.fp8 else 1)
+            dequantised(trial.download(cache).astype(np.uint8), kind)
+            * (_FP8_SCALE if kind is Format.fp8 else 1)
         )
         reference.require_within(held[-1], values, _rounding(values, kind), f"the {name} cache")
-    out, lse = map(download, trial.kernel(trial.upload(q), *caches, causal=True, return_lse=True, **options))
+    out, lse = map(
+        trial.download, trial.kernel(trial.upload(q), *caches, causal=True, return_lse=True, **options)
+    )
     return reference.judge_attention(out, lse, q, held[0], held[1], causal_bias(queries, keys), trial.dtype)
 
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ptxwheel.devices.views import byte_count
 from ptxwheel.fattn import FlashAttention
 from ptxwheel.fattn.check.features import Features
 from ptxwheel.selftest import reference
-from ptxwheel.selftest.formats import Array, rounded
-from ptxwheel.selftest.transfer import download, upload
+from ptxwheel.selftest.formats import Array, decode, encode, rounded
 
 BATCH, HEADS, KV_HEADS, PAGE_SIZE = 2, 2, 1, 16
 
@@ -25,7 +25,15 @@ class Trial:
         return rounded(self.generator.standard_normal(shape), self.dtype)
 
     def upload(self, values: Array, dtype: str | None = None) -> Any:
-        return upload(values, dtype or self.dtype, self.kernel.device)
+        dtype = dtype or self.dtype
+        return self.kernel.compute_device.array(encode(values, dtype), values.shape, dtype)
+
+    def download(self, array: Any) -> Array:
+        """The values as float64, once the kernels that write them have ended."""
+        with self.kernel.scope_for(array, "the result") as scope:
+            view = scope.view(array, "the result")
+            data = self.kernel.compute_device.read(view.pointer, byte_count(view.shape, view.dtype))
+        return decode(data, view.dtype).reshape(view.shape)
 
     def tensors(self, queries: int, keys: int, head_size: int) -> tuple[Array, Array, Array]:
         k, v = self.random(2, BATCH, keys, KV_HEADS, head_size)
@@ -42,7 +50,7 @@ class Trial:
             options["block_table"] = self.upload(order.reshape(BATCH, -1), "int32")
         out = self.upload(np.full(q.shape, np.nan))  # so that a value which is never written shows
         _, lse = self.kernel(*map(self.upload, (q, *stored)), out=out, return_lse=True, **options)
-        return reference.judge_attention(download(out), download(lse), q, k, v, bias, self.dtype)
+        return reference.judge_attention(self.download(out), self.download(lse), q, k, v, bias, self.dtype)
 
 
 class Check(NamedTuple):

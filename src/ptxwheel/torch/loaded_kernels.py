@@ -6,15 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ptxwheel.arrays.libraries import host_array_error
-from ptxwheel.devices import CPU
-from ptxwheel.devices.default import cpu_arch, cpu_is_default
+from ptxwheel.devices.opening import default_settings, default_takes_host_arrays
+from ptxwheel.devices.views import host_array_error
 from ptxwheel.loader.kernel import forced_target, load_kernel
 
 
 def has_kernels(tensor: Tensor) -> bool:
     """Whether kernels can run where a tensor is: on an NVIDIA GPU, or on the CPU device if that is chosen."""
-    return not torch.version.hip if tensor.is_cuda else bool(tensor.is_cpu and cpu_is_default())
+    return not torch.version.hip if tensor.is_cuda else bool(tensor.is_cpu and default_takes_host_arrays())
 
 
 class LoadedKernels:
@@ -24,13 +23,13 @@ class LoadedKernels:
         self._load = functools.partial(load_kernel, name, package=package)
         self.on_gpus: dict[int, Any] = {}  # by `Tensor.get_device()`
         # By the settings that it was loaded under, since a process may change them.
-        self._on_cpu: dict[object, Any] = {}
+        self._on_host: dict[object, Any] = {}
 
     def on(self, device: object = None) -> Any:
         """The kernel for a device, named as for `load_kernel`."""
         loaded = self._load(device=device)
-        if loaded.device == CPU:
-            return self._on_cpu.setdefault((loaded.arch, forced_target()), loaded)
+        if loaded.properties.index < 0:  # torch knows no such GPU, so it takes host tensors
+            return self._on_host.setdefault((loaded.properties, forced_target()), loaded)
         return self.on_gpus.setdefault(loaded.properties.index, loaded)
 
     def for_tensor(self, tensor: Tensor, name: str) -> Any:
@@ -41,7 +40,8 @@ class LoadedKernels:
             return self.on(tensor.device)
         if not has_kernels(tensor):
             raise host_array_error(name, "host" if tensor.is_cpu else str(tensor.device))
-        return self._on_cpu.get((cpu_arch(), forced_target())) or self.on(CPU)
+        settings = default_settings(), forced_target()
+        return self._on_host.get(settings) or self._on_host.setdefault(settings, self.on())
 
 
 @functools.cache

@@ -1,16 +1,13 @@
 """Runs attention on memory of its own, with no array library, and says what the calls cost."""
 
-import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from ptxwheel import cpu
 from ptxwheel.arrays import ArrayView
-from ptxwheel.arrays.view import byte_count
-from ptxwheel.devices import CPU, ComputeDevice
-from ptxwheel.driver import timing
+from ptxwheel.devices import ComputeDevice
+from ptxwheel.devices.views import byte_count
 from ptxwheel.fattn.check.layout import contiguous_view
 from ptxwheel.fattn.interface import FlashAttention
 from ptxwheel.fattn.planning.planner import Planner
@@ -66,32 +63,26 @@ class Bench:
     """`fattn` is a twin of the user's kernel that ignores tuning tables and runs in `scope`."""
 
     def __init__(self, kernel: FlashAttention) -> None:
-        self._device = kernel.compute_device
-        self.on_gpu = self._device.id != CPU
-        self.unit = "µs" if self.on_gpu else "instructions"
-        self.scope = BenchScope(self._device)
+        self.device = kernel.compute_device
+        self.is_timed = self.device.has_clock
+        self.unit = "µs" if self.is_timed else "instructions"
+        self.scope = BenchScope(self.device)
         self.fattn = FlashAttention(kernel.bundle, kernel.arch, kernel.device, parse_target(kernel.target))
-        self.fattn.compute_device = self._device
+        self.fattn.compute_device = self.device
         self.fattn.planner = Planner(kernel.planner.exports, kernel.properties)
         self.fattn.scope_for = lambda *_: self.scope
-
-    def write(self, pointer: int, data: bytes) -> None:
-        if self._device.id == CPU:
-            ctypes.memmove(pointer, data, len(data))
-        else:
-            timing.write(pointer, data, self._device.id)
 
     def upload(self, values: Any, dtype: str | None = None) -> ArrayView:
         """`values` is a NumPy array. `dtype` names a type whose bits it holds."""
         view = self.scope.allocate(values.shape, dtype or values.dtype.name)
-        self.write(view.pointer, values.tobytes())
+        self.device.write(view.pointer, values.tobytes())
         return view
 
     def take(self, view: ArrayView) -> Any:
         """Read a result as float32, and clear it so that the next call cannot pass by leaving it there."""
         size = byte_count(view.shape, view.dtype)
-        data = self._device.read(view.pointer, size)
-        self._device.zero(view.pointer, size)
+        data = self.device.read(view.pointer, size)
+        self.device.zero(view.pointer, size)
         if view.dtype == "bfloat16":
             return (
                 (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(view.shape)
@@ -100,26 +91,22 @@ class Bench:
 
     def cost(self, calls: Sequence[Callable[[], object]]) -> float:
         """The mean cost of the calls, in `unit`. The first of them must have run already."""
-        if self._device.id == CPU:
-            return self._count(calls[0])
+        measured = calls if self.is_timed else calls[:1]
 
         def enqueue(stream: int) -> None:
             self.scope.stream = stream
             try:
-                for call in calls:
+                for call in measured:
                     call()
             finally:
                 self.scope.stream = 0
 
-        return timing.seconds_on_gpu(self._device.id, enqueue) / len(calls) * 1e6
-
-    def _count(self, call: Callable[[], object]) -> float:
-        """The CPU device has no clock, so the cost is the instructions of each busy multiprocessor."""
-        with cpu.counting() as counts:
-            call()
-        grid = self.fattn.plans[-1].grid
-        busy = min(grid[0] * grid[1], self._device.properties.multiprocessors)
-        return (counts.instructions + counts.bank_conflicts) / busy
+        total = self.device.cost(enqueue)
+        if self.is_timed:
+            return total / len(calls)
+        # With no clock, the cost is the instructions of each busy multiprocessor.
+        across, down, _ = self.fattn.plans[-1].grid
+        return total / min(across * down, self.device.properties.multiprocessors)
 
 
 def as_bits(values: Any, dtype: str) -> Any:

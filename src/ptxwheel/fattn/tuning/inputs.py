@@ -52,7 +52,7 @@ def make_calls(bench: Bench, model: Model, shape: Shape) -> list[Callable[[], An
         return _random_tensors(bench, leading, row, shape.dtype, copies, seed, misaligned=bool(model.strided))
 
     l2_bytes = bench.fattn.properties.l2_bytes
-    copies = min(ceil_div(_L2_SIZES * l2_bytes, tensor_bytes(shape)), _MOST_COPIES) if bench.on_gpu else 1
+    copies = min(ceil_div(_L2_SIZES * l2_bytes, tensor_bytes(shape)), _MOST_COPIES) if bench.is_timed else 1
     (q,) = tensors((shape.batch, shape.queries, shape.heads), Row(Format.plain, shape.qk_size), 1, seed=0)
     leading, (k_row, v_row) = (batch, rows, shape.kv_heads), _rows(shape)
     keys = tensors(leading, k_row, copies, seed=1)
@@ -97,7 +97,7 @@ def _random_tensors(
     memory = bench.scope.allocate((copies * step,), "uint8")
     starts = [memory.pointer + copy * step + shift for copy in range(copies)]
     for start, offset in itertools.product(starts, range(0, size, len(data))):
-        bench.write(start + offset, data[: size - offset])
+        bench.device.write(start + offset, data[: size - offset])
     shape, stored_as = (*leading, row.width), "uint8" if row.format else dtype
     return [contiguous_view(shape, stored_as, start)._replace(owner=memory) for start in starts]
 

@@ -103,7 +103,7 @@ class _Search:
                 self._try(Choice.of(plan.tile, splits))
 
         best = self._ranking()[0]
-        if best is not default and self._bench.on_gpu:
+        if best is not default and self._bench.is_timed:
             default, best = self._rematch(default, best)
         if default.cost < best.cost * _LEAST_GAIN:
             best = default

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ptxwheel import driver
-from ptxwheel.launch.module import Module
+from ptxwheel.bundle import ModuleInfo
 
 _GRANULE = 8  # registers are allocated in multiples of this
 
@@ -24,9 +24,10 @@ def needed_by(ptx: str) -> dict[str, int]:
     return needed_at_entry(PtxModule(ptx))
 
 
-def why_it_would_hang(module: Module, ptx: str) -> str | None:
+def why_it_would_hang(code: bytes | driver.LoadedModule, info: ModuleInfo, ptx: str) -> str | None:
+    """`code` is a cubin, or a module that the driver has compiled itself."""
     needs = needed_by(ptx)
-    short = traders_in(module.cubin, needs) if module.cubin else _short_in_driver(module, needs)
+    short = traders_in(code, needs) if isinstance(code, bytes) else _short_in_driver(code, info, needs)
     for symbol, count in short.items():
         return (
             f"it gives {symbol} {count} registers, and setmaxnreg would hang with fewer than {needs[symbol]}"
@@ -34,11 +35,10 @@ def why_it_would_hang(module: Module, ptx: str) -> str | None:
     return None
 
 
-def _short_in_driver(module: Module, needs: dict[str, int]) -> dict[str, int]:
+def _short_in_driver(loaded: driver.LoadedModule, info: ModuleInfo, needs: dict[str, int]) -> dict[str, int]:
     """The driver keeps its code, so whether it ignored the instruction is judged by the build's own count."""
-    loaded, short = module.load(), {}
-    assert isinstance(loaded, driver.LoadedModule)
-    for function in module.info.functions.values():
+    short = {}
+    for function in info.functions.values():
         if needed := min(needs.get(function.symbol, 0), function.registers):
             count = loaded.entry(function.symbol, (), 0).registers()
             if _is_too_few(count, needed):

@@ -3,8 +3,8 @@
 from typing import Any
 
 from ptxwheel import driver
-from ptxwheel.arrays import dlpack
-from ptxwheel.arrays.view import ITEM_SIZES, ArrayView
+from ptxwheel.devices.cuda import dlpack
+from ptxwheel.devices.views import ITEM_SIZES, ArrayView
 
 TYPE_KINDS = {"b": "bool", "i": "int", "u": "uint", "f": "float", "c": "complex"}
 

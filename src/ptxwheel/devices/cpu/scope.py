@@ -1,26 +1,26 @@
 """NumPy arrays and CPU torch tensors, for kernels on the CPU device."""
 
 import ctypes
+import functools
 import importlib
 import sys
 from collections.abc import Sequence
 from typing import Any, Self
 
-from ptxwheel.arrays.torch_tensors import is_tensor, mark_as_written, torch_library
-from ptxwheel.arrays.view import ArrayView, byte_count, element_strides
 from ptxwheel.cpu.memory import ALIGNMENT, POISON, Allocation, Grant, region_of
-from ptxwheel.devices import CPU, DeviceId
+from ptxwheel.devices.torch_tensors import (
+    TensorReader,
+    has_plain_memory,
+    is_tensor,
+    mark_as_written,
+    no_plain_memory_error,
+)
+from ptxwheel.devices.views import ArrayView, byte_count, element_strides, is_host_array, is_instance
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from ptxwheel.hardware import CPU, DeviceId
 
 _NO_GPU = -1  # the index in a view of host memory
-
-
-def is_host_array(array: Any) -> bool:
-    return (
-        array.is_cpu
-        if is_tensor(array)
-        else isinstance(array, getattr(sys.modules.get("numpy"), "ndarray", ()))
-    )
+_reader = functools.cache(TensorReader)
 
 
 def numpy_type(name: str) -> Any:
@@ -42,10 +42,12 @@ def _describe(array: Any, name: str) -> tuple[ArrayView, int, bool]:
             f"{name} is {given}, but a kernel on the CPU device takes a NumPy array or a CPU torch tensor"
         )
     if is_tensor(array):
-        return torch_library(array).read(array, name, _NO_GPU), array.element_size(), True
+        if not has_plain_memory(array.__class__):
+            raise no_plain_memory_error(array, name)
+        return _reader(sys.modules["torch"]).read(array, name, _NO_GPU), array.element_size(), True
     if array.dtype.hasobject or not array.dtype.isnative:
         raise ArgumentTypeError(f"{name} has dtype {array.dtype}, which a kernel cannot read: cast it")
-    if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+    if is_instance(array, "numpy.ma", "MaskedArray"):
         raise ArgumentTypeError(f"{name} is a masked array: pass its data")
     strides = element_strides(array.strides, array.itemsize or 1, name)
     pointer, read_only = array.__array_interface__["data"]

@@ -1,15 +1,15 @@
-"""A call on any mix of libraries and streams, for which ptxwheel looks after order and lifetimes."""
+"""One call on a GPU: its stream, the order of its work, and the lifetimes of its arrays."""
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NoReturn, Self, cast
+from typing import Any, NoReturn, Self, cast
 
 from ptxwheel import driver
-from ptxwheel.arrays import libraries
-from ptxwheel.arrays.libraries import Library, Queue
-from ptxwheel.arrays.recognition import library_of, require_library
-from ptxwheel.arrays.torch_tensors import mark_as_written
-from ptxwheel.arrays.view import ArrayView, byte_count
+from ptxwheel.devices.cuda import libraries
+from ptxwheel.devices.cuda.libraries import Library, Queue, Torch, by_type, library_of
+from ptxwheel.devices.interface import Scope
+from ptxwheel.devices.torch_tensors import mark_as_written
+from ptxwheel.devices.views import ArrayView, byte_count, stream_handle
 from ptxwheel.errors import ArgumentError, DriverError
 
 
@@ -46,12 +46,14 @@ class _Borrowed:
             elif self.owners:
                 driver.retain(self.owners, device, stream)
             if self.from_jax:
-                jax = cast(libraries.Jax, library_of(self.from_jax[0]))
+                jax = cast(libraries.Jax, by_type[type(self.from_jax[0])])
                 jax.keep_for_us(self.from_jax, self._queue)
         self.owners, self.from_jax = [], []
 
 
 class GeneralScope:
+    """For any mix of libraries and streams."""
+
     def __init__(
         self, library: Library, first: object, name: str, device: int, stream: int, stream_owner: object
     ) -> None:
@@ -78,7 +80,7 @@ class GeneralScope:
     def view(self, array: object, name: str, writable: bool = False) -> ArrayView:
         if self._first is CLOSED:
             raise _closed_error()
-        library = require_library(array, name)
+        library = library_of(array, name)
         device = library.device(array, name)
         if device not in (None, self.device):
             raise ArgumentError(
@@ -156,3 +158,66 @@ class GeneralScope:
         if self._token is None:
             self._token = driver.when_dropped(self._borrowed.give_back)
         return self._borrowed
+
+
+class TorchScope:
+    """On torch's current stream, where torch's allocator looks after order, lifetimes and graphs."""
+
+    __slots__ = ("_first", "_name", "_others", "_torch", "_workspaces", "device", "stream")
+
+    def __init__(self, torch: Torch, first: Any, name: str, device: int, stream: int) -> None:
+        self.device, self.stream = device, stream
+        self._torch, self._first, self._name = torch, first, name
+        self._others: GeneralScope | None = None
+        self._workspaces: tuple[object, ...] = ()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._first, self._workspaces = CLOSED, ()
+        if self._others is not None:
+            self._others.close()
+
+    close = __exit__
+
+    def view(self, array: Any, name: str, writable: bool = False) -> ArrayView:
+        first = self._first
+        if array is first or (
+            (type(array) is type(first) or type(by_type.get(type(array))) is Torch)
+            and array.is_cuda
+            and array.get_device() == self.device
+        ):
+            if writable:
+                mark_as_written(array)
+            return self._torch.read(array, name, self.device)
+        if self._others is None:
+            self._others = GeneralScope(self._torch, self._first, self._name, self.device, self.stream, None)
+        return self._others.view(array, name, writable)
+
+    def empty(self, shape: Sequence[int], dtype: str) -> ArrayView:
+        return self._torch.allocate(self._first, tuple(shape), dtype, self.device)
+
+    def workspace(self, nbytes: int) -> int:
+        # A storage comes from the same allocator as a tensor, without going through torch's dispatcher.
+        storage = self._torch.new_storage(nbytes, device=self._first.device)
+        self._workspaces += (storage,)
+        pointer: int = storage.data_ptr()
+        return pointer
+
+    def result(self, view: ArrayView) -> object:
+        return view.owner
+
+
+def gpu_scope_for(array: object, name: str, stream: object = None) -> Scope:
+    library = by_type.get(type(array)) or library_of(array, name)
+    device = library.device(array, name)
+    if device is None:
+        device = driver.current_device()
+    if type(library) is Torch:
+        current = library.current_stream(device)
+        if stream is None or driver.same_stream(stream_handle(stream), current):
+            return TorchScope(library, array, name, device, current)
+    if stream is None:
+        return GeneralScope(library, array, name, device, *(library.stream(array, device) or (0, None)))
+    return GeneralScope(library, array, name, device, stream_handle(stream), stream)

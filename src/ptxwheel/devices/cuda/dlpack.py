@@ -9,7 +9,7 @@ import ctypes
 import importlib
 from typing import Any
 
-from ptxwheel.arrays.view import ITEM_SIZES, ArrayView, contiguous_strides
+from ptxwheel.devices.views import ITEM_SIZES, ArrayView, contiguous_strides
 from ptxwheel.errors import ArgumentTypeError
 
 CUDA, CUDA_MANAGED = 2, 13

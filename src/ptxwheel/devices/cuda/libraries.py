@@ -1,13 +1,21 @@
 """What differs between array libraries: where an array is, its stream, and how to make another."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ptxwheel import driver
-from ptxwheel.arrays import dlpack
-from ptxwheel.arrays.device_array import TYPE_KINDS, DeviceArray
-from ptxwheel.arrays.view import ArrayView, byte_count, contiguous_strides, element_strides
+from ptxwheel.devices.cuda import dlpack
+from ptxwheel.devices.cuda.device_array import TYPE_KINDS, DeviceArray
+from ptxwheel.devices.torch_tensors import TensorReader, has_plain_memory, is_tensor, no_plain_memory_error
+from ptxwheel.devices.views import (
+    ArrayView,
+    byte_count,
+    contiguous_strides,
+    element_strides,
+    host_array_error,
+    is_instance,
+)
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 
 
@@ -18,13 +26,6 @@ class Queue(NamedTuple):
     stream: int
     stream_owner: object  # keeps the stream alive
     capturing: bool
-
-
-def host_array_error(name: str, where: str) -> ArgumentError:
-    message = f"{name} is in {where} memory, not on an NVIDIA GPU: move it there first"
-    if where == "host":
-        message += ', or run on the CPU device with PTXWHEEL_DEVICE=cpu or load_kernel(..., device="cpu")'
-    return ArgumentError(message)
 
 
 def pool_array(shape: tuple[int, ...], dtype: str, queue: Queue, *, lasting: bool) -> ArrayView:
@@ -75,6 +76,43 @@ class Own(Library):
 
     def view(self, array: DeviceArray, name: str, queue: Queue) -> tuple[ArrayView, bool]:
         return array.view, False
+
+
+class Torch(TensorReader, Library):
+    frees_in_stream_order = True
+
+    def __init__(self, torch: Any) -> None:
+        super().__init__(torch)
+        self.new_storage = torch.UntypedStorage
+        # The private call takes 0.14 microseconds and the public one 6.
+        self.current_stream: Callable[[int], int] = getattr(
+            torch._C,
+            "_cuda_getCurrentRawStream",
+            lambda device: torch.cuda.current_stream(device).cuda_stream,
+        )
+
+    def device(self, array: Any, name: str) -> int:
+        if not array.is_cuda:
+            raise host_array_error(name, "host" if array.is_cpu else str(array.device))
+        index: int = array.get_device()
+        return index
+
+    def stream(self, array: Any, device: int) -> tuple[int, object]:
+        return self.current_stream(device), None
+
+    def view(self, array: Any, name: str, queue: Queue) -> tuple[ArrayView, bool]:
+        return self.read(array, name, queue.device), False
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str, queue: Queue) -> ArrayView:
+        return self.allocate(like, shape, dtype, queue.device)
+
+    def wrap(self, view: ArrayView, queue: Queue) -> object:
+        return view.owner
+
+
+class _TorchWithoutPlainMemory(Torch):
+    def read(self, tensor: Any, name: str, device: int) -> ArrayView:
+        raise no_plain_memory_error(tensor, name)
 
 
 class CudaArrayInterface(Library):
@@ -190,3 +228,31 @@ class Jax(Library):
         marker = self.wrap(self._markers[queue.device], queue)
         for array in arrays:
             self._use(marker, array)
+
+
+by_type: dict[type, Library] = {DeviceArray: Own()}
+_DLPACK, _CUDA_ARRAY_INTERFACE = Library(), CudaArrayInterface()
+
+
+def library_of(array: Any, name: str) -> Library:
+    """Tell which library an array belongs to, without importing any."""
+    kind = type(array)
+    if kind in by_type:
+        return by_type[kind]
+    if is_tensor(array):
+        reader = Torch if has_plain_memory(array.__class__) else _TorchWithoutPlainMemory
+        return by_type.setdefault(kind, reader(sys.modules["torch"]))
+    if is_instance(array, "cupy", "ndarray"):
+        return by_type.setdefault(kind, CuPy())
+    if is_instance(array, "jax", "Array"):
+        return by_type.setdefault(kind, Jax())
+    if getattr(kind, "__cuda_ndarray__", False) and "numba.cuda" in sys.modules:
+        return by_type.setdefault(kind, Numba())
+    if hasattr(array, "__dlpack_device__"):
+        return _DLPACK
+    if hasattr(array, "__cuda_array_interface__"):
+        return _CUDA_ARRAY_INTERFACE
+    raise ArgumentTypeError(
+        f"{name} must be a GPU array (torch, CuPy, JAX, Numba, or any with __dlpack__ or "
+        f"__cuda_array_interface__), not {type(array).__name__}"
+    )

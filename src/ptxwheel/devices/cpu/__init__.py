@@ -1,0 +1,97 @@
+"""The CPU device: `ptxwheel.cpu` emulates the GPU, and this gives it loading, a cache key and arrays."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+from ptxwheel import cpu, ptx
+from ptxwheel.cache import Entry, Settings, Slot
+from ptxwheel.cache.entry import code_digest
+from ptxwheel.cpu import decoder
+from ptxwheel.devices.cpu.scope import HostScope, numpy_type
+from ptxwheel.devices.programs import ModuleSource, Program
+from ptxwheel.errors import ArgumentError, AssemblyError, UnsupportedError
+from ptxwheel.hardware import CPU, DeviceId
+from ptxwheel.targets import Target
+
+_MADE_BY = "cpu"
+
+
+class EmulatedDevice(cpu.CpuDevice):
+    place: DeviceId = CPU
+    has_clock = False
+    compiles_in_parallel = False  # the decoder holds the GIL
+    scope = staticmethod(HostScope)
+
+    def __str__(self) -> str:
+        return self.properties.name
+
+    @property
+    def arch(self) -> Target:
+        return self.properties.arch
+
+    def arguments(self) -> dict[str, object]:
+        return {"arch": str(self.arch), "device": CPU}
+
+    def at(self, place: DeviceId | None = None) -> Self:
+        if place not in (None, CPU):
+            raise ArgumentError(f"This was not loaded for device {place!r}: use `kernel.on(device)`.")
+        return self
+
+    def is_cached(self, source: ModuleSource) -> bool:
+        return any(self._slot(source).entries())
+
+    def program(self, source: ModuleSource) -> Program:
+        slot = self._slot(source)
+        entry = next(slot.entries(), None)
+        try:
+            image, origin = (entry.cubin, "cache") if entry else (decoder.decode(source.text()), "jit")
+            program = Program(image, origin, _MADE_BY, source.identity, is_cubin=False)
+            program.on(self)
+        except (AssemblyError, UnsupportedError) as error:
+            raise type(error)(f"Cannot load {source} for {self.arch.sm}. {error}") from None
+        if entry is None:
+            slot.store(Entry(image, _MADE_BY, (0, 0)))
+        return program
+
+    def _slot(self, source: ModuleSource) -> Slot:
+        """An image is private to the decoder that made it, so it has no format version to keep."""
+        machine = Target(*self.arch.capability, source.target.suffix)
+        return source.slot(machine, {"decoder": code_digest(decoder), "parser": code_digest(ptx)})
+
+    def default_stream(self) -> int:
+        return 0
+
+    def array(self, data: bytes, shape: Sequence[int], dtype: str) -> Any:
+        element = numpy_type(dtype)
+        return sys.modules["numpy"].frombuffer(data, element).reshape(shape).copy()
+
+    def cost(self, enqueue: Callable[[int], None]) -> float:
+        with cpu.counting() as counts:
+            enqueue(0)
+        return counts.instructions + counts.bank_conflicts
+
+    def driver_version(self) -> None:
+        return None
+
+    @contextmanager
+    def prepared(self) -> Iterator[None]:
+        """Compiles the core, into a temporary cache if the user's cannot be written."""
+        from ptxwheel.cache import health
+        from ptxwheel.cpu.library import core
+
+        root, before = Settings.from_environment().root, os.environ.get("PTXWHEEL_CACHE_DIR", "")
+        with tempfile.TemporaryDirectory(prefix="ptxwheel-core-") as spare:
+            if root is None or health.write_fault(root):
+                os.environ["PTXWHEEL_CACHE_DIR"] = spare
+            try:
+                if sys.stderr.isatty():
+                    print("Loading the CPU device. Its first use compiles it.", file=sys.stderr)
+                core()
+                yield
+            finally:
+                if os.environ.get("PTXWHEEL_CACHE_DIR") == spare:
+                    os.environ["PTXWHEEL_CACHE_DIR"] = before

@@ -1,0 +1,128 @@
+"""Reads `device=` and `arch=`, and opens the device that they name. Only this file knows every kind."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ptxwheel.errors import ArgumentError, ArgumentTypeError, NoDeviceError, TargetError
+from ptxwheel.hardware import CPU, DeviceId
+from ptxwheel.targets import Target, parse_target
+
+if TYPE_CHECKING:
+    from ptxwheel.bundle import Bundle
+    from ptxwheel.devices.interface import ComputeDevice
+
+USUAL_CPU_ARCH = Target(8, 0)
+
+
+def open_device(
+    device: object = None, arch: object = None, *, call: str = "", usual_arch: Target = USUAL_CPU_ARCH
+) -> ComputeDevice:
+    """`device` and `arch` are as for `load_kernel`. With `arch` alone, it is a GPU that need not be present.
+
+    `usual_arch` is what the CPU device acts as unless it is told. If there is no GPU, the error quotes `call`
+    with other arguments in place of its {}.
+    """
+    if str(device) == CPU or (device is None and arch is None and default_takes_host_arrays()):
+        return device_at(CPU, _capability(_cpu_arch(usual_arch) if arch is None else arch))
+    if arch is not None:
+        if device is not None:
+            raise ArgumentError(
+                "Pass device= for a GPU of this machine or arch= for an absent one, not both."
+            )
+        return device_at(None, _capability(arch))
+    from ptxwheel.devices.cuda import CudaDevice
+
+    try:
+        return CudaDevice.present(_gpu_index("cuda" if device is None else device))
+    except NoDeviceError as error:
+        on_cpu, absent = ((call or "{}").replace("{}", each) for each in ('device="cpu"', 'arch="9.0"'))
+        error.args = (
+            f"{error}\nTo run with no GPU, slowly, use the CPU device: {on_cpu}, or PTXWHEEL_DEVICE=cpu. "
+            f"To assemble or inspect with no GPU, name an architecture: {absent}. "
+            "`ptxwheel doctor` reports on the whole setup.",
+        )
+        raise
+
+
+def device_at(place: DeviceId | None, arch: Target) -> ComputeDevice:
+    """The device whose `place` and `arch` these are. Nothing is checked."""
+    if place == CPU:
+        from ptxwheel.devices.cpu import EmulatedDevice
+
+        return EmulatedDevice.acting_as(arch)
+    from ptxwheel.devices.cuda import CudaDevice
+
+    return CudaDevice(place, arch)
+
+
+def default_devices() -> Sequence[ComputeDevice]:
+    """Every device of the default kind. Raises NoDeviceError if there is none."""
+    if default_takes_host_arrays():
+        return [open_device()]
+    from ptxwheel.devices.cuda import CudaDevice
+
+    return CudaDevice.all_present()
+
+
+def diagnose(
+    archs: Sequence[Target], bundles: Sequence[Bundle], note: Callable[..., None], forced: Target | None
+) -> dict[str, Any]:
+    """What `ptxwheel doctor` reports on the devices. `note(severity, message, remedy)` takes each problem."""
+    from ptxwheel.devices.cuda.diagnosis import Diagnosis
+
+    return Diagnosis(note, forced).run(archs, bundles)
+
+
+def check_settings() -> None:
+    """Raise now for a misspelt setting that a device would only read at its first load."""
+    from ptxwheel.devices.cuda.loading import forced_assembler
+
+    forced_assembler()
+
+
+def named_default() -> str:
+    """The kind of device that `PTXWHEEL_DEVICE` names, if it names one."""
+    choice = os.environ.get("PTXWHEEL_DEVICE", "").strip().lower()
+    if choice not in ("", "cpu", "cuda"):
+        raise ArgumentError(
+            f"PTXWHEEL_DEVICE={choice} names no device. Set it to cpu for the CPU device, or unset it. "
+            "CUDA_VISIBLE_DEVICES chooses among GPUs."
+        )
+    return choice
+
+
+def default_takes_host_arrays() -> bool:
+    return named_default() == CPU
+
+
+def default_settings() -> object:
+    """Changes whenever the environment would make `open_device()` give another device."""
+    return named_default(), _cpu_arch(USUAL_CPU_ARCH)
+
+
+def _capability(arch: object) -> Target:
+    return Target(*parse_target(arch).capability)
+
+
+def _cpu_arch(usual: Target) -> Target:
+    try:
+        return parse_target(os.environ.get("PTXWHEEL_CPU_ARCH", "").strip() or usual)
+    except TargetError as error:
+        raise TargetError(f"PTXWHEEL_CPU_ARCH: {error}") from None
+
+
+def _gpu_index(device: Any) -> int | None:
+    """None for the current GPU."""
+    kind, colon, number = str(device).partition(":")
+    if kind == "cuda" and (number.isdecimal() or not colon):
+        return int(number) if colon else None
+    message = f'device must be a GPU\'s index, a name like "cuda:1", or "cpu", not {device!r}.'
+    if isinstance(device, bool) or not hasattr(device, "__index__"):
+        raise (ArgumentError if isinstance(device, str) else ArgumentTypeError)(message)
+    if (index := operator.index(device)) < 0:
+        raise ArgumentError(message)
+    return index
