@@ -254,8 +254,9 @@ def two_keys(dtype, size=16):
 )
 def test_an_additive_mask_keeps_its_values(device, given_as, values, dtype, weight):
     def attend():
-        return attention_forward(None, *tensors, **{given_as: mask})[0]
+        return attention_forward(layer, *tensors, **{given_as: mask})[0]
 
+    layer = torch.nn.Module()
     tensors, mask = two_keys(torch.float16), torch.tensor([[[values]]], dtype=dtype)
     for out in (attend(), torch.compile(attend, fullgraph=True, backend="eager")()):
         assert_close(out, torch.full((1, 1, 1, 16), weight))
