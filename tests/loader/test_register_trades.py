@@ -69,6 +69,18 @@ def test_such_an_assembler_is_passed_over(tmp_path, monkeypatch, cache, arch):
     assert [load("trader", arch).origin for _ in range(2)] == ["jit", "cache"]
 
 
+def test_a_cubin_whose_registers_cannot_be_read_is_not_trusted(tmp_path, monkeypatch):
+    other_form = tmp_path / "other_form"
+    other_form.write_text(f"""#!/bin/sh
+{shlex.quote(find_ptxas())} "$@" || exit
+for word; do case $word in *.cubin) LC_ALL=C sed -i 's/[.]nv[.]info/.nv.news/' "$word";; esac; done
+""")
+    other_form.chmod(0o755)
+    monkeypatch.setenv("PTXWHEEL_PTXAS", str(other_form))
+    with pytest.raises(ptxwheel.AssemblyError, match="cubin has an unknown form"):
+        load("trader", "9.0")
+
+
 def test_an_assembler_that_ignores_the_trade_is_only_slow(tmp_path, monkeypatch):
     monkeypatch.setenv("PTXWHEEL_PTXAS", str(stingy_ptxas(tmp_path, directive="")))
     assert [load("trader", "9.0").origin for _ in range(2)] == ["jit", "cache"]

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 from ptxwheel import ptx
-from ptxwheel.bundle import ModuleInfo
+from ptxwheel.bundle import FunctionInfo, ModuleInfo
 from ptxwheel.cache import Settings, Slot
 from ptxwheel.cache.entry import code_digest, make_key
 from ptxwheel.targets import Target
@@ -61,6 +61,9 @@ class ModuleSource:
         part = copy.copy(self)
         part._symbol = symbol
         return part
+
+    def functions(self) -> list[FunctionInfo]:
+        return [each for each in self.info.functions.values() if self._symbol in ("", each.symbol)]
 
     def text(self) -> str:
         """The PTX without the code that cannot run."""

@@ -119,7 +119,7 @@ class Kernel:
 
     def on(self, device: object) -> Self:
         """The same kernel for another GPU, with that GPU's own target."""
-        if device == self.device:
+        if device == self.device and type(device) is type(self.device):
             return self
         kernel: Self | None = self._by_device.get(device) if type(device) is int else None
         if kernel is None:

@@ -1,5 +1,7 @@
 """One function as basic blocks, with the places where each register is written."""
 
+import bisect
+import functools
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -16,6 +18,19 @@ _WRITE_ONLY_THE_FIRST = frozenset({
     "setp", "shfl", "shl", "shr", "st", "stmatrix", "sub", "tanh", "vote", "wgmma", "xor",
 })  # fmt: skip
 _BRANCHES = ("bra", "bra.uni", "brx.idx", "brx.idx.uni")
+
+
+@functools.cache
+def _writes_only_the_first(opcode: str) -> bool:
+    return opcode.partition(".")[0] in _WRITE_ONLY_THE_FIRST
+
+
+def _first_operand(operands: str) -> str:
+    """Nothing for an address, whose registers are only read."""
+    if operands.startswith("{"):  # a vector holds no other
+        vector, _, rest = operands.partition("}")
+        return f"{vector} {rest.partition(',')[0]}"
+    return "" if operands.startswith("[") else "".join(split_commas(operands)[:1])
 
 
 class BasicBlock:
@@ -47,38 +62,48 @@ class FlowGraph:
         if any(each.space == ".reg" for each in (*function.results, *function.parameters)):
             raise PtxSyntaxError("a register has a value that no instruction wrote")
         self.blocks = [BasicBlock(function.body)]
-        self._writes: defaultdict[str, list[Write]] = defaultdict(list)
+        # An instruction that is sure to write the register and no other, or else only where one ends.
+        self._writers: defaultdict[str, list[Instruction | int]] = defaultdict(list)
+        self._writes: dict[str, list[Write]] = {}
         self._registers: set[str] = set()
         self._ranges: dict[str, int] = {}
         self._labels: dict[str, BasicBlock] = {}
         self._jump_tables: dict[str, list[str]] = {}
         self._scopes: list[tuple[set[str], set[str]]] = []  # the labels of each, and its branches' targets
+        writers, scopes = self._writers, self._scopes
         for statement in statements(module, function):
-            if isinstance(statement, Instruction):
-                self._read_instruction(statement)
+            if type(statement) is Instruction:
+                opcode, guard, operands, _, end = statement
+                first = operands.partition(",")[0].strip()
+                if _writes_only_the_first(opcode) and first.removeprefix("%").isidentifier():
+                    writers[first].append(end if guard or scopes else statement)
+                else:
+                    self._read_instruction(statement)
             elif isinstance(statement, Brace):
                 self._read_brace(statement)
-            else:
+            elif not isinstance(statement, Instruction):
                 self._read_other(statement)
         self.blocks[-1].end = function.end - 1
+        self._ends = [block.end for block in self.blocks]
         self._link()
 
     def writes_to(self, name: str) -> list[Write]:
         """In order. Empty for all but the scalar registers that the function declares before its code."""
-        prefix, number = place_in_range(name)
-        is_own = name in self._registers or (number is not None and number < self._ranges.get(prefix, 0))
-        return self._writes.get(name, []) if is_own else []
+        if name not in self._writes:
+            prefix, number = place_in_range(name)
+            is_own = name in self._registers or (number is not None and number < self._ranges.get(prefix, 0))
+            self._writes[name] = list(map(self._write, self._writers.get(name, ()) if is_own else ()))
+        return self._writes[name]
+
+    def _write(self, writer: Instruction | int) -> Write:
+        position, instruction = (writer, None) if isinstance(writer, int) else (writer.end, writer)
+        return Write(position, self.blocks[bisect.bisect_left(self._ends, position)], instruction)
 
     def _read_instruction(self, instruction: Instruction) -> None:
         opcode, guard, operands, _, end = instruction
         block, operation = self.blocks[-1], opcode.partition(".")[0]
-        if operation in _WRITE_ONLY_THE_FIRST:
-            first = operands.partition(",")[0].strip()
-            if first.removeprefix("%").isidentifier():
-                is_sure = not (guard or self._scopes)
-                self._writes[first].append(Write(end, block, instruction if is_sure else None))
-                return
-            operands = "" if first[:1] == "[" else "".join(split_commas(operands)[:1])
+        if _writes_only_the_first(opcode):
+            operands = _first_operand(operands.lstrip())
         elif operation in ("bra", "brx"):
             if opcode not in _BRANCHES or len(split_commas(operands)) != 1 + (operation == "brx"):
                 raise PtxSyntaxError(f"the branch {opcode} is of an unknown kind")
@@ -91,7 +116,7 @@ class FlowGraph:
         elif operation in ("ret", "exit") and not (guard or self._scopes):
             self._begin_block(end, falls_through=False)
         for name in names_in(operands):
-            self._writes[name].append(Write(end, block, None))
+            self._writers[name].append(end)
 
     def _read_brace(self, brace: Brace) -> None:
         if brace.opens:
@@ -118,7 +143,7 @@ class FlowGraph:
             block.kept.append(statement)
         elif isinstance(statement, Declaration):
             block.kept.append(statement)
-            is_before_code = len(self.blocks) == 1 and not self._writes
+            is_before_code = len(self.blocks) == 1 and not self._writers
             if statement.space == ".reg" and statement.lanes == 1 and is_before_code:
                 self._declare(statement)
         elif statement.name != ".pragma":
@@ -145,7 +170,7 @@ class FlowGraph:
     def _link(self) -> None:
         if self._scopes:
             raise PtxSyntaxError("a scope is never closed")
-        for name in self._writes:
+        for name in self._writers:
             prefix = name.rstrip("0123456789")
             digits = len(name) - len(prefix)
             if digits > 1 and (digits > 9 or name[-digits] == "0") and prefix in self._ranges:

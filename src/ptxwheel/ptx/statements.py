@@ -1,7 +1,7 @@
 """The statements of a function's body. Their operands stay text, for `operands` to parse when it matters."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ptxwheel.ptx.declarations import DECLARING, Declaration, read_declaration
@@ -54,11 +54,13 @@ class BodyDirective(NamedTuple):
 
 Statement = Instruction | Label | Brace | Location | BodyDirective | Declaration
 
+_new: Callable[..., Instruction] = tuple.__new__  # skips the slower keyword handling
+
 _PLACE = r"\d{1,9}+\s++\d{1,9}+\s++\d{1,9}+"
 _STATEMENT = re.compile(
     rf"""\s*+(?P<statement>
         (?:@\s*+(?P<guard>!?\s*+{NAME})\s*+)?+
-        (?P<opcode>[A-Za-z_]\w*+(?:{WORD})*+) (?P<spaced>(?:\s++(?:{WORD})++)*+) (?!\s*+:|[$])
+        (?P<opcode>[A-Za-z_][\w.]*+(?:::[\w.]++)*+) (?P<spaced>(?:\s++(?:{WORD})++)*+) (?!\s*+:|[$])
         (?P<operands>[^;]*+);
       | (?P<label>{NAME})\s*+:
       | (?P<brace>[{{}}])
@@ -77,10 +79,10 @@ def statements(module: PtxModule, function: Function) -> Iterator[Statement]:
     code = module.code
     for match in _STATEMENT.finditer(code, function.body, function.end - 1):
         start, end = match.span(1)
-        guard, opcode, spaced, operands = match.group("guard", "opcode", "spaced", "operands")
+        guard, opcode, spaced, operands = match.group(2, 3, 4, 5)
         if opcode:
-            opcode += "".join(spaced.split()) if spaced else ""
-            yield Instruction(opcode, "".join(guard.split()) if guard else "", operands, start, end)
+            opcode = opcode + "".join(spaced.split()) if spaced else opcode
+            yield _new(Instruction, (opcode, "".join(guard.split()) if guard else "", operands, start, end))
         elif match["label"]:
             yield Label(match["label"], start, end)
         elif match["brace"]:

@@ -7,12 +7,13 @@ import logging
 import os
 import textwrap
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, cast
 
 from ptxwheel import driver
 from ptxwheel.bundle import ModuleInfo
 from ptxwheel.cache import Entry
-from ptxwheel.devices.cuda.registers import needed_by, traders_in, why_it_would_hang
+from ptxwheel.devices.cuda.registers import UnreadableCubinError, traders_in, why_it_would_hang
 from ptxwheel.devices.programs import ModuleSource, Program
 from ptxwheel.errors import ArgumentError, AssemblyError, DriverError
 from ptxwheel.targets import Target
@@ -118,8 +119,11 @@ class Load:
 
     def _would_hang(self, cubin: bytes) -> bool:
         """An entry may have been cached unchecked. One as good as the build's needs no look at the PTX."""
-        built = {function.symbol: function.registers for function in self._info.functions.values()}
-        return bool(traders_in(cubin, built) and traders_in(cubin, needed_by(self._text())))
+        built = {each.symbol: each.registers for each in self._source.functions()}
+        with suppress(UnreadableCubinError):
+            if not traders_in(cubin, built):
+                return False
+        return why_it_would_hang(cubin, self._info, self._text()) is not None
 
     def _from_first(self, candidates: Iterable[Assembler]) -> Program | None:
         from ptxwheel.assemblers import UnusableError

@@ -6,7 +6,6 @@ block too few in all, it waits for ever.
 
 import struct
 from collections.abc import Iterator
-from contextlib import suppress
 
 from ptxwheel import driver
 from ptxwheel.bundle import ModuleInfo
@@ -17,7 +16,11 @@ _REGISTER_COUNT = 0x2F  # an attribute in a cubin's .nv.info section
 _SET_MAX_REGISTERS = 0x9C8  # the low 12 bits of the machine instruction
 
 
-def needed_by(ptx: str) -> dict[str, int]:
+class UnreadableCubinError(Exception):
+    """It does not give a kernel's registers in the form that we know."""
+
+
+def _needed_by(ptx: str) -> dict[str, int]:
     from ptxwheel.ptx.module import PtxModule  # a cache hit seldom gets here
     from ptxwheel.ptx.register_trades import needed_at_entry
 
@@ -26,8 +29,11 @@ def needed_by(ptx: str) -> dict[str, int]:
 
 def why_it_would_hang(code: bytes | driver.LoadedModule, info: ModuleInfo, ptx: str) -> str | None:
     """`code` is a cubin, or a module that the driver has compiled itself."""
-    needs = needed_by(ptx)
-    short = traders_in(code, needs) if isinstance(code, bytes) else _short_in_driver(code, info, needs)
+    needs = _needed_by(ptx)
+    try:
+        short = traders_in(code, needs) if isinstance(code, bytes) else _short_in_driver(code, info, needs)
+    except UnreadableCubinError:
+        return "its cubin has an unknown form, so nothing shows that setmaxnreg would not hang"
     for symbol, count in short.items():
         return (
             f"it gives {symbol} {count} registers, and setmaxnreg would hang with fewer than {needs[symbol]}"
@@ -52,16 +58,20 @@ def _is_too_few(registers: int, needed: int) -> bool:
 
 def traders_in(cubin: bytes, fewer_than: dict[str, int]) -> dict[str, int]:
     """The register counts of those kernels that start with too few, and do have the instruction."""
-    found = {}
-    with suppress(struct.error, LookupError, ValueError):  # the driver will judge a cubin that we cannot read
+    try:
         sections = _sections(cubin)
-        for symbol, count in _register_counts(sections):
-            if _is_too_few(count, fewer_than.get(symbol, 0)) and any(
-                word & 0xFFF == _SET_MAX_REGISTERS
-                for (word,) in struct.iter_unpack("<H14x", sections[f".text.{symbol}"])
-            ):
-                found[symbol] = count
-    return found
+        counts = dict(_register_counts(sections))
+        return {
+            symbol: counts[symbol]
+            for symbol, needed in fewer_than.items()
+            if _is_too_few(counts[symbol], needed) and _has_trade(sections[f".text.{symbol}"])
+        }
+    except (struct.error, LookupError, ValueError) as error:
+        raise UnreadableCubinError from error
+
+
+def _has_trade(code: bytes) -> bool:
+    return any(word & 0xFFF == _SET_MAX_REGISTERS for (word,) in struct.iter_unpack("<H14x", code))
 
 
 def _name_at(strings: bytes, start: int) -> str:
