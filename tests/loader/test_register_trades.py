@@ -73,7 +73,9 @@ def test_a_cubin_whose_registers_cannot_be_read_is_not_trusted(tmp_path, monkeyp
     other_form = tmp_path / "other_form"
     other_form.write_text(f"""#!/bin/sh
 {shlex.quote(find_ptxas())} "$@" || exit
-for word; do case $word in *.cubin) LC_ALL=C sed -i 's/[.]nv[.]info/.nv.news/' "$word";; esac; done
+[ $# -gt 1 ] || exit 0
+for cubin; do :; done
+LC_ALL=C sed 's/[.]nv[.]info/.nv.news/' "$cubin" > "$0.cubin" && cat "$0.cubin" > "$cubin"
 """)
     other_form.chmod(0o755)
     monkeypatch.setenv("PTXWHEEL_PTXAS", str(other_form))
