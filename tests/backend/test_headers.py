@@ -131,9 +131,10 @@ TYPES_OF = {
     "signed char": "int8_t() int_fast8_t()",
     "bool": "std::isnan(1.f) std::isinf(1) std::isfinite(1.0) std::signbit(1.f)",
     "float": "std::fmax(1.f,1.f) std::pow(1.f,1.f) std::fma(1.f,1.f,1.f) INFINITY FLT_MAX "
-    "pow(1.f,TWO) fmax(TWO,1.f)",
+    "pow(1.f,TWO) fmax(TWO,1.f) fma(1.f,1,TWO) std::fma(TWO,1.f,1.f)",
     "double": "std::fmax(1.f,1) fmin(1,1.f) std::pow(2,1.f) std::atan2(1,1) std::fma(1.f,1,1.f) std::erf(1) "
-    "pow(1.f,1) std::pow(1.f,1) pow(1.0,1) remquo(1.f,1,nullptr) std::remquo(1.f,1.0,nullptr)",
+    "pow(1.f,1) std::pow(1.f,1) pow(1.0,1) remquo(1.f,1,nullptr) std::remquo(1.f,1.0,nullptr) "
+    "fma(1.0,1,TWO)",
 }
 FACTS = (
     "".join(
@@ -217,17 +218,6 @@ def test_assert_is_back_once_ndebug_is_gone(sample):
     assert "__assertfail" in sample.kernel(source + storing("1; assert(p[1])")).bundle().ptx("8.0", "k")
 
 
-def test_a_source_written_for_the_first_releases_int64_still_builds(sample, capsys):
-    source = """
-        #include <cstdint>
-        template <class T> __global__ void k(T* p) { atomicAdd(p, T(1)); }
-        template __global__ void k<uint64_t>(uint64_t*);
-    """
-    info = sample.kernel(source).bundle().info("8.0", "k")
-    assert info.function("k<uint64_t>").symbol == "_Z1kIyEvPT_"
-    assert_mentions(capsys.readouterr().err, "compiles only if int64_t is `long long`", "atomicAdd")
-
-
 def test_an_instance_for_int64_keeps_the_name_that_it_had_in_the_first_release(sample):
     source = "#include <cstdint>\ntemplate <class T> __global__ void k(T*) {}\n"
     info = sample.kernel(source + "template __global__ void k<int64_t>(int64_t*);").bundle().info("8.0", "k")
@@ -266,6 +256,10 @@ def test_what_nvcc_takes_builds(sample, lead, expression):
         (
             "#include <type_traits>\nstruct S;\nnamespace std { template <> struct is_signed<S> {}; }",
             ["from outside any namespace"],
+        ),
+        (
+            "#include <cstdint>\n__global__ void add(uint64_t* p) { atomicAdd(p, 1); }",
+            ["atomicAdd", "Cast the pointer"],
         ),
         (storing("FLT_MAX > 1"), ["Add #include <cfloat>"]),
     ],

@@ -7,7 +7,7 @@ import pytest
 
 from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.nvrtc import Nvrtc
-from ptxwheel_build.compile.toolchain import find_toolchain
+from ptxwheel_build.compile.toolchain import find_toolchain, own_headers
 from ptxwheel_build.config.project import DEFAULT_TARGETS
 from tests.backend.projects import assert_mentions, stored, storing
 
@@ -64,6 +64,15 @@ def test_a_deleted_header_is_missed(built):
 
 def test_another_toolchain_compiles_again(built, compiles, monkeypatch):
     monkeypatch.setitem(vars(find_toolchain()), "identity", "another release")
+    built.bundle()
+    assert len(compiles) == 2
+
+
+def test_an_upgrade_compiles_again_only_for_a_header_that_was_read(built, compiles, monkeypatch):
+    monkeypatch.setitem(own_headers(), "complex", "edited")
+    built.bundle()
+    assert compiles == []
+    monkeypatch.setitem(own_headers(), "math.h", "edited")
     built.bundle()
     assert len(compiles) == 2
 
@@ -136,7 +145,8 @@ def test_targets_share_a_compile_where_the_compiler_reads_the_same(sample, compi
 
 def test_defines_generations_and_suffixes_split_groups(sample, compiles):
     assert leaders(sample, compiles, "static_assert(A);", "8.0 8.6", "defines.A = '__CUDA_ARCH__'") == "80 86"
-    assert leaders(sample, compiles, "", "6.1 7.0 7.5 9.0 10.0a 12.0 12.0f") == "61 70 90 100a 120"
+    assert leaders(sample, compiles, "", "6.1 7.0 7.5 9.0 10.0a 12.0 12.0f") == "61 70 90"
+    assert leaders(sample, compiles, "", "10.0a 12.0 12.0f") == "100a 120"
 
 
 def test_a_header_that_the_compiler_does_not_read_is_no_dependency(sample, compiles):
@@ -183,6 +193,6 @@ def test_a_shared_compile_is_what_the_last_target_would_get_by_itself(sample, co
         }
     """)
     shared = sample.bundle(archs=" ".join(map(str, DEFAULT_TARGETS)))
-    assert len(compiles) == 4
-    for last in ("6.1", "7.5", "9.0a", "12.0"):
+    assert len(compiles) == 3
+    for last in ("6.1", "7.5", "9.0a"):
         assert shared.ptx(last, "k") == sample.bundle(archs=last).ptx(last, "k")

@@ -97,6 +97,8 @@ def _advice(messages: list[str], module: ModuleSpec) -> str:
         r"kernel launch from __device__|calling a __global__ function.* from a __(global|device)__", log
     ):
         return "A kernel in a PTX wheel cannot launch another kernel. Launch each from Python."
+    if re.search(r'overloaded function "atomic\w+".*\n.*\((u?int64_t|size_t|(unsigned )?long) \*', log):
+        return "int64_t is `long`, and atomics take `long long` or its unsigned form. Cast the pointer."
     if module.compiler == "nvcc":
         return ""
     if re.search(

@@ -18,11 +18,11 @@ from ptxwheel_build.compile.preprocessed import Preprocessed, read_preprocessed
 from ptxwheel_build.compile.probes import TYPE_PROBES, instance_probes, type_probes
 from ptxwheel_build.compile.ptx import Body, read_body, read_ptx_source
 from ptxwheel_build.compile.sources import SourceTree, stray_error
-from ptxwheel_build.compile.toolchain import Toolchain, find_toolchain, own_headers_digest
+from ptxwheel_build.compile.toolchain import Toolchain, find_toolchain, own_headers
 from ptxwheel_build.config.kernel_spec import ModuleSpec
 from ptxwheel_build.errors import BuildError
 
-_CACHE_FORMAT = 1
+_CACHE_FORMAT = 2
 """Raise it when what `read_preprocessed` returns changes."""
 
 
@@ -139,18 +139,18 @@ class CudaSources:
             return self._system_digests(result) + b"\n" + result.to_bytes()
 
         def is_current(entry: bytes) -> bool:
-            """The host's headers are in no key, since only the preprocessor knows which it will read."""
+            """The host's headers and ours are in no key: only the preprocessor knows which it reads."""
             recorded, _, result = entry.partition(b"\n")
             return recorded == self._system_digests(Preprocessed.from_bytes(result))
 
         if request not in self._preprocessed:
-            inputs = ["preprocess", _CACHE_FORMAT, own_headers_digest(), self._reach.digest]
+            inputs = ["preprocess", _CACHE_FORMAT, sorted(own_headers()), self._reach.digest]
             entry = self._cache.get([*inputs, *self._inputs(request)], run, is_current)
             self._preprocessed[request] = Preprocessed.from_bytes(entry.partition(b"\n")[2])
         return self._preprocessed[request]
 
     def _system_digests(self, text: Preprocessed) -> bytes:
-        return json.dumps([self._system_digest(path) for path in text.other_files]).encode()
+        return json.dumps([*map(self._system_digest, text.other_files), *_own_digests(text)]).encode()
 
     def _compile(self, request: Request, instantiates: bool) -> tuple[Output, bool]:
         """The output, and whether it came from the cache. A failure is not cached."""
@@ -169,7 +169,7 @@ class CudaSources:
 
         # The files that were read count as well as the text, for the lines and columns in messages.
         inputs = ["compile", text.digest, self._tree.digest_of(text.project_files), instances, types]
-        inputs.append(own_headers_digest())  # an instance or a second attempt uses parts that the text lacks
+        inputs.append(_own_digests(text))  # an instance or a second attempt uses parts that the text lacks
         return Output(*json.loads(self._cache.get([*inputs, *self._inputs(request)], run))), was_cached
 
     def _compile_with_probes(self, request: Request, instances: str, types: str) -> Output:
@@ -180,6 +180,11 @@ class CudaSources:
                 raise
         # For example, a host function overloads a kernel's name. The kernels then go without types.
         return self._compiler.compile(request, instances)
+
+
+def _own_digests(text: Preprocessed) -> list[str]:
+    """nvcc reads a copy of ptxwheel.cuh, so that one always counts."""
+    return [own_headers()[name] for name in ("ptxwheel.cuh", *text.own_headers)]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -7,7 +7,6 @@ import re
 import tempfile
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +35,6 @@ _BUILT_IN_HEADER = "__nv_nvrtc_builtin_header.h"
 _AFTER_BUILT_IN_HEADER = re.compile(rf'\n#line \d+ "(?!{re.escape(_BUILT_IN_HEADER)}")')
 _LAST_MARKER = '\n#line 1 "__nv_name_map"\n'
 _UNANNOTATED = r"(?m)^(.*)\((\d+)\): error: A (?:function|namespace scope variable) without .*"
-_LONG_LONG_NOTE = (
-    "{source} compiles only if int64_t is `long long`, so it was built that way. Under nvcc on Linux it is "
-    "`long`, and the first error is:\n{error}"
-)
 _OWN_POW = "qJz"  # no word, and as long as "pow", so that it can be changed back inside a mangled name
 # Parts of the stand-in headers that only some sources need, by the error that shows the need.
 _ON_DEMAND = {
@@ -78,18 +73,6 @@ class Nvrtc:
             )
         return rest[after.start() :]
 
-    def compile(self, request: Request, appendix: str) -> Output:
-        try:
-            return self._compile_as_nvcc_would(request, appendix, [])
-        except Rejected as error:
-            # Release 0.1.0 had NVRTC's own int64_t, and sources written for it must go on building.
-            with suppress(Rejected):
-                output = self._compile_as_nvcc_would(request, appendix, ["-DPTXWHEEL_INT64=long long"])
-                first = next(text for text in str(error).split("\n\n") if "error" in text)
-                note = _LONG_LONG_NOTE.format(source=request.source, error=first)
-                return Output(output.ptx, f"{note}\n\n{output.log}", "long long")
-            raise
-
     def _run_on_demand(self, request: Request, appendix: str, options: list[str]) -> tuple[str | None, str]:
         ptx, log = self._run(request, appendix, options)
         if needed := [o for error, o in _ON_DEMAND.items() if o not in options and re.search(error, log)]:
@@ -97,16 +80,16 @@ class Nvrtc:
             return ptx and ptx.replace(_OWN_POW, "pow"), log.replace(_OWN_POW, "pow")
         return ptx, log
 
-    def _compile_as_nvcc_would(self, request: Request, appendix: str, options: list[str]) -> Output:
+    def compile(self, request: Request, appendix: str) -> Output:
         """NVRTC refuses a function with no `__device__` unless it is told to assume one.
 
         That suits `constexpr` functions, which nvcc lets kernels call, and a library's own helpers.
         """
-        ptx, log = self._run_on_demand(request, appendix, options)
+        ptx, log = self._run_on_demand(request, appendix, [])
         if ptx is None:
             places = re.findall(_UNANNOTATED, log)
             if places and all(os.path.isabs(file) or _is_constexpr(file, int(line)) for file, line in places):
-                ptx, log = self._run_on_demand(request, appendix, [*options, "-default-device"])
+                ptx, log = self._run_on_demand(request, appendix, ["-default-device"])
         if ptx is None:
             raise Rejected(log)
         folders = self._outer_folders(request)

@@ -91,11 +91,7 @@ class _Build:
         texts: dict[ModuleBuild, dict[Target, Hashable | None]] = {}
         for _, unit, text in self._stage(_preprocess, units):
             texts.setdefault(unit.module, {})[unit.targets[0]] = text
-        return [
-            Unit(module, group)
-            for module in texts
-            for group in share_compiles(texts[module], module.spec.compact)
-        ]
+        return [Unit(module, group) for module in texts for group in share_compiles(texts[module])]
 
     def compile(self, units: list[Unit]) -> list[tuple[Unit, Made]]:
         """Merge the targets on which a module turns out the same."""

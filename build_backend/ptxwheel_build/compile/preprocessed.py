@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ptxwheel_build.compile.compiler import unescaped
 from ptxwheel_build.compile.declarations import Declaration, find_kernels
+from ptxwheel_build.compile.toolchain import OWN_HEADERS, own_headers
 
 _MARKER = re.compile(r'\n#(?:line)? (\d+) "(.*)".*')
 # The same text means other code on another target: built-in functions that older GPUs emulate, and a pragma
@@ -27,6 +28,8 @@ class Preprocessed(NamedTuple):
     """The files that were read by a relative path."""
     other_files: list[str]
     """The files that were read from outside the toolchain and the libraries."""
+    own_headers: list[str]
+    """Those of ptxwheel's headers that were read."""
     depends_on_target: bool
     kernels: list[Declaration]
 
@@ -52,6 +55,7 @@ def read_preprocessed(text: str, known_folders: Iterable[Path]) -> Preprocessed:
         digest=hashlib.sha256(os.fsencode(code)).hexdigest(),
         project_files=[Path(path).as_posix() for path in files if not os.path.isabs(path)],
         other_files=[path for path in files if os.path.isabs(path)],
+        own_headers=sorted(name for name in own_headers() if os.path.normpath(OWN_HEADERS / name) in paths),
         depends_on_target=bool(_TARGET_DEPENDENT.search(code)),
         kernels=find_kernels(text),
     )

@@ -9,20 +9,18 @@ from collections.abc import Hashable, Mapping
 
 from ptxwheel.targets import Target
 
-# Independent thread scheduling, Ampere's instructions and a newer NVVM each change the code generated.
-_GENERATIONS = [(7, 0), (8, 0), (10, 0)]
+# Independent thread scheduling and Ampere's instructions each change the code generated.
+_GENERATIONS = [(7, 0), (8, 0)]
 
 
-def share_compiles(texts: Mapping[Target, Hashable | None], compact: bool = False) -> list[list[Target]]:
+def share_compiles(texts: Mapping[Target, Hashable | None]) -> list[list[Target]]:
     """Split targets into ascending groups, each of which can use the PTX compiled for its first.
 
-    `texts` has a digest of each target's preprocessed text, or None where that does not tell enough. A
-    `compact` module does without the newer NVVM.
+    `texts` has a digest of each target's preprocessed text, or None where that does not tell enough.
     """
-    generations = _GENERATIONS[:-1] if compact else _GENERATIONS
     groups: dict[Hashable, list[Target]] = {}
     for target in sorted(texts):
-        key: Hashable = (bisect.bisect(generations, target.capability), texts[target])
+        key: Hashable = (bisect.bisect(_GENERATIONS, target.capability), texts[target])
         # A suffix opens built-in functions that other targets lack, so such a target leads no others.
         if texts[target] is None or (target.suffix and key not in groups):
             key = target

@@ -74,10 +74,13 @@ def find_nvcc_toolchain() -> Toolchain:
 
 
 @functools.cache
-def own_headers_digest() -> str:
-    files = sorted(path for path in OWN_HEADERS.rglob("*") if path.is_file())
-    contents = [(path.relative_to(OWN_HEADERS).as_posix(), path.read_text("utf-8")) for path in files]
-    return hashlib.sha256(repr(contents).encode()).hexdigest()
+def own_headers() -> dict[str, str]:
+    """A digest of each of ptxwheel's headers, by the name under which it is included."""
+    return {
+        path.relative_to(OWN_HEADERS).as_posix(): hashlib.sha256(path.read_text("utf-8").encode()).hexdigest()
+        for path in OWN_HEADERS.rglob("*")
+        if path.is_file()
+    }
 
 
 def _locate(wheels: dict[str, str], advice: str) -> tuple[list[Path], list[str]]:

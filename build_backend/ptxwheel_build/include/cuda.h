@@ -11,6 +11,7 @@ typedef uint32_t cuuint32_t;
 typedef uint64_t cuuint64_t;
 typedef unsigned long long CUdeviceptr, CUtexObject, CUsurfObject;
 
+// CUDA 12 asks for 64 bytes. This is the alignment under the nvcc that ptxwheel uses, so that structs match.
 typedef struct CUtensorMap_st {
-  alignas(64) cuuint64_t opaque[CU_TENSOR_MAP_NUM_QWORDS];
+  alignas(128) cuuint64_t opaque[CU_TENSOR_MAP_NUM_QWORDS];
 } CUtensorMap;

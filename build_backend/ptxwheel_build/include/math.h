@@ -28,16 +28,6 @@ typedef unsigned short ushort;
 typedef unsigned int uint;
 typedef unsigned long ulong;
 
-// Sources written for an int64_t of `long long` mix it with long and size_t.
-#define PTXWHEEL_PAIR(name, A, B) \
-  inline __device__ auto name(A a, B b) -> decltype(a + b) { return name(decltype(a + b)(a), decltype(a + b)(b)); }
-#define PTXWHEEL_MIXED(A, B) \
-  PTXWHEEL_PAIR(min, A, B) PTXWHEEL_PAIR(min, B, A) PTXWHEEL_PAIR(max, A, B) PTXWHEEL_PAIR(max, B, A)
-PTXWHEEL_MIXED(long long, long) PTXWHEEL_MIXED(unsigned long long, long)
-PTXWHEEL_MIXED(long long, ulong) PTXWHEEL_MIXED(unsigned long long, ulong)
-#undef PTXWHEEL_MIXED
-#undef PTXWHEEL_PAIR
-
 // An integer argument means double. The % picks out the integers.
 #define PTXWHEEL_UNARY(name)                                \
   template <class Integer, class = decltype(Integer() % 2)> \
@@ -65,23 +55,28 @@ __device__ double pow(const float&, const int&);
 __device__ double pow(const double&, const int&);
 #endif
 
-// Arguments of mixed types mean double, but an enumerator leaves a float alone. For a class such as __half,
-// `ptxwheel_real` names no type.
+// Arguments of mixed types mean double. The host's templates pass over an enumerator, and a float among the
+// others then chooses the function for floats. For a class such as __half, `ptxwheel_real` names no type.
 template <bool are_numbers, bool are_floats> struct ptxwheel_choose_real {};
 template <> struct ptxwheel_choose_real<true, false> { typedef double type; };
 template <> struct ptxwheel_choose_real<true, true> { typedef float type; };
-template <class... Types> struct ptxwheel_mix { static const bool numbers = true, narrow = true, has_float = false; };
-template <class First, class... Rest> struct ptxwheel_mix<First, Rest...> {
+template <class... Types> struct ptxwheel_mix {
+  static const bool numbers = true, has_enum = false, has_float = false, has_double = false;
+};
+template <class First, class... Rest> struct ptxwheel_mix<First, Rest...> : ptxwheel_mix<Rest...> {
   static const bool numbers = !__is_class(First) && !__is_union(First) && ptxwheel_mix<Rest...>::numbers;
-  static const bool narrow = __is_enum(First) && ptxwheel_mix<Rest...>::narrow;
-  static const bool has_float = ptxwheel_mix<Rest...>::has_float;
+  static const bool has_enum = __is_enum(First) || ptxwheel_mix<Rest...>::has_enum;
 };
 template <class... Rest> struct ptxwheel_mix<float, Rest...> : ptxwheel_mix<Rest...> {
   static const bool has_float = true;
 };
+template <class... Rest> struct ptxwheel_mix<double, Rest...> : ptxwheel_mix<Rest...> {
+  static const bool has_double = true;
+};
 template <class... Types>
 using ptxwheel_real = typename ptxwheel_choose_real<
-    ptxwheel_mix<Types...>::numbers, ptxwheel_mix<Types...>::narrow && ptxwheel_mix<Types...>::has_float>::type;
+    ptxwheel_mix<Types...>::numbers,
+    ptxwheel_mix<Types...>::has_enum && ptxwheel_mix<Types...>::has_float && !ptxwheel_mix<Types...>::has_double>::type;
 
 #define PTXWHEEL_BINARY(name)                                          \
   template <class Left, class Right>                                   \

@@ -3,33 +3,25 @@
 
 #include "limits.h"
 
-// The build makes this `long long` for a source that compiles no other way.
-#ifndef PTXWHEEL_INT64
-#define PTXWHEEL_INT64 long
-#define INT64_C(value) value##L
-#define UINT64_C(value) value##UL
-#else
-#define INT64_C(value) value##LL
-#define UINT64_C(value) value##ULL
-#endif
-
 typedef signed char int8_t, int_least8_t, int_fast8_t;
 typedef unsigned char uint8_t, uint_least8_t, uint_fast8_t;
 typedef short int16_t, int_least16_t;
 typedef unsigned short uint16_t, uint_least16_t;
 typedef int int32_t, int_least32_t;
 typedef unsigned uint32_t, uint_least32_t;
-typedef PTXWHEEL_INT64 int64_t, int_least64_t, int_fast16_t, int_fast32_t, int_fast64_t, intptr_t, intmax_t;
-typedef unsigned PTXWHEEL_INT64 uint64_t, uint_least64_t, uint_fast16_t, uint_fast32_t, uint_fast64_t;
+typedef long int64_t, int_least64_t, int_fast16_t, int_fast32_t, int_fast64_t, intptr_t, intmax_t;
+typedef unsigned long uint64_t, uint_least64_t, uint_fast16_t, uint_fast32_t, uint_fast64_t;
 typedef uint64_t uintptr_t, uintmax_t;
 
 #define INT8_C(value) value
 #define INT16_C(value) value
 #define INT32_C(value) value
+#define INT64_C(value) value##L
 #define INTMAX_C(value) INT64_C(value)
 #define UINT8_C(value) value
 #define UINT16_C(value) value
 #define UINT32_C(value) value##U
+#define UINT64_C(value) value##UL
 #define UINTMAX_C(value) UINT64_C(value)
 
 #define INT8_MAX 127
