@@ -16,7 +16,7 @@ from ptxwheel_build.dist.report import format_size, print_report
 from ptxwheel_build.dist.sdist import complete_sdist
 from ptxwheel_build.dist.uv_cache import require_cache_keys
 from ptxwheel_build.dist.wheel import Wheel, check_size, warn_unless_runtime_is_required
-from ptxwheel_build.errors import exit_on_error
+from ptxwheel_build.errors import BuildError, exit_on_error
 
 
 @exit_on_error()
@@ -72,7 +72,13 @@ def build_editable(
     wheel_directory: str, config_settings: ConfigSettings | None = None, metadata_directory: str | None = None
 ) -> str:
     project = read_project(".", config_settings)
-    wheel = _python_part(project, "build_editable")
+    try:
+        wheel = _python_part(project, "build_editable")
+    except UnicodeEncodeError:
+        raise BuildError(
+            f"This Python reads an editable install's path in the system's code page, which cannot spell "
+            f"{project.root}. Move the project, install it without -e, or use Python 3.12.4 or later."
+        ) from None
     location = setuptools_bridge.locate_package(project)
     folder = build_in_place(
         project, Release(location.distribution, location.version), location.package_folder

@@ -205,7 +205,9 @@ def test_archives_do_not_depend_on_place_time_umask_jobs_or_toolkit_path(sample,
 def test_data_that_only_version_control_lists_survives_the_sdist(sample, tmp_path, monkeypatch):
     sample.kernel().write({"src/mypkg/table.json": "{}"})
     with monkeypatch.context() as patch:
-        patch.setattr("setuptools.command.egg_info.walk_revctrl", lambda: ["src/mypkg/table.json"])
+        patch.setattr(
+            "setuptools.command.egg_info.walk_revctrl", lambda: [os.path.normpath("src/mypkg/table.json")]
+        )
         direct, sdist = sample.hook("build_wheel"), sample.hook("build_sdist")
     assert "mypkg/table.json" in members(direct)
     assert call_hook(unpacked(sdist, tmp_path), "build_wheel").read_bytes() == direct.read_bytes()

@@ -22,7 +22,7 @@ class Loader:
         self.process = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def ready(self):
-        assert self.process.stdout.readline() == b"ready\n"
+        assert self.process.stdout.readline().strip() == b"ready"
         return self
 
     def go(self):

@@ -136,7 +136,7 @@ def test_ptxas_is_looked_for_in_wheels_then_triton_then_toolkits(tmp_path, monke
 
 def test_ptxas_works_through_temporary_files_too(tmp_path, monkeypatch, ptxas):
     """The way of systems without memfd, such as Windows."""
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.delattr(os, "memfd_create", raising=False)
     (tmp_path / "scratch é").mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "scratch é"))
     assert architecture(load().cubin) == 80

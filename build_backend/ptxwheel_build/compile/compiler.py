@@ -83,4 +83,5 @@ def without_local_paths(ptx: str, folders: Iterable[Path]) -> str:
 
 def unescaped(literal: str) -> bytes:
     """The bytes of a path that a compiler wrote between quotes."""
-    return os.fsencode(literal).decode("unicode_escape", errors="replace").encode("latin-1", errors="replace")
+    raw = literal.encode(sys.getfilesystemencoding(), "surrogateescape")  # some bytes of a letter are escaped
+    return raw.decode("unicode_escape", errors="replace").encode("latin-1", errors="replace")

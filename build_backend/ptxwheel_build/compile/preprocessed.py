@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -45,8 +46,9 @@ class Preprocessed(NamedTuple):
 def read_preprocessed(text: str, known_folders: Iterable[Path]) -> Preprocessed:
     """The working folder must be the one that the preprocessor had."""
     prefixes = tuple(sorted((f"{folder}{os.sep}" for folder in known_folders), key=len, reverse=True))
+    encoding = sys.getfilesystemencoding()
     entered = {name for line, name in _MARKER.findall(text) if line == "1"}
-    paths = {os.path.normpath(os.fsdecode(unescaped(name))) for name in entered}
+    paths = {os.path.normpath(unescaped(name).decode(encoding, "surrogateescape")) for name in entered}
     files = sorted(path for path in paths if not path.startswith(prefixes) and os.path.isfile(path))
     code = re.sub(r"\n+", "\n", _MARKER.sub("", text))
     for prefix in prefixes:

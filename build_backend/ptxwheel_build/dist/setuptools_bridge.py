@@ -4,9 +4,11 @@ import configparser
 import contextlib
 import email
 import importlib
+import io
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,6 +33,8 @@ class PackageLocation(NamedTuple):
 def call(project: Project, hook: str, *arguments: str) -> Any:
     """Run one of setuptools' own hooks."""
     build_meta = _import("setuptools.build_meta")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # setuptools prints paths, in Windows' code page
     with _scratch_folders(project), _kernels_are_no_packages(project):
         return getattr(build_meta, hook)(*arguments, project.settings.for_setuptools or None)
 
