@@ -171,6 +171,36 @@ def test_those_are_the_types_of_the_real_headers():
     subprocess.run(["g++", "-std=c++17", "-fsyntax-only", "-xc++", "-"], input=FACTS.encode(), check=True)
 
 
+LAYOUTS = """
+#include <complex>
+#include <cuda.h>
+#include <cuda/std/complex>
+#include <limits>
+#include <type_traits>
+struct Scaled { float scale; std::complex<float> z; };
+static_assert(sizeof(Scaled) == 12 && alignof(std::complex<double>) == 8);
+static_assert(alignof(cuda::std::complex<float>) == 8 && alignof(CUtensorMap) == 128);
+static_assert(std::is_integral_v<__int128> && std::numeric_limits<__int128>::max() >> 126 == 1);
+"""
+
+
+def test_complex_numbers_lie_in_a_struct_as_under_nvcc_and_compute(sample, on_cpu):
+    source = """
+        extern "C" __global__ void k(const Scaled* in, std::complex<float>* out) {
+          const std::complex<float> z = in->z;
+          std::complex<float> w = 2.f / z - z * in->scale;
+          w *= std::complex<double>(0, 1), w += 1;
+          out[0] = w, out[1] = std::exp(-z) + std::conj(z), out[2] = std::polar(std::abs(z), arg(z));
+          out[3] = std::pow(z, 2.f), out[4] = {float(z == z), std::norm(2.f) + std::sqrt(9.f)};
+        }
+    """
+    out, z = np.zeros(5, np.complex64), 0.5 - 2j
+    kernel = on_cpu(sample.kernel(LAYOUTS + source).bundle(), "k")
+    kernel(np.float32([3, z.real, z.imag]), out, grid=1, block=1)
+    expected = [(2 / z - z * 3) * 1j + 1, np.exp(-z) + z.conjugate(), z, z * z, 1 + 7j]
+    np.testing.assert_allclose(out, expected, rtol=1e-5)
+
+
 POWERS = """
 #include <cmath>
 #include <cuda/std/cmath>
@@ -261,6 +291,7 @@ def test_what_nvcc_takes_builds(sample, lead, expression):
             "#include <cstdint>\n__global__ void add(uint64_t* p) { atomicAdd(p, 1); }",
             ["atomicAdd", "Cast the pointer"],
         ),
+        ("#include <complex>\nusing namespace std;\ntypedef complex<float> Z;", ["Write std::complex"]),
         (storing("FLT_MAX > 1"), ["Add #include <cfloat>"]),
     ],
 )

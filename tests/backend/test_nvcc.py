@@ -15,7 +15,7 @@ from ptxwheel_build.compile import libraries, toolchain
 from ptxwheel_build.compile.nvcc import Nvcc
 from ptxwheel_build.compile.nvrtc import Nvrtc
 from tests.backend.projects import CHECKOUT, Sample, assert_mentions, stored, storing
-from tests.backend.test_headers import FACTS, POWERS, check_powers
+from tests.backend.test_headers import FACTS, LAYOUTS, POWERS, check_powers
 from tests.backend.test_linking import LINKED, SEVERAL_FILES, run_linked
 from tests.backend.test_source_types import INSTANCES, KERNELS, check_types
 
@@ -126,7 +126,7 @@ def test_types_and_instances_are_as_under_nvrtc(sample):
 
 @needs_nvcc
 def test_nvcc_has_the_types_and_values_that_the_stand_ins_must_have(sample, on_cpu):
-    check_powers(sample.kernel(FACTS + POWERS, NVCC).bundle(), on_cpu)
+    check_powers(sample.kernel(FACTS + LAYOUTS + POWERS, NVCC).bundle(), on_cpu)
 
 
 @needs_nvcc

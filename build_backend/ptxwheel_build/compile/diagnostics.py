@@ -108,6 +108,8 @@ def _advice(messages: list[str], module: ModuleSpec) -> str:
             "Under NVRTC, std:: has libcu++'s templates. Specialise one from outside any namespace, as in "
             f"`template <> struct std::is_signed<T>`, or {_USE_NVCC}."
         )
+    if '"complex" is ambiguous' in log:
+        return "Under NVRTC, `using namespace std` brings in libcu++'s complex too. Write std::complex."
     if re.search(_HOST_ERRORS, log):
         return _HOST_CODE
     if re.match(r"/|\w:[/\\]", log):

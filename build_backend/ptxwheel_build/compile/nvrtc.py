@@ -24,6 +24,7 @@ _FIXED_OPTIONS: tuple[str, ...] = (
     "--pre-include=ptxwheel/prelude.h",
     "-Xcudafe=--extended-lambda",
     "--device-int128",
+    "-D__SIZEOF_INT128__=16",  # or the standard traits and limits would not know that type
 )
 _EPILOGUE = ""
 if os.name == "nt":
