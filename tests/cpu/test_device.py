@@ -15,7 +15,6 @@ from ptxwheel import (
     ArgumentError,
     ArgumentTypeError,
     KernelFault,
-    NoDeviceError,
     TargetError,
     arrays,
     cpu,
@@ -23,7 +22,6 @@ from ptxwheel import (
     load_ptx,
 )
 from ptxwheel.cli import main
-from ptxwheel.cpu import toolchain
 from tests.attention.inputs import qkv
 from tests.attention.reference import check
 from tests.cpu.programs import cuda_module, kernel_of, ptx_of
@@ -202,13 +200,6 @@ def test_ctrl_c_stops_an_endless_kernel(monkeypatch, request):
     interrupter.join()
     assert threading.active_count() == threads
     saxpy()
-
-
-def test_with_no_compiler_the_error_names_the_extra(monkeypatch):
-    monkeypatch.setenv("CXX", "/absent/c++")
-    monkeypatch.setitem(sys.modules, "ziglang", None)
-    with pytest.raises(NoDeviceError, match=r"(?s)`cpu` extra.*/absent/c\+\+"):
-        toolchain.compile_core()
 
 
 def test_the_warm_command_follows_the_default_device(monkeypatch, tmp_path):

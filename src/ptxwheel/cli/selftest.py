@@ -8,13 +8,13 @@ from importlib import metadata
 from typing import Any
 
 import ptxwheel
-from ptxwheel.cli.progress import Progress
 from ptxwheel.cli.report import FAILED, SUCCEEDED, Report
 from ptxwheel.cli.selftest_text import render
 from ptxwheel.devices import CPU
 from ptxwheel.devices.opening import check_settings, named_default, open_device
 from ptxwheel.errors import ArgumentError, NoDeviceError, TargetError, UnsupportedError
 from ptxwheel.loader.kernel import Kernel, load_kernel
+from ptxwheel.progress import Progress
 from ptxwheel.selftest import FAMILIES
 from ptxwheel.selftest.supervisor import GOOD_OUTCOMES, check_family
 from ptxwheel.targets import Target, format_version

@@ -6,10 +6,10 @@ import statistics
 from typing import TYPE_CHECKING, Any
 
 from ptxwheel.cli import options
-from ptxwheel.cli.progress import Progress
 from ptxwheel.cli.report import FAILED, SUCCEEDED, Report, counted, format_size, table
 from ptxwheel.errors import ArgumentError, NoDeviceError, UnsupportedError
 from ptxwheel.loader.kernel import load_kernel
+from ptxwheel.progress import Progress
 
 if TYPE_CHECKING:
     from ptxwheel.fattn.tuning import ShapeResult

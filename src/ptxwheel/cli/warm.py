@@ -7,12 +7,12 @@ from typing import Any
 
 from ptxwheel.cache import Settings
 from ptxwheel.cli import options
-from ptxwheel.cli.progress import Progress
 from ptxwheel.cli.report import FAILED, SUCCEEDED, Report, counted
 from ptxwheel.devices.opening import default_devices, open_device
 from ptxwheel.errors import ArgumentError, NoDeviceError
 from ptxwheel.loader.discovery import find_bundle
 from ptxwheel.loader.kernel import Kernel, Request, load_kernel
+from ptxwheel.progress import Progress
 
 _REDRAW_SECONDS = 0.2
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ptxwheel.errors import ArgumentError
 from ptxwheel.hardware import element_type_code, swizzle_code
 
-# TensorMap in core/tensor_copies.cpp, after its address.
+# TensorMap in core/instructions/memory/tensor_copies.cpp, after its address.
 _FIELDS = struct.Struct("<4Q5I5I5I5I8x")
 _ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2)  # by the driver's code
 _PTX_CODES = {8: 9, 9: 10}  # `tensormap.replace` numbers float64 and bfloat16 differently

@@ -13,11 +13,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from ptxwheel.cpu import settings
 from ptxwheel.errors import NoDeviceError
+from ptxwheel.progress import Progress
 
 log = logging.getLogger("ptxwheel")
 
@@ -31,13 +32,15 @@ _FLAGS += (
     else []
 )
 _PARTS = 4
+_REDRAW_SECONDS = 0.5
 # With its own C++ library, the core does not care which one the process has loaded already. On Windows,
 # Python would not find MinGW's.
 _OWN_LIBRARY = {"linux": ["-static-libstdc++", "-Wl,--exclude-libs,ALL"], "win32": ["-static"]}
 
 
-def digest_of(folder: Path, pattern: str) -> str:
-    return hashlib.sha256(b"\0".join(path.read_bytes() for path in sorted(folder.glob(pattern)))).hexdigest()
+def _sources() -> dict[str, bytes]:
+    """Each file of the core, by its path within it."""
+    return {path.relative_to(SOURCES).as_posix(): path.read_bytes() for path in SOURCES.rglob("*.?pp")}
 
 
 @functools.cache
@@ -49,7 +52,8 @@ def identity() -> list[object]:
     except OSError:
         features = [platform.processor(), platform.node()]
     system = [sys.platform, platform.machine(), *platform.libc_ver()]
-    return [digest_of(SOURCES, "*.?pp"), _FLAGS, system, features]
+    sources = {name: hashlib.sha256(text).hexdigest() for name, text in _sources().items()}
+    return [sources, _FLAGS, system, features]
 
 
 def _words(command: str) -> list[str]:
@@ -83,18 +87,26 @@ def _compile_with(compiler: list[str], folder: Path) -> bytes:
             [*compiler, *arguments], cwd=folder, check=True, capture_output=True, text=True, errors="replace"
         )
 
-    for path in SOURCES.glob("*.?pp"):
-        shutil.copyfile(path, folder / path.name)
+    sources = _sources()
+    for name, text in sources.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text)
     # Compiled one by one, the files would spend most of their time on the same standard headers.
-    names = sorted(path.name for path in SOURCES.glob("*.cpp"))
+    names = sorted(name for name in sources if name.endswith(".cpp"))
     parts = [f"part{number}" for number in range(_PARTS)]
     for number, part in enumerate(parts):
-        text = "".join(f'#include "{name}"\n' for name in names[number::_PARTS])
-        (folder / f"{part}.cpp").write_text(text, "utf-8")
-    pool = ThreadPoolExecutor(settings.host_threads())
+        includes = "".join(f'#include "{name}"\n' for name in names[number::_PARTS])
+        (folder / f"{part}.cpp").write_text(includes, "utf-8")
+    pool, progress = ThreadPoolExecutor(settings.host_threads()), Progress(_PARTS, in_logs=False)
     try:
-        list(pool.map(lambda part: run(*_FLAGS, "-pipe", "-c", f"{part}.cpp", "-o", f"{part}.o"), parts))
+        running = {pool.submit(run, *_FLAGS, "-I.", "-pipe", "-c", f"{p}.cpp", "-o", f"{p}.o") for p in parts}
+        while running:
+            ended, running = wait(running, _REDRAW_SECONDS, FIRST_EXCEPTION)
+            for each in ended:
+                each.result()
+            progress.show(_PARTS - len(running), "compiling the CPU device")
     finally:
+        progress.close()
         pool.shutdown(cancel_futures=True)
     link = ["-shared", "-O2", "-s", *(f"{part}.o" for part in parts), "-o", "core.so"]
     try:

@@ -30,7 +30,7 @@ def _is_needed(module: str) -> bool:
 # cuda-bindings is compiled, so PyInstaller cannot read its imports. It is absent on macOS.
 hiddenimports = [*collect_submodules("ptxwheel", _is_needed), *collect_submodules("cuda.bindings")]
 hiddenimports += collect_submodules("cuda.pathfinder")
-datas = collect_data_files("ptxwheel", includes=["cpu/core/*", "fattn/default_tables/*"])
+datas = collect_data_files("ptxwheel", includes=["cpu/core/**/*", "fattn/default_tables/*"])
 datas += copy_metadata("ptxwheel")
 binaries = [
     (file.path, os.path.dirname(name))

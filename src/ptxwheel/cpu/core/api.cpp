@@ -1,7 +1,7 @@
 // The functions that library.py calls. No exception leaves them.
 #include <thread>
 
-#include "machine.hpp"
+#include "machine/machine.hpp"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 

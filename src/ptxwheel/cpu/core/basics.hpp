@@ -2,7 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdarg>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <memory>
@@ -58,6 +60,8 @@ struct Type {
 constexpr Type PRED{Kind::PREDICATE, 1}, B16{Kind::BITS, 16}, B32{Kind::BITS, 32}, B64{Kind::BITS, 64};
 constexpr Type F32{Kind::F32, 32};
 
+enum class Rounding : u8 { NEAREST, ZERO, DOWN, UP, AWAY };
+
 // The numbers are those of decoder/program.py.
 enum class Space : u8 { GENERIC, GLOBAL, SHARED, CONST, LOCAL, PARAM, CLUSTER };
 
@@ -68,8 +72,23 @@ struct Problem {
   u64 address;
 };
 
-Problem make_problem(const char* kind, const std::string& message);
-std::string formatted(const char* format, ...) __attribute__((format(printf, 1, 2)));
+[[gnu::noinline]] inline Problem make_problem(const char* kind, const std::string& message) {
+  Problem problem{};
+  snprintf(problem.kind, sizeof problem.kind, "%s", kind);
+  snprintf(problem.message, sizeof problem.message, "%s", message.c_str());
+  return problem;
+}
+
+[[gnu::format(printf, 1, 2)]] inline std::string formatted(const char* format, ...) {
+  va_list values, again;
+  va_start(values, format);
+  va_copy(again, values);
+  std::string text(std::max(vsnprintf(nullptr, 0, format, values), 0), '\0');
+  vsnprintf(text.data(), text.size() + 1, format, again);
+  va_end(again);
+  va_end(values);
+  return text;
+}
 
 // Memory that grows on demand and is not cleared, so that pages which nothing touches cost nothing.
 template <class T>

@@ -1,7 +1,7 @@
 // Conversions between floating-point formats. A NaN becomes the format's canonical one, as on a GPU.
 #pragma once
 
-#include "module.hpp"
+#include "basics.hpp"
 
 // The next three are free of branches, so that loops over lanes become vector code.
 inline float half_to_float(u32 half) {

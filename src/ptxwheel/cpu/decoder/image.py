@@ -1,4 +1,4 @@
-"""The bytes of a decoded module: a JSON record for Python, then 64-bit words for core/image.cpp."""
+"""The bytes of a decoded module: a JSON record for Python, then 64-bit words for core/module/image.cpp."""
 
 import bisect
 import json

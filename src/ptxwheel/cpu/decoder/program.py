@@ -1,4 +1,4 @@
-"""A parsed module. The numbers in the enumerations are those of core/image.hpp."""
+"""A parsed module. The numbers in the enumerations are those of core/module/image.hpp."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum

@@ -1,0 +1,204 @@
+// Floating-point arithmetic. Types narrower than f64 are computed in double, in such a way that only the
+// last step rounds. An approximate instruction gets a nearly exact result, which is within what PTX allows.
+#include <cmath>
+
+#include "instructions/lanewise.hpp"
+#include "numbers.hpp"
+
+namespace {
+
+using Real = decltype(Instruction::real);
+#define REAL(expression) \
+  Real([](const Instruction& i, double a, double b, double c) -> double { return expression; })
+
+void in_reals(Warp& w, const Instruction& i, u32 lanes) {
+  FOR_LANES(lane, lanes) {
+    u64 result = 0;
+    for (int shift = 0; shift < i.type.width(); shift += i.type.bits) {
+      double sources[3] = {};
+      for (int index = 1; index < i.count; ++index) {
+        const u64 bits = low_bits(w.get(i.operands[index], lane) >> shift, i.type.bits);
+        sources[index - 1] = widen(i.has(FLUSH) ? flushed(bits, i.type.kind) : bits, i.type.kind);
+      }
+      result |= finish_float(i, i.real(i, sources[0], sources[1], sources[2])) << shift;
+    }
+    w.set(i.operands[0], lane, result);
+  }
+}
+
+// In f64 the host rounds. A narrower product is exact in double, and a quotient or root is near enough.
+template <class Compute>
+double rounded(const Instruction& i, double a, double b, double c, Compute compute) {
+  const HostRounding mode(i.type.kind == Kind::F64 ? i.rounding : Rounding::NEAREST);
+  const volatile double x = a, y = b, z = c, result = compute(x, y, z);
+  return result;
+}
+
+#define ROUNDED(expression) REAL(rounded(i, a, b, c, [](double a, double b, double c) { return expression; }))
+
+double fused(const Instruction& i, double a, double b, double c) {
+  return i.type.kind == Kind::F64 ? ROUNDED(std::fma(a, b, c))(i, a, b, c) : sum_to_odd(a * b, c, i.rounding);
+}
+
+Type float_type(Binder& b) {
+  const Type type = b.instruction->type = b.type();
+  b.expect(type.kind == Kind::F16 || type.kind == Kind::BF16 || type.kind == Kind::F32 ||
+           type.kind == Kind::F64);
+  b.flag("ftz", FLUSH);
+  return type;
+}
+
+// `plain` serves f32 with no modifier that matters, and `flushing` serves it with .ftz alone.
+void bind_real(Binder& b, size_t sources, Real real, Handler plain = nullptr, Handler flushing = nullptr) {
+  Instruction& i = *b.instruction;
+  const Type type = float_type(b);
+  b.operands(type, {type});
+  for (size_t index = 2; index <= sources; ++index) b.read(index, type);
+  const bool simple = type.kind == Kind::F32 && type.count == 1 && i.rounding == Rounding::NEAREST;
+  i.real = real, i.run = !simple ? nullptr : !i.flags ? plain : i.flags == FLUSH ? flushing : nullptr;
+  if (!i.run) i.run = in_reals;
+}
+
+inline float flush(float x) {
+  return bits_as<float>(bits_as<u32>(x) & (bits_as<u32>(x) & 0x7F800000 ? ~0u : 1u << 31));
+}
+
+#define FLOATS(SOURCES, expression)                                         \
+  IN_ALL_LANES(float, float, float, float, SOURCES, canonical(expression)), \
+      IN_ALL_LANES(float, float, float, float, SOURCES,                     \
+                   (a = flush(a), b = flush(b), c = flush(c), flush(canonical(expression))))
+
+Binder& arithmetic(Binder& b) {
+  b.rounding(), b.flag("sat", SATURATE), b.flag("relu", RELU);
+  return b;
+}
+
+Binder& approximate(Binder& b) { return b.require({"approx"}), b; }
+
+Binder& rounded_or_approximate(Binder& b) {
+  if (!b.rounding()) approximate(b);
+  return b;
+}
+
+void bind_fused(Binder& b) { bind_real(arithmetic(b), 3, fused, FLOATS(3, __builtin_fmaf(a, b, c))); }
+
+void bind_divide(Binder& b) {
+  // The approximate form multiplies by a reciprocal, which is flushed to zero for so large a divisor.
+  if (b.take("approx"))
+    return bind_real(b, 2, REAL(std::fabs(b) > 0x1p126 ? a * std::copysign(0.0, b) : a / b));
+  b.expect(b.rounding() || b.take("full"));
+  bind_real(b, 2, ROUNDED(a / b), FLOATS(2, a / b));
+}
+
+// A NaN loses to a number, and -0 is less than +0.
+template <bool LARGER, class T>
+inline T extreme(T a, T b) {
+  using Bits = std::conditional_t<sizeof(T) == 4, u32, u64>;
+  const T of_equals =
+      bits_as<T>(LARGER ? bits_as<Bits>(a) & bits_as<Bits>(b) : bits_as<Bits>(a) | bits_as<Bits>(b));
+  return a == b ? of_equals : (LARGER ? a > b : a < b) | (b != b) ? a : b;
+}
+
+template <bool LARGER>
+double any_extreme(const Instruction& i, double a, double b, double c) {
+  if (i.count < 4) c = b;
+  if (i.has(KEEP_NAN) && (a != a || b != b || c != c)) return NAN;
+  const double sign = std::signbit(a) != std::signbit(b) ? -1 : 1;
+  if (i.mode) a = std::fabs(a), b = std::fabs(b), c = std::fabs(c);
+  const double chosen = extreme<LARGER>(extreme<LARGER>(a, b), c);
+  return i.has(XOR_SIGN) ? std::copysign(chosen, sign) : chosen;
+}
+
+template <bool LARGER>
+void bind_float_extreme(Binder& b) {
+  b.flag("NaN", KEEP_NAN), b.flag("xorsign", XOR_SIGN);
+  if ((b.instruction->mode = b.take("abs")) || b.operand_count() == 4)
+    bind_real(b, b.operand_count() == 4 ? 3 : 2, any_extreme<LARGER>);
+  else bind_real(b, 2, any_extreme<LARGER>, FLOATS(2, extreme<LARGER>(a, b)));
+}
+
+// Softmax spends much of its time here. The error is under two units in the last place, as on a GPU.
+inline float power_of_two(float x) {
+  constexpr float TO_INTEGER = 0x1.8p23f;
+  const float bounded = x < -160.0f ? -160.0f : x > 130.0f ? 130.0f : x, shifted = bounded + TO_INTEGER;
+  const float f = bounded - (shifted - TO_INTEGER);
+  const i32 whole = bits_as<i32>(shifted) - bits_as<i32>(TO_INTEGER), half = whole >> 1;
+  const float series =
+      1 + f * (0.69314718056f +
+               f * (0.24022650696f +
+                    f * (0.05550410866f +
+                         f * (0.00961812911f +
+                              f * (0.00133335581f + f * (0.00015403530f + f * 0.00001525273f))))));
+  return series * bits_as<float>(u32(half + 127) << 23) * bits_as<float>(u32(whole - half + 127) << 23);
+}
+
+// A result that would be flushed is never formed, since subnormals are slow on some hosts.
+inline float flushed_power_of_two(float x) {
+  return x < -126.0f ? 0.0f : power_of_two(x < -126.0f ? 0.0f : x);
+}
+
+template <bool NEGATES>
+void bind_sign(Binder& b) {
+  const Type type = float_type(b);
+  b.operands(type, {type});
+  if (type.kind == Kind::F32 && type.count == 1 && !b.instruction->flags)
+    return use(b, UNARY(u32, u32, NEGATES ? a ^ 1u << 31 : a & ~(1u << 31)));
+  use(b, Scalar([](const Instruction& i, Values v) {
+        u64 result = 0;
+        for (int shift = 0; shift < i.type.width(); shift += i.type.bits) {
+          u64 bits = low_bits(v.a >> shift, i.type.bits);
+          const u64 sign = u64(1) << (i.type.bits - 1);
+          if (i.has(FLUSH)) bits = flushed(bits, i.type.kind);
+          result |= (NEGATES ? bits ^ sign : bits & ~sign) << shift;
+        }
+        return result;
+      }));
+}
+
+void bind_copy_sign(Binder& b) {
+  const Type type = float_type(b);
+  b.operands(type, {type, type});
+  use(b, SCALAR(low_bits(v.b, i.type.bits - 1) | v.a >> (i.type.bits - 1) << (i.type.bits - 1)));
+}
+
+void bind_test(Binder& b) {
+  b.instruction->mode = b.require({"finite", "infinite", "number", "notanumber", "normal", "subnormal"});
+  b.operands(PRED, {float_type(b)});
+  use(b, Scalar([](const Instruction& i, Values v) -> u64 {
+        const double x = widen(v.a, i.type.kind);
+        const bool subnormal = flushed(v.a, i.type.kind) != v.a;  // so zero counts as normal
+        const bool outcomes[] = {
+            std::isfinite(x), std::isinf(x), x == x, x != x, std::isfinite(x) && !subnormal, subnormal};
+        return outcomes[i.mode];
+      }));
+}
+
+}  // namespace
+
+const Opcode FLOAT_OPCODES[] = {
+    {"add", [](Binder& b) { bind_real(arithmetic(b), 2, REAL(fused(i, a, 1, b)), FLOATS(2, a + b)); }},
+    {"sub", [](Binder& b) { bind_real(arithmetic(b), 2, REAL(fused(i, b, -1, a)), FLOATS(2, a - b)); }},
+    {"mul", [](Binder& b) { bind_real(arithmetic(b), 2, ROUNDED(a * b), FLOATS(2, a * b)); }},
+    {"fma", bind_fused},
+    {"mad", bind_fused},
+    {"div", bind_divide},
+    {"rcp", [](Binder& b) { bind_real(rounded_or_approximate(b), 1, ROUNDED(1 / a), FLOATS(1, 1 / a)); }},
+    {"sqrt", [](Binder& b) { bind_real(rounded_or_approximate(b), 1, ROUNDED(std::sqrt(a))); }},
+    {"rsqrt", [](Binder& b) { bind_real(approximate(b), 1, REAL(1 / std::sqrt(a))); }},
+    {"sin", [](Binder& b) { bind_real(approximate(b), 1, REAL(std::sin(a))); }},
+    {"cos", [](Binder& b) { bind_real(approximate(b), 1, REAL(std::cos(a))); }},
+    {"lg2", [](Binder& b) { bind_real(approximate(b), 1, REAL(std::log2(a))); }},
+    {"tanh", [](Binder& b) { bind_real(approximate(b), 1, REAL(std::tanh(a))); }},
+    {"ex2",
+     [](Binder& b) {
+       bind_real(approximate(b), 1, REAL(std::exp2(a)), UNARY(float, float, canonical(power_of_two(a))),
+                 UNARY(float, float, canonical(flushed_power_of_two(a))));
+     }},
+    {"min", bind_float_extreme<false>},
+    {"max", bind_float_extreme<true>},
+    {"neg", bind_sign<true>},
+    {"abs", bind_sign<false>},
+    {"copysign", bind_copy_sign},
+    {"testp", bind_test},
+    {},
+};

@@ -1,0 +1,130 @@
+// Instructions by which the lanes of a warp trade values. Each lane offers its value and waits for the lanes
+// in its member mask, which may be at another instruction of the same kind. Then `finish` gives it its
+// result.
+#include "instructions/lanewise.hpp"
+
+namespace {
+
+// The last two operands are the lane's offer and its member mask.
+void offer(Warp& w, const Instruction& i, u32 lanes) {
+  const Operand value = i.operands[i.count - 2];
+  const u32* masks = w.lanes_of<u32>(i.operands[i.count - 1]);
+  if (lanes == ALL_LANES && value.bytes == 4 && !i.has(ALIGNED)) {
+    std::copy_n(w.lanes_of<u32>(value), LANES, w.offered), std::copy_n(masks, LANES, w.members);
+  } else {
+    FOR_LANES(lane, lanes)
+      w.offered[lane] = w.get(value, lane), w.members[lane] = i.has(ALIGNED) ? lanes : masks[lane];
+  }
+  w.meet(lanes);
+}
+
+// Before PTX 6.0 there was no mask, and whichever lanes were there took part.
+void take_members(Binder& b, size_t index, Handler finish, bool has_mask = true) {
+  if (has_mask) b.read(index, B32);
+  else b.read_constant(0), b.instruction->flags |= ALIGNED;
+  b.instruction->run = offer, b.instruction->finish = finish;
+}
+
+enum Shuffle : u8 { UP, DOWN, BUTTERFLY, INDEX };
+
+void finish_shuffle(Warp& w, const Instruction& i, u32 lanes) {
+  const u32 *b = w.lanes_of<u32>(i.operands[2]), *c = w.lanes_of<u32>(i.operands[3]);
+  alignas(64) u32 results[LANES], in_range = 0;
+  for (int lane = 0; lane < LANES; ++lane) {
+    const int step = b[lane] & 31, segment = c[lane] >> 8 & 31,
+              limit = (lane & segment) | (c[lane] & 31 & ~segment);
+    const int wanted = i.mode == UP          ? lane - step
+                       : i.mode == DOWN      ? lane + step
+                       : i.mode == BUTTERFLY ? lane ^ step
+                                             : (lane & segment) | (step & ~segment);
+    const bool valid = i.mode == UP ? wanted >= limit : wanted <= limit;
+    const int source = valid ? wanted : lane;
+    // What an absent lane gives is undefined. Kernels that ignore it, or take it for zero, work on a GPU.
+    results[lane] = has_lane(w.members[lane] & w.alive, source) ? w.offered[source] : 0;
+    in_range |= u32(valid) << lane;
+  }
+  put(w, i.operands[0], results, lanes), w.set_mask(i.operands[1], in_range, lanes);
+}
+
+void bind_shuffle(Binder& b) {
+  b.instruction->mode = b.require({"up", "down", "bfly", "idx"}), b.require({"b32"});
+  b.write_pair(0, B32), b.read(2, B32), b.read(3, B32), b.read(1, B32);
+  take_members(b, 4, finish_shuffle, b.take("sync"));
+}
+
+void finish_vote(Warp& w, const Instruction& i, u32 lanes) {
+  u32 votes = 0;
+  for (int lane = 0; lane < LANES; ++lane) votes |= u32(w.offered[lane] & 1) << lane;
+  FOR_LANES(lane, lanes) {
+    const u32 voters = w.members[lane] & w.alive, ballot = votes & voters;
+    const u32 outcomes[] = {ballot == voters, ballot != 0, ballot == voters || !ballot, ballot};
+    w.set(i.operands[0], lane, outcomes[i.mode]);
+  }
+}
+
+void bind_vote(Binder& b) {
+  const bool ballot = (b.instruction->mode = b.require({"all", "any", "uni", "ballot"})) == 3;
+  b.require({ballot ? "b32" : "pred"});
+  b.operands(ballot ? B32 : PRED, {PRED});
+  take_members(b, 2, finish_vote, b.take("sync"));
+}
+
+void finish_match(Warp& w, const Instruction& i, u32 lanes) {
+  FOR_LANES(lane, lanes) {
+    const u32 peers = w.members[lane] & w.alive;
+    u32 same = 0;
+    FOR_LANES(other, peers) same |= u32(w.offered[other] == w.offered[lane]) << other;
+    w.set(i.operands[0], lane, i.mode && same != peers ? 0 : same), w.set(i.operands[1], lane, same == peers);
+  }
+}
+
+void bind_match(Binder& b) {
+  b.instruction->mode = b.require({"any", "all"}), b.require({"sync"});
+  b.write_pair(0, B32), b.read(1, b.require({"b32", "b64"}) ? B64 : B32);
+  take_members(b, 2, finish_match);
+}
+
+void finish_reduction(Warp& w, const Instruction& i, u32 lanes) {
+  FOR_LANES(lane, lanes) {
+    i64 total = i.type.extend(w.offered[lane]);
+    FOR_LANES(other, w.members[lane] & w.alive & ~(1u << lane)) {
+      const i64 value = i.type.extend(w.offered[other]);
+      const i64 outcomes[] = {total + value, std::min(total, value), std::max(total, value),
+                              total & value, total | value,          total ^ value};
+      total = outcomes[i.mode];
+    }
+    w.set(i.operands[0], lane, total);
+  }
+}
+
+void bind_reduction(Binder& b) {
+  b.instruction->mode = b.require({"add", "min", "max", "and", "or", "xor"});
+  const Type type = b.instruction->type = b.type();
+  b.expect(type.is_integer() && type.bits == 32);
+  b.operands(B32, {B32}), take_members(b, 2, finish_reduction);
+}
+
+void finish_election(Warp& w, const Instruction& i, u32 lanes) {
+  FOR_LANES(lane, lanes) {
+    const u32 leader = first_lane(w.members[lane] & w.alive);
+    w.set(i.operands[0], lane, leader), w.set(i.operands[1], lane, lane == leader);
+  }
+}
+
+void active_mask(Warp& w, const Instruction& i, u32 lanes) {
+  FOR_LANES(lane, lanes) w.set(i.operands[0], lane, lanes);
+}
+
+}  // namespace
+
+const Opcode COLLECTIVE_OPCODES[] = {
+    {"shfl", bind_shuffle},
+    {"vote", bind_vote},
+    {"match", bind_match},
+    {"redux.sync", bind_reduction},
+    {"elect.sync",
+     [](Binder& b) { b.write_pair(0, B32), b.read_constant(0), take_members(b, 1, finish_election); }},
+    {"bar.warp.sync", [](Binder& b) { b.read_constant(0), take_members(b, 0, do_nothing); }},
+    {"activemask.b32", [](Binder& b) { b.write(size_t(0), B32), use(b, active_mask); }},
+    {},
+};

@@ -1,0 +1,66 @@
+// Handlers that compute each lane's result from its own operands.
+#pragma once
+
+#include <utility>
+
+#include "machine/machine.hpp"
+#include "module/binder.hpp"
+
+// Two registers are the same or do not overlap, so a loop over lanes may go in any order.
+#ifdef __clang__
+#define INDEPENDENT_LANES _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT_LANES _Pragma("GCC ivdep")
+#endif
+
+template <class Bits>
+[[gnu::noinline]] void blend(Bits* target, const Bits* values, u32 lanes) {
+  FOR_LANES(lane, lanes) target[lane] = values[lane];
+}
+
+template <class T>
+inline void put(const Warp& w, Operand operand, const T (&values)[LANES], u32 lanes) {
+  using Bits = std::conditional_t<sizeof(T) == 4, u32, u64>;
+  if (lanes == ALL_LANES) memcpy(w.lanes_of<T>(operand), values, sizeof values);
+  else blend(w.lanes_of<Bits>(operand), reinterpret_cast<const Bits*>(values), lanes);
+}
+
+// For common instructions. It computes all 32 lanes, so that the loop becomes vector code.
+template <class Result, class A, class B, class C, int SOURCES, class Compute>
+inline void in_all_lanes(Warp& w, const Instruction& i, u32 lanes, Compute compute) {
+  const A* a = w.lanes_of<A>(i.operands[1]);
+  const B* b = w.lanes_of<B>(i.operands[SOURCES > 1 ? 2 : 1]);
+  const C* c = w.lanes_of<C>(i.operands[SOURCES > 2 ? 3 : 1]);
+  alignas(64) Result spare[LANES];
+  Result *target = w.lanes_of<Result>(i.operands[0]), *results = lanes == ALL_LANES ? target : spare;
+  INDEPENDENT_LANES
+  for (int lane = 0; lane < LANES; ++lane) results[lane] = compute(a[lane], b[lane], c[lane]);
+  using Bits = std::conditional_t<sizeof(Result) == 4, u32, u64>;
+  if (lanes != ALL_LANES) blend(reinterpret_cast<Bits*>(target), reinterpret_cast<const Bits*>(spare), lanes);
+}
+
+#define IN_ALL_LANES(Result, A, B, C, SOURCES, expression)                                         \
+  Handler([](Warp& w, const Instruction& i, u32 lanes) {                                           \
+    in_all_lanes<Result, A, B, C, SOURCES>(w, i, lanes, [](A a, B b, C c) { return expression; }); \
+  })
+#define UNARY(Result, A, expression) IN_ALL_LANES(Result, A, A, A, 1, expression)
+#define BINARY(Result, A, B, expression) IN_ALL_LANES(Result, A, B, A, 2, expression)
+#define TERNARY(Result, A, C, expression) IN_ALL_LANES(Result, A, A, C, 3, expression)
+
+// For the rest. It calls `scalar` for each active lane, with up to four sources as `v`.
+inline void in_each_lane(Warp& w, const Instruction& i, u32 lanes) {
+  FOR_LANES(lane, lanes) {
+    u64 sources[4] = {};
+    for (int index = 1; index < i.count; ++index) sources[index - 1] = w.get(i.operands[index], lane);
+    w.set(i.operands[0], lane, i.scalar(i, {sources[0], sources[1], sources[2], sources[3]}));
+  }
+}
+
+#define SCALAR(...) Scalar([](const Instruction& i, Values v) -> u64 { return __VA_ARGS__; })
+
+inline void use(Binder& b, Scalar scalar) {
+  b.instruction->run = in_each_lane, b.instruction->scalar = scalar;
+}
+inline void use(Binder& b, Handler handler) { b.instruction->run = handler; }
+
+inline void do_nothing(Warp&, const Instruction&, u32) {}

@@ -1,0 +1,152 @@
+// Deals a launch's clusters to workers, one for each host thread. A worker runs one cluster at a time, and
+// takes on more only while those that it has are waiting for blocks that have not started.
+#include <cfenv>
+#include <chrono>
+#include <thread>
+
+#include "machine/machine.hpp"
+
+namespace {
+
+// No rule tells a long wait from an endless one, as a spinning thread may count or watch a clock.
+constexpr u64 PATIENCE_NANOSECONDS = 4'000'000'000;
+
+// Clusters keep their buffers for the next launch, since fresh pages would cost a small one more than its
+// work.
+constexpr size_t MOST_SPARE_CLUSTERS = 16;
+SpinLock spare_lock;
+auto& spare_clusters =
+    *new std::vector<std::unique_ptr<Cluster>>;  // a launch may outlive the process's destructors
+
+std::unique_ptr<Cluster> new_cluster() {
+  SpinLock::Holder hold(spare_lock);
+  if (spare_clusters.empty()) return std::make_unique<Cluster>();
+  std::unique_ptr<Cluster> cluster = std::move(spare_clusters.back());
+  spare_clusters.pop_back();
+  return cluster;
+}
+
+void retire(std::unique_ptr<Cluster> cluster) {
+  SpinLock::Holder hold(spare_lock);
+  if (spare_clusters.size() < MOST_SPARE_CLUSTERS) spare_clusters.push_back(std::move(cluster));
+}
+
+// Regions that only touch stay apart, so that no access can straddle two arrays.
+void merge_overlaps(std::vector<Region>& regions) {
+  std::sort(regions.begin(), regions.end(),
+            [](const Region& a, const Region& b) { return a.begin < b.begin; });
+  size_t kept = 0;
+  for (const Region region : regions)
+    if (kept && region.begin < regions[kept - 1].end)
+      regions[kept - 1].end = std::max(regions[kept - 1].end, region.end);
+    else regions[kept++] = region;
+  regions.resize(kept);
+}
+
+// A library such as torch may have told the host to flush subnormals.
+struct DefaultArithmetic {
+  fenv_t saved;
+  DefaultArithmetic() { fegetenv(&saved), fesetenv(FE_DFL_ENV); }
+  ~DefaultArithmetic() { fesetenv(&saved); }
+};
+
+}  // namespace
+
+u64 nanoseconds() {
+  return std::chrono::duration_cast<std::chrono::nanoseconds>(
+             std::chrono::steady_clock::now().time_since_epoch())
+      .count();
+}
+
+Launch::Launch(const Module& module, const Function& kernel, const Request& request)
+    : module(module),
+      kernel(kernel),
+      request(request),
+      parameters(request.parameters, request.parameters + request.parameter_bytes) {
+  regions[0].assign(request.regions, request.regions + request.region_count);
+  regions[0].insert(regions[0].end(), module.regions.begin(), module.regions.end());
+  regions[0].push_back({u64(grid_workspace), u64(grid_workspace) + sizeof grid_workspace, true});
+  for (const Region& region : regions[0])
+    if (region.writable) regions[1].push_back(region);
+  merge_overlaps(regions[0]), merge_overlaps(regions[1]);
+  threads = request.block[0] * request.block[1] * request.block[2];
+  blocks_per_cluster = request.cluster[0] * request.cluster[1] * request.cluster[2];
+  cluster_count = u64(request.grid[0]) * request.grid[1] * request.grid[2] / blocks_per_cluster;
+}
+
+Launch::~Launch() {
+  for (const auto& worker : workers)
+    for (auto& cluster : worker->resident) retire(std::move(cluster));
+}
+
+void Launch::fail(const Problem& found) {
+  SpinLock::Holder hold(lock);
+  if (!problem) problem = std::make_unique<Problem>(found);
+  __atomic_store_n(&cancelled, true, __ATOMIC_RELAXED);
+}
+
+bool Worker::admit() {
+  u64 number;
+  {
+    SpinLock::Holder hold(launch->lock);
+    const bool full =
+        launch->resident_clusters * launch->blocks_per_cluster >= launch->request.resident_blocks;
+    if (launch->next_cluster == launch->cluster_count || (full && !resident.empty())) return false;
+    number = launch->next_cluster++, ++launch->resident_clusters;
+  }
+  resident.push_back(new_cluster());
+  resident.back()->start(*launch, number, counts.empty() ? nullptr : counts.data());
+  return true;
+}
+
+// Returns whether anything may have changed.
+bool Worker::run_round() {
+  Progress least = Progress::STUCK;
+  for (size_t index = 0; index < resident.size(); ++index) {
+    const Progress progress = resident[index]->run_round();
+    least = std::min(least, progress == Progress::FINISHED ? Progress::MOVED : progress);
+    if (progress != Progress::FINISHED) continue;
+    retire(std::move(resident[index]));
+    resident.erase(resident.begin() + index--);
+    SpinLock::Holder hold(launch->lock);
+    --launch->resident_clusters;
+  }
+  bool admitted = false;
+  if (least != Progress::MOVED)
+    for (size_t more = resident.size(); more && admit(); --more) admitted = true;
+  return admitted || least != Progress::STUCK;
+}
+
+void Worker::note_stuck(u64 epoch) {
+  {
+    SpinLock::Holder hold(launch->lock);
+    stuck_rounds = stuck_at == epoch ? stuck_rounds + 1 : 0;
+    stuck_at = epoch;
+    if (!stuck_rounds) stuck_since = nanoseconds();
+    bool all_stuck = nanoseconds() - stuck_since > PATIENCE_NANOSECONDS &&
+                     epoch == __atomic_load_n(&launch->epoch, __ATOMIC_SEQ_CST);
+    for (const auto& worker : launch->workers)
+      all_stuck &= !worker->working || (worker->stuck_at == epoch && worker->stuck_rounds >= 100);
+    if (all_stuck) resident[0]->report_deadlock();
+  }
+  std::this_thread::yield();
+}
+
+bool Worker::run(u32 microseconds) {
+  const DefaultArithmetic arithmetic;
+  const auto set_working = [&](bool value) {
+    SpinLock::Holder hold(launch->lock);
+    working = value;
+  };
+  set_working(true);
+  if (launch->request.counting) counts.resize(2 + 2 * launch->module.instructions.size());
+  const u64 deadline = nanoseconds() + u64(microseconds) * 1000;
+  while (!__atomic_load_n(&launch->cancelled, __ATOMIC_SEQ_CST) && (!resident.empty() || admit())) {
+    const u64 epoch = __atomic_load_n(&launch->epoch, __ATOMIC_SEQ_CST);
+    if (run_round()) __atomic_add_fetch(&launch->epoch, 1, __ATOMIC_SEQ_CST);
+    else note_stuck(epoch);
+    if (nanoseconds() > deadline) return false;
+  }
+  set_working(false);
+  return true;
+}

@@ -1,0 +1,165 @@
+#include "machine/machine.hpp"
+
+void Knowledge::learn(const Knowledge& other) {
+  if (other.steps.size() > steps.size()) steps.resize(other.steps.size());
+  u32* own = steps.data();
+  const u32* theirs = other.steps.data();
+  for (size_t agent = 0, count = other.steps.size(); agent < count; ++agent)
+    own[agent] = std::max(own[agent], theirs[agent]);
+}
+
+void Knowledge::keep_common(const Knowledge& other) {
+  for (size_t agent = 0; agent < steps.size(); ++agent)
+    steps[agent] = std::min(steps[agent], other.of(agent));
+}
+
+namespace {
+
+bool is_strong(Access access) { return access == Access::STRONG_READ || access == Access::STRONG_WRITE; }
+bool is_async(Access access) { return access == Access::ASYNC_READ || access == Access::ASYNC_WRITE; }
+
+inline bool is_ordered(const Stamp& earlier, const Accessor& by) {
+  if (earlier.step > by.knowledge->of(earlier.agent))
+    return is_strong(earlier.access) && is_strong(by.stamp.access);
+  // Within one step of a warp, only a lane's own accesses are in order.
+  return earlier.step != by.stamp.step || earlier.agent != by.stamp.agent || earlier.lane == by.stamp.lane ||
+         earlier.lane == ANY_LANE || is_strong(by.stamp.access) || by.warp->lockstep;
+}
+
+[[noreturn]] void report(const Stamp& earlier, const Accessor& by, u32 offset,
+                         bool lacks_only_fence = false) {
+  const Warp& warp = *by.warp;
+  const Instruction& other = *warp.launch->module.instructions[earlier.instruction];
+  const char* opcode = warp.launch->module.opcodes[other.opcode].c_str();
+  const bool wrote = earlier.access >= Access::WRITE;
+  std::string message = formatted("it %s byte %u of shared memory",
+                                  by.stamp.access >= Access::WRITE ? "writes" : "reads", offset);
+  const char* kind = "async";
+  if (is_async(earlier.access)) {
+    message += formatted(
+        " before a wait, and a barrier after that, has shown this thread the end of the "
+        "asynchronous %s by `%s`",
+        wrote ? "write" : "read", opcode);
+  } else {
+    const Warp& theirs = *warp.block->cluster->warps[earlier.agent / AGENTS_PER_WARP];
+    std::string who = earlier.lane >= SEVERAL_LANES
+                          ? formatted("warp %u", theirs.index)
+                          : formatted("thread %u", theirs.index * LANES + earlier.lane);
+    if (theirs.block != warp.block) who += formatted(" of the cluster's block %u", theirs.block->rank);
+    kind = lacks_only_fence ? "fence" : "race";
+    message += lacks_only_fence   ? " with no proxy fence (fence.proxy.async) since"
+               : &theirs == &warp ? " in a race: there is no __syncwarp() or barrier since"
+                                  : " in a race: no barrier orders it with";
+    message += formatted(" the %s of %s by `%s`", wrote ? "write" : "read", who.c_str(), opcode);
+  }
+  warp.fault(kind, by.stamp.lane % LANES, message, &other);
+}
+
+inline void check_read(const Stamp& write, const Accessor& by, u32 offset) {
+  if (!write.step) return;
+  if (!is_ordered(write, by)) report(write, by, offset);
+  // In practice wgmma and TMA see what cp.async wrote, and compilers rely on that.
+  if (by.stamp.access == Access::ASYNC_READ && write.access != Access::ASYNC_WRITE &&
+      write.step > by.knowledge->of(write.agent + FENCED))
+    report(write, by, offset, true);
+}
+
+}  // namespace
+
+void Shadow::reset(const u8* new_memory, u32 bytes) {
+  memory = new_memory, size = round_up(bytes, 16);
+  memset(cells[0].reserve(size / 16), 0, size / 16 * sizeof(Cell));
+  for (int level = 0; level < LEVELS; ++level)
+    cells[level].reserve(size / size_at(level)), ready_slots[level] = 0;
+}
+
+inline Stamp& Shadow::read_at(int level, u32 slot, u32 index) {
+  if (!(ready_slots[level] >> slot & 1))
+    reads[level][slot].reserve(size / size_at(level)), ready_slots[level] |= 1u << slot;
+  return reads[level][slot][index];
+}
+
+void Shadow::split(int level, u32 index) {
+  Cell& whole = cells[level][index];
+  for (u32 part = 4 * index; part < 4 * index + 4; ++part) {
+    cells[level + 1][part] = whole;
+    FOR_LANES(slot, whole.readers) read_at(level + 1, slot, part) = reads[level][slot][index];
+  }
+  whole.write.access = Access::SPLIT;
+}
+
+template <int LEVEL, class Visit>
+inline void Shadow::visit(u32 offset, u32 bytes, Visit& on_cell) {
+  constexpr u32 SIZE = size_at(LEVEL);
+  for (const u32 end = offset + bytes; offset < end;) {
+    const u32 index = offset / SIZE, covered = std::min(end, (index + 1) * SIZE) - offset;
+    Cell& cell = cells[LEVEL][index];
+    if (covered == SIZE && cell.write.access != Access::SPLIT) {
+      on_cell(LEVEL, index, cell);
+    } else if constexpr (LEVEL + 1 < LEVELS) {
+      if (cell.write.access != Access::SPLIT) split(LEVEL, index);
+      visit<LEVEL + 1>(offset, covered, on_cell);
+    }
+    offset += covered;
+  }
+}
+
+void Shadow::read_any(const Accessor& by, u32 offset, u32 bytes) {
+  auto on_cell = [&](int level, u32 index, Cell& cell) {
+    check_read(cell.write, by, index * size_at(level));
+    if (cell.write.access == Access::STRONG_WRITE)
+      FOR_LANES(slot, cell.readers)
+        if (const Stamp& earlier = reads[level][slot][index]; earlier.access == Access::STRONG_WRITE)
+          check_read(earlier, by, index * size_at(level));
+    note_read(by, cell, read_at(level, by.slot, index));
+  };
+  visit<0>(offset, bytes, on_cell);
+}
+
+void Shadow::glance(const Accessor& by, u32 offset, u32 bytes) {
+  auto on_cell = [&](int level, u32 index, Cell& cell) {
+    check_read(cell.write, by, index * size_at(level));
+  };
+  visit<0>(offset, bytes, on_cell);
+}
+
+void Shadow::write(const Accessor& by, u32 offset, u32 bytes, const u8* data) {
+  bool all_stamped = by.stamp.access != Access::STRONG_WRITE;
+  auto on_cell = [&](int level, u32 index, Cell& cell) {
+    const u32 start = index * size_at(level);
+    if (cell.write.step && !is_ordered(cell.write, by)) {
+      if (!data || is_async(cell.write.access) != is_async(by.stamp.access) ||
+          memcmp(memory + start, data + (start - offset), size_at(level)))
+        report(cell.write, by, start);
+      // Either of two equal writes may serve a later read. Only if one warp made both is it still known who.
+      if (cell.write.agent == by.stamp.agent) cell.write.lane = ANY_LANE;
+      else cell.write.step = cell.readers = 0;
+      all_stamped = false;
+      return;
+    }
+    const bool shared_write =
+        !cell.write.step || (cell.write.lane == ANY_LANE && cell.write.step == by.stamp.step &&
+                             cell.write.agent == by.stamp.agent);
+    if (shared_write && cell.write.access != Access::NONE && data &&
+        !memcmp(memory + start, data + (start - offset), size_at(level))) {
+      all_stamped = false;
+      return;
+    }
+    FOR_LANES(slot, cell.readers)
+      if (const Stamp& earlier = reads[level][slot][index]; !is_ordered(earlier, by))
+        report(earlier, by, start);
+    if (by.stamp.access != Access::STRONG_WRITE) {
+      cell.readers = 0;
+    } else if (cell.write.step) {
+      // Atomics do not order each other, so the write before this one still counts. It is kept among the
+      // reads.
+      const u32 slot = is_strong(cell.write.access) ? slot_of_warp(cell.write.agent) : SLOT_OF_REPLACED_WRITE;
+      read_at(level, slot, index) = cell.write;
+      cell.readers |= 1u << slot;
+    }
+    cell.write = by.stamp;
+  };
+  visit<0>(offset, bytes, on_cell);
+  if (all_stamped && offset % 16 == 0 && bytes % 16 == 0)
+    for (u32 index = offset / 16; index < (offset + bytes) / 16; ++index) cells[0][index] = {by.stamp, 0};
+}

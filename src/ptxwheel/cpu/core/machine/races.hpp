@@ -1,0 +1,106 @@
+// Finds accesses to shared memory that nothing orders, whatever order the warps happened to run in.
+//
+// Each agent counts its own steps, and each warp keeps a vector of the latest steps that it knows to be
+// complete. Barriers pass that knowledge on. An asynchronous unit is an agent too, so a missing wait shows
+// in the same way as a missing barrier.
+#pragma once
+
+#include "module/module.hpp"
+
+// A warp's agents. FENCED is how many of its own steps a proxy fence has followed.
+enum Agent : u16 { OWN, FENCED, SMALL_COPIES, BULK_STORES, PRODUCTS, AGENTS_PER_WARP };
+
+class Knowledge {
+ public:
+  u32 of(u32 agent) const { return agent < steps.size() ? steps[agent] : 0; }
+  void clear() { steps.clear(); }
+
+  void learn(u32 agent, u32 step) {
+    if (agent >= steps.size()) steps.resize(agent + 1);
+    steps[agent] = std::max(steps[agent], step);
+  }
+
+  void learn(const Knowledge& other);
+  void keep_common(const Knowledge& other);
+
+ private:
+  std::vector<u32> steps;
+};
+
+// A strong access is atomic or volatile. Two of those never race.
+enum class Access : u8 { NONE, READ, STRONG_READ, ASYNC_READ, WRITE, STRONG_WRITE, ASYNC_WRITE, SPLIT };
+
+constexpr u8 ANY_LANE = 2 * LANES;   // several lanes wrote the same value, so each may read it
+constexpr u8 SEVERAL_LANES = LANES;  // added to the number of one of them
+
+struct Stamp {
+  u32 step, instruction;
+  u16 agent;
+  u8 lane;
+  Access access;
+};
+
+// Reads are kept in slots: first those of warps, then of warpgroups' products, then of bulk stores.
+constexpr u32 WARP_SLOTS = 23, SLOT_OF_REPLACED_WRITE = 23, PRODUCT_SLOTS = 24, BULK_SLOTS = 28;
+
+inline u32 slot_of_warp(u32 agent) { return agent / AGENTS_PER_WARP % WARP_SLOTS; }
+
+struct Accessor {
+  Warp* warp;
+  const Knowledge* knowledge;
+  Stamp stamp;
+  u32 slot;  // where its reads are kept; agents that share one can hide a race, but never invent one
+};
+
+// The last write, and the reads since, of each part of one block's shared memory.
+class Shadow {
+ public:
+  static constexpr u32 SLOTS = 32;
+
+  void reset(const u8* memory, u32 bytes);
+
+  // The usual read is of one cell that an earlier step is known to have written.
+  void read(const Accessor& by, u32 offset, u32 bytes) {
+    Cell& cell = cells[0][offset / 16];
+    const Stamp& write = cell.write;
+    const bool plain = write.access == Access::ASYNC_WRITE ||
+                       (write.access == Access::WRITE && by.stamp.access == Access::READ &&
+                        (write.agent != by.stamp.agent || write.step != by.stamp.step));
+    if (bytes == 16 && plain && write.step <= by.knowledge->of(write.agent) && ready_slots[0] >> by.slot & 1)
+      note_read(by, cell, reads[0][by.slot][offset / 16]);
+    else read_any(by, offset, bytes);
+  }
+
+  // Call it before storing `data`: two writes of the same value are no race.
+  void write(const Accessor& by, u32 offset, u32 bytes, const u8* data);
+  // Checks as a read would, and leaves no trace.
+  void glance(const Accessor& by, u32 offset, u32 bytes);
+
+ private:
+  struct Cell {
+    Stamp write;
+    u32 readers;
+  };
+
+  // Cells have 16 bytes, and split into words and then bytes where accesses are narrower.
+  static constexpr int LEVELS = 3;
+  static constexpr u32 size_at(int level) { return 16 >> 2 * level; }
+
+  const u8* memory;
+  u32 size;
+  Buffer<Cell> cells[LEVELS];
+  Buffer<Stamp> reads[LEVELS][SLOTS];
+  u32 ready_slots[LEVELS];
+
+  static void note_read(const Accessor& by, Cell& cell, Stamp& last) {
+    if (cell.readers >> by.slot & 1 && last.step == by.stamp.step && last.agent == by.stamp.agent)
+      last.lane |= last.lane == by.stamp.lane ? 0 : SEVERAL_LANES;
+    else last = by.stamp, cell.readers |= 1u << by.slot;
+  }
+
+  void read_any(const Accessor& by, u32 offset, u32 bytes);
+  Stamp& read_at(int level, u32 slot, u32 index);
+  void split(int level, u32 index);
+  template <int LEVEL, class Visit>
+  void visit(u32 offset, u32 bytes, Visit& on_cell);
+};

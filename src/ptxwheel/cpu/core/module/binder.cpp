@@ -1,0 +1,207 @@
+// Finds each statement's opcode, and hands out its modifiers.
+#include "module/binder.hpp"
+
+#include <cstdio>
+
+void return_lanes(Warp&, const Instruction&, u32 lanes);
+
+namespace {
+
+const Opcode* const TABLES[] = {
+    FLOAT_OPCODES, INTEGER_OPCODES, BITWISE_OPCODES, CONVERSION_OPCODES, COMPARISON_OPCODES, MOVE_OPCODES,
+    LOAD_OPCODES,  ATOMIC_OPCODES,  CONTROL_OPCODES, COLLECTIVE_OPCODES, BARRIER_OPCODES,    MBARRIER_OPCODES,
+    COPY_OPCODES,  TENSOR_OPCODES,  MATRIX_OPCODES,  WGMMA_OPCODES,
+};
+
+Type type_named(std::string word) {
+  static const std::pair<const char*, Type> NAMED[] = {
+      {"pred", PRED},
+      {"f16", {Kind::F16, 16}},
+      {"bf16", {Kind::BF16, 16}},
+      {"tf32", {Kind::TF32, 32}},
+      {"f32", F32},
+      {"f64", {Kind::F64, 64}},
+      {"e4m3", {Kind::E4M3, 8}},
+      {"e5m2", {Kind::E5M2, 8}},
+      {"b1", {Kind::BITS, 1}},
+      {"s4", {Kind::SIGNED, 4}},
+      {"u4", {Kind::UNSIGNED, 4}},
+  };
+  const bool paired = word.size() > 2 && word.compare(word.size() - 2, 2, "x2") == 0;
+  if (paired) word.resize(word.size() - 2);
+  Type type;
+  for (const auto& [name, named] : NAMED)
+    if (word == name) type = named;
+  for (const auto& [letter, kind] : {std::pair('b', Kind::BITS), {'u', Kind::UNSIGNED}, {'s', Kind::SIGNED}})
+    for (u8 bits : {8, 16, 32, 64})
+      if (word == letter + std::to_string(bits)) type = {kind, bits};
+  type.count += paired;
+  return type.width() > 64 ? Type{} : type;
+}
+
+}  // namespace
+
+Binder::Binder(const Image& image, Module& module, const std::vector<u64>& addresses)
+    : image(image), module(module), addresses(addresses), forms(image.strings.size()) {}
+
+const Binder::Form& Binder::form_of(u32 opcode) {
+  Form& made = forms[opcode];
+  if (!made.words.empty()) return made;
+  const std::string dotted = image.strings[opcode] + '.';
+  bool has_float = false;
+  for (size_t start = 0, end; (end = dotted.find('.', start)) != dotted.npos; start = end + 1) {
+    const std::string word = dotted.substr(start, end - start);
+    made.words.push_back({word, type_named(word)});
+    has_float |= made.words.back().type.is_float();
+  }
+  // The longest name wins. Of two alike, such as `add`, the type decides.
+  size_t longest = 0;
+  for (const Opcode* table : TABLES)
+    for (const Opcode* each = table; each->name && (has_float || table != FLOAT_OPCODES); ++each) {
+      const size_t length = strlen(each->name);
+      if (length <= longest || dotted.compare(0, length, each->name) || dotted[length] != '.') continue;
+      longest = length, made.opcode = each;
+      made.own_words = (2u << std::count(each->name, each->name + length, '.')) - 1;
+    }
+  return made;
+}
+
+void Binder::bind_function(size_t index) {
+  function = &module.functions[index], text = &image.functions[index];
+  function->code.assign(text->statements.size() + 1, Instruction{});
+  order_blocks(image, *text, *function);
+  places = place_registers(image, *text, module, *function);
+
+  std::vector<size_t> first_operands;
+  for (size_t at = 0; at < text->statements.size(); ++at) {
+    statement = &text->statements[at], instruction = &function->code[at];
+    first_operands.push_back(function->operands.size());
+    bind_statement();
+    if (function->operands.size() - first_operands[at] > 0xFFFF) invalid("it has too many operands");
+    instruction->count = function->operands.size() - first_operands[at];
+  }
+  for (size_t at = 0; at < text->statements.size(); ++at) {
+    Instruction& each = function->code[at];
+    each.operands = function->operands.data() + first_operands[at];
+    each.needs_care = each.has(READS_CLOCK);
+    for (int n = 0; n < each.count && !each.has(IS_WGMMA); ++n)
+      each.needs_care |= each.operands[n].watched != 0;
+  }
+
+  // A function may end without `ret`.
+  Instruction& last = function->code.back();
+  last.run = return_lanes, last.opcode = module.opcodes.size();
+  last.line = text->statements.empty() ? 0 : text->statements.back().line;
+  module.opcodes.push_back("ret");
+  for (Instruction& each : function->code)
+    each.index = module.instructions.size(), module.instructions.push_back(&each);
+  statement = nullptr;
+  if (function->is_kernel) return;
+  for (i64 node : text->parameters) function->parameters.push_back(argument(image.nodes[node], true));
+  for (i64 node : text->results) function->results.push_back(argument(image.nodes[node], false));
+}
+
+void Binder::bind_statement() {
+  form = &form_of(statement->opcode);
+  instruction->line = statement->line, instruction->opcode = statement->opcode;
+  if (!form->opcode || form->words.size() > 31) unsupported();
+  if (operand_count() > 63) invalid("it has too many operands");
+  taken_words = form->own_words, taken_operands = 0;
+  if ((instruction->guarded = statement->guard >= 0))
+    instruction->guard = register_operand(image.nodes[statement->guard], PRED, false);
+  form->opcode->bind(*this);
+  for (size_t index = 0; index < form->words.size(); ++index)
+    if (!(taken_words >> index & 1)) unsupported("the modifier ." + form->words[index].text);
+  if (taken_operands != (u64(1) << operand_count()) - 1) invalid("it has too many operands");
+}
+
+void Binder::unsupported(const std::string& what) {
+  const std::string name = statement ? '`' + image.strings[statement->opcode] + '`' : function->name;
+  Problem problem = make_problem("unsupported", what.empty() ? name : what + " in " + name);
+  problem.line = statement ? statement->line : 0;
+  throw problem;
+}
+
+void Binder::invalid(const std::string& why) {
+  const std::string name = statement ? '`' + image.strings[statement->opcode] + '`' : function->name;
+  Problem problem = make_problem("invalid", name + " is not valid, as " + why);
+  problem.line = statement ? statement->line : 0;
+  throw problem;
+}
+
+bool Binder::take(const char* word) { return choose({word}) == 0; }
+
+int Binder::choose(Choices words) {
+  FOR_LANES(index, ~taken_words & ((1u << form->words.size()) - 1))
+    for (const char* const& word : words)
+      if (form->words[index].text == word) return taken_words |= 1u << index, int(&word - words.begin());
+  return -1;
+}
+
+int Binder::require(Choices words) {
+  const int chosen = choose(words);
+  expect(chosen >= 0);
+  return chosen;
+}
+
+void Binder::ignore(Choices words) {
+  while (choose(words) >= 0) {
+  }
+}
+
+bool Binder::flag(const char* word, Flag flag) {
+  if (!take(word)) return false;
+  instruction->flags |= flag;
+  return true;
+}
+
+Type Binder::optional_type() {
+  for (size_t index = 0; index < form->words.size(); ++index)
+    if (!(taken_words >> index & 1) && form->words[index].type.kind != Kind::NONE)
+      return taken_words |= 1u << index, form->words[index].type;
+  return {};
+}
+
+Type Binder::type() {
+  const Type found = optional_type();
+  expect(found.kind != Kind::NONE);
+  return found;
+}
+
+bool Binder::rounding() {
+  const int chosen = choose({"rn", "rz", "rm", "rp", "rna"});
+  instruction->rounding = Rounding(std::max(chosen, 0));
+  return chosen >= 0;
+}
+
+Space Binder::space() {
+  const int chosen = choose({"global", "shared", "const", "local", "param", "shared::cluster", "shared::cta",
+                             "param::entry", "param::func"});
+  return chosen < 6 ? Space(chosen + 1) : chosen == 6 ? Space::SHARED : Space::PARAM;
+}
+
+int Binder::vector() { return 1 << (choose({"v2", "v4", "v8"}) + 1); }
+
+void Binder::shape(int& m, int& n, int& k) {
+  for (size_t index = 0; index < form->words.size(); ++index)
+    if (int end = 0; sscanf(form->words[index].text.c_str(), "m%3dn%3dk%3d%n", &m, &n, &k, &end) == 3 &&
+                     size_t(end) == form->words[index].text.size()) {
+      taken_words |= 1u << index;
+      return;
+    }
+  unsupported();
+}
+
+void Binder::ordering() {
+  const int order = choose({"weak", "relaxed", "volatile", "acquire", "release", "acq_rel", "sc"});
+  if (order >= 1) instruction->flags |= STRONG;
+  if (order >= 2) instruction->flags |= order == 2 ? VOLATILE : ORDERS;
+  ignore({"cta", "cluster", "gpu", "sys", "mmio"});
+}
+
+bool Binder::cache_hints() {
+  ignore({"ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "L1::evict_normal", "L1::evict_unchanged",
+          "L1::evict_first", "L1::evict_last", "L1::no_allocate", "L2::evict_normal", "L2::evict_first",
+          "L2::evict_last", "L2::64B", "L2::128B", "L2::256B"});
+  return take("L2::cache_hint");
+}

@@ -1,0 +1,89 @@
+// Ranks a function's basic blocks so that each comes after all that can lead to it, and a loop's exits after
+// the whole loop. Running the lowest rank first then brings diverged lanes together again, as a GPU does,
+// however the compiler has arranged the text.
+#include "module/module.hpp"
+
+namespace {
+
+using Graph = std::vector<std::vector<u32>>;
+
+// Reverse postorder. Blocks that nothing reaches get rank 0.
+std::vector<u32> ranks_of(const Graph& successors) {
+  std::vector<u32> ranks(successors.size()), followed(successors.size()), stack{0};
+  std::vector<bool> seen(successors.size());
+  u32 next_rank = successors.size();
+  for (seen[0] = true; !stack.empty();) {
+    const u32 block = stack.back();
+    if (followed[block] == successors[block].size()) {
+      ranks[block] = next_rank--, stack.pop_back();
+    } else if (const u32 next = successors[block][followed[block]++]; !seen[next]) {
+      seen[next] = true, stack.push_back(next);
+    }
+  }
+  return ranks;
+}
+
+// Adds an edge from the end of each loop to every block that the loop leaves for.
+Graph with_exits_after_loops(const Graph& successors) {
+  const std::vector<u32> ranks = ranks_of(successors);
+  Graph predecessors(successors.size()), result = successors;
+  for (u32 block = 0; block < successors.size(); ++block)
+    for (u32 next : successors[block]) predecessors[next].push_back(block);
+  std::vector<u32> loop_of(successors.size());
+  u32 loop = 0;
+  for (u32 latch = 0; latch < successors.size(); ++latch)
+    for (u32 header : successors[latch]) {
+      if (!ranks[latch] || ranks[header] > ranks[latch]) continue;
+      std::vector<u32> body{header};
+      loop_of[header] = ++loop;
+      if (latch != header) loop_of[latch] = loop, body.push_back(latch);
+      for (size_t next = 1; next < body.size(); ++next)
+        for (u32 before : predecessors[body[next]])
+          if (loop_of[before] != loop && ranks[before] > ranks[header])
+            loop_of[before] = loop, body.push_back(before);
+      for (u32 block : body)
+        for (u32 next : successors[block])
+          if (loop_of[next] != loop && ranks[next] > ranks[block]) result[latch].push_back(next);
+    }
+  return result;
+}
+
+}  // namespace
+
+void order_blocks(const Image& image, const FunctionText& text, Function& function) {
+  const size_t count = text.statements.size();
+  const auto ends_block = [&](const Statement& statement) {
+    for (const char* opcode : {"bra", "brx", "ret", "exit", "trap"})
+      if (image.starts_with(statement, opcode)) return true;
+    return false;
+  };
+  const auto for_targets = [&](const Statement& statement, auto visit) {
+    for (i64 operand : statement.operands)
+      image.for_leaves(operand, [&](const Node& node) {
+        if (node.tag == Tag::LABEL) visit(node.value);
+      });
+  };
+
+  std::vector<bool> ends(count + 1);
+  for (size_t at = 0; at < count; ++at)
+    if ((ends[at] = ends_block(text.statements[at])))
+      for_targets(text.statements[at], [&](i64 target) { function.code[target].joins = true; });
+  std::vector<u32> block_of(count + 1);
+  for (size_t at = 1; at <= count; ++at)
+    block_of[at] = block_of[at - 1] + (ends[at - 1] || function.code[at].joins);
+
+  for (size_t at = 1; at <= count; ++at) function.code[at].starts_block = block_of[at] != block_of[at - 1];
+
+  Graph successors(block_of[count] + 1);
+  for (size_t at = 0; at < count; ++at) {
+    std::vector<u32>& next = successors[block_of[at]];
+    if (ends[at]) for_targets(text.statements[at], [&](i64 target) { next.push_back(block_of[target]); });
+    if (block_of[at + 1] != block_of[at] && (!ends[at] || text.statements[at].guard >= 0))
+      next.push_back(block_of[at + 1]);
+  }
+  const std::vector<u32> ranks = ranks_of(with_exits_after_loops(successors));
+  for (size_t at = 0; at <= count; ++at) function.code[at].rank = ranks[block_of[at]];
+  function.successors.resize(successors.size() + 1);
+  for (size_t block = 0; block < successors.size(); ++block)
+    for (u32 next : successors[block]) function.successors[ranks[block]].push_back(ranks[next]);
+}

@@ -1,0 +1,168 @@
+// A module that is ready to run: each instruction has its handler, and each operand its place.
+#pragma once
+
+#include "module/image.hpp"
+
+struct Warp;
+struct Instruction;
+struct Function;
+
+// Addresses in every space but the global one fit in 32 bits, and tell their space. A generic address
+// adds WINDOW, which no host pointer has.
+constexpr u64 WINDOW = u64(0xF7) << 56;
+constexpr u32 SHARED_BASE = 1024, RANK_SHIFT = 24, RESERVED_SHARED_BYTES = 1024;
+constexpr u32 PARAM_BASE = 0x30000000, LOCAL_BASE = 0x40000000, CONST_BASE = 0x50000000;
+constexpr u32 FUNCTION_BASE = 0x70000000, SPACE_BYTES = 0x10000000;
+
+// The 32 lanes of a register lie side by side, 4 or 8 bytes each. A predicate is one mask.
+enum Bank : u8 { REGISTERS, CONSTANTS, SPECIALS };
+
+struct Operand {
+  u32 offset;
+  u16 watched;  // its number among the registers that wgmma uses, from 1
+  Bank bank : 2;
+  bool negated : 1, written : 1;
+  bool unread : 1, merged : 1;  // nothing reads the register; several instructions write it
+  u8 bytes;                     // of a lane, or 0 for a predicate
+};
+
+struct Values {
+  u64 a, b, c, d;
+};
+
+using Handler = void (*)(Warp&, const Instruction&, u32 lanes);
+using Scalar = u64 (*)(const Instruction&, Values);
+
+// The opcode's modifiers, where they matter to a handler.
+enum Flag : u32 {
+  FLUSH = 1 << 0,
+  SATURATE = 1 << 1,
+  FINITE = 1 << 2,
+  RELU = 1 << 3,
+  KEEP_NAN = 1 << 4,
+  XOR_SIGN = 1 << 5,
+  INTEGRAL = 1 << 6,
+  CARRY_IN = 1 << 7,
+  CARRY_OUT = 1 << 8,
+  STRONG = 1 << 9,
+  ORDERS = 1 << 10,
+  ALIGNED = 1 << 11,
+  TRANSPOSED = 1 << 12,
+  HAS_RESULT = 1 << 13,
+  HAS_COUNT = 1 << 14,
+  MULTICAST = 1 << 15,
+  COPIES_REGISTERS = 1 << 16,
+  READS_CLOCK = 1 << 17,
+  IS_WGMMA = 1 << 18,
+  PARITY = 1 << 19,
+  CLUSTER_WIDE = 1 << 20,
+  VOLATILE = 1 << 21,
+  POLLS = 1 << 22,
+};
+
+// What a few instructions need beyond the fields of Instruction.
+struct Details {
+  virtual ~Details() = default;
+};
+
+struct Instruction {
+  Handler run;
+  const Operand* operands;
+  Operand guard;
+  bool guarded;
+  bool joins;  // a branch leads here, so diverged lanes may meet
+  bool starts_block;
+  bool needs_care;  // it reads a clock, or touches a register that wgmma uses
+  Space space;
+  u32 flags;
+  u32 index;  // in the module
+  u16 count;  // of operands
+  u8 mode, elements;
+  Rounding rounding;
+  Type type, source_type;
+  u32 rank;  // of diverged lanes, those at the lowest rank run first
+  i64 displacement;
+  union {
+    Scalar scalar;
+    double (*real)(const Instruction&, double, double, double);
+    Handler finish;
+    const Details* details;
+  };
+  u32 line, opcode;
+
+  bool has(Flag flag) const { return flags & flag; }
+  template <class T>
+  const T& as() const {
+    return *static_cast<const T*>(details);
+  }
+};
+
+// A parameter or result of a call: a variable in the frame's local memory, or else an operand.
+struct Argument {
+  bool in_memory;
+  u32 offset, size;
+  Operand operand;
+};
+
+// A register that holds the address of a local variable from the function's start.
+struct LocalAddress {
+  Operand operand;
+  u64 offset;
+};
+
+struct Function {
+  std::string name;
+  bool is_kernel;
+  LaunchBounds bounds;
+  std::vector<Instruction> code;  // empty if another module would define it
+  std::vector<Operand> operands;
+  std::vector<Argument> parameters, results;
+  std::vector<LocalAddress> local_addresses;
+  std::vector<std::vector<u32>> successors;  // of each basic block, all by rank
+  u32 register_bytes = 0;
+  u64 local_bytes = 0, parameter_bytes = 0;
+  // Of a kernel: where each shared variable lies, and how much they take.
+  std::vector<u64> shared_offsets;
+  u64 static_shared = 0;
+};
+
+// A value that a warp works out when its block starts: a special register, or a shared variable's address.
+struct Special {
+  u64 (*value)(const Warp&, int lane, const Special&);
+  i64 argument, addend;
+  Operand operand;
+  bool is_clock, is_reserved_memory;
+};
+
+struct Region {
+  u64 begin, end, writable;
+};
+
+struct ModuleVariable {
+  std::string name;
+  u8* data;
+  u64 size;
+};
+
+struct Module {
+  explicit Module(const Image& image);
+
+  std::vector<std::string> opcodes;
+  std::vector<Function> functions;
+  std::vector<const Instruction*> instructions;
+  std::vector<std::unique_ptr<Details>> details;
+  Buffer<u8> constants, globals, constant_space;
+  u64 constant_space_bytes = 0;
+  std::vector<Special> specials;
+  bool uses_reserved_shared = false;
+  u32 special_bytes = 0, watched_registers = 1;
+  std::vector<ModuleVariable> variables;
+  std::vector<Region> regions;
+};
+
+// Where each register of a function lives. See registers.cpp.
+std::vector<Operand> place_registers(const Image&, const FunctionText&, Module&, Function&);
+// Sets `joins` and `rank`. See flow.cpp.
+void order_blocks(const Image&, const FunctionText&, Function&);
+bool find_special(const std::string& name, Special& special);
+u64 shared_variable_address(const Warp&, int lane, const Special&);

@@ -1,0 +1,104 @@
+// Gives each register its place. A compiler makes thousands that live for a few instructions, and unless
+// those share places, a warp's registers outgrow the host's caches.
+#include "module/module.hpp"
+
+namespace {
+
+constexpr u32 SINK_BYTES = 8 * LANES;  // at offset 0, for results that nobody wants
+
+struct Life {
+  i64 first = -1, last = -1;
+  int uses = 0, writes = 0;
+  bool brief = false;  // it is written before it is read, with no label between that and its last use
+};
+
+std::vector<Life> find_lives(const Image& image, const FunctionText& text, const Function& function) {
+  std::vector<Life> lives(text.register_bits.size);
+  i64 label = 0;
+  for (i64 at = 0; at < i64(text.statements.size()); ++at) {
+    const Statement& statement = text.statements[at];
+    if (function.code[at].joins) label = at;
+    const auto use = [&](i64 operand, bool writes) {
+      image.for_leaves(operand, [&](const Node& node) {
+        if (node.tag != Tag::REGISTER) return;
+        Life& life = lives[node.value];
+        if (life.first < 0) life.first = at, life.brief = writes;
+        life.brief &= life.first >= label;
+        life.last = at, ++life.uses, life.writes += writes;
+      });
+    };
+    if (statement.guard >= 0) use(statement.guard, false);
+    for (size_t index = statement.operands.size; index--;)
+      use(statement.operands[index], index == 0 && statement.guard < 0 &&
+                                         !image.starts_with(statement, "wgmma") &&
+                                         image.nodes[statement.operands[0]].tag != Tag::ADDRESS);
+  }
+  for (Words declared : {text.parameters, text.results})
+    for (i64 operand : declared)
+      if (image.nodes[operand].tag == Tag::REGISTER) lives[image.nodes[operand].value] = {0, 0, 2, 1, false};
+  return lives;
+}
+
+// The registers that wgmma works on, and those that are copied from them.
+void watch_products(const Image& image, const FunctionText& text, Module& module,
+                    std::vector<Operand>& places) {
+  bool grew = false;
+  const auto watch = [&](const Node& node) {
+    if (node.tag != Tag::REGISTER || places[node.value].watched) return;
+    if (module.watched_registers > 0xFFFF)
+      throw make_problem("unsupported", "so many wgmma registers in a module");
+    places[node.value].watched = module.watched_registers++, grew = true;
+  };
+  for (const Statement& statement : text.statements)
+    if (image.starts_with(statement, "wgmma.mma_async"))
+      for (i64 operand : statement.operands)
+        if (image.nodes[operand].tag == Tag::LIST) image.for_leaves(operand, watch);
+  while (grew) {
+    grew = false;
+    for (const Statement& statement : text.statements) {
+      if (statement.operands.size != 2 || !image.starts_with(statement, "mov.")) continue;
+      bool copies = false;
+      image.for_leaves(statement.operands[1], [&](const Node& node) {
+        copies |= node.tag == Tag::REGISTER && places[node.value].watched;
+      });
+      if (copies) image.for_leaves(statement.operands[0], watch);
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<Operand> place_registers(const Image& image, const FunctionText& text, Module& module,
+                                     Function& function) {
+  const std::vector<Life> lives = find_lives(image, text, function);
+  std::vector<Operand> places(lives.size());
+  std::vector<u32> order;
+  for (u32 index = 0; index < lives.size(); ++index) {
+    places[index].bytes = text.register_bits[index] == 1 ? 0 : text.register_bits[index] <= 32 ? 4 : 8;
+    places[index].unread = lives[index].uses == 1, places[index].merged = lives[index].writes > 1;
+    if (lives[index].first >= 0) order.push_back(index);
+  }
+  std::sort(order.begin(), order.end(), [&](u32 a, u32 b) { return lives[a].first < lives[b].first; });
+
+  // Diverged lanes use one place at the same time, so only registers of one width may share it.
+  std::vector<u32> unused[3];
+  std::vector<std::vector<u32>> ending(text.statements.size() + 1);
+  u32 end = SINK_BYTES;
+  i64 released = 0;
+  for (u32 index : order) {
+    for (; released < lives[index].first; ++released)
+      for (u32 done : ending[released]) unused[places[done].bytes / 4].push_back(places[done].offset);
+    Operand& place = places[index];
+    std::vector<u32>& pool = unused[place.bytes / 4];
+    if (lives[index].brief && !pool.empty()) {
+      place.offset = pool.back(), pool.pop_back();
+    } else {
+      place.offset = round_up(end, place.bytes ? 64 : 4);
+      end = place.offset + std::max(place.bytes * LANES, 4);
+    }
+    if (lives[index].brief) ending[lives[index].last].push_back(index);
+  }
+  function.register_bytes = round_up(end, 64);
+  watch_products(image, text, module, places);
+  return places;
+}
