@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.gpu_probe import why_no_gpu
+from tests.gpu_session import why_no_gpu
 from tests.shared_core import share_core
 
 # The tests already use every core, and their matrices are small.

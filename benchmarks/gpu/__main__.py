@@ -8,7 +8,6 @@ import argparse
 import importlib
 import importlib.util
 import math
-import signal
 import sys
 import time
 from pathlib import Path
@@ -53,7 +52,6 @@ def main():
     started, arguments = time.monotonic(), parse_arguments()
     deadline = started + 60 * (arguments.minutes or (QUICK_MINUTES if arguments.quick else math.inf))
     step_seconds = arguments.timeout or (60 if arguments.quick else 180)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that `timeout` ends the worker too
     if not arguments.no_smoke and not schedule.smoke_test(arguments.output, step_seconds, deadline):
         return 1
 

@@ -4,8 +4,8 @@ import warnings
 
 import torch
 
-from benchmarks.gpu.blame import summary
 from benchmarks.gpu.results import OURS
+from benchmarks.gpu.supervisor import summary
 
 # Of the error's norm over the result's. Rounding to bf16 alone gives 0.002. A peer may round its scores too.
 OUR_TOLERANCE, PEER_TOLERANCE = 0.01, 0.05

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.gpu import peers
-from benchmarks.gpu.blame import EVERY_PEER
 from benchmarks.gpu.checking import Expected, admit
 from benchmarks.gpu.masks import causal
 from benchmarks.gpu.results import OURS, Row, Table, rows_where
+from benchmarks.gpu.supervisor import EVERY_PEER
 from ptxwheel.flash_attn import flash_attn_func
 from ptxwheel.torch import scaled_dot_product_attention
 

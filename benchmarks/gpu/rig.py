@@ -1,20 +1,18 @@
 """All that the suites need of a GPU: kernels, clocks, and fresh processes."""
 
 import gc
-import multiprocessing
 import os
 import statistics
 import subprocess
 import time
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from unittest import mock
 
 import torch
 
 import ptxwheel
-from benchmarks.gpu.blame import EVERY_PEER, Accountable, summary
 from benchmarks.gpu.reader import Reader
+from benchmarks.gpu.supervisor import EVERY_PEER, Accountable, guarded, new_process
 
 
 def environment(**settings):
@@ -115,12 +113,5 @@ class Rig(Accountable):
 
     def in_fresh_process(self, function, *arguments):
         self.release_memory()
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(_with_plain_errors, function, self, *arguments).result()
-
-
-def _with_plain_errors(function, *arguments):
-    try:
-        return function(*arguments)
-    except Exception as error:  # a compiler's own may not survive the way to the parent process
-        raise RuntimeError(summary(error)) from error
+        with new_process() as process:
+            return process.submit(guarded, function, self, *arguments).result()

@@ -4,55 +4,101 @@ A failed capture or an illegal access leaves a CUDA context unusable, so only a 
 worker keeps the name of the running contender in a file, which tells the supervisor whom to leave out.
 """
 
+import faulthandler
 import importlib
 import math
 import multiprocessing
-import os
-import signal
 import tempfile
 import time
 import traceback
-from contextlib import suppress
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.gpu.blame import EVERY_PEER, summary
 from benchmarks.gpu.results import OURS, Row
 
-_POLL_SECONDS = 0.1
+EVERY_PEER = "every peer"  # takes the blame while the contenders' work is interleaved
 
 
 class OutOfTimeError(Exception):
     pass
 
 
-class _WorkerError(Exception):
-    def __init__(self, reason, hung=False):
-        super().__init__(reason)
-        self.hung = hung
+def summary(error):
+    return f"{type(error).__name__}: {error}".splitlines()[0][:200]
 
 
-def _serve(connection, rig):
-    os.setpgid(0, 0)  # so that the processes that it starts can be killed with it
+def new_process():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def guarded(function, rig, *arguments):
+    """What a new process runs: `function` under the rig's time limit."""
+    rig.restart_timer()
     try:
-        while True:
-            suite, case, rig.left_out = connection.recv()
-            connection.send(importlib.import_module(suite).measure(rig, case))
-            rig.release_memory()
-    except EOFError:
-        pass
-    except Exception as error:
+        return function(rig, *arguments)
+    except Exception as error:  # a compiler's own may not survive the way to the parent process
         traceback.print_exc()
-        connection.send(summary(error))
+        raise RuntimeError(summary(error)) from None
+
+
+class Accountable:
+    """The worker's side. The supervisor sets the fields."""
+
+    def __init__(self):
+        self.blame_file = None
+        self.step_seconds = self.deadline = math.inf
+        self.left_out = {}  # why each of these peers must not run
+
+    def synchronize(self):
+        """Wait for the device, and raise if its work has failed."""
+
+    def release_memory(self):
+        """Give back what the last row held."""
+
+    def restart_timer(self):
+        """When it runs out, the process prints where it is and ends."""
+        seconds = min(self.step_seconds, self.deadline - time.monotonic())
+        faulthandler.dump_traceback_later(max(seconds, 1e-3), exit=True)
+
+    def blame(self, contender):
+        """Tell the supervisor who is running. Each call also starts the time limit anew."""
+        if self.blame_file:
+            self.blame_file.write_text(contender, encoding="utf-8")
+            self.restart_timer()
+
+    @contextmanager
+    def running(self, contender):
+        """If the block raises, hangs or leaves a fault on the GPU, the blame stays with this contender."""
+        self.synchronize()
+        self.blame(contender)
+        yield
+        self.synchronize()
+        self.blame("")
+
+    def allows(self, row, contender):
+        """Whether the contender may run. If not, the row says why."""
+        reason = self.left_out.get(contender) or self.left_out.get(EVERY_PEER)
+        if reason and not contender.startswith(OURS):
+            row.absent[contender] = reason
+            return False
+        return True
+
+
+def _measure(rig, suite, case):
+    rig.blame("")
+    rig.release_memory()
+    return importlib.import_module(suite).measure(rig, case)
 
 
 class Supervisor:
     """`step_seconds` limits one step, such as one contender's compile. `deadline` is a monotonic time."""
 
     def __init__(self, rig, step_seconds, deadline=math.inf):
-        self._rig, self._step_seconds, self._deadline = rig, step_seconds, deadline
+        self._rig, self._worker = rig, new_process()
         self._folder = tempfile.TemporaryDirectory(prefix="ptxwheel-benchmarks-")
         rig.blame_file = Path(self._folder.name, "running")
-        self._worker = self._connection = None
+        rig.step_seconds, rig.deadline = step_seconds, deadline
         # A hang costs the whole time limit, so each is paid for once.
         self._hung_peers, self._hung_suites = {}, {}
 
@@ -60,61 +106,35 @@ class Supervisor:
         return self
 
     def __exit__(self, *_):
-        self._stop()
+        self._worker.shutdown()
         self._folder.cleanup()
 
     def measure(self, suite, case):
         """The case's row, by the module named `suite`. A peer that ends the worker is left out of a retry."""
         if suite in self._hung_suites:
             return Row(case.name, failure=self._hung_suites[suite])
-        left_out = dict(self._hung_peers)
-        while True:
+        rig = self._rig
+        rig.left_out = dict(self._hung_peers)
+        while time.monotonic() < rig.deadline:
+            rig.blame_file.write_text("")
             try:
-                return self._ask(suite, case, left_out)
-            except _WorkerError as error:
-                self._stop()
-                culprit = self._rig.blame_file.read_text(encoding="utf-8")
-                if not culprit or culprit.startswith(OURS) or culprit in left_out:
-                    if error.hung:
-                        self._hung_suites[suite] = f"not tried, since {case.name} hung"
-                    return Row(case.name, failure=f"in {culprit}: {error}" if culprit else str(error))
-                together = "the contenders failed while they took turns: " * (culprit == EVERY_PEER)
-                left_out[culprit] = f"{together}{error}"
-                if error.hung and culprit != EVERY_PEER:
-                    self._hung_peers[culprit] = f"{error}, in {case.name}"
-
-    def _ask(self, suite, case, left_out):
-        self._check_deadline()
-        self._rig.blame("")
-        if self._worker is None:
-            context = multiprocessing.get_context("spawn")
-            self._connection, theirs = context.Pipe()
-            self._worker = context.Process(target=_serve, args=(theirs, self._rig))
-            self._worker.start()
-            theirs.close()
-        try:
-            self._connection.send((suite, case, left_out))
-            while not self._connection.poll(_POLL_SECONDS):
-                self._check_deadline()
-                if time.time() - self._rig.blame_file.stat().st_mtime > self._step_seconds:
-                    raise _WorkerError(f"hung for {self._step_seconds:g} s", hung=True)
-            answer = self._connection.recv()
-        except (EOFError, ConnectionError):
-            self._worker.join(5)
-            raise _WorkerError(f"crashed, with exit status {self._worker.exitcode}") from None
-        if isinstance(answer, str):
-            raise _WorkerError(answer)
-        return answer
-
-    def _check_deadline(self):
-        if time.monotonic() >= self._deadline:
-            raise OutOfTimeError
-
-    def _stop(self):
-        if self._worker is not None:
-            with suppress(ProcessLookupError):
-                os.killpg(self._worker.pid, signal.SIGKILL)
-            self._worker.kill()  # it may not have made its group yet
-            self._worker.join(10)
-            self._connection.close()
-            self._worker = None
+                return self._worker.submit(guarded, _measure, rig, suite, case).result()
+            except BrokenProcessPool:
+                hung = time.time() - rig.blame_file.stat().st_mtime >= rig.step_seconds
+                reason = f"hung for {rig.step_seconds:g} s" if hung else "crashed"
+            except RuntimeError as error:
+                hung, reason = False, str(error)
+            self._worker.shutdown()
+            self._worker = new_process()
+            if time.monotonic() >= rig.deadline:
+                break
+            culprit = rig.blame_file.read_text(encoding="utf-8")
+            if not culprit or culprit.startswith(OURS) or culprit in rig.left_out:
+                if hung:
+                    self._hung_suites[suite] = f"not tried, since {case.name} hung"
+                return Row(case.name, failure=f"in {culprit}: {reason}" if culprit else reason)
+            together = "the contenders failed while they took turns: " * (culprit == EVERY_PEER)
+            rig.left_out[culprit] = together + reason
+            if hung and culprit != EVERY_PEER:
+                self._hung_peers[culprit] = f"{reason}, in {case.name}"
+        raise OutOfTimeError

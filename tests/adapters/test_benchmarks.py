@@ -202,6 +202,7 @@ def test_a_wrong_gradient_is_never_timed(rig):
 
 def test_a_peer_that_poisons_the_context_keeps_the_blame(rig, tmp_path):
     rig.blame_file, row = tmp_path / "running", Row("case")
+    rig.restart_timer = mock.Mock()  # it would end this process
     refuse = mock.Mock(side_effect=RuntimeError("no kernel for this shape"))
     assert not checking.admit(rig, row, "a peer", refuse, mock.Mock())
     assert (row.absent, rig.blame_file.read_text()) == (

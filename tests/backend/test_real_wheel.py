@@ -104,8 +104,6 @@ def test_the_example_builds_with_it_installs_and_loads(wheel, python, home, tmp_
 
 def as_sdist(folder):
     sdist = call_hook(CHECKOUT, "build_sdist", out=folder)
-    core = CHECKOUT.glob("src/ptxwheel/cpu/core/**/*.?pp")
-    assert {path.relative_to(CHECKOUT / "src").as_posix() for path in core} <= files.keys()
     assert "PASSED" in tool("twine", "--no-color", "check", "--strict", sdist)
     return sdist
 

@@ -8,9 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.gpu import schedule
-from benchmarks.gpu.blame import EVERY_PEER
 from benchmarks.gpu.results import OURS
-from benchmarks.gpu.supervisor import OutOfTimeError, Supervisor
+from benchmarks.gpu.supervisor import EVERY_PEER, OutOfTimeError, Supervisor
 from tests.selftest import toy_suite
 from tests.selftest.toy_suite import Case
 
@@ -34,7 +33,7 @@ def saved(folder):
 
 @pytest.mark.parametrize(
     ("fault", "reason", "returns"),
-    [("poisons", "illegal memory access", True), ("crashes", "status -9", True), ("hangs", "hung", False)],
+    [("poisons", "illegal memory access", True), ("crashes", "crashed", True), ("hangs", "hung", False)],
 )
 def test_a_row_is_measured_again_without_a_failing_peer(measure, fault, reason, returns):
     row = measure(fault, "rival")
@@ -73,7 +72,7 @@ def test_each_row_is_saved_before_the_next_begins(supervisor, tmp_path, monkeypa
 def test_the_deadline_stops_a_row_that_is_under_way(tmp_path, capsys):
     with Supervisor(toy_suite.Rig(), float("inf"), deadline=time.monotonic() + 0.5) as supervisor:
         with pytest.raises(OutOfTimeError):
-            supervisor.measure(toy_suite.__name__, Case("hangs", "rival"))
+            supervisor.measure(toy_suite.__name__, Case("sleeps", "rival"))
         assert schedule.run(supervisor, [(toy_suite, Case("first"))], {"GPU": ""}, tmp_path) == 1
     assert "The time ran out after 0 of 1 rows" in capsys.readouterr().out
 

@@ -5,8 +5,8 @@ import signal
 import time
 from typing import NamedTuple
 
-from benchmarks.gpu.blame import EVERY_PEER, Accountable
 from benchmarks.gpu.results import OURS, Row, Table
+from benchmarks.gpu.supervisor import EVERY_PEER, Accountable
 
 
 class Rig(Accountable):
@@ -45,7 +45,11 @@ def _fail(rig, how):
     if how == "crashes":
         os.kill(os.getpid(), signal.SIGKILL)
     if how == "hangs":
-        os.utime(rig.blame_file, (0, 0))  # as if the time limit had passed
+        os.utime(rig.blame_file, (0, 0))  # as if the time limit had all but passed
+        rig.step_seconds = 0.01
+        rig.restart_timer()
+        time.sleep(600)
+    if how == "sleeps":
         time.sleep(600)
     rig.poisoned = True
 

@@ -1,4 +1,8 @@
-"""Loads several modules at once. Threads are enough, since every assembler releases the GIL."""
+"""Loads several modules at once. Threads are enough, since every assembler releases the GIL.
+
+A `ThreadPoolExecutor` would not do: at exit it runs all that is queued, after the main thread it refuses
+work, and a forked child would wait for its futures for ever.
+"""
 
 from __future__ import annotations
 
