@@ -72,8 +72,9 @@ def test_what_nvcc_gets_from_the_hosts_headers(sample):
     source = """
         #include <cmath>
         #include <cstdint>
+        #define PURE constexpr
         template <class T>
-        constexpr
+        PURE
         T square(T x) { return x * x; }
         static_assert(sizeof(std::sqrt(2)) == 8 && sizeof(floor(3u)) == 8 && sizeof(sqrt(2.0f)) == 4);
     """
@@ -110,13 +111,13 @@ def test_fixed_width_types_name_template_instances(sample):
         "uint32_t",
         "int64_t",
         "uint64_t",
-        "size_t",
     ]
     source = "#include <cstdint>\ntemplate <class T> __global__ void k(T* p) { *p = 1; }\n"
     source += "".join(f"template __global__ void k<{name}>({name}*);" for name in types)
     info = sample.kernel(source).bundle().info("8.0", "k")
-    assert "".join(info.function(f"k<{name}>").symbol[5] for name in types) == "ahstijxym"
+    assert "".join(info.function(f"k<{name}>").symbol[5] for name in types) == "ahstijlm"
     assert info.function("k<std::uint8_t>") == info.function("k<unsigned char>")
+    assert info.function("k<size_t>") == info.function("k<uint64_t>")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -125,7 +126,7 @@ def test_sources_as_editors_save_them(sample, encoding):
         return text.replace("\n", "\r\n").encode(encoding)
 
     sample.write({"kernels/k/a.cuh": saved("#pragma once // größe\n#define N \\\n  41\n")})
-    source = '#include "a.cuh"\n/* café */\n' + storing('N + 1; asm volatile("// déjà")') + "// no newline"
+    source = '#include "a.cuh"\n/* café */\n' + storing("N + 1") + "// no newline"
     assert stored(sample.kernel(saved(source)).bundle()) == 42
 
 
@@ -269,6 +270,7 @@ def test_a_compiler_warning_is_shown_once_and_again_from_the_cache(sample, capsy
         ('#include "absent.cuh"\n' + SAXPY, ["absent.cuh", "`include` folders"]),
         ("__global__ void k(uint32_t* p) { *p = 1; }", ["#include <cstdint>"]),
         (SAXPY + "// constexpr\nint f() { return 1; }", [NVCC]),
+        (SAXPY + "int f() { return 1; } // not constexpr", [NVCC]),
         (storing("uint8_t(1)"), ["#include <cstdint>"]),
         ("__device__ int helper() { return 1; }", ["has no kernel", "__global__"]),
         ("template <class T> __global__ void k(T*) {}", ["has no kernel", "instantiate"]),

@@ -5,6 +5,7 @@ import pytest
 
 from ptxwheel import Kernel
 from ptxwheel.targets import Target
+from tests.backend.projects import assert_mentions, stored, storing
 from tests.backend.test_nvcc import NVCC, needs, needs_nvcc
 from tests.ptx.differential import run_beside_its_cut
 
@@ -104,3 +105,36 @@ def test_modules_with_the_same_code_have_their_own_variables(sample, toml, first
         on_cpu_device(bundle).module(name, **constants).write("w", np.float32(value))
     on_cpu_device(bundle).module(first[0]).function("k")(out, grid=1, block=1)
     assert out[0] == 1
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize(
+    "lead",
+    [
+        "#if BIAS",
+        "#ifdef BIAS",
+        "#define BIASED (BIAS > 0)\n#if __CUDA_ARCH__ < 900\n#elif BIASED",
+        "#ifndef BIAS\n#define BIAS 0\n#endif\n#if BIAS",
+    ],
+)
+def test_the_preprocessor_may_not_test_a_constant(sample, compiler, lead):
+    sample.kernel(f"{lead}\nstruct Bias;\n#endif\n{storing(1)}", compiler + "constants.BIAS = true")
+    assert_mentions(sample.error(archs="8.0 9.0"), "tests BIAS", "PTXWHEEL_CONSTANT(BIAS)", "`defines`")
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize(
+    ("lead", "value"),
+    [
+        ("#define N PTXWHEEL_CONSTANT(N)", "N"),
+        ("#ifndef N\n#define N PTXWHEEL_CONSTANT(N)\n#endif", "N"),
+        (
+            "#define READ(x) PTXWHEEL_CONSTANT(x)\n#define GET READ(N) // #if N",
+            "[](int N) { return N; }(GET)",
+        ),
+    ],
+)
+def test_a_macro_may_read_a_constant(sample, compiler, lead, value):
+    source = f"#include <ptxwheel.cuh>\n{lead}\n{storing(value)}"
+    bundle = sample.kernel(source, compiler + "constants.N = 3").bundle()
+    assert stored(bundle, N=5) == 5

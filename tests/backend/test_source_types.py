@@ -80,6 +80,38 @@ def test_names_and_types_are_recorded_and_leave_no_trace_in_the_ptx(sample, caps
     assert "warning" not in capsys.readouterr().err
 
 
+def test_a_name_is_right_or_left_out(sample):
+    source = r"""
+        typedef float Real;
+        typedef int Count;
+        template <bool> struct If { typedef void type; };
+        struct Box { int x; };
+        constexpr int million = 1'000'000, brace = '{';
+        __device__ const char* raw = R"x(")" { __global__ void typed(int no) {})x";
+        __global__ void typed(Count, const Count, unsigned long, ::Box, Box box, decltype(million) n) {}
+        __global__ void odd(int (bracketed), int Box::*member, [[maybe_unused]] float (*rows)[4]) {}
+        __global__ void twin(const float* read) {}
+        __global__ void twin(Real* written, int n) {}
+        __global__ void twin(Count* counted, int n) {}
+        __global__ void twin(Real* unsure) {}
+        template <int N, Count M = Count{2}, bool SMALL = N < 3>
+        __global__ typename If<(N > 0)>::type late(int first) {}
+        template __global__ void late<1>(int);
+        namespace [[deprecated]] old { inline namespace v1 { __global__ auto last(int z) -> void {} } }
+    """
+    functions = sample.kernel(source).bundle().info("8.0", "k").functions
+    assert {name: [each.name for each in info.source_parameters] for name, info in functions.items()} == {
+        "typed": ["", "", "", "", "box", "n"],
+        "odd": ["", "", "rows"],
+        "twin(float const*)": ["read"],
+        "twin(float*, int)": ["", "n"],
+        "twin(int*, int)": ["", "n"],
+        "twin(float*)": [""],
+        "If<(1 > 0)>::type late<1, 2, true>": ["first"],
+        "old::v1::last": ["z"],
+    }
+
+
 def test_a_kernel_whose_type_cannot_be_asked_for_still_builds(sample):
     info = sample.kernel(SAXPY + "__device__ void saxpy() {}").bundle().info("8.0", "k")
     assert info.function("saxpy").declaration("saxpy").startswith("saxpy(integer[4 bytes], float[4 bytes], ")

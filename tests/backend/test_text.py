@@ -3,7 +3,7 @@
 import pytest
 
 from ptxwheel_build.config.text import decode
-from tests.backend.projects import CHECKOUT, SAXPY, stored, storing
+from tests.backend.projects import CHECKOUT, SAXPY, assert_mentions, stored, storing
 
 WESTERN = ["café", "Jörg Müller", "señor", "µs", "±1", "°C", "ação", "größer", "é\\n", "“x”"]
 LONG = (CHECKOUT / "kernels/fattn/common/mask.cuh").read_text("utf-8")
@@ -17,11 +17,23 @@ def test_unicode_is_never_misread(encoding, around):
             assert decode(text.encode(encoding), "k.cu") == text
 
 
-@pytest.mark.parametrize("around", [SAXPY, LONG], ids=["short", "long"])
-def test_windows_1252_in_a_literal(around):
-    for word in WESTERN:
-        text = f'{around}const char* s = "{word}";\n'
-        assert decode(text.encode("cp1252"), "k.cu") == text
+@pytest.mark.parametrize(
+    ("encoding", "code"),
+    [
+        ("cp1251", '#define N sizeof("ядро")'),
+        ("cp1252", "#define N L'é'"),
+        ("shift_jis", '#define N sizeof("一覧表")'),
+        ("cp1252", '#include "größe.h"'),
+    ],
+)
+def test_a_letter_that_would_be_a_guess_is_refused_outside_comments(sample, encoding, code):
+    sample.write({"kernels/k/a.h": code.encode(encoding), "kernels/k/größe.h": "#define N 1"})
+    assert_mentions(sample.kernel('#include "a.h"\n' + storing("N")).error(), "k/a.h", "as UTF-8")
+
+
+def test_nor_may_it_be_in_a_define(sample):
+    sample.kernel(storing("sizeof(S)"), """defines.S = '"é"'""".encode("cp1252"))
+    assert_mentions(sample.error(), "k/kernel.toml", "as UTF-8")
 
 
 @pytest.mark.parametrize(
@@ -46,5 +58,9 @@ def test_the_line_after_a_shift_jis_comment_is_code(sample):
 
 
 def test_a_literal_reaches_the_compiler_as_utf_8(sample):
-    source = '#include "empty.h"\n' + storing('sizeof("°C")')
-    assert stored(sample.kernel(source.encode()).write({"kernels/k/empty.h": b""}).bundle()) == 4
+    source = '#include "a.h"\n' + storing('sizeof("°C")')
+    assert decode(b"", "empty.h") == ""
+    assert (
+        stored(sample.kernel(source.encode()).write({"kernels/k/a.h": "// °C".encode("cp1252")}).bundle())
+        == 4
+    )

@@ -1,9 +1,7 @@
 """What the build asks of a CUDA compiler. `nvrtc` and `nvcc` each provide it."""
 
 import os
-import re
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -58,30 +56,16 @@ def read_output(path: Path) -> str:
     return path.read_text(sys.getfilesystemencoding(), "surrogateescape")
 
 
-def without_local_paths(ptx: str, folders: Iterable[Path]) -> str:
-    """`assert` and line information name files by where they are on this machine, under one of `folders`."""
-    prefixes = sorted((os.fsencode(f"{folder.as_posix()}/") for folder in folders), key=len, reverse=True)
-
-    def shorten(path: bytes) -> bytes:
-        posix = path.replace(os.sep.encode(), b"/")
-        return next((posix.removeprefix(prefix) for prefix in prefixes if posix.startswith(prefix)), path)
-
-    def as_array(match: re.Match[str]) -> str:
-        text = bytes(map(int, match[2].split(", ")))
-        short = shorten(text)
-        return (
-            f"{match[1]}[{len(short) + 1}] = {{{', '.join(map(str, short))}}}" if short != text else match[0]
-        )
-
-    def as_file(match: re.Match[str]) -> str:
-        path = shorten(unescaped(match[2]))
-        return match[1] + re.sub(rb'[^ -~]|["\\]', lambda byte: b"\\%03o" % ord(byte[0]), path).decode() + '"'
-
-    ptx = re.sub(r"(\.b8 \$str[\w$]*)\[\d+\] = \{([\d, ]+)\}", as_array, ptx)
-    return re.sub(r'(\t\.file\s+\d+\s+")(.*)".*', as_file, ptx)
+def written_bytes(text: str) -> bytes:
+    """What the compiler wrote for a part of `read_output`'s text."""
+    return text.encode(sys.getfilesystemencoding(), "surrogateescape")
 
 
 def unescaped(literal: str) -> bytes:
-    """The bytes of a path that a compiler wrote between quotes."""
-    raw = literal.encode(sys.getfilesystemencoding(), "surrogateescape")  # some bytes of a letter are escaped
-    return raw.decode("unicode_escape", errors="replace").encode("latin-1", errors="replace")
+    """The bytes of a path that a compiler wrote between quotes. Some bytes of a letter may be escaped."""
+    return written_bytes(literal).decode("unicode_escape", "replace").encode("latin-1", "replace")
+
+
+def marked_path(literal: str) -> str:
+    """The path in a line marker."""
+    return os.path.normpath(unescaped(literal).decode(sys.getfilesystemencoding(), "surrogateescape"))

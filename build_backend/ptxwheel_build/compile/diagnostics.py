@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from ptxwheel_build.config.kernel_spec import ModuleSpec
+from ptxwheel_build.config.text import UNKNOWN_LETTER
 
 _MOST_MESSAGES = 10
 _NOISE = (
@@ -83,6 +84,8 @@ def _first_messages(log: str) -> list[str]:
 def _advice(messages: list[str], module: ModuleSpec) -> str:
     """The order matters: an unknown type also makes a kernel look like a host variable."""
     log = "\n\n".join(message for message in messages if "): warning" not in message)
+    if UNKNOWN_LETTER in "".join(re.findall(r"(?m)^\S.*error.*", log)):
+        return "That file is not in UTF-8, so the build cannot tell which letters it has. Save it as UTF-8."
     if missing := re.findall(_MISSING_HEADER, log):
         return " ".join(dict.fromkeys(_header_advice("".join(name), module, log) for name in missing))
     if header := next(filter(None, map(_standard_header_for, log.split("\n\n"))), None):

@@ -10,10 +10,11 @@ from ptxwheel.bundle.staleness import file_digest
 from ptxwheel.targets import Target
 from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.compiler import Compiler, Output, Rejected, Request
-from ptxwheel_build.compile.declarations import Declaration
+from ptxwheel_build.compile.cpp_parser import Declaration
 from ptxwheel_build.compile.diagnostics import explain, warnings_in
 from ptxwheel_build.compile.libraries import find_library
 from ptxwheel_build.compile.link import link
+from ptxwheel_build.compile.misreadings import refuse_tested_constant, refuse_unknown_letters
 from ptxwheel_build.compile.preprocessed import Preprocessed, read_preprocessed
 from ptxwheel_build.compile.probes import TYPE_PROBES, instance_probes, type_probes
 from ptxwheel_build.compile.ptx import Body, read_body, read_ptx_source
@@ -22,7 +23,7 @@ from ptxwheel_build.compile.toolchain import Toolchain, find_toolchain, own_head
 from ptxwheel_build.config.kernel_spec import ModuleSpec
 from ptxwheel_build.errors import BuildError
 
-_CACHE_FORMAT = 2
+_CACHE_FORMAT = 3
 """Raise it when what `read_preprocessed` returns changes."""
 
 
@@ -76,6 +77,7 @@ class CudaSources:
         self._spec, self._tree, self._compiler, self._known, self._cache = spec, tree, compiler, known, cache
         self._libraries = [find_library(name) for name in spec.headers]
         self._reach = tree.add(spec)
+        self._suspect_constants = self._constants_in_directives()
         self._preprocessed: dict[Request, Preprocessed] = {}
         self._system_digest = functools.cache(file_digest)
 
@@ -107,6 +109,14 @@ class CudaSources:
             was_cached=all(cached),
         )
 
+    def _constants_in_directives(self) -> list[str]:
+        """Those that the preprocessor might test, and that no define of the same name gives a value."""
+        options = (word[2:].partition("=") for word in self._spec.options.compiler if word.startswith("-D"))
+        defines = {name: text for name, _, text in options} | dict(self._spec.defines)
+        words = self._tree.words_in_directives(self._reach.files)
+        words.update(re.split(r"\W", " ".join(defines.values())))
+        return sorted(words & (self._spec.constants.keys() - defines.keys()))
+
     def _requests(self, target: Target) -> list[Request]:
         spec = self._spec
         defines = {name: "1" for library in self._libraries for name in library.defines} | dict(spec.defines)
@@ -136,6 +146,9 @@ class CudaSources:
             strays = [name for name in result.project_files if name not in self._reach.files]
             if strays := strays + ([] if self._compiler.reads_system_headers else result.other_files):
                 raise stray_error(strays[0])
+            refuse_unknown_letters(text, {name: self._tree.text(name) for name in result.project_files})
+            for name in self._suspect_constants:
+                refuse_tested_constant(name, text, self._compiler, request)
             return self._system_digests(result) + b"\n" + result.to_bytes()
 
         def is_current(entry: bytes) -> bool:
@@ -144,7 +157,13 @@ class CudaSources:
             return recorded == self._system_digests(Preprocessed.from_bytes(result))
 
         if request not in self._preprocessed:
-            inputs = ["preprocess", _CACHE_FORMAT, sorted(own_headers()), self._reach.digest]
+            inputs = [
+                "preprocess",
+                _CACHE_FORMAT,
+                sorted(own_headers()),
+                self._reach.digest,
+                self._suspect_constants,
+            ]
             entry = self._cache.get([*inputs, *self._inputs(request)], run, is_current)
             self._preprocessed[request] = Preprocessed.from_bytes(entry.partition(b"\n")[2])
         return self._preprocessed[request]

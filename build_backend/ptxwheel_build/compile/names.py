@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from ptxwheel.bundle.manifest import SourceParameter
-from ptxwheel_build.compile.declarations import Declaration
+from ptxwheel_build.compile.cpp_parser import Declaration, type_shape
 from ptxwheel_build.compile.toolchain import INSTALL_ADVICE
 from ptxwheel_build.errors import BuildError
 
@@ -72,7 +72,13 @@ def source_parameters(
     """The types come from the kernel's symbol or, for an `extern "C"` kernel, from its probe's."""
     name = plain_name(symbol)
     is_c = not symbol.startswith("_Z")
-    declared = [k for k in kernels if name == (k.name.rpartition(":")[2] if is_c else k.name)]
+    is_instance = _split_off(demangled(symbol), "(", ")")[0].endswith(">")
+    declared = [
+        kernel
+        for kernel in kernels
+        if name == (kernel.name.rpartition(":")[2] if is_c else kernel.name)
+        and (kernel.has_c_linkage, kernel.is_template) == (is_c, is_instance)
+    ]
     signature = _split_off(demangled(type_symbol), "<", ">")[1] if type_symbol else demangled(symbol)
     types = list(_split_at_commas(_split_off(signature, "(", ")")[1]))
     if len(types) != count:
@@ -90,16 +96,12 @@ def _element(pointer: str) -> str | None:
 
 
 def _parameter_names(overloads: list[Declaration], types: list[str]) -> list[str]:
-    """From the overloads whose types read most like `types`. Where those disagree, the name is left out."""
-    scored = []
-    for overload in overloads:
-        names = list(_with_pack_expanded(overload.names, len(types)))
-        if len(names) == len(types):
-            pairs = zip(overload.types, types, strict=False)
-            words = [[set(re.findall(r"\w+|\*", text)) - {"const"} for text in pair] for pair in pairs]
-            scored.append((sum(len(a & b) - len(a ^ b) for a, b in words), names))
-    best = [names for score, names in scored if score == max(scored)[0]] or [[""] * len(types)]
-    return [choices[0] if len(set(choices)) == 1 else "" for choices in zip(*best, strict=True)]
+    """A typedef may hide which overload has `types`. A name is then given only where all agree."""
+    shapes = list(map(type_shape, types))
+    certain = [overload for overload in overloads if overload.shapes == shapes and not overload.is_template]
+    lists = [list(_with_pack_expanded(overload.names, len(types))) for overload in certain or overloads]
+    possible = [names for names in lists if len(names) == len(types)] or [[""] * len(types)]
+    return [choices[0] if len(set(choices)) == 1 else "" for choices in zip(*possible, strict=True)]
 
 
 def _with_pack_expanded(names: list[str], count: int) -> Iterator[str]:

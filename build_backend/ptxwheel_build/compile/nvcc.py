@@ -8,7 +8,8 @@ import tempfile
 from pathlib import Path
 
 from ptxwheel.targets import Target, parse_targets
-from ptxwheel_build.compile.compiler import Output, Rejected, Request, read_output, without_local_paths
+from ptxwheel_build.compile.compiler import Output, Rejected, Request, read_output
+from ptxwheel_build.compile.local_paths import without_local_paths, without_path_hash
 from ptxwheel_build.compile.toolchain import OWN_HEADERS, find_nvcc_toolchain
 from ptxwheel_build.errors import BuildError
 
@@ -20,8 +21,6 @@ _IGNORED_VARIABLES = (
 )  # fmt: skip
 _HOST_COMPILERS = ("cl",) if os.name == "nt" else ("g++", "clang++")
 _MAIN = "ptxwheel_main.cu"
-# nvcc names internal symbols after a hash of the main file's absolute path.
-_PATH_HASH = re.compile(rf"_[0-9a-f]{{8}}(?=_{len(_MAIN)}_{_MAIN.replace('.', '_')})")
 
 
 class Nvcc:
@@ -44,10 +43,8 @@ class Nvcc:
 
     def compile(self, request: Request, appendix: str) -> Output:
         ptx, log = self._run("-ptx", request, appendix)
-        # nvcc also reaches its own headers by way of its bin folder.
-        detours = [self.toolchain.compiler.parent / ".." / name for name in ("include", "include/cccl")]
-        folders = [*self.toolchain.include, *detours, *request.libraries, Path.cwd()]
-        ptx = without_local_paths(_PATH_HASH.sub("_00000000", ptx), folders)
+        folders = [*self.toolchain.include, *request.libraries, Path.cwd()]
+        ptx = without_local_paths(without_path_hash(ptx, _MAIN), folders)
         return Output(ptx, log, "long long" if os.name == "nt" else "long")
 
     def _run(self, stage: str, request: Request, appendix: str) -> tuple[str, str]:

@@ -12,7 +12,9 @@ from typing import Any
 
 from ptxwheel.targets import Target
 from ptxwheel_build.compile.ansi_paths import AnsiPaths, main_file
-from ptxwheel_build.compile.compiler import Output, Rejected, Request, read_output, without_local_paths
+from ptxwheel_build.compile.compiler import Output, Rejected, Request, read_output
+from ptxwheel_build.compile.cpp_parser import constexpr_lines
+from ptxwheel_build.compile.local_paths import without_local_paths
 from ptxwheel_build.compile.toolchain import INSTALL_ADVICE, Toolchain, find_toolchain
 from ptxwheel_build.errors import BuildError
 
@@ -87,9 +89,9 @@ class Nvrtc:
         That suits `constexpr` functions, which nvcc lets kernels call, and a library's own helpers.
         """
         ptx, log = self._run_on_demand(request, appendix, [])
-        if ptx is None:
-            places = re.findall(_UNANNOTATED, log)
-            if places and all(os.path.isabs(file) or _is_constexpr(file, int(line)) for file, line in places):
+        if ptx is None and (places := re.findall(_UNANNOTATED, log)):
+            own = {(os.path.normpath(file), int(line)) for file, line in places if not os.path.isabs(file)}
+            if not own or own <= constexpr_lines(self.preprocess(request)):
                 ptx, log = self._run_on_demand(request, appendix, ["-default-device"])
         if ptx is None:
             raise Rejected(log)
@@ -127,16 +129,6 @@ class Nvrtc:
             return _fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program), log
         finally:
             nvrtc.nvrtcDestroyProgram(program)
-
-
-def _is_constexpr(file: str, line: int) -> bool:
-    """Whether the declaration that the compiler points at says so, on that line or one above it."""
-    try:
-        *above, last = Path(file).read_text("utf-8").split("\n")[:line]
-    except (OSError, ValueError):
-        return False
-    code = "\n".join(re.sub(r"//.*|^\s*#.*", "", text) for text in above)
-    return bool(re.search(r"\bconst(expr|eval)\b", re.split(r"[;{}]|\*/", code)[-1] + "\n" + last))
 
 
 def _fetch(get_size: Any, get: Any, program: Any) -> str:

@@ -4,13 +4,12 @@ import hashlib
 import json
 import os
 import re
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from ptxwheel_build.compile.compiler import unescaped
-from ptxwheel_build.compile.declarations import Declaration, find_kernels
+from ptxwheel_build.compile.compiler import marked_path
+from ptxwheel_build.compile.cpp_parser import Declaration, find_kernels
 from ptxwheel_build.compile.toolchain import OWN_HEADERS, own_headers
 
 _MARKER = re.compile(r'\n#(?:line)? (\d+) "(.*)".*')
@@ -46,9 +45,7 @@ class Preprocessed(NamedTuple):
 def read_preprocessed(text: str, known_folders: Iterable[Path]) -> Preprocessed:
     """The working folder must be the one that the preprocessor had."""
     prefixes = tuple(sorted((f"{folder}{os.sep}" for folder in known_folders), key=len, reverse=True))
-    encoding = sys.getfilesystemencoding()
-    entered = {name for line, name in _MARKER.findall(text) if line == "1"}
-    paths = {os.path.normpath(unescaped(name).decode(encoding, "surrogateescape")) for name in entered}
+    paths = {marked_path(name) for line, name in _MARKER.findall(text) if line == "1"}
     files = sorted(path for path in paths if not path.startswith(prefixes) and os.path.isfile(path))
     code = re.sub(r"\n+", "\n", _MARKER.sub("", text))
     for prefix in prefixes:

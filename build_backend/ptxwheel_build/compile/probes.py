@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ptxwheel.ptx.module import PtxModule
 from ptxwheel.ptx.operands import Applied, Symbol, parse_operand
-from ptxwheel_build.compile.declarations import Declaration
+from ptxwheel_build.compile.cpp_parser import Declaration
 from ptxwheel_build.errors import BuildError
 
 TYPE_PROBES = "ptxwheel-type-probes"

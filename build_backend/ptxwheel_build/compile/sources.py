@@ -34,7 +34,7 @@ _PLAIN_INCLUDE = re.compile(
     r'(?m)^(?<!\\\n)[ \t]*#[ \t]*include(?:_next)?[ \t]*(?:"(?P<quoted>[^"\n]+)"|<(?P<angled>[^<>\n]+)>)'
 )
 _RAW_STRING = re.compile(r'\b(?:u8|[uUL])?R"[^\s()\\]{0,16}\(')
-_MACRO_LINE = re.compile(r"(?m)(?:#|%:|\*/)[^\S\n]*(?:define|if|elif|include)\b.*")
+_MACRO_LINE = re.compile(r"(?m)(?:#|%:|\*/)[^\S\n]*(?:define|(?:el)?if(?:n?def)?|include)\b.*")
 _POSSIBLE_PATH = re.compile(r'"([^"\n]{1,4096})"|(?<![\w./-])([\w./-]{1,4096})')
 _HEADER_SUFFIXES = (
     "", ".h", ".hh", ".hpp", ".hxx", ".cuh", ".cu", ".c", ".cc", ".cpp", ".inc", ".inl", ".ipp", ".tpp",
@@ -57,7 +57,7 @@ class _File:
     computes_a_name: bool = False
     """True if a macro, or anything else that is not a plain name, follows `#include`."""
     macro_lines: list[str] = field(default_factory=list)
-    """The directives that could give a macro a path."""
+    """The directives that define or expand macros."""
 
 
 class Reach(NamedTuple):
@@ -97,6 +97,11 @@ class SourceTree:
             reached = self._reach(*sorted(reached | more))
         texts = [(name, self._files[name].digest) for name in sorted(reached)]
         return Reach(reached, _digest([texts, self._searchable]))
+
+    def words_in_directives(self, names: Iterable[str]) -> set[str]:
+        return {
+            word for name in names for line in self._files[name].macro_lines for word in re.split(r"\W", line)
+        }
 
     def digest_of(self, names: Iterable[str]) -> str:
         return _digest([(name, self.digests[name]) for name in sorted(names)])

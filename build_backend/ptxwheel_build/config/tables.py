@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ptxwheel_build.config.text import decode, read_bytes
+from ptxwheel_build.config.text import UNKNOWN_LETTER, decode, not_unicode, read_bytes
 from ptxwheel_build.errors import BuildError, suggestion
 
 _MOST_CHARACTERS = 1_000_000
@@ -81,10 +81,12 @@ def parse_toml(text: str, name: str) -> Table:
         )
     try:
         values = tomllib.loads(text)
-        repr(values)  # as any later message would
+        shown = repr(values)  # as any later message would
     except (ValueError, RecursionError) as error:
         raise BuildError(
             f"{name} is not valid TOML: {error}. Use straight quotes around text, plain spaces, forward "
             "slashes in paths, and LF or CRLF at the end of a line."
         ) from None
+    if repr(UNKNOWN_LETTER)[1:-1] in shown:
+        raise not_unicode([name])
     return Table(values, name)
