@@ -16,7 +16,7 @@ from pathlib import Path
 
 from benchmarks.build.worker import report
 from ptxwheel.bundle import read_wheel
-from ptxwheel.bundle.placement import SUFFIX
+from ptxwheel.bundle.wheel_paths import SUFFIX
 from ptxwheel_build.compile.toolchain import find_toolchain
 
 MOST_BYTES, LEAST_RATIO = 3_000_000, 3

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from ptxwheel_build.config.project import Project, read_project
 from ptxwheel_build.dist.bundles import Release
-from ptxwheel_build.dist.in_place import build_in_place
-from ptxwheel_build.dist.other_backends import (
+from ptxwheel_build.dist.into_folder import (
     build_for_packing,
+    build_in_place,
     find_package,
     stated_release,
     version_built_before,

@@ -9,15 +9,13 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.plugin import hookimpl
 
-from ptxwheel.bundle.placement import FOLDER
+from ptxwheel.bundle.wheel_paths import FOLDER
 from ptxwheel_build.compile.toolchain import NVCC_REQUIREMENTS
 from ptxwheel_build.config.project import Project, read_project
 from ptxwheel_build.dist.archives import publish
-from ptxwheel_build.dist.bundles import Release, build_bundles
-from ptxwheel_build.dist.in_place import build_in_place
-from ptxwheel_build.dist.interfaces import check_interfaces
-from ptxwheel_build.dist.placement import registration, was_built_in_place, wheel_files
-from ptxwheel_build.dist.report import print_report
+from ptxwheel_build.dist.bundle_files import registration, was_built_in_place, wheel_files
+from ptxwheel_build.dist.bundles import Release, build_bundles, print_report
+from ptxwheel_build.dist.into_folder import build_in_place
 from ptxwheel_build.dist.sdist import needed_files
 from ptxwheel_build.dist.uv_cache import require_cache_keys
 from ptxwheel_build.dist.wheel import check_size, warn_unless_runtime_is_required
@@ -49,7 +47,6 @@ class KernelHook(BuildHookInterface):  # type: ignore[misc]
             added = registration(release.distribution, project.package, str(folder))
         else:
             require_cache_keys(project, self.directory)
-            check_interfaces(project, files)
             bundles = build_bundles(project, release)
             print_report(bundles, "added to the wheel")
             added = wheel_files(project, release.distribution, bundles)

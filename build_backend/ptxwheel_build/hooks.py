@@ -8,11 +8,9 @@ from ptxwheel_build.config.project import Project, read_project
 from ptxwheel_build.config.settings import ConfigSettings
 from ptxwheel_build.dist import setuptools_bridge
 from ptxwheel_build.dist.archives import publish
-from ptxwheel_build.dist.bundles import Release, build_bundles
-from ptxwheel_build.dist.in_place import build_in_place
-from ptxwheel_build.dist.interfaces import check_interfaces
-from ptxwheel_build.dist.placement import registration, was_built_in_place, wheel_files
-from ptxwheel_build.dist.report import format_size, print_report
+from ptxwheel_build.dist.bundle_files import registration, was_built_in_place, wheel_files
+from ptxwheel_build.dist.bundles import Release, build_bundles, format_size, print_report
+from ptxwheel_build.dist.into_folder import build_in_place
 from ptxwheel_build.dist.sdist import complete_sdist
 from ptxwheel_build.dist.uv_cache import require_cache_keys
 from ptxwheel_build.dist.wheel import Wheel, check_size, warn_unless_runtime_is_required
@@ -51,13 +49,11 @@ def build_wheel(
     require_cache_keys(project, wheel_directory)
     wheel = _python_part(project, "build_wheel")
     # Package data may have swept up the bundles of an editable install.
-    files = {
-        name: item.data for name, item in wheel.members.items() if not was_built_in_place(name, item.data)
+    wheel.members = {
+        name: item for name, item in wheel.members.items() if not was_built_in_place(name, item.data)
     }
-    wheel.members = {name: wheel.members[name] for name in files}
-    if not any(name.startswith(project.package.replace(".", "/") + "/") for name in files):
+    if not any(name.startswith(project.package.replace(".", "/") + "/") for name in wheel.members):
         raise setuptools_bridge.missing_package(project)
-    check_interfaces(project, files)
     bundles = build_bundles(project, Release(wheel.distribution, wheel.version))
     wheel.add(wheel_files(project, wheel.distribution, bundles))
     data = wheel.to_bytes()

@@ -239,3 +239,11 @@ def test_the_compact_form_is_the_documented_one():
         "[[[0],[7]],[[],[]],[[],[]],[[],[]],[[0,0,2,2],[12,-2]],[[0],[3]]]"
     )
     assert (compact.encode(body), compact.decode(stored)) == (stored, body)
+
+
+@pytest.mark.parametrize(("stored", "symbol"), [("long", "l"), ("long long", "x"), (None, "x")])
+def test_int64_names_the_instance_for_the_type_that_the_bundle_states(stored, symbol):
+    functions = {"k<long>": ["l", [], 0, 0, 0], "k<long long>": ["x", [], 0, 0, 0]}
+    record = ModuleInfo("m", "", (7, 0)).to_json() | {"functions": functions, "body": [0, 0, 1]}
+    info = Bundle(forged(record | {"int64_type": stored}, {}), "").info("8.0", "m")
+    assert info.function("k<int64_t>").symbol == symbol

@@ -248,14 +248,6 @@ def test_assert_is_back_once_ndebug_is_gone(sample):
     assert "__assertfail" in sample.kernel(source + storing("1; assert(p[1])")).bundle().ptx("8.0", "k")
 
 
-def test_an_instance_for_int64_keeps_the_name_that_it_had_in_the_first_release(sample):
-    source = "#include <cstdint>\ntemplate <class T> __global__ void k(T*) {}\n"
-    info = sample.kernel(source + "template __global__ void k<int64_t>(int64_t*);").bundle().info("8.0", "k")
-    assert {info.function(f"k<{name}>").symbol for name in ("int64_t", "long", "long long")} == {
-        "_Z1kIlEvPT_"
-    }
-
-
 @pytest.mark.parametrize(
     ("lead", "expression"),
     [

@@ -82,7 +82,6 @@ def test_hatchlings_sdist_has_the_kernels_even_if_it_lists_only_the_package(samp
     ("change", "message"),
     [
         ({"kernels/k/k.cu": "nonsense"}, "does not compile"),
-        ({"kernels/k/kernel.toml": 'interface = "mypkg:Absent"'}, "defines no Absent"),
         ({"pyproject.toml": HATCHLING.replace('= "mypkg"', '= "other"')}, "packs no package 'other'"),
         ({"pyproject.toml": HATCHLING.replace('= "mypkg"', '= "mypkg"\nmax-size = 9')}, "past the max-size"),
     ],

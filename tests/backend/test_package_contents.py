@@ -4,10 +4,8 @@ import tarfile
 
 import pytest
 
-from ptxwheel_build.config.project import read_project
-from ptxwheel_build.dist.interfaces import check_interfaces
-from ptxwheel_build.errors import BuildError
-from tests.backend.projects import PYPROJECT, assert_mentions, members
+from ptxwheel import BundleError, load_kernel
+from tests.backend.projects import PYPROJECT, members
 from tests.backend.test_bundle_format import frozen
 
 
@@ -34,57 +32,8 @@ def test_our_gitignore_hides_only_what_we_wrote(sample):
     assert lines[1:] == ["/*.ptxb", "/.gitignore"]
 
 
-PACKAGE = {
-    "mypkg/__init__.py": b"from .impl import Gemm as Fast, Gone\nfrom .more import *\nfrom . import impl",
-    "mypkg/impl.py": b"import ptxwheel\nif ptxwheel:\n  class Gemm(ptxwheel.Kernel): pass\n"
-    b"class Plain: pass\ndef make(): pass\nAlias = Gemm",
-    "mypkg/more.py": b"class Extra(Base): pass",
-    "mypkg/lazy.py": b"def __getattr__(name): pass",
-    "mypkg/native.cpython-311-x86_64-linux-gnu.so": b"\0",
-    "mypkg/loop.py": b"from .loop import Again",
-}
-
-
-def check(sample, interface):
-    check_interfaces(read_project(sample.kernel(toml=f'interface = "{interface}"').root), PACKAGE)
-
-
-@pytest.mark.parametrize(
-    "interface",
-    [
-        *("mypkg:Fast", "mypkg:Extra", "mypkg:impl.Gemm", "mypkg.impl:Alias", "mypkg.impl:Plain.Inner"),
-        *("mypkg.lazy:Any", "mypkg.native:Any", "mypkg.loop:Again", "ptxwheel.fattn:FlashAttention"),
-    ],
-)
-def test_an_interface_that_may_be_right_passes(sample, capsys, interface):
-    check(sample, interface)
-    assert capsys.readouterr().err == ""
-
-
-@pytest.mark.parametrize(
-    ("interface", "parts"),
-    [
-        ("mypkg.impl:Gem", ["mypkg/impl.py defines no Gem", "Did you mean 'Gemm'?"]),
-        ("mypkg:Extr", ["mypkg/__init__.py defines no Extr"]),
-        ("mypkg:Gone", ["mypkg/impl.py defines no Gone"]),
-        ("mypkg.imp:Gemm", ["no module mypkg.imp", "Did you mean 'mypkg.impl'?"]),
-        ("mypkg.impl:Plain", ["not a subclass of ptxwheel.Kernel"]),
-        ("mypkg.impl:make", ["not a subclass of ptxwheel.Kernel"]),
-    ],
-)
-def test_an_interface_that_cannot_be_right_fails(sample, interface, parts):
-    with pytest.raises(BuildError) as caught:
-        check(sample, interface)
-    assert_mentions(str(caught.value), "kernels/k/kernel.toml: interface:", *parts)
-
-
-def test_a_misspelt_package_is_warned_of(sample, capsys):
-    check(sample, "mypgk:Fast")
-    assert "Did you mean 'mypkg'?" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("hook", ["build_wheel", "build_editable"])
-def test_a_misspelt_interface_fails_the_build_before_it_compiles(sample, compiles, hook):
-    with pytest.raises(SystemExit, match="defines no Gem"):
-        sample.kernel(toml='interface = "mypkg:Gem"').hook(hook)
-    assert not compiles
+def test_a_misspelt_interface_is_named_at_the_first_load(sample, monkeypatch):
+    sample.kernel(toml='interface = "json:Gem"').hook("build_editable")
+    monkeypatch.syspath_prepend(sample.root / "src")
+    with pytest.raises(BundleError, match=r"'json:Gem'.*correct `interface` in kernel\.toml"):
+        load_kernel("k", package="mypkg", arch="8.0")

@@ -63,7 +63,7 @@ def nested(flat: Iterable[Token]) -> list[Node]:
 def with_angles_nested(nodes: Iterable[Node]) -> list[Node]:
     """Nest each `<` after a name up to its `>`, as a node "<>". One that nothing closes is an operator."""
     result: list[Node] = []
-    open_angles = []
+    open_angles: list[int] = []
     for node in nodes:
         if node.text == ">" and open_angles:
             start = open_angles.pop()

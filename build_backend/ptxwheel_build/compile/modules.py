@@ -187,7 +187,13 @@ class CudaSources:
                 raise BuildError(explain(str(error), request.options, self._spec)) from None
 
         # The files that were read count as well as the text, for the lines and columns in messages.
-        inputs = ["compile", text.digest, self._tree.digest_of(text.project_files), instances, types]
+        inputs: list[object] = [
+            "compile",
+            text.digest,
+            self._tree.digest_of(text.project_files),
+            instances,
+            types,
+        ]
         inputs.append(_own_digests(text))  # an instance or a second attempt uses parts that the text lacks
         return Output(*json.loads(self._cache.get([*inputs, *self._inputs(request)], run))), was_cached
 

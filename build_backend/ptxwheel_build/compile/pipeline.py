@@ -7,6 +7,7 @@ import contextlib
 import functools
 import tempfile
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,15 +17,12 @@ from ptxwheel.targets import Target, parse_targets
 from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.checks import Checked, check, check_against_spec
 from ptxwheel_build.compile.compiler import Compiler
-from ptxwheel_build.compile.failures import raise_failures
 from ptxwheel_build.compile.modules import CudaSources, Made, PtxFile
 from ptxwheel_build.compile.nvcc import Nvcc
 from ptxwheel_build.compile.nvrtc import Nvrtc
-from ptxwheel_build.compile.omissions import warn_of_unused_sources, warn_of_unused_templates
-from ptxwheel_build.compile.sharing import share_compiles
+from ptxwheel_build.compile.shortfalls import raise_failures, warn_of_unused_sources, warn_of_unused_templates
 from ptxwheel_build.compile.sources import SourceTree
-from ptxwheel_build.compile.units import BuiltKernel, ModuleBuild, Unit
-from ptxwheel_build.compile.workers import run_all
+from ptxwheel_build.compile.units import BuiltKernel, ModuleBuild, Unit, share_compiles
 from ptxwheel_build.config.project import Project
 from ptxwheel_build.console import listed, say, warn
 from ptxwheel_build.errors import BuildError
@@ -148,9 +146,10 @@ class _Build:
                     unit.module.failures[unit.targets[0]] = str(error)
             return []
 
-        outcomes = run_all(attempt, units, self._project.settings.jobs)
-        for number, (unit, outcome) in enumerate(zip(units, outcomes, strict=True), 1):
-            yield from ((number, unit, result) for result in outcome)
+        # The compiler and the assembler both release the GIL.
+        with ThreadPoolExecutor(self._project.settings.jobs) as pool:
+            for index, outcome in enumerate(pool.map(attempt, units)):
+                yield from ((index + 1, units[index], result) for result in outcome)
 
     def _prepare(self, module: ModuleBuild, target: Target) -> bool:
         spec, tree = module.spec, module.kernel.tree

@@ -1,20 +1,22 @@
-"""Builds a project's kernels and packs each into a bundle."""
+"""Builds a project's kernels, packs each into a bundle, and reports on them."""
 
 import functools
 import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ptxwheel.bundle import packing
-from ptxwheel.bundle.placement import SUFFIX
+from ptxwheel.bundle import Bundle, packing
 from ptxwheel.bundle.staleness import cuda_files, file_digest
+from ptxwheel.bundle.wheel_paths import SUFFIX
 from ptxwheel.bundle.writer import ShippedModule, write_bundle
+from ptxwheel.targets import format_version, oldest_driver
 from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.pipeline import build_kernels
-from ptxwheel_build.compile.workers import run_all
 from ptxwheel_build.config.kernel_spec import KernelSpec
 from ptxwheel_build.config.project import MATRIX_FILE, Project
-from ptxwheel_build.console import warn
+from ptxwheel_build.console import say, warn
 
 
 class Release(NamedTuple):
@@ -32,6 +34,10 @@ def build_bundles(project: Project, release: Release, in_place: Path | None = No
             cache.get(inputs, lambda: packing.pack_block(bodies).data), packing.spans(bodies)
         )
 
+    def pack_all(groups: list[list[str]]) -> list[packing.Block]:
+        with ThreadPoolExecutor(project.settings.jobs) as pool:
+            return list(pool.map(pack, groups))
+
     # Taken first, so that an edit during the build shows as stale.
     records = {spec.name: _record(project, spec, in_place) for spec in project.kernels} if in_place else {}
     bundles = {}
@@ -46,7 +52,7 @@ def build_bundles(project: Project, release: Release, in_place: Path | None = No
             release=release.version,
             interface=kernel.spec.interface,
             sources=record,
-            pack_blocks=lambda groups: run_all(pack, groups, project.settings.jobs),
+            pack_blocks=pack_all,
             is_compact=functools.partial(_is_compact, kernel.spec),
         )
     cache.trim()
@@ -74,3 +80,26 @@ def _record(project: Project, kernel: KernelSpec, in_place: Path) -> dict[str, A
         "files": {name: file_digest(project.root / name) for name in configuration},
         "folders": {} if kernel.lists_modules else {folder: cuda_files(kernel.folder)},
     }
+
+
+def print_report(bundles: Mapping[str, bytes], outcome: str) -> None:
+    for name, data in bundles.items():
+        say("\n".join(_describe(Bundle(data, name))))
+    say(f"ptxwheel: {outcome}")
+
+
+def format_size(size: int) -> str:
+    return f"{size / 1e6:.2f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
+
+
+def _describe(bundle: Bundle) -> Iterator[str]:
+    yield f"ptxwheel: kernel {bundle.kernel}, {format_size(bundle.size)}"
+    yield f"  {'target':<8}{'modules':<9}{'oldest driver':<18}modules that spill"
+    for target in bundle.targets:
+        modules = bundle.modules(target).values()
+        cuda, branch = oldest_driver(bundle.oldest_cuda(target))
+        driver = f"CUDA {format_version(cuda)}" + (f" ({branch})" if branch else "")
+        spilling = [info for info in modules if any(f.spill_bytes for f in info.functions.values())]
+        elsewhere = sorted({info.measured_on for info in spilling} - {str(target)})
+        note = f" (as assembled for {', '.join(elsewhere)})" if elsewhere else ""
+        yield f"  {target!s:<8}{len(modules):<9}{driver:<18}{len(spilling)}{note}"

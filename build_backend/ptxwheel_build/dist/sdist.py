@@ -11,7 +11,7 @@ from pathlib import Path
 from ptxwheel_build.compile.sources import SourceTree, files_under
 from ptxwheel_build.config.project import MATRIX_FILE, Project
 from ptxwheel_build.dist.archives import Member, timestamp, with_lf
-from ptxwheel_build.dist.placement import was_built_in_place
+from ptxwheel_build.dist.bundle_files import was_built_in_place
 from ptxwheel_build.dist.setuptools_bridge import FILE_LIST
 
 # An egg-info lists paths of the building machine.

@@ -12,7 +12,7 @@ import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ptxwheel.bundle.placement import normalize_name
+from ptxwheel.bundle.wheel_paths import normalize_name
 from ptxwheel_build.config.project import Project
 from ptxwheel_build.console import warn
 from ptxwheel_build.dist.archives import Member, timestamp, with_lf

@@ -113,12 +113,7 @@ class ModuleInfo(NamedTuple):
             return self.functions[name]
         if not isinstance(name, str):
             raise ArgumentTypeError(f"A kernel's name is a str, not {name!r}.")
-        matches = (
-            [key for key, info in self.functions.items() if name == info.symbol]
-            or self._named(name)
-            # Programs written for release 0.1.0 may spell an instance for int64_t with `long long`.
-            or self._named(name.replace("long long", self.int64_type))
-        )
+        matches = [key for key, info in self.functions.items() if name == info.symbol] or self._named(name)
         if len(matches) == 1:
             return self.functions[matches[0]]
         problem = "several kernels" if matches else "no kernel"

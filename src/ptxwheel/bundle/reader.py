@@ -11,7 +11,7 @@ from typing import IO, Any, TypeVar
 
 from ptxwheel.bundle import shapes
 from ptxwheel.bundle.manifest import ModuleInfo
-from ptxwheel.bundle.placement import FOLDER, SUFFIX
+from ptxwheel.bundle.wheel_paths import FOLDER, SUFFIX
 from ptxwheel.errors import ArgumentError, BundleError, TargetError, choices
 from ptxwheel.targets import Target, Version, choose_target, oldest_cuda, parse_target
 

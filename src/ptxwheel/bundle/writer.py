@@ -26,9 +26,6 @@ class ShippedModule(NamedTuple):
     """Only bodies of one family, such as one source file, share a block."""
 
 
-Entry = ShippedModule  # its name in release 0.1.0
-
-
 def write_bundle(
     entries: Iterable[ShippedModule],
     *,

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ptxwheel.bundle import Bundle, read_bundle
-from ptxwheel.bundle.placement import FOLDER, REGISTRATION_SUFFIX, SUFFIX, normalize_name
 from ptxwheel.bundle.staleness import check_fresh
+from ptxwheel.bundle.wheel_paths import FOLDER, REGISTRATION_SUFFIX, SUFFIX, normalize_name
 from ptxwheel.errors import ArgumentTypeError, BundleError, KernelNotFoundError
 
 # With one of these, no listing can be trusted: a package that hides another could be the one that is missed.

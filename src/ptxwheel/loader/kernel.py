@@ -220,7 +220,8 @@ def _interface(bundle: Bundle) -> type[Kernel]:
     try:
         interface = operator.attrgetter(attribute)(importlib.import_module(module))
     except (ImportError, AttributeError) as error:
-        raise BundleError(f"{where} cannot be imported: {error}. Reinstall {bundle.distribution}.") from error
+        remedy = f"Reinstall {bundle.distribution}, or if it is yours, correct `interface` in kernel.toml."
+        raise BundleError(f"{where} cannot be imported: {error}. {remedy}") from error
     if not (isinstance(interface, type) and issubclass(interface, Kernel)):
         raise BundleError(f"{where} is not a subclass of ptxwheel.Kernel. Correct it in kernel.toml.")
     return interface

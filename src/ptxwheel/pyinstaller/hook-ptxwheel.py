@@ -8,7 +8,7 @@ from PyInstaller.config import CONF
 from PyInstaller.utils.hooks import collect_data_files, collect_submodules, copy_metadata
 
 from ptxwheel.assemblers.wheels import NVIDIA_PTXAS, NVJITLINK, find_in_wheels
-from ptxwheel.bundle.placement import FOLDER, REGISTRATION_SUFFIX, normalize_name
+from ptxwheel.bundle.wheel_paths import FOLDER, REGISTRATION_SUFFIX, normalize_name
 from ptxwheel.loader.discovery import find_bundle, installed_kernels
 
 # A program that uses one of these imports it by name. The adapters would bring torch along.

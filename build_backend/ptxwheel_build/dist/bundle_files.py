@@ -1,11 +1,11 @@
-"""Where bundles go in a wheel or a package's folder, among files that may be the author's own."""
+"""Adds and removes ptxwheel's files in a wheel or a package's folder, among those of the author."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
 
 from ptxwheel.bundle import Bundle
-from ptxwheel.bundle.placement import FOLDER, REGISTRATION_SUFFIX, SUFFIX, normalize_name
+from ptxwheel.bundle.wheel_paths import FOLDER, REGISTRATION_SUFFIX, SUFFIX, normalize_name
 from ptxwheel.errors import BundleError
 from ptxwheel_build.config.project import Project
 from ptxwheel_build.dist.archives import publish

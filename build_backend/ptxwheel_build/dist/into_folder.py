@@ -1,21 +1,26 @@
-"""Builds the kernels of a project whose wheel another backend makes."""
+"""Builds bundles into a folder: the source tree of an editable install, or one for another backend."""
 
 from pathlib import Path
 
 from ptxwheel.bundle import read_bundle
-from ptxwheel.bundle.placement import FOLDER, SUFFIX
+from ptxwheel.bundle.wheel_paths import FOLDER, SUFFIX
 from ptxwheel_build.config.project import Project
-from ptxwheel_build.dist.bundles import Release, build_bundles
-from ptxwheel_build.dist.interfaces import check_interfaces, files_of_package
-from ptxwheel_build.dist.placement import write_for_packing
-from ptxwheel_build.dist.report import print_report
+from ptxwheel_build.dist.bundle_files import write_for_packing, write_in_place
+from ptxwheel_build.dist.bundles import Release, build_bundles, print_report
 from ptxwheel_build.errors import BuildError
+
+
+def build_in_place(project: Project, release: Release, package_folder: Path) -> Path:
+    """Returns the folder of the bundles. A failed build leaves it as it was."""
+    folder = package_folder / FOLDER
+    bundles = build_bundles(project, release, in_place=folder)
+    write_in_place(folder, bundles)
+    print_report(bundles, f"built in {folder}")
+    return folder
 
 
 def build_for_packing(project: Project, release: Release, output: Path) -> None:
     """Write under `output` the files that belong at the top of the wheel."""
-    if folder := find_package(project):
-        check_interfaces(project, files_of_package(project.package, folder))
     bundles = build_bundles(project, release)
     write_for_packing(output, project, release.distribution, bundles)
     print_report(bundles, f"built in {output}")
