@@ -27,15 +27,17 @@ class Loader:
 
     def go(self):
         self.process.stdin.close()
+        self.process.stdin = None  # or `communicate` would write to it
         return self
 
     def result(self):
         with self.process:
             try:
-                assert self.process.wait(_PATIENCE_SECONDS) == 0
+                printed, _ = self.process.communicate(timeout=_PATIENCE_SECONDS)
+                assert self.process.returncode == 0
             finally:
                 self.process.kill()
-            return SimpleNamespace(**json.loads(self.process.stdout.read()))
+            return SimpleNamespace(**json.loads(printed))
 
 
 def load_afresh(*arguments, **keywords):

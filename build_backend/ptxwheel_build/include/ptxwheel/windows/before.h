@@ -3,6 +3,9 @@
 // NVRTC's built-in functions come precompiled, there for a `long` of 32 bits. This folder defines anew each
 // one that has a `long` or a `size_t` in its signature. The list comes from comparing the bitcode in the
 // Windows and Linux builds of NVRTC 12.9, and another release needs another comparison.
+//
+// The `__nv_` functions here are the same on every target. They are called in brackets, since the build takes
+// a plain call to mean that targets cannot share a compile.
 #pragma once
 
 #define PTXWHEEL_LONG long
@@ -40,10 +43,12 @@ inline __device__ long lrint(float x) { return llrintf(x); }
 inline __device__ long lround(float x) { return llroundf(x); }
 inline __device__ float scalbln(float x, long n) { return scalblnf(x, n); }
 
-inline __device__ void* __cvta_global_to_generic(size_t p) { return __nv_cvta_global_to_generic_impl(p); }
-inline __device__ void* __cvta_shared_to_generic(size_t p) { return __nv_cvta_shared_to_generic_impl(p); }
-inline __device__ void* __cvta_local_to_generic(size_t p) { return __nv_cvta_local_to_generic_impl(p); }
-inline __device__ void* __cvta_constant_to_generic(size_t p) { return __nv_cvta_constant_to_generic_impl(p); }
+inline __device__ void* __cvta_global_to_generic(size_t p) { return (__nv_cvta_global_to_generic_impl)(p); }
+inline __device__ void* __cvta_shared_to_generic(size_t p) { return (__nv_cvta_shared_to_generic_impl)(p); }
+inline __device__ void* __cvta_local_to_generic(size_t p) { return (__nv_cvta_local_to_generic_impl)(p); }
+inline __device__ void* __cvta_constant_to_generic(size_t p) {
+  return (__nv_cvta_constant_to_generic_impl)(p);
+}
 #if __CUDA_ARCH__ >= 700
 inline __device__ void* __cvta_grid_constant_to_generic(size_t p) {
   void* generic;
@@ -60,10 +65,10 @@ inline __device__ void operator delete[](void* p, size_t) { free(p); }
 #endif
 #if __cplusplus >= 201703L
 inline __device__ void* operator new(size_t size, std::align_val_t alignment) noexcept {
-  return __nv_aligned_device_malloc(size, size_t(alignment));
+  return (__nv_aligned_device_malloc)(size, size_t(alignment));
 }
 inline __device__ void* operator new[](size_t size, std::align_val_t alignment) noexcept {
-  return __nv_aligned_device_malloc(size, size_t(alignment));
+  return (__nv_aligned_device_malloc)(size, size_t(alignment));
 }
 inline __device__ void operator delete(void* p, size_t, std::align_val_t) noexcept { free(p); }
 inline __device__ void operator delete[](void* p, size_t, std::align_val_t) noexcept { free(p); }
