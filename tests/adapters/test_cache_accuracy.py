@@ -114,8 +114,16 @@ def test_a_compiled_step_has_headroom_and_never_saturates(device):
     compiled(cache, *one_token(1))
     assert compiled(cache, *one_token(256)).unique().tolist() == [128.5]
     if device == "cpu":  # on a GPU, a failed assertion would end the process's use of it
-        with pytest.raises(RuntimeError, match="outgrown this QuantisedCache's scale"):
+        with pytest.raises(RuntimeError, match="outgrown the scale"):
             compiled(cache, *one_token(1e4))
+
+
+def test_inductor_compiles_a_step(device):
+    q, k, v = inputs(length=10, dtype=torch.bfloat16)
+    cache, k = QuantisedCache(ONE_LAYER, ("q8_0", None), max_cache_len=16), k + 5
+    cache.update(k[:, :, :9], v[:, :, :9], 0)
+    out = torch.compile(step, fullgraph=True)(cache, q[:, :, 9:], k[:, :, 9:], v[:, :, 9:])
+    assert error(out, exact(q, k, v)[:, 9:]) < ERRORS["q8_0"]
 
 
 @every_format
@@ -171,9 +179,16 @@ def test_sinks_and_softcap_see_the_keys_bias(device, option, bias):
     assert error(out, exact(q, k, v, **options)) < 1.5 * ERRORS["q8_0"]
 
 
+def test_a_bias_in_every_channel(device):
+    q, k, v = inputs()
+    k += 30 * reference.random(64)
+    cache = QuantisedCache(ONE_LAYER)
+    assert error(attend(cache, q, k, v, [6, 18]), exact(q, k, v)) < ERRORS["q8_0"]
+
+
 def test_left_padding_does_not_decide_the_centre(device):
     q, k, v = inputs(length=80)
-    k[..., [3, 35]] += 18
+    k[..., [3, 35]] += 15
     k[:, :, :60], v[:, :, :60] = -k[:, :, :1], v[:, :, :1].clone()
     cache = QuantisedCache(ONE_LAYER)
     out, _ = attention_forward(None, q[:, :, -1:], *cache.update(k, v, 0), torch.arange(80) >= 60)

@@ -72,8 +72,9 @@ class Transform:
         if not may_read(mapped):
             torch._assert_async(
                 ~(mapped.abs() > self._limit).any(),
-                "a key or value has outgrown this QuantisedCache's scale, which a compiled step cannot "
-                'change: use kv_format="q8_0", give a larger k_scale or v_scale, or do not compile',
+                # Inductor pastes this into its source, so it must have no quotation marks.
+                "a key or value has outgrown the scale of this QuantisedCache, which a compiled step cannot "
+                "change: use q8_0, give fp8 a larger k_scale or v_scale, or do not compile",
             )
         elif mapped.numel() and not torch.linalg.vector_norm(mapped, torch.inf).item() <= self._limit:
             mapped = mapped.where(mapped.isfinite(), torch.nan)  # fp8 would saturate an infinity
@@ -180,7 +181,7 @@ class _Statistics(NamedTuple):
 
     mean: Tensor
     variance: Tensor
-    ordinary: Tensor  # the upper quartile of the head's mean squares
+    ordinary: Tensor  # the upper quartile of the head's variances, or of a single token's squares
     unit: Tensor
 
 
@@ -192,7 +193,8 @@ def _statistics(x: Tensor, counted: Tensor) -> _Statistics:
     x = x / unit
     mean = x.sum(2, keepdim=True) / count
     variance = ((x - mean).square() * counted).sum(2, keepdim=True) / count
-    ordinary = (mean.square() + variance).sort(3).values[..., x.shape[3] * 3 // 4, None]
+    spread = torch.where(count == 1, mean.square(), variance * count / (count - 1))
+    ordinary = spread.sort(3).values[..., x.shape[3] * 3 // 4, None]
     return _Statistics(mean, variance, ordinary.maximum((least / unit).square()).clamp(min=2**-24), unit)
 
 
