@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 
-from benchmarks.load.worker import verdict
+from benchmarks.measuring import verdict
 from ptxwheel import cpu, load_kernel
 from ptxwheel.devices.cpu.scope import HostScope
 from ptxwheel.fattn.check.features import Features

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 
-from benchmarks.load.worker import verdict
+from benchmarks.measuring import verdict
 from ptxwheel import cpu, load_kernel
 from ptxwheel.fattn.check.formats import Format, Row
 

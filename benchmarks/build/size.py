@@ -14,12 +14,12 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.build.worker import report
+from benchmarks.measuring import report
 from ptxwheel.bundle import read_wheel
 from ptxwheel.bundle.wheel_paths import SUFFIX
 from ptxwheel_build.compile.toolchain import find_toolchain
 
-MOST_BYTES, LEAST_RATIO = 3_000_000, 3
+MOST_BYTES, LEAST_RATIO = 1_300_000, 3
 
 
 def packed_sizes(bundle, target, name):

@@ -8,7 +8,8 @@ import sys
 import tempfile
 from statistics import median
 
-from benchmarks.load.worker import first_load, load_afresh, verdict
+from benchmarks.load.worker import first_load, load_afresh
+from benchmarks.measuring import verdict
 from ptxwheel import driver, load_kernel
 
 MOST_OVER_BARE = 1.25

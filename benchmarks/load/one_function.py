@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.load.projects import build_in_place
-from benchmarks.load.worker import first_load, median_processor_seconds, verdict
+from benchmarks.load.worker import first_load, median_processor_seconds
+from benchmarks.measuring import build_in_place, verdict
 
 KERNELS, ARCH = 142, "8.0"
 MOST_RATIO = 1.5

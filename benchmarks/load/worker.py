@@ -1,65 +1,50 @@
 """One timed load in a fresh process, for the other benchmarks in this folder.
 
-Imports, and the GPU's context if one is used, come before the clock starts. This also runs on the release.
+Imports, and the GPU's context if one is used, come before the clock starts.
 """
 
 import hashlib
 import importlib
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
 
+from benchmarks.measuring import processor_time
+from tests.loader.processes import Loader
+
 _IMPORTED_BEFOREHAND = ("assemblers", "fattn", "bundle.packing", "ptx.dead_code", "ptx.isolation")
 
 
-class Worker:
+def start(module, arch, cache, *, assembler="", bare=False, environment=os.environ, **subject):
     """A process that gets ready at once, and loads a module, or one function of it, at `go`.
 
     `bare` leaves ptxwheel's loader out and times only the assembler. `subject` may name another `kernel`, its
     `package` and a `function`.
     """
-
-    def __init__(self, module, arch, cache, *, assembler="", bare=False, environment=None, **subject):
-        settings = {
-            "PTXWHEEL_CACHE_DIR": str(cache),
-            "PTXWHEEL_CACHE_PATH": "",
-            "PTXWHEEL_ASSEMBLER": assembler,
-            "CUDA_CACHE_DISABLE": "1",
-        }
-        request = {"module": module, "arch": arch, "assembler": assembler, "bare": bare}
-        request |= {"kernel": "fattn", "package": None, "function": None} | subject
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", __file__, json.dumps(request)],
-            env=(environment or os.environ) | settings,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        )
-
-    def ready(self):
-        self.process.stdout.readline()
-        return self
-
-    def go(self):
-        self.process.stdin.close()
-        return self
-
-    def result(self):
-        """None if the process failed."""
-        with self.process:
-            output = self.process.stdout.read()
-        return None if self.process.returncode else SimpleNamespace(**json.loads(output))
+    settings = {
+        "PTXWHEEL_CACHE_DIR": str(cache),
+        "PTXWHEEL_CACHE_PATH": "",
+        "PTXWHEEL_ASSEMBLER": assembler,
+        "CUDA_CACHE_DISABLE": "1",
+    }
+    request = {
+        "kernel": "fattn",
+        "package": None,
+        "function": None,
+        "assembler": assembler,
+        "bare": bare,
+    } | subject
+    return Loader(module, arch=arch, env=environment | settings, program=("-m", __name__), **request)
 
 
 def load_afresh(*arguments, **keywords):
-    return Worker(*arguments, **keywords).ready().go().result() or sys.exit("a load failed")
+    return start(*arguments, **keywords).ready().go().result()
 
 
 def first_load(module, arch, **keywords):
@@ -73,19 +58,9 @@ def median_processor_seconds(repeats, *loads):
     return [median(column) for column in zip(*rounds, strict=True)]
 
 
-def verdict(met):
-    return "met" if met else "MISSED"
-
-
-def processor_time():
-    """This process's and that of the programs that it has run."""
-    children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return time.process_time() + children.ru_utime + children.ru_stime
-
-
 class _Stopwatch:
     def __init__(self):
-        print(flush=True)
+        print("ready", flush=True)
         sys.stdin.read()
         self._wall, self._processor = time.perf_counter(), processor_time()
 
@@ -117,10 +92,11 @@ def _time_bare(request):
 
     kernel = load_kernel(request.kernel, package=request.package, arch=request.arch)
     ptx = kernel.ptx(request.module).encode()
+    options = kernel.info(request.module).assembler_options
     option = f"-arch={kernel.arch.sm}{kernel.target.lstrip('0123456789.')}"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "module.ptx").write_bytes(ptx)
-        command = [next(find_ptxas()).path, option, "module.ptx", "-o", "module.cubin"]
+        command = [next(find_ptxas()).path, option, *options, "module.ptx", "-o", "module.cubin"]
         stopwatch = _Stopwatch()
         if request.assembler == "ptxas":
             subprocess.run(command, cwd=folder, check=True)
@@ -139,8 +115,7 @@ def _main(request):
     from ptxwheel import driver
 
     for name in _IMPORTED_BEFOREHAND:
-        with suppress(ModuleNotFoundError):  # the release lacks some
-            importlib.import_module(f"ptxwheel.{name}")
+        importlib.import_module(f"ptxwheel.{name}")
     nvjitlink.version()  # loads the library
     if request.arch is None:
         driver.Allocation(4, 0, 0)  # creates the context

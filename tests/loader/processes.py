@@ -11,14 +11,20 @@ from types import SimpleNamespace
 from tests.fake_driver import find_ptxas
 
 _PATIENCE_SECONDS = 120
+_PROGRAM = "-P", Path(__file__).with_name("load_once.py")
 
 
 class Loader:
-    """A process that imports ptxwheel, and loads a module at `go`. `arch=None` asks for a GPU."""
+    """A process that imports ptxwheel, and loads a module at `go`. `arch=None` asks for a GPU.
 
-    def __init__(self, module="store", *, kernel="toy", arch="8.0", env=None, prefix=()):
-        request = json.dumps({"kernel": kernel, "module": module, "arch": arch})
-        command = [*prefix, sys.executable, "-P", Path(__file__).with_name("load_once.py"), request]
+    The benchmarks bring a `program` of their own, and `more` for its request.
+    """
+
+    def __init__(
+        self, module="store", *, kernel="toy", arch="8.0", env=None, prefix=(), program=_PROGRAM, **more
+    ):
+        request = json.dumps({"kernel": kernel, "module": module, "arch": arch, **more})
+        command = [*prefix, sys.executable, *program, request]
         self.process = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def ready(self):
