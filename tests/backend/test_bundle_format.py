@@ -1,4 +1,5 @@
 import json
+import lzma
 import zlib
 from pathlib import Path
 
@@ -7,13 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ptxwheel import load_kernel
-from ptxwheel.bundle import Bundle, Constant, FunctionInfo, ModuleInfo, compact, packing
+from ptxwheel.bundle import Bundle, Constant, FunctionInfo, ModuleInfo, compact, packing, read_bundle
 from ptxwheel.bundle import reader as format_
 from ptxwheel.bundle.atomic import write_atomically
 from ptxwheel.bundle.writer import ShippedModule, write_bundle
 from ptxwheel.errors import ArgumentError, BundleError
 from ptxwheel.ptx.signatures import Parameter
 from ptxwheel.targets import Target
+from tests.backend.projects import CHECKOUT
 from tests.backend.test_targets import seeded, targets
 
 FORMAT_1 = Path(__file__).with_name("format_1.hex")
@@ -50,9 +52,7 @@ entries = st.builds(ShippedModule, targets(), infos, bodies.map("".join), st.sam
 
 
 def written(entries):
-    """The family "x" is compact."""
-    names = {"kernel": "k", "package": "p", "distribution": "d", "release": "1"}
-    return write_bundle(entries, **names, is_compact=lambda entry: entry.family == "x")
+    return write_bundle(entries, kernel="k", package="p", distribution="d", release="1")
 
 
 def frozen():
@@ -161,16 +161,16 @@ def test_a_body_is_stored_once_and_a_load_unpacks_one_block(monkeypatch):
     real = packing.unpack_body
     monkeypatch.setattr(packing, "unpack_body", lambda *place: unpacked.append(place[1:]) or real(*place))
     assert Bundle(data, "").ptx(HOPPER, "b").endswith(bodies["b"])
-    assert unpacked == [(0, len(bodies["b"]))]
+    assert unpacked == [(0, len(compact.encode(bodies["b"])))]
 
 
-def test_a_compact_module_is_smaller_and_alone_needs_the_second_format():
-    body = load_kernel("fattn", arch="8.0").ptx("prefill_f16_128").split("\n", 2)[2]
-    plain = ShippedModule(AMPERE, ModuleInfo("m", "", (7, 0)), body)
-    whole, small = written([plain]), written([plain._replace(family="x")])
-    assert Bundle(small, "").ptx(AMPERE, "m") == Bundle(whole, "").ptx(AMPERE, "m")
-    assert len(small) < 0.6 * len(whole)
-    assert [format_.HEADER.unpack_from(data)[1] for data in (whole, small)] == [1, 2]
+def test_a_real_module_takes_far_less_room_than_under_xz_alone():
+    body = (
+        read_bundle(CHECKOUT / "src/ptxwheel/_ptx/fattn.ptxb").ptx("8.0", "prefill_f16_128").split("\n", 2)[2]
+    )
+    data = written([ShippedModule(AMPERE, ModuleInfo("m", "", (7, 0)), body)])
+    assert Bundle(data, "").ptx(AMPERE, "m").endswith(body)
+    assert len(data) < 0.6 * len(lzma.compress(body.encode()))
 
 
 @pytest.mark.parametrize(

@@ -158,7 +158,7 @@ TOO_MANY = ", ".join(f"A{i} = [0, 1, 2, 3]" for i in range(30))
         (MODULE + '[module.variants.n.big]\nN = 1\ntargets = ">=9.0"', ["n.big.targets", "Move it above"]),
         ('[module]\nname = "k"\n[module.constants]\ntargets = 90', ["constants.targets", "Move it above"]),
         ('[defines]\nN = 1\n  compiler="nvcc"', ["defines.compiler", "Move it above"]),
-        ("[constants]\ncompact = true", ["constants.compact", "Move it above"]),
+        ("[constants]\noptions = true", ["constants.options", "Move it above"]),
         (MODULE + 'include = ["."]', ["module[1].include", "above the first [[module]]"]),
         (MODULE + 'variants.N = "64, 128"', ["variants.N", "Write a list"]),
         ('defines = "A=1 B=2"', ["defines", "Write a list"]),
@@ -174,6 +174,8 @@ TOO_MANY = ", ".join(f"A{i} = [0, 1, 2, 3]" for i in range(30))
         ('include = ["nowhere"]', ["include", "no folder 'nowhere'"]),
         ('include = ["../../.."]', ["include", "outside the project"]),
         ('include = ["..\\common"]', ["not valid TOML", "forward slashes"]),
+        ("compact = true", ["compact", "Remove this key"]),
+        ('[[module]]\nname = "k"\ncompact = false', ["module[1].compact", "Remove this key"]),
         ('interface = "mypkg.Thing"', ["interface", "package.module:Class"]),
     ],
 )
@@ -195,13 +197,3 @@ print([name for name in sys.modules if name.startswith(("cuda.bindings", "setupt
 def test_mistakes_in_two_kernels_are_both_reported(sample):
     sample.kernel(toml="one = 1").write({"kernels/other/kernel.toml": "two = 2"})
     assert_mentions(sample.error(), "k/kernel.toml: one", "other/kernel.toml: two")
-
-
-def test_a_compact_module_shares_its_compile_with_blackwell(sample):
-    toml = (
-        'compact = true\n[[module]]\nname = "k"\n[[module]]\nname = "whole"\nsource = "k.cu"\ncompact = false'
-    )
-    bundle = sample.kernel(toml=toml).bundle(archs="8.0;10.0")
-    assert [bundle.info("10.0", name).measured_on for name in ("k", "whole")] == ["8.0", "8.0"]
-    assert bundle.ptx("8.0", "k") == bundle.ptx("8.0", "whole")
-    assert_mentions(sample.kernel(toml='compact = "yes"').error(), "compact", "expected true or false")

@@ -56,7 +56,7 @@ def python(wheel, home):
 
 def test_it_is_small_pure_and_free_of_machine_code(wheel):
     assert re.fullmatch(r"ptxwheel-[^-]+-py3-none-any\.whl", wheel.name)
-    assert wheel.stat().st_size <= 3_000_000
+    assert wheel.stat().st_size <= 2_000_000
     files = members(wheel)
     assert not [name for name, data in files.items() if data.startswith((b"\x7fELF", b"MZ"))]
     assert [name for name, data in files.items() if b"\0" in data] == ["ptxwheel/_ptx/fattn.ptxb"]

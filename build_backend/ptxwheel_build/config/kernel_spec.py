@@ -27,7 +27,7 @@ MAX_VARIANTS = 512
 
 _TOP_KEYS = ("interface", "include")
 _MODULE_KEYS = ("name", "source", "targets", "variants", "instantiate")
-_SHARED_KEYS = ("compiler", "headers", "options", "defines", "constants", "compact")
+_SHARED_KEYS = ("compiler", "headers", "options", "defines", "constants")
 _PLACEHOLDER = r"\{([^{}]*)\}"
 
 
@@ -48,8 +48,6 @@ class ModuleSpec:
     """Distributions whose headers may be included."""
     instantiate: Mapping[str, str] = field(default_factory=dict)
     """C++ names of kernels, such as "gemm<float, 64>", by the short names that they are shipped under."""
-    compact: bool = False
-    """Compiled for fewer targets and stored in less room, for a little more work at the first load."""
 
     @property
     def sources(self) -> tuple[Path, ...]:
@@ -97,6 +95,9 @@ def read_kernel(folder: str | os.PathLike[str], root: Path | None = None) -> Ker
     refuse_misnamed(path, root)
     text = decode(read_bytes(path, spec_file), spec_file) if os.path.lexists(path) else ""
     top = parse_toml(text, spec_file)
+    for table in (top, *top.tables("module")):
+        if "compact" in table.values:
+            raise table.error("compact", "every module is stored compactly. Remove this key.")
     top.allow_only(*_TOP_KEYS, *_SHARED_KEYS, "module")
     refuse_stray_keys(text, spec_file, (*_TOP_KEYS, *_SHARED_KEYS, *_MODULE_KEYS))
     modules = [module for table in top.tables("module") for module in _expand(table, top, folder)]
@@ -164,7 +165,6 @@ def _with_settings(module: ModuleSpec, *tables: Table) -> ModuleSpec:
         module = replace(
             module,
             compiler=compiler,
-            compact=table.flag("compact", module.compact),
             headers=tuple(dict.fromkeys([*module.headers, *_headers(table)])),
             defines={**inherited, **read_defines(table, "defines")},
             constants={

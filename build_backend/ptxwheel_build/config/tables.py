@@ -39,12 +39,6 @@ class Table:
             raise self.error(key, f"expected text in quotes, not {value!r}.")
         return value and value.strip()
 
-    def flag(self, key: str, default: bool) -> bool:
-        value = self.values.get(key, default)
-        if not isinstance(value, bool):
-            raise self.error(key, f"expected true or false, not {value!r}.")
-        return value
-
     def strings(self, key: str) -> list[str]:
         """A list of strings, or one alone."""
         value = self.values.get(key, [])

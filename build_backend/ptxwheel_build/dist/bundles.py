@@ -1,6 +1,6 @@
 """Builds a project's kernels, packs each into a bundle, and reports on them."""
 
-import functools
+import json
 import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ptxwheel.bundle import Bundle, packing
+from ptxwheel.bundle.reader import FORMAT
 from ptxwheel.bundle.staleness import cuda_files, file_digest
 from ptxwheel.bundle.wheel_paths import SUFFIX
-from ptxwheel.bundle.writer import ShippedModule, write_bundle
+from ptxwheel.bundle.writer import write_bundle
 from ptxwheel.targets import format_version, oldest_driver
 from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.pipeline import build_kernels
@@ -29,10 +30,13 @@ def build_bundles(project: Project, release: Release, in_place: Path | None = No
     cache = BuildCache(project.settings.build_cache)
 
     def pack(bodies: list[str]) -> packing.Block:
-        inputs = ["xz", packing.FILTER, [packing.digest(body) for body in bodies]]
-        return packing.Block(
-            cache.get(inputs, lambda: packing.pack_block(bodies).data), packing.spans(bodies)
-        )
+        def run() -> bytes:
+            block = packing.pack_block(bodies)
+            return json.dumps(block.spans).encode() + b"\n" + block.data
+
+        inputs = ["block", FORMAT, packing.FILTER, [packing.digest(body) for body in bodies]]
+        spans, _, data = cache.get(inputs, run).partition(b"\n")
+        return packing.Block(data, json.loads(spans))
 
     def pack_all(groups: list[list[str]]) -> list[packing.Block]:
         with ThreadPoolExecutor(project.settings.jobs) as pool:
@@ -53,7 +57,6 @@ def build_bundles(project: Project, release: Release, in_place: Path | None = No
             interface=kernel.spec.interface,
             sources=record,
             pack_blocks=pack_all,
-            is_compact=functools.partial(_is_compact, kernel.spec),
         )
     cache.trim()
     if cache.write_error:
@@ -62,13 +65,6 @@ def build_bundles(project: Project, release: Release, in_place: Path | None = No
             "compile again. Name another folder with PTXWHEEL_BUILD_CACHE."
         )
     return bundles
-
-
-def _is_compact(kernel: KernelSpec, shipped: ShippedModule) -> bool:
-    return any(
-        each.compact and each.name == shipped.info.name and shipped.target in each.targets
-        for each in kernel.modules
-    )
 
 
 def _record(project: Project, kernel: KernelSpec, in_place: Path) -> dict[str, Any]:

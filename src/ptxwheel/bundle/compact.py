@@ -17,6 +17,7 @@ _NUMBERED = "(" + "|".join(map(re.escape, _MARKERS)) + r")([1-9][0-9]{0,8})(?![0
 
 
 def can_encode(body: str) -> bool:
+    """False only where a string or a comment holds one of the control characters that are used here."""
     return not any(character in body for character in (_SEPARATOR, *_MARKERS.values()))
 
 

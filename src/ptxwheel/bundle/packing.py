@@ -1,13 +1,14 @@
-"""How PTX is stored: bodies without their header, several to an xz block."""
+"""How PTX is stored: compact bodies without their header, several to an xz block."""
 
 import hashlib
 import itertools
 import lzma
 from typing import NamedTuple
 
+from ptxwheel.bundle import compact
 from ptxwheel.targets import Target, Version, format_version
 
-FILTER = {"id": lzma.FILTER_LZMA2, "preset": 6, "pb": 0}
+FILTER = {"id": lzma.FILTER_LZMA2, "preset": 6, "pb": 0, "nice_len": 273}
 _DECODER_MEMORY = 128 << 20
 
 
@@ -26,13 +27,10 @@ class Block(NamedTuple):
 
 
 def pack_block(bodies: list[str]) -> Block:
-    text = "".join(bodies).encode()
-    return Block(lzma.compress(text, filters=[{**FILTER, "dict_size": max(len(text), 4096)}]), spans(bodies))
-
-
-def spans(bodies: list[str]) -> list[tuple[int, int]]:
-    sizes = [len(body.encode()) for body in bodies]
-    return list(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False))
+    stored = [(compact.encode(body) if compact.can_encode(body) else body).encode() for body in bodies]
+    text, sizes = b"".join(stored), list(map(len, stored))
+    data = lzma.compress(text, filters=[{**FILTER, "dict_size": max(len(text), 4096)}])
+    return Block(data, list(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)))
 
 
 def unpack_body(block: bytes | memoryview, start: int, size: int) -> str:

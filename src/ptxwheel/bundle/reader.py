@@ -72,7 +72,7 @@ class Bundle:
     def ptx(self, target: Target | str, name: str, constants: Mapping[str, object] | None = None) -> str:
         """A module's PTX, ready to assemble."""
         # A cache hit never gets here, so it need not import lzma or the parser.
-        from ptxwheel.bundle import packing
+        from ptxwheel.bundle import compact, packing
         from ptxwheel.ptx.constants import put_constants
 
         target = parse_target(target)
@@ -85,8 +85,6 @@ class Bundle:
                 raise _too_large(self.path, f"module {name!r} unpacks to", MAX_BLOCK_BYTES)
             body = packing.unpack_body(self._slice(self._blocks[block]), start, size)
             if record.get("compact"):
-                from ptxwheel.bundle import compact
-
                 body = compact.decode(body)
             text = packing.with_header(body, info.ptx_version, target)
             if packing.digest(text) != info.digest:

@@ -11,8 +11,7 @@ from ptxwheel.errors import BundleError
 from ptxwheel.targets import Target
 
 # A load unpacks half a block on average. Larger blocks would shrink the wheel a little and slow each load.
-_BLOCK_BYTES = 2 << 20
-_COMPACT_BLOCK_BYTES = 6 << 20
+_BLOCK_BYTES = 12 << 20
 
 
 class ShippedModule(NamedTuple):
@@ -36,17 +35,13 @@ def write_bundle(
     interface: str | None = None,
     sources: Mapping[str, Any] | None = None,
     pack_blocks: Callable[[list[list[str]]], Iterable[packing.Block]] | None = None,
-    is_compact: Callable[[ShippedModule], bool] | None = None,
 ) -> bytes:
     """The bytes of a bundle.
 
     `pack_blocks` must give `packing.pack_block` of each group. A caller uses it to add a cache or threads.
-    `is_compact` chooses the bodies that are stored as `ptxwheel.bundle.compact` does.
     """
     entries = list(entries)
-    wanted = {entry.body for entry in entries if is_compact and is_compact(entry)}
-    encoded = {body: compact.encode(body) for body in wanted if compact.can_encode(body)}
-    groups = list(_group_bodies(entries, encoded))
+    groups = list(_group_bodies(entries))
     blocks = pack_blocks(groups) if pack_blocks else map(packing.pack_block, groups)
     payload = bytearray()
 
@@ -64,9 +59,9 @@ def write_bundle(
     for target, info, body, _ in entries:
         ptx = packing.with_header(body, info.ptx_version, target)
         info = info._replace(digest=packing.digest(ptx), ptx_bytes=len(ptx))
-        _, start, size = place = places[encoded.get(body, body)]
+        _, start, size = place = places[body]
         _check_size(f"Module {info.name!r}", max(start + size, len(ptx)), reader.MAX_BLOCK_BYTES)
-        record = {**info.to_json(), "body": place} | ({"compact": True} if body in encoded else {})
+        record = {**info.to_json(), "body": place, "compact": compact.can_encode(body)}
         manifests.setdefault(target, []).append(record)
 
     index = {
@@ -82,21 +77,19 @@ def write_bundle(
     packed_index = _pack_json(index)
     size = reader.HEADER.size + len(packed_index) + len(payload)
     _check_size(f"The bundle of kernel {kernel!r}", size, reader.MAX_FILE_BYTES)
-    version = reader.FORMAT if encoded else 1  # the first release can read a bundle with nothing compact
-    return reader.HEADER.pack(reader.MAGIC, version, len(packed_index), size) + packed_index + payload
+    return reader.HEADER.pack(reader.MAGIC, reader.FORMAT, len(packed_index), size) + packed_index + payload
 
 
-def _group_bodies(entries: list[ShippedModule], encoded: Mapping[str, str]) -> Iterator[list[str]]:
-    families: dict[tuple[str, int], list[str]] = {}
+def _group_bodies(entries: list[ShippedModule]) -> Iterator[list[str]]:
+    families: dict[str, list[str]] = {}
     for body, family in {entry.body: entry.family for entry in entries}.items():
-        limit = _COMPACT_BLOCK_BYTES if body in encoded else _BLOCK_BYTES
-        families.setdefault((family, limit), []).append(encoded.get(body, body))
-    for (_, limit), bodies in families.items():
+        families.setdefault(family, []).append(body)
+    for bodies in families.values():
         group: list[str] = []
         size = 0
         # Sorting by length puts similar bodies, such as the fp16 and bf16 forms of a module, together.
         for body in sorted(bodies, key=len):
-            if group and size + len(body) > limit:
+            if group and size + len(body) > _BLOCK_BYTES:
                 yield group
                 group, size = [], 0
             group.append(body)
