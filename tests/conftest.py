@@ -8,7 +8,7 @@ from tests.shared_core import share_core
 # The tests already use every core, and their matrices are small.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-pytest_plugins = ["tests.gpu_session"]
+pytest_plugins = ["tests.gpu_session", "tests.untested"]
 
 
 @pytest.hookimpl(tryfirst=True)

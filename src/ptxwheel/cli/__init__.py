@@ -13,6 +13,8 @@ from ptxwheel.cli import cache, doctor, inspect, run, selftest, tune, warm
 from ptxwheel.cli.report import FAILED, INTERRUPTED, MISUSED, Report, add_common_options
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, Error
 
+__all__: list[str] = []
+
 _COMMANDS = {
     "doctor": doctor,
     "selftest": selftest,

@@ -2,6 +2,8 @@
 
 import os
 
+__all__: list[str] = []
+
 
 def hook_folders() -> list[str]:
     """PyInstaller calls this through an entry point."""

@@ -1,8 +1,10 @@
 """Checks each family of fattn's kernels against float64, on a GPU or the CPU device.
 
 `supervisor` starts `child` for each family, and `child` runs that family's `checks`. Only the child needs
-NumPy. docs/selftest.md is the manual.
+NumPy. docs/cli.md is the manual.
 """
+
+__all__: list[str] = []
 
 FAMILIES = {
     "simt": "attention on CUDA cores",
