@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ptxwheel import NoDeviceError, driver
-from ptxwheel.cli import selftest_text
+from ptxwheel.cli import selftest as selftest_command
 from ptxwheel.selftest import supervisor
 from tests.fake_driver import FakeDriver
 from tests.loader.helpers import command
@@ -43,7 +43,7 @@ def on_gpu(tmp_path):
         done = subprocess.run(arguments, env=environment, capture_output=True, text=True)
         assert not done.stderr
         data = json.loads(done.stdout)
-        return done.returncode, data, selftest_text.render(data, verbose=True)
+        return done.returncode, data, selftest_command.render(data, verbose=True)
 
     return run
 
@@ -136,5 +136,5 @@ def test_a_child_that_does_not_stop_itself_is_killed(tmp_path, monkeypatch):
 def test_the_innermost_frames_of_a_stack_are_shown():
     frames = [f"  File {depth}" for depth in range(30)]
     log = "\n".join(["loaded a module", "Thread 0x1 (most recent call first):", *frames])
-    assert selftest_text._excerpt(log)[:2] == frames[:2]
-    assert selftest_text._excerpt("\n".join(frames))[-1] == frames[-1]
+    assert selftest_command._excerpt(log)[:2] == frames[:2]
+    assert selftest_command._excerpt("\n".join(frames))[-1] == frames[-1]

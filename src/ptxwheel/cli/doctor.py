@@ -1,11 +1,110 @@
 """Check the driver, GPUs, assemblers and cache, and give a remedy for each problem."""
 
 import argparse
+import os
+import platform
+from importlib import metadata
 from typing import Any
 
+import ptxwheel
+from ptxwheel.bundle import Bundle
+from ptxwheel.cache import Settings, health
 from ptxwheel.cli import cache, options
-from ptxwheel.cli.checkup import Checkup
 from ptxwheel.cli.report import FAILED, SUCCEEDED, Report, counted, table
+from ptxwheel.devices.opening import diagnose
+from ptxwheel.errors import Error
+from ptxwheel.loader.discovery import find_bundle, installed_kernels
+from ptxwheel.loader.kernel import forced_target
+from ptxwheel.targets import Target
+
+_PACKAGES = ("cuda-bindings", "torch", "triton")
+_VARIABLE_PREFIXES = ("PTXWHEEL_", "CUDA_VISIBLE_DEVICES", "CUDA_DISABLE_", "CUDA_FORCE_", "CUDA_CACHE_")
+
+
+def _version_of(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+class _Checkup:
+    """An "error" stops kernels from loading or running. A "warning" only costs time."""
+
+    def __init__(self, arch_words: list[str] | None) -> None:
+        self._arch_words = arch_words
+        self._problems: list[dict[str, str]] = []
+
+    def run(self) -> dict[str, Any]:
+        forced = self._forced_target()
+        bundles = self._bundles()
+        shipped = {target for bundle in bundles for target in bundle.targets}
+        archs = options.architectures(self._arch_words or [], shipped)
+        devices = diagnose(archs, bundles, self._note, forced)
+        data = {
+            "ptxwheel": ptxwheel.__version__,
+            "python": platform.python_version(),
+            "platform": f"{platform.system()} {platform.machine()}",
+            "packages": {name: _version_of(name) for name in _PACKAGES},
+            "environment": {k: v for k, v in sorted(os.environ.items()) if k.startswith(_VARIABLE_PREFIXES)},
+            "driver": devices["driver"],
+            "kernels": [
+                {
+                    "kernel": bundle.kernel,
+                    "distribution": bundle.distribution,
+                    "release": bundle.release,
+                    "targets": [str(target) for target in bundle.targets],
+                }
+                for bundle in bundles
+            ],
+            "devices": devices["devices"],
+            "cache": self._cache(),
+            "problems": self._problems,
+        }
+        return {"ok": not any(problem["severity"] == "error" for problem in self._problems), **data}
+
+    def _note(self, severity: str, message: object, remedy: str = "") -> None:
+        problem = {"severity": severity, "message": str(message), "remedy": remedy}
+        if problem not in self._problems:
+            self._problems.append(problem)
+
+    def _forced_target(self) -> Target | None:
+        try:
+            return forced_target()
+        except Error as error:
+            self._note("error", error)
+            return None
+
+    def _bundles(self) -> list[Bundle]:
+        bundles = []
+        for kernel in installed_kernels():
+            try:
+                bundles.append(find_bundle(kernel.name, kernel.package))
+            except Error as error:
+                self._note("error", error)
+        return bundles
+
+    def _cache(self) -> dict[str, Any]:
+        settings = Settings.from_environment()
+        for problem in settings.problems:
+            self._note("warning", problem)
+        writable = lockable = False
+        if root := settings.root:
+            remedy = "Set PTXWHEEL_CACHE_DIR to a writable folder of your own."
+            if fault := health.write_fault(root):
+                self._note("warning", f"The cache cannot be written: {fault}.", remedy)
+            else:
+                writable = True
+                fault = health.lock_fault(root)
+                lockable = not fault
+                if fault:
+                    message = f"The cache has no locks, so processes may repeat each other's work: {fault}."
+                    self._note("warning", message, "Set PTXWHEEL_CACHE_DIR to a folder on a local disk.")
+        for place in [*([root] if root and writable else []), *settings.layers]:
+            if fault := health.read_fault(place):
+                remedy = "Its files must belong to you or root, be readable, and be writable by nobody else."
+                self._note("warning", f"The cache at {place} is not all usable: {fault}.", remedy)
+        return {**cache.describe(settings), "writable": writable, "lockable": lockable}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +112,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Report:
-    data = Checkup(arguments.arch).run()
+    data = _Checkup(arguments.arch).run()
     sections = [_setup(data), *_devices(data["devices"]), cache.render(data["cache"]), _problems(data)]
     return Report(data, "\n\n".join(sections), SUCCEEDED if data["ok"] else FAILED)
 

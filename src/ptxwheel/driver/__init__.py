@@ -11,9 +11,8 @@ from ptxwheel.driver.devices import current_device, device, device_count
 from ptxwheel.driver.entry_point import EntryPoint
 from ptxwheel.driver.finalizers import when_dropped
 from ptxwheel.driver.gpu import Gpu
-from ptxwheel.driver.linker import link
 from ptxwheel.driver.memory import Allocation, copy, pointer_device, read, zero
-from ptxwheel.driver.modules import LoadedModule, load_module
+from ptxwheel.driver.modules import LoadedModule, link, load_module
 from ptxwheel.driver.retention import release_unused, retain
 from ptxwheel.driver.streams import is_capturing, order, rejoin_capture, same_stream
 from ptxwheel.driver.tensor_map import TensorMap

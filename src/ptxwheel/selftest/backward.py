@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ptxwheel.selftest import reference
-from ptxwheel.selftest.formats import Array, last_place, rounded
+from ptxwheel.selftest.reference import Array, last_place, rounded
 from ptxwheel.selftest.trial import Check, Trial, bias_of, causal_bias
 
 _DROPOUT = 0.25

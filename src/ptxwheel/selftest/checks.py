@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from ptxwheel.selftest import backward, quantised, reference
-from ptxwheel.selftest.formats import Array, last_place, rounded
+from ptxwheel.selftest.reference import Array, last_place, rounded
 from ptxwheel.selftest.trial import BATCH, KV_HEADS, PAGE_SIZE, Check, Trial, bias_of, causal_bias
 
 

@@ -17,9 +17,8 @@ from ptxwheel.loader.discovery import find_bundle
 from ptxwheel.loader.kernel import Request, forced_target
 from ptxwheel.loader.warming import Warming
 from ptxwheel.selftest.checks import checks_of
-from ptxwheel.selftest.formats import TYPES
-from ptxwheel.selftest.job import Job, append_event
-from ptxwheel.selftest.reference import WrongResultError
+from ptxwheel.selftest.reference import TYPES, WrongResultError
+from ptxwheel.selftest.supervisor import Job, append_event
 from ptxwheel.selftest.trial import Check, Trial
 from ptxwheel.targets import parse_target
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ptxwheel.fattn.check.formats import BLOCK_VALUES, Format, Row
 from ptxwheel.selftest import reference
-from ptxwheel.selftest.formats import Array
+from ptxwheel.selftest.reference import Array
 from ptxwheel.selftest.trial import BATCH, Check, Trial, causal_bias
 
 _FP8_SCALE = 1 / 64

@@ -12,11 +12,36 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ptxwheel.devices import DeviceId
-from ptxwheel.selftest.job import Job, read_events
 
 GOOD_OUTCOMES = ("passed", "skipped")
 _GRACE_SECONDS = 5.0  # the child stops itself at the limit, and first prints where it was
 _LOG_CHARACTERS = 6000
+
+
+class Job(NamedTuple):
+    """What a child process is asked to do. It answers with events."""
+
+    family: str
+    device: DeviceId
+    arch: str
+    quick: bool
+    seconds: float
+    cache: str
+    """A folder that is empty for a family's first process, and that its second one finds filled."""
+
+
+def append_event(path: Path, kind: str, **fields: object) -> None:
+    """A line of JSON, which is in the file even if the process dies straight afterwards."""
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps({"event": kind, **fields}) + "\n")
+
+
+def _read_events(path: Path, kind: str) -> list[dict[str, Any]]:
+    events = []
+    for line in path.read_text(encoding="utf-8").splitlines():
+        with suppress(ValueError):  # the process died in the middle of the line
+            events.append(json.loads(line))
+    return [event for event in events if event.pop("event") == kind]
 
 
 class _Run(NamedTuple):
@@ -58,16 +83,16 @@ def _run(job: Job, stem: Path) -> _Run:
     events.touch()
     started = time.monotonic()
     status = _wait_for_child(job, events, log)
-    checks = read_events(events, "check")
-    if status != 0 or not read_events(events, "end"):
-        starts, finished = read_events(events, "start"), sum("target" in check for check in checks)
+    checks = _read_events(events, "check")
+    if status != 0 or not _read_events(events, "end"):
+        starts, finished = _read_events(events, "start"), sum("target" in check for check in checks)
         subject = starts[-1] if len(starts) > finished else {"name": "outside any check", "dtype": None}
         if time.monotonic() - started >= job.seconds:
             ending = {"outcome": "hung", "message": f"The process was stopped after {job.seconds:g} s."}
         else:
             ending = {"outcome": "crashed", "message": f"The process ended with {_describe(status)}."}
         checks.append(subject | ending)
-    return _Run(checks, read_events(events, "load"), log.read_text(errors="replace")[-_LOG_CHARACTERS:])
+    return _Run(checks, _read_events(events, "load"), log.read_text(errors="replace")[-_LOG_CHARACTERS:])
 
 
 def _wait_for_child(job: Job, events: Path, log: Path) -> int | None:

@@ -9,7 +9,7 @@ from ptxwheel.devices.views import byte_count
 from ptxwheel.fattn import FlashAttention
 from ptxwheel.fattn.check.features import Features
 from ptxwheel.selftest import reference
-from ptxwheel.selftest.formats import Array, decode, encode, rounded
+from ptxwheel.selftest.reference import Array, decode, encode, rounded
 
 BATCH, HEADS, KV_HEADS, PAGE_SIZE = 2, 2, 1, 16
 
