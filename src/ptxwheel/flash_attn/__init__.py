@@ -39,7 +39,7 @@ if not TYPE_CHECKING:
         from importlib import import_module
 
         interface = import_module("ptxwheel.flash_attn.flash_attn_interface")
-        globals().update({each: getattr(interface, each) for each in __all__})
+        globals().update({each: getattr(interface, each) for each in __all__ if each not in globals()})
         return globals()[name]
 
 
