@@ -64,7 +64,8 @@ def pytest_cmdline_main(config):
         if option.numprocesses is None:
             option.numprocesses = 1
         # A worker's queue goes to the back when it ends, so a long one would spoil the order.
-        option.maxschedchunk, option.maxworkerrestart = 1, option.maxworkerrestart or _MOST_RESTARTS
+        option.dist, option.maxschedchunk = "load", 1
+        option.maxworkerrestart = option.maxworkerrestart or _MOST_RESTARTS
         # JAX would take most of the GPU's memory from the tests after its own.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         config.pluginmanager.register(_Journal(config.invocation_params.dir / option.journal, option.resume))

@@ -64,7 +64,7 @@ def session(tmp_path):
 
 
 def test_a_fault_a_crash_and_a_hang_each_cost_one_test(session):
-    done, outcomes = session()
+    done, outcomes = session("--dist=loadfile")  # as ./run-tests passes
     passed = [
         (name, "passed") for name in ("smoke", "many[gpu-9.0a-a]", "many[gpu-9.0a-b]", "many[gpu-8.0-a]")
     ]
