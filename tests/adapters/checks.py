@@ -12,7 +12,7 @@ from ptxwheel.torch import FallbackWarning, fallback
 def no_unexpected_fallback(monkeypatch):
     """A test that imports this fails if PyTorch's attention stands in for the kernels, unless it says so."""
     monkeypatch.setattr(fallback, "_reported", set())
-    monkeypatch.delenv(fallback.SETTING, raising=False)
+    monkeypatch.delenv("PTXWHEEL_FALLBACK", raising=False)
     with warnings.catch_warnings(action="error", category=FallbackWarning):
         yield
 

@@ -228,7 +228,7 @@ def test_host_tensors_never_reach_the_kernels_unasked(monkeypatch):
     with falls_back("on meta"):
         assert sdpa(*[q.to("meta")] * 3).shape == q.shape
     monkeypatch.setenv("PTXWHEEL_FALLBACK", "raise")
-    with pytest.raises(ArgumentError, match="must be warn or error"):
+    with pytest.raises(ArgumentError, match=r"PTXWHEEL_FALLBACK: .*choose from: warn, error"):
         sdpa(q, q, q)
 
 

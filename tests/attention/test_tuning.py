@@ -134,8 +134,9 @@ def test_warming_covers_a_tuned_choice(stored):
     assert any(name == UNUSUAL.module and constants["SLOTS"] == UNUSUAL.slots for name, constants in requests)
 
 
-def test_a_table_can_be_switched_off(stored, monkeypatch):
-    monkeypatch.setenv("PTXWHEEL_TUNING", "off")
+@pytest.mark.parametrize("word", ["off", "0"])
+def test_a_table_can_be_switched_off(stored, monkeypatch, word):
+    monkeypatch.setenv("PTXWHEEL_TUNING", word)
     assert choice_of_a_call() == stored[1]
 
 

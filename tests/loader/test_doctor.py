@@ -95,7 +95,7 @@ def test_a_disabled_jit_with_nothing_else_is_an_error(tmp_path, no_ptxas, no_nvj
 @pytest.mark.parametrize(
     ("name", "value", "status", "message"),
     [
-        ("PTXWHEEL_ASSEMBLER", "gcc", 1, "error: PTXWHEEL_ASSEMBLER=gcc"),
+        ("PTXWHEEL_ASSEMBLER", "gcc", 1, "error: PTXWHEEL_ASSEMBLER: 'gcc'"),
         ("PTXWHEEL_ASSEMBLER", "nvjitlink", 0, "warning: toy on sm_90: linking slows"),
         ("PTXWHEEL_TARGET", "10.0", 1, "error: toy on sm_90: PTXWHEEL_TARGET=10.0 does not run"),
         ("PTXWHEEL_TARGET", "fast", 1, "error: PTXWHEEL_TARGET"),

@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from ptxwheel import environment
 from ptxwheel.targets import Target, parse_targets
 from ptxwheel_build.compile.compiler import Output, Rejected, Request, read_output
 from ptxwheel_build.compile.local_paths import without_local_paths, without_path_hash
@@ -92,7 +93,7 @@ def _escaped(word: str) -> str:
 
 def _find_host_compiler() -> str:
     """nvcc has it preprocess each file, and uses its standard headers."""
-    if chosen := os.environ.get("NVCC_CCBIN", "").strip():
+    if chosen := environment.NVCC_CCBIN.read():
         if found := shutil.which(chosen) or shutil.which(_HOST_COMPILERS[0], path=chosen):
             return os.path.abspath(found)
         raise BuildError(
@@ -120,10 +121,10 @@ def _answer(*command: str) -> str:
 
 
 def _execute(command: list[str]) -> subprocess.CompletedProcess[str]:
-    environment = {name: value for name, value in os.environ.items() if name not in _IGNORED_VARIABLES}
+    kept = {name: value for name, value in environment.everything().items() if name not in _IGNORED_VARIABLES}
     return subprocess.run(
         command,
-        env=environment | {"LC_ALL": "C"},
+        env=kept | {"LC_ALL": "C"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

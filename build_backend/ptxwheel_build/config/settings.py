@@ -6,18 +6,19 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ptxwheel.sizes import parse_size
-from ptxwheel.targets import Target, parse_targets
+from ptxwheel import environment
+from ptxwheel.targets import Target
 from ptxwheel_build.errors import BuildError, suggestion
 
 ConfigSettings = Mapping[str, str | list[str]]
 
-_VARIABLES = {
-    "archs": "PTXWHEEL_ARCHS",
-    "jobs": "PTXWHEEL_BUILD_JOBS",
-    "build-cache": "PTXWHEEL_BUILD_CACHE",
-    "max-size": "PTXWHEEL_MAX_SIZE",
+_VARIABLES: dict[str, environment.Variable[Any]] = {
+    "archs": environment.ARCHS,
+    "jobs": environment.BUILD_JOBS,
+    "build-cache": environment.BUILD_CACHE,
+    "max-size": environment.MAX_SIZE,
 }
 _SETUPTOOLS_SETTINGS = {"build-option", "global-option", "editable-mode", "quiet", "verbose"}
 _COMMON_MISTAKES = {
@@ -25,8 +26,7 @@ _COMMON_MISTAKES = {
     **dict.fromkeys(["cache-dir", "build-cache-dir"], "build-cache"),
     "build-jobs": "jobs",
 }
-_LOADER_VARIABLES = ("PTXWHEEL_TARGET", "PTXWHEEL_CACHE_DIR")  # nearly a build's, and right as they are
-_SWITCHES = ("0", "1", "off", "on", "no", "yes", "false", "true", "none")
+_LOADER_VARIABLES = (environment.TARGET, environment.CACHE_DIR)  # nearly a build's, and right as they are
 _MOST_DEFAULT_JOBS = 16  # each compile may hold a few hundred megabytes
 
 
@@ -47,11 +47,7 @@ def _default_jobs() -> int:
 
 def read_settings(config: ConfigSettings | None) -> BuildSettings:
     _refuse_misspelt_variables()
-    given: dict[str, tuple[str, list[str]]] = {
-        name: (variable, [os.environ[variable]])
-        for name, variable in _VARIABLES.items()
-        if os.environ.get(variable, "").strip()
-    }
+    given = {name: (each.name, [each.text()]) for name, each in _VARIABLES.items() if each.text()}
     others = {}
     chosen: dict[str, list[str]] = {}
     for key, value in (config or {}).items():
@@ -61,21 +57,18 @@ def read_settings(config: ConfigSettings | None) -> BuildSettings:
         else:
             others[key] = value
 
-    archs = jobs = build_cache = max_size = None
-    for name, (origin, values) in given.items():
-        last = values[-1].strip() if values else ""
-        try:
-            if name == "archs":
-                archs = parse_targets(values)
-            elif name == "jobs":
-                jobs = _parse_jobs(last)
-            elif name == "build-cache":
-                build_cache = _parse_folder(last) if last else None
-            else:
-                max_size = parse_size(last)
-        except (ValueError, RuntimeError) as error:
-            raise BuildError(f"{origin}: {error}") from None
-    return BuildSettings(archs, jobs or _default_jobs(), build_cache, max_size, others)
+    ours = {name: _parsed(name, *each) for name, each in given.items()}
+    jobs = ours.get("jobs") or _default_jobs()
+    return BuildSettings(ours.get("archs"), jobs, ours.get("build-cache"), ours.get("max-size"), others)
+
+
+def _parsed(name: str, origin: str, values: list[str]) -> Any:
+    """Targets add up where `-C` is repeated. Of any other setting, the last counts."""
+    text = " ".join(values) if name == "archs" else "".join(values[-1:]).strip()
+    try:
+        return _VARIABLES[name].parse(text) if text or name != "build-cache" else None
+    except ValueError as error:
+        raise BuildError(f"{origin}: {error}") from None
 
 
 def _our_name(key: str) -> str | None:
@@ -97,26 +90,13 @@ def _nearest(name: str) -> str | None:
 
 
 def _refuse_misspelt_variables() -> None:
-    for variable in sorted(os.environ.keys() - {*_VARIABLES.values(), *_LOADER_VARIABLES}):
+    present = environment.everything()
+    for variable in sorted(
+        present.keys() - {each.name for each in (*_VARIABLES.values(), *_LOADER_VARIABLES)}
+    ):
         lead, _, name = variable.lower().replace("_", "-").partition("-")
-        if lead != "ptxwheel" or not os.environ[variable].strip():
+        if lead != "ptxwheel" or not present[variable].strip():
             continue
         meant = _nearest(name.removeprefix("build-")) or _nearest(name)
-        if meant and _VARIABLES[meant] not in os.environ:
-            raise BuildError(
-                f"{variable}: unknown variable. Set {_VARIABLES[meant]} in its place, or unset it."
-            )
-
-
-def _parse_folder(text: str) -> Path:
-    if text.lower() in _SWITCHES:
-        raise ValueError(
-            f"{text!r} is not a folder. The cache is always on; for a clean build, name an empty one."
-        )
-    return Path(text.strip('"')).expanduser().absolute()  # cmd's `set` keeps quotes
-
-
-def _parse_jobs(text: str) -> int:
-    if not re.fullmatch(r"0*[1-9][0-9]{0,3}", text):
-        raise ValueError(f"{text!r} is not a number of jobs. Give a whole number from 1 to 9999.")
-    return int(text)
+        if meant and (right := _VARIABLES[meant].name) not in present:
+            raise BuildError(f"{variable}: unknown variable. Set {right} in its place, or unset it.")

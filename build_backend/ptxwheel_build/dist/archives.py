@@ -1,11 +1,10 @@
 """What wheels and sdists have in common: members that do not show who built them or when."""
 
-import os
 from pathlib import Path
 from typing import NamedTuple
 
+from ptxwheel import environment
 from ptxwheel.bundle.atomic import write_atomically
-from ptxwheel_build.errors import BuildError
 
 _ZIP_EPOCH = 315532800  # 1980, before which a zip has no dates
 
@@ -25,10 +24,7 @@ def with_lf(member: Member) -> Member:
 
 
 def timestamp() -> int:
-    text = os.environ.get("SOURCE_DATE_EPOCH", "").strip() or "0"
-    if not text.isdecimal() or len(text) > 20 or int(text) >= 2**32:
-        raise BuildError(f"SOURCE_DATE_EPOCH={text} is not a time. Give seconds since 1970, or unset it.")
-    return max(int(text), _ZIP_EPOCH)
+    return max(environment.SOURCE_DATE_EPOCH.read() or 0, _ZIP_EPOCH)
 
 
 def publish(path: Path, data: bytes) -> None:

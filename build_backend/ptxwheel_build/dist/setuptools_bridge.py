@@ -5,7 +5,6 @@ import contextlib
 import email
 import importlib
 import io
-import os
 import re
 import shutil
 import sys
@@ -14,14 +13,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ptxwheel import environment
 from ptxwheel_build.compile.toolchain import INSTALL_ADVICE
 from ptxwheel_build.config.project import Project
 from ptxwheel_build.errors import BuildError
 
 FILE_LIST = "setuptools-sources.txt"
 """An sdist lists here the files that setuptools chose, since it may have found some through git."""
-
-_EXTRA_CONFIG = "DIST_EXTRA_CONFIG"
 
 
 class PackageLocation(NamedTuple):
@@ -66,22 +64,16 @@ def missing_package(project: Project) -> BuildError:
 @contextlib.contextmanager
 def _scratch_folders(project: Project) -> Iterator[None]:
     """Left to itself, setuptools works in the project and ships what earlier builds left there."""
-    previous = os.environ.get(_EXTRA_CONFIG)
     with tempfile.TemporaryDirectory(prefix="ptxwheel-") as folder:
         _restore_file_list(project.root, Path(folder))
         config = configparser.RawConfigParser()
-        config.read(previous or [], "utf-8")
+        config.read(environment.DIST_EXTRA_CONFIG.read() or [], "utf-8")
         escaped = folder.replace("%", "%%")
         config.read_dict({"build": {"build_base": f"{escaped}/build"}, "egg_info": {"egg_base": escaped}})
         with open(f"{folder}/extra.cfg", "w", encoding="utf-8") as file:
             config.write(file)
-        os.environ[_EXTRA_CONFIG] = file.name
-        try:
+        with environment.DIST_EXTRA_CONFIG.set_to(file.name):
             yield
-        finally:
-            del os.environ[_EXTRA_CONFIG]
-            if previous is not None:
-                os.environ[_EXTRA_CONFIG] = previous
 
 
 def _restore_file_list(root: Path, egg_base: Path) -> None:

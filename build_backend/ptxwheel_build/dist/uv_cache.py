@@ -1,10 +1,10 @@
 """uv reuses the wheel of a local project until a file in its `[tool.uv] cache-keys` changes."""
 
 import glob
-import os
 import tomllib
 from pathlib import Path, PurePosixPath
 
+from ptxwheel import environment
 from ptxwheel_build.compile.sources import SourceTree
 from ptxwheel_build.config.project import MATRIX_FILE, Project
 from ptxwheel_build.errors import BuildError
@@ -42,7 +42,7 @@ def _is_for_uvs_cache(root: Path, wheel_directory: Path) -> bool:
     """False for `uv build`, and for an sdist or a git commit, which nobody edits."""
     builds = wheel_directory.resolve().parent
     return (
-        "UV" in os.environ
+        bool(environment.UV.read())
         and builds.name.startswith("builds-v")
         and not root.resolve().is_relative_to(builds.parent)
         and not (root / "PKG-INFO").exists()

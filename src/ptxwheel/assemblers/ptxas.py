@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
+from ptxwheel import environment
 from ptxwheel.assemblers.base import Job, OfflineAssembler, UnusableError
 from ptxwheel.assemblers.wheels import NVIDIA_PTXAS, PROGRAM_SUFFIX, find_in_wheels
 from ptxwheel.targets import Version
@@ -22,7 +23,7 @@ _VERSION_WAIT_SECONDS = 60
 
 def _likely_paths() -> Iterator[str]:
     yield from (file.path for file in find_in_wheels(*NVIDIA_PTXAS, *_IN_TRITON))
-    toolkits = [os.environ.get(variable, "") for variable in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")]
+    toolkits = [variable.text() for variable in environment.TOOLKITS]
     folders = [*(os.path.join(each, "bin") for each in toolkits), *os.get_exec_path(), "/usr/local/cuda/bin"]
     for folder in filter(os.path.isabs, folders):
         yield os.path.normpath(os.path.join(folder, f"ptxas{PROGRAM_SUFFIX}"))
@@ -30,8 +31,8 @@ def _likely_paths() -> Iterator[str]:
 
 def find_ptxas() -> Iterator["Ptxas"]:
     """Yield each `ptxas` once, best first. If there is none, yield a stand-in that says how to get one."""
-    if named := os.environ.get("PTXWHEEL_PTXAS"):
-        yield from (Ptxas(os.path.abspath(path)) for path in named.split(os.pathsep) if path)
+    if named := environment.PTXAS.read():
+        yield from (Ptxas(os.path.abspath(path)) for path in named)
         return
     seen = set()
     for path in filter(os.path.isfile, _likely_paths()):
@@ -105,7 +106,7 @@ class Ptxas(OfflineAssembler):
         return f"ptxas at {self.path}" if self.path else "ptxas"
 
     def how_to_install(self, major: int) -> str:
-        if os.environ.get("PTXWHEEL_PTXAS"):
+        if environment.PTXAS.read():
             return "Correct or unset PTXWHEEL_PTXAS."
         return f"Run `pip install --upgrade nvidia-cuda-nvcc{'-cu12' if major <= 12 else ''}`."
 

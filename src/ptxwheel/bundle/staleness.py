@@ -4,6 +4,7 @@ import hashlib
 import os
 import warnings
 
+from ptxwheel import environment
 from ptxwheel.bundle.reader import Bundle
 from ptxwheel.errors import BundleError
 
@@ -55,7 +56,7 @@ def check_fresh(bundle: Bundle) -> None:
         f"Repeat the `pip install -e` that built it, or more quickly run "
         f'`python -m ptxwheel_build "{root}"` from a separate environment that has ptxwheel[build].'
     )
-    if os.environ.get("PTXWHEEL_ALLOW_STALE") != "1":
+    if not environment.ALLOW_STALE.read():
         raise BundleError(f"{message} PTXWHEEL_ALLOW_STALE=1 loads it as it is.")
     warnings.warn(message, stacklevel=4)
 

@@ -1,43 +1,27 @@
 """Reads the cache's folders and limits from the environment."""
 
-import math
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
 
+from ptxwheel import environment
 from ptxwheel.errors import ArgumentError
-from ptxwheel.sizes import parse_size
 
 DEFAULT_SIZE_LIMIT = 1 << 30
 DEFAULT_LOCK_SECONDS = 60.0
 
-_CACHE_VARIABLES = ("PTXWHEEL_CACHE_DIR", "PTXWHEEL_CACHE_PATH", "PTXWHEEL_CACHE_SIZE")
+_CACHE_VARIABLES = [
+    each.name for each in (environment.CACHE_DIR, environment.CACHE_PATH, environment.CACHE_SIZE)
+]
 _Value = TypeVar("_Value")
 
 
-def _parse_seconds(text: str) -> float:
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise ArgumentError(f"{text!r} is not a number of seconds; write it like 30")
-
-
-def _absolute(text: str) -> Path:
-    expanded = os.path.expanduser(text.strip().strip('"'))  # cmd's `set` keeps quotes and spaces
-    if expanded.startswith("~"):
-        raise OSError(f"{text} needs a home folder, and this user has none")
-    return Path(os.path.abspath(expanded))
-
-
 def _root() -> Path:
-    if chosen := os.environ.get("PTXWHEEL_CACHE_DIR", "").strip():
-        return _absolute(chosen)
+    if chosen := environment.CACHE_DIR.read():
+        return chosen
     import platformdirs  # slow to import
 
-    return _absolute(platformdirs.user_cache_dir("ptxwheel"))
+    return environment.parse_folder(platformdirs.user_cache_dir("ptxwheel"))
 
 
 class Settings(NamedTuple):
@@ -53,31 +37,31 @@ class Settings(NamedTuple):
     def from_environment(cls) -> Self:
         problems = [
             f"{name} is ignored: the cache's variables are {', '.join(_CACHE_VARIABLES)}"
-            for name in os.environ
+            for name in environment.names()
             if name.startswith("PTXWHEEL_CACHE") and name not in _CACHE_VARIABLES
         ]
 
         def parsed(variable: str, text: str, parse: Callable[[str], _Value]) -> _Value | None:
             try:
-                return parse(text) if text.strip() else None
+                return parse(text) if text else None
             except (ArgumentError, OSError) as error:
                 problems.append(f"{variable} is ignored: {error}")
                 return None
 
-        def setting(variable: str, parse: Callable[[str], _Value], default: _Value) -> _Value:
-            value = parsed(variable, os.environ.get(variable, ""), parse)
+        def setting(variable: environment.Variable[_Value], default: _Value) -> _Value:
+            value = parsed(variable.name, variable.text(), variable.parse)
             return default if value is None else value
 
         try:
             root = _root()
-        except (OSError, RuntimeError, KeyError) as error:  # which one depends on platformdirs' release
+        except (ArgumentError, OSError, RuntimeError, KeyError) as error:  # platformdirs' releases differ
             root = None
             problems.append(
                 f"there is no cache folder ({error}), so every process assembles its own modules; "
                 "set PTXWHEEL_CACHE_DIR to a folder of your own"
             )
-        listed = os.environ.get("PTXWHEEL_CACHE_PATH", "").split(os.pathsep)
-        layers = [parsed("A part of PTXWHEEL_CACHE_PATH", text, _absolute) for text in listed]
-        size_limit = setting("PTXWHEEL_CACHE_SIZE", parse_size, DEFAULT_SIZE_LIMIT)
-        lock_seconds = setting("PTXWHEEL_LOCK_TIMEOUT", _parse_seconds, DEFAULT_LOCK_SECONDS)
+        listed = environment.CACHE_PATH.read() or []
+        layers = [parsed("A part of PTXWHEEL_CACHE_PATH", text, environment.parse_folder) for text in listed]
+        size_limit = setting(environment.CACHE_SIZE, DEFAULT_SIZE_LIMIT)
+        lock_seconds = setting(environment.LOCK_TIMEOUT, DEFAULT_LOCK_SECONDS)
         return cls(root, tuple(filter(None, layers)), size_limit, lock_seconds, tuple(problems))

@@ -1,12 +1,12 @@
 """Check the driver, GPUs, assemblers and cache, and give a remedy for each problem."""
 
 import argparse
-import os
 import platform
 from importlib import metadata
 from typing import Any
 
 import ptxwheel
+from ptxwheel import environment
 from ptxwheel.bundle import Bundle
 from ptxwheel.cache import Settings, health
 from ptxwheel.cli import cache, options
@@ -14,7 +14,6 @@ from ptxwheel.cli.report import FAILED, SUCCEEDED, Report, counted, table
 from ptxwheel.devices.opening import diagnose
 from ptxwheel.errors import Error
 from ptxwheel.loader.discovery import find_bundle, installed_kernels
-from ptxwheel.loader.kernel import forced_target
 from ptxwheel.targets import Target
 
 _PACKAGES = ("cuda-bindings", "torch", "triton")
@@ -46,7 +45,9 @@ class _Checkup:
             "python": platform.python_version(),
             "platform": f"{platform.system()} {platform.machine()}",
             "packages": {name: _version_of(name) for name in _PACKAGES},
-            "environment": {k: v for k, v in sorted(os.environ.items()) if k.startswith(_VARIABLE_PREFIXES)},
+            "environment": {
+                k: v for k, v in sorted(environment.everything().items()) if k.startswith(_VARIABLE_PREFIXES)
+            },
             "driver": devices["driver"],
             "kernels": [
                 {
@@ -70,7 +71,7 @@ class _Checkup:
 
     def _forced_target(self) -> Target | None:
         try:
-            return forced_target()
+            return environment.TARGET.read()
         except Error as error:
             self._note("error", error)
             return None

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import ptxwheel
+from ptxwheel import environment
 from ptxwheel.cli.report import Report
 from ptxwheel.errors import ArgumentError
 
@@ -21,12 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _call_on_windows(command: list[str], environment: dict[str, str]) -> int:
+def _call_on_windows(command: list[str], variables: dict[str, str]) -> int:
     # Windows would look beside the running program before PATH, and there lies a virtual environment's base.
     program = shutil.which(command[0]) or command[0]
     # Ctrl+C reaches the command too, which decides whether to end.
     signal.signal(signal.SIGINT, lambda number, frame: None)
-    status = subprocess.call([program, *command[1:]], env=environment)
+    status = subprocess.call([program, *command[1:]], env=variables)
     return status - 2**32 if status >= 2**31 else status  # sys.exit takes a signed number
 
 
@@ -36,15 +37,15 @@ def run(arguments: argparse.Namespace) -> Report:
         raise ArgumentError("Name a command to run, as in: ptxwheel run python app.py")
     # Python imports the sitecustomize module in this folder as it starts.
     startup = os.path.join(os.path.dirname(ptxwheel.__file__), "flash_attn", "startup")
-    folders = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": folders}
+    folders = os.pathsep.join(filter(None, [startup, environment.PYTHONPATH.read()]))
+    variables = {**environment.everything(), "PYTHONPATH": folders}
     try:
         if os.name != "posix":
-            sys.exit(_call_on_windows(command, environment))
+            sys.exit(_call_on_windows(command, variables))
         # The command takes this process's place, so signals and its exit status need no passing on.
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored_by_python, signal.SIG_DFL)
-        os.execvpe(command[0], command, environment)
+        os.execvpe(command[0], command, variables)
     except OSError as error:
         message = f"Cannot run {command[0]}: {error.strerror}."
         if command[0].endswith(".py"):

@@ -2,15 +2,15 @@
 
 import argparse
 import importlib.util
-import os
 import platform
 from importlib import metadata
 from typing import Any
 
 import ptxwheel
+from ptxwheel import environment
 from ptxwheel.cli.report import FAILED, SUCCEEDED, Report, counted, table
 from ptxwheel.devices import CPU
-from ptxwheel.devices.opening import check_settings, named_default, open_device
+from ptxwheel.devices.opening import open_device
 from ptxwheel.errors import ArgumentError, NoDeviceError, TargetError, UnsupportedError
 from ptxwheel.loader.kernel import Kernel, load_kernel
 from ptxwheel.progress import Progress
@@ -69,7 +69,7 @@ def _check_arguments(arguments: argparse.Namespace) -> None:
         raise ArgumentError(
             "--arch is for the CPU device. To try another target on a GPU, set PTXWHEEL_TARGET."
         )
-    check_settings()  # a misspelt name is the user's mistake, and not a failure of every family
+    environment.ASSEMBLER.read()  # a misspelt name is the user's mistake, and not a failure of every family
     if not importlib.util.find_spec("numpy"):
         raise UnsupportedError(
             "selftest needs NumPy: install ptxwheel[cu12], ptxwheel[cu13] or ptxwheel[cpu]."
@@ -79,7 +79,7 @@ def _check_arguments(arguments: argparse.Namespace) -> None:
 def _place(device: str | None, arch: str | None) -> tuple[Kernel, str | None]:
     """The kernel on the device to test, and why there is no GPU if that is the reason for the CPU device."""
     no_gpu = None
-    if device is None and arch is None and not named_default():
+    if device is None and arch is None and not environment.DEVICE.read():
         try:
             open_device()
         except NoDeviceError as error:
@@ -99,7 +99,9 @@ def _describe_software() -> dict[str, Any]:
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",
         "packages": {name: each.version for name, each in installed if name.startswith(_PACKAGE_PREFIXES)},
-        "environment": {k: v for k, v in sorted(os.environ.items()) if k.startswith(("PTXWHEEL_", "CUDA_"))},
+        "environment": {
+            k: v for k, v in sorted(environment.everything().items()) if k.startswith(("PTXWHEEL_", "CUDA_"))
+        },
     }
 
 

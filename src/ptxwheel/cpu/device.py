@@ -5,7 +5,8 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Self
 
-from ptxwheel.cpu import memory, settings
+from ptxwheel import environment
+from ptxwheel.cpu import memory
 from ptxwheel.cpu.tensor_map import TensorMap
 from ptxwheel.hardware import CPU, Device, DeviceId, nominal_device
 from ptxwheel.targets import Target
@@ -25,7 +26,7 @@ class CpuDevice:
     def acting_as(cls, arch: Target) -> Self:
         """With the limits of a typical GPU of that compute capability."""
         typical = nominal_device(Target(*arch.capability))
-        count = settings.count_from("PTXWHEEL_CPU_MULTIPROCESSORS") or typical.multiprocessors
+        count = environment.CPU_MULTIPROCESSORS.read() or typical.multiprocessors
         return cls(
             dataclasses.replace(typical, name=f"CPU device as {typical.arch.sm}", multiprocessors=count)
         )

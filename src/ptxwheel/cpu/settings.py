@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from ptxwheel.errors import ArgumentError
+from ptxwheel import environment
 
 is_strict = ContextVar("is_strict", default=False)
 
@@ -24,13 +24,6 @@ def strict() -> Iterator[None]:
         is_strict.reset(token)
 
 
-def count_from(variable: str) -> int | None:
-    text = os.environ.get(variable, "").strip()
-    if text and not (text.isdecimal() and len(text) < 7 and int(text)):
-        raise ArgumentError(f"{variable} is {text!r}. Set it to a number from 1 to 999999, or unset it.")
-    return int(text) if text else None
-
-
 def host_threads() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return count_from("PTXWHEEL_CPU_THREADS") or cores
+    return environment.CPU_THREADS.read() or cores

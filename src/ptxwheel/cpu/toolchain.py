@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 
+from ptxwheel import environment
 from ptxwheel.cpu import settings
 from ptxwheel.errors import NoDeviceError
 from ptxwheel.progress import Progress
@@ -69,7 +70,7 @@ def _words(command: str) -> list[str]:
 
 
 def _compilers() -> Iterator[list[str]]:
-    if chosen := os.environ.get("CXX", "").strip():
+    if chosen := environment.CXX.read():
         yield _words(chosen)
     else:
         found = filter(None, map(shutil.which, ("c++", "g++", "clang++")))

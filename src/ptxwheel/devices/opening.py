@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import operator
-import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ptxwheel.errors import ArgumentError, ArgumentTypeError, NoDeviceError, TargetError
+from ptxwheel import environment
+from ptxwheel.errors import ArgumentError, ArgumentTypeError, NoDeviceError
 from ptxwheel.hardware import CPU, DeviceId
 from ptxwheel.targets import Target, parse_target
 
@@ -27,7 +27,9 @@ def open_device(
     with other arguments in place of its {}.
     """
     if str(device) == CPU or (device is None and arch is None and default_takes_host_arrays()):
-        return device_at(CPU, _capability(_cpu_arch(usual_arch) if arch is None else arch))
+        return device_at(
+            CPU, _capability((environment.CPU_ARCH.read() or usual_arch) if arch is None else arch)
+        )
     if arch is not None:
         if device is not None:
             raise ArgumentError(
@@ -77,42 +79,17 @@ def diagnose(
     return Diagnosis(note, forced).run(archs, bundles)
 
 
-def check_settings() -> None:
-    """Raise now for a misspelt setting that a device would only read at its first load."""
-    from ptxwheel.devices.cuda.loading import forced_assembler
-
-    forced_assembler()
-
-
-def named_default() -> str:
-    """The kind of device that `PTXWHEEL_DEVICE` names, if it names one."""
-    choice = os.environ.get("PTXWHEEL_DEVICE", "").strip().lower()
-    if choice not in ("", "cpu", "cuda"):
-        raise ArgumentError(
-            f"PTXWHEEL_DEVICE={choice} names no device. Set it to cpu for the CPU device, or unset it. "
-            "CUDA_VISIBLE_DEVICES chooses among GPUs."
-        )
-    return choice
-
-
 def default_takes_host_arrays() -> bool:
-    return named_default() == CPU
+    return environment.DEVICE.read() == CPU
 
 
 def default_settings() -> object:
     """Changes whenever the environment would make `open_device()` give another device."""
-    return named_default(), _cpu_arch(USUAL_CPU_ARCH)
+    return environment.DEVICE.read(), environment.CPU_ARCH.read()
 
 
 def _capability(arch: object) -> Target:
     return Target(*parse_target(arch).capability)
-
-
-def _cpu_arch(usual: Target) -> Target:
-    try:
-        return parse_target(os.environ.get("PTXWHEEL_CPU_ARCH", "").strip() or usual)
-    except TargetError as error:
-        raise TargetError(f"PTXWHEEL_CPU_ARCH: {error}") from None
 
 
 def _gpu_index(device: Any) -> int | None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ptxwheel import cache
+from ptxwheel import cache, environment
 from ptxwheel.bundle.atomic import write_atomically
 from ptxwheel.cache import privacy
 from ptxwheel.fattn.planning.tuned import CallKind, Table, Winner
@@ -34,7 +34,7 @@ class _ForeignTableError(ValueError):
 def load_table(kernel: Kernel) -> dict[CallKind, Winner]:
     """Join the tables for the kernel's GPU. The cache root's entries win, then the layers', then ours."""
     table: dict[CallKind, Winner] = {}
-    if kernel.device is None or os.environ.get("PTXWHEEL_TUNING", "").strip().lower() == "off":
+    if kernel.device is None or environment.TUNING.read() is False:
         return table
     settings, identity = cache.Settings.from_environment(), _identity(kernel)
     roots = [root for root in (*reversed(settings.layers), settings.root) if root]

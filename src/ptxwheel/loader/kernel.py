@@ -3,23 +3,23 @@
 import functools
 import importlib
 import operator
-import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, cast
 
+from ptxwheel import environment
 from ptxwheel.bundle import Bundle, ModuleInfo
 from ptxwheel.devices import ComputeDevice, Device, DeviceId
 from ptxwheel.devices.interface import Scope
 from ptxwheel.devices.opening import device_at, open_device
 from ptxwheel.devices.programs import ModuleSource
-from ptxwheel.errors import ArgumentError, ArgumentTypeError, BundleError, TargetError
+from ptxwheel.errors import ArgumentError, ArgumentTypeError, BundleError
 from ptxwheel.launch.module import Module
 from ptxwheel.loader import forks
 from ptxwheel.loader.discovery import find_bundle
 from ptxwheel.loader.modules import LargeModule, open_module
 from ptxwheel.loader.warming import Warming, usable_cores
-from ptxwheel.targets import Target, parse_target
+from ptxwheel.targets import Target
 
 Request = tuple[str, Mapping[str, int]]
 """A module's name and its JIT-time constants."""
@@ -195,21 +195,12 @@ def load_kernel(name: str, *, package: str | None = None, device: object = None,
     """
     bundle = find_bundle(name, package)
     opened = open_device(device, arch, call=f"load_kernel({name!r}, {{}})")
-    forced = forced_target()
+    forced = environment.TARGET.read()
     bundle.choose_target(opened.arch, forced)
     return _interface(bundle)(bundle, opened.arch, opened.place, forced)
 
 
 load_kernel.__module__ = "ptxwheel"  # pickles name it, and outlive any layout of ours
-
-
-def forced_target() -> Target | None:
-    """The matrix entry that `PTXWHEEL_TARGET` names."""
-    text = os.environ.get("PTXWHEEL_TARGET", "").strip()
-    try:
-        return parse_target(text) if text else None
-    except TargetError as error:
-        raise TargetError(f"PTXWHEEL_TARGET: {error}") from None
 
 
 def _interface(bundle: Bundle) -> type[Kernel]:

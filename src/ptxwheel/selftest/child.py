@@ -10,11 +10,12 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
+from ptxwheel import environment
 from ptxwheel.devices.opening import device_at
 from ptxwheel.errors import UnsupportedError
 from ptxwheel.fattn import FlashAttention
 from ptxwheel.loader.discovery import find_bundle
-from ptxwheel.loader.kernel import Request, forced_target
+from ptxwheel.loader.kernel import Request
 from ptxwheel.loader.warming import Warming
 from ptxwheel.selftest.checks import checks_of
 from ptxwheel.selftest.reference import TYPES, WrongResultError
@@ -46,7 +47,7 @@ class _OnDemand(FlashAttention):
 
 def _kernels(job: Job) -> list[FlashAttention]:
     """The device's own target, then the older ones that it can run, for the families that the first lacks."""
-    bundle, arch, forced = find_bundle("fattn", "ptxwheel"), parse_target(job.arch), forced_target()
+    bundle, arch, forced = find_bundle("fattn", "ptxwheel"), parse_target(job.arch), environment.TARGET.read()
     own = bundle.choose_target(arch, forced)
     others = [] if forced else [each for each in bundle.targets if each != own and each.runs_on(arch)]
     return [_OnDemand(bundle, arch, job.device, each) for each in (own, *sorted(others, reverse=True))]
@@ -59,7 +60,11 @@ def _choose(kernels: list[FlashAttention], check: Check, dtype: str) -> FlashAtt
     for kernel in kernels:
         if check.suits(kernel, dtype):
             return kernel
-    where = f"target {kernels[0].target}" if forced_target() else f"compute capability {kernels[0].arch}"
+    where = (
+        f"target {kernels[0].target}"
+        if environment.TARGET.read()
+        else f"compute capability {kernels[0].arch}"
+    )
     raise UnsupportedError(f"the wheel has no such module for {where}")
 
 
@@ -83,12 +88,10 @@ def main(job: Job, events: Path) -> None:
     faulthandler.dump_traceback_later(job.seconds, exit=True)  # even if the supervisor has gone
     with device_at(job.device, parse_target(job.arch)).prepared():
         pass  # from the user's cache, since with an empty one the work would be done again
-    os.environ.update(
-        PTXWHEEL_CACHE_DIR=os.path.join(job.cache, "ptxwheel"),
-        PTXWHEEL_CACHE_PATH="",
-        PTXWHEEL_CACHE_SIZE="",
-        CUDA_CACHE_PATH=os.path.join(job.cache, "driver"),
-    )
+    environment.CACHE_DIR.set(os.path.join(job.cache, "ptxwheel"))
+    environment.CACHE_PATH.set("")
+    environment.CACHE_SIZE.set("")
+    environment.CUDA_CACHE_PATH.set(os.path.join(job.cache, "driver"))
     log = logging.getLogger("ptxwheel")
     log.setLevel(logging.INFO)
     log.addHandler(_LoadRecorder(events))

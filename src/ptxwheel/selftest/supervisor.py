@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ptxwheel import environment
 from ptxwheel.devices import DeviceId
 
 GOOD_OUTCOMES = ("passed", "skipped")
@@ -99,10 +100,10 @@ def _wait_for_child(job: Job, events: Path, log: Path) -> int | None:
     """The exit status, or None if the process had to be killed."""
     command = [sys.executable, "-P", "-m", "ptxwheel.selftest.child", json.dumps(job._asdict()), str(events)]
     # The child must import the ptxwheel that this process did, however that was found.
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    variables = environment.everything() | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     with log.open("wb") as output:
         child = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            command, env=variables, stdin=subprocess.DEVNULL, stdout=output, stderr=output
         )
     try:
         return child.wait(job.seconds + _GRACE_SECONDS)

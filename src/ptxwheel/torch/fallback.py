@@ -1,6 +1,5 @@
 """Sends what the kernels do not cover to PyTorch's own attention, and says so once."""
 
-import os
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ptxwheel.errors import ArgumentError, UnsupportedError
+from ptxwheel import environment
+from ptxwheel.errors import UnsupportedError
 from ptxwheel.fattn.check.options import MAX_QK_SIZE, MAX_TRAINING_SIZE, MAX_V_SIZE
 from ptxwheel.torch import modes
 from ptxwheel.torch.calls import HALF_TYPES
 from ptxwheel.torch.loaded_kernels import has_kernels
-
-SETTING = "PTXWHEEL_FALLBACK"
 
 # Not the name in torch.nn.functional, which a program may have pointed at our function.
 pytorch_attention = getattr(
@@ -126,15 +124,12 @@ def report(reason: str) -> None:
 
 def warning_or_refusal(reason: str) -> str | None:
     """Warns and returns None, or returns the message of the error to raise."""
-    choice = os.environ.get(SETTING, "").strip().lower()
-    if choice == "error":
-        return f"{SETTING}=error forbids using PyTorch's own attention, which is needed because {reason}."
-    if choice not in ("", "warn"):
-        raise ArgumentError(f"{SETTING} is {choice!r}, and must be warn or error.")
+    if environment.FALLBACK.read() == "error":
+        return f"PTXWHEEL_FALLBACK=error forbids PyTorch's own attention, which is needed because {reason}."
     if reason not in _reported:
         warnings.warn(
             f"ptxwheel is using PyTorch's own attention, because {reason}. "
-            f"Set {SETTING}=error to make this an error.",
+            "Set PTXWHEEL_FALLBACK=error to make this an error.",
             FallbackWarning,
             stacklevel=2,
         )

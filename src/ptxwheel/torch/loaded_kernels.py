@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ptxwheel import environment
 from ptxwheel.devices.opening import default_settings, default_takes_host_arrays
 from ptxwheel.devices.views import host_array_error
-from ptxwheel.loader.kernel import forced_target, load_kernel
+from ptxwheel.loader.kernel import load_kernel
 
 
 def has_kernels(tensor: Tensor) -> bool:
@@ -29,7 +30,7 @@ class LoadedKernels:
         """The kernel for a device, named as for `load_kernel`."""
         loaded = self._load(device=device)
         if loaded.properties.index < 0:  # torch knows no such GPU, so it takes host tensors
-            return self._on_host.setdefault((loaded.properties, forced_target()), loaded)
+            return self._on_host.setdefault((loaded.properties, environment.TARGET.read()), loaded)
         return self.on_gpus.setdefault(loaded.properties.index, loaded)
 
     def for_tensor(self, tensor: Tensor, name: str) -> Any:
@@ -40,7 +41,7 @@ class LoadedKernels:
             return self.on(tensor.device)
         if not has_kernels(tensor):
             raise host_array_error(name, "host" if tensor.is_cpu else str(tensor.device))
-        settings = default_settings(), forced_target()
+        settings = default_settings(), environment.TARGET.read()
         return self._on_host.get(settings) or self._on_host.setdefault(settings, self.on())
 
 

@@ -1,13 +1,12 @@
 """The CPU device: `ptxwheel.cpu` emulates the GPU, and this gives it loading, a cache key and arrays."""
 
-import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
-from ptxwheel import cpu, ptx
+from ptxwheel import cpu, environment, ptx
 from ptxwheel.cache import Entry, Settings, Slot
 from ptxwheel.cache.entry import code_digest
 from ptxwheel.cpu import decoder
@@ -83,15 +82,11 @@ class EmulatedDevice(cpu.CpuDevice):
         from ptxwheel.cache import health
         from ptxwheel.cpu.library import core
 
-        root, before = Settings.from_environment().root, os.environ.get("PTXWHEEL_CACHE_DIR", "")
+        root = Settings.from_environment().root
         with tempfile.TemporaryDirectory(prefix="ptxwheel-core-") as spare:
-            if root is None or health.write_fault(root):
-                os.environ["PTXWHEEL_CACHE_DIR"] = spare
-            try:
+            is_unusable = root is None or health.write_fault(root)
+            with environment.CACHE_DIR.set_to(spare) if is_unusable else nullcontext():
                 if sys.stderr.isatty():
                     print("Loading the CPU device. Its first use compiles it.", file=sys.stderr)
                 core()
                 yield
-            finally:
-                if os.environ.get("PTXWHEEL_CACHE_DIR") == spare:
-                    os.environ["PTXWHEEL_CACHE_DIR"] = before

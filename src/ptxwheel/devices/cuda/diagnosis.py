@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ptxwheel import assemblers, driver
+from ptxwheel import assemblers, driver, environment
 from ptxwheel.assemblers import Assembler, Job, UnusableError
 from ptxwheel.assemblers.in_driver import as_refusal
 from ptxwheel.bundle import Bundle
-from ptxwheel.devices.cuda.loading import forced_assembler, job_for
+from ptxwheel.devices.cuda.loading import job_for
 from ptxwheel.errors import DriverError, Error, NoDeviceError
 from ptxwheel.targets import Target, format_version
 
@@ -39,7 +39,7 @@ class Diagnosis:
         self._note, self._forced_target = note, forced_target
         self._forced_assembler = None
         try:
-            self._forced_assembler = forced_assembler()
+            self._forced_assembler = environment.ASSEMBLER.read()
         except Error as error:
             note("error", error)
 

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import functools
 import logging
-import os
 import textwrap
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, cast
 
-from ptxwheel import driver
+from ptxwheel import driver, environment
 from ptxwheel.bundle import ModuleInfo
 from ptxwheel.cache import Entry
 from ptxwheel.devices.cuda.registers import UnreadableCubinError, traders_in, why_it_would_hang
 from ptxwheel.devices.programs import ModuleSource, Program
-from ptxwheel.errors import ArgumentError, AssemblyError, DriverError
+from ptxwheel.errors import AssemblyError, DriverError
 from ptxwheel.targets import Target
 
 if TYPE_CHECKING:
@@ -24,19 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("ptxwheel")
 
-ASSEMBLER_NAMES = ("culink", "nvjitlink", "ptxas", "driver")
 _LINKERS = ("culink", "nvjitlink")
-
-
-def forced_assembler() -> str | None:
-    """The assembler that `PTXWHEEL_ASSEMBLER` names."""
-    name = os.environ.get("PTXWHEEL_ASSEMBLER", "").strip().lower()
-    if name and name not in ASSEMBLER_NAMES:
-        raise ArgumentError(
-            f"PTXWHEEL_ASSEMBLER={name} names no assembler. "
-            f"Unset it, or choose from: {', '.join(ASSEMBLER_NAMES)}."
-        )
-    return name or None
 
 
 def _machine(target: Target, arch: Target) -> Target:
@@ -58,7 +45,7 @@ class Load:
         source.info.check_assembler_options()
         self._source, self._info, self._device = source, source.info, device
         self._machine = _machine(source.target, device.arch)
-        self._forced = forced_assembler()
+        self._forced = environment.ASSEMBLER.read()
         self._slowed_by_linking = self._info.whole_program and self._forced in _LINKERS
         options, linked = self._info.assembler_options, self._slowed_by_linking
         self._slot = source.slot(
