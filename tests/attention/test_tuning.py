@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from pathlib import Path
 
 import pytest
 
@@ -20,6 +21,8 @@ from tests.attention.reference import check
 
 MODEL = {"dtype": "float16", "head_size": 64, "heads": 4, "kv_heads": 1, "causal": True}
 ONE_DECODE = MODEL | {"batch": 1, "context": 512, "prefill": 0}
+# As that release wrote it. Its entries are for a batch of 1 with 128 keys, and then UNUSUAL.
+RELEASED_TABLE = Path(__file__).with_name("tuning_table_0.1.0.json").read_text()
 UNUSUAL = Winner("decode_f16_64", rows=32, slots=3, splits=4, unsplit_blocks=4)
 
 
@@ -159,45 +162,90 @@ def test_a_checked_in_table_is_the_default_of_any_release(stored, tmp_path, monk
     assert choice_of_a_call().slots == 2
 
 
-def with_a_checksum(text, **change):
-    content = json.loads(text)
-    content["entries"][0] |= change
-    return json.dumps(content | {"sha256": table_files._checksum(content["entries"])})
+def tune_another_shape():
+    next(Tuner(fresh(), **ONE_DECODE | {"context": 64}).run())
 
 
-SPOILERS = {
-    "cut short": (lambda text: text[:-20], "damaged"),
-    "empty": (lambda text: "", "damaged"),
-    "a changed digit": (lambda text: text.replace('"splits": 4', '"splits": 5'), "damaged"),
-    "not an object": (lambda text: "[1]", "damaged"),
-    "deeply nested": (lambda text: "[" * 100_000, "damaged"),
-    "a wrong type": (lambda text: with_a_checksum(text, splits="4"), "damaged"),
-    "a negative count": (lambda text: with_a_checksum(text, splits=-4), "damaged"),
-    "another GPU": (lambda text: text.replace("CPU device", "Other"), "its gpu is Other"),
-    "another release": (lambda text: text.replace('"release": "', '"release": "9'), "its release is 9"),
-    "another format": (lambda text: text.replace('"format": 1', '"format": 2'), "its format is 2"),
+def texts_beside(path):
+    return [each.read_text(errors="replace") for each in path.parent.iterdir()]
+
+
+def test_a_table_of_the_first_release_is_used_and_added_to(stored, caplog):
+    path, _ = stored
+    path.write_text(RELEASED_TABLE)
+    assert choice_of_a_call() == UNUSUAL.choice_for()
+    tune_another_shape()
+    assert json.loads(path.read_text())["entries"][1:] == json.loads(RELEASED_TABLE)["entries"]
+    assert choice_of_a_call() == UNUSUAL.choice_for() and not caplog.text
+
+
+# Each changes the first entry, or the file around the entries. With it, the warning that it causes.
+EDITS = {
+    "another release": ('"0.1.0"', '"0.0.9"', None),
+    "a changed digit": ('"splits": 2', '"splits": 1', None),
+    "a note": ('"splits": 2', '"splits": 2, "note": "by hand"', None),
+    "a tile that does not exist": ('"decode_f16_64", "rows": 16', '"decode_f16_65", "rows": 16', None),
+    "a wrong type": ('"splits": 2', '"splits": "2"', "has a wrong value"),
+    "a negative count": ('"keys": 128', '"keys": -128', "has a wrong value"),
+    "a missing quote": ('"splits": 2', '"splits: 2', "damaged"),
+    "a comma too many": ("}\n]}", "},\n]}", "damaged"),
+    "no end": ("\n]}", "", "damaged"),
+    "a damaged first line": ('{"format"', "", "damaged"),
 }
 
 
-@pytest.mark.parametrize("kind", SPOILERS)
-def test_a_damaged_or_foreign_table_is_ignored_and_then_replaced(stored, caplog, kind):
-    (path, default), (spoil, reason) = stored, SPOILERS[kind]
-    path.write_text(spoil(path.read_text()))
+@pytest.mark.parametrize("kind", EDITS)
+def test_after_an_edit_the_other_entries_are_used_and_none_is_lost(stored, caplog, kind):
+    (path, _), (old, new, reason) = stored, EDITS[kind]
+    edited = RELEASED_TABLE.replace(old, new)
+    assert edited != RELEASED_TABLE
+    path.write_text(edited)
+    with caplog.at_level(logging.WARNING, "ptxwheel"):
+        assert choice_of_a_call() == UNUSUAL.choice_for()
+    assert reason in caplog.text and str(path) in caplog.text if reason else not caplog.text
+    tune_another_shape()
+    assert choice_of_a_call() == UNUSUAL.choice_for()
+    assert any(edited.splitlines()[1].rstrip(",") in text for text in texts_beside(path))
+
+
+def test_an_edited_entry_is_used(stored):
+    stored[0].write_text(RELEASED_TABLE.replace('"splits": 4', '"splits": 2'), encoding="utf-8-sig")
+    assert choice_of_a_call() == UNUSUAL.choice_for()._replace(splits=2)
+
+
+UNUSABLE = {
+    "empty": ("", "damaged"),
+    "not an object": ("[1]", "damaged"),
+    "deeply nested": ("[" * 100_000, "damaged"),
+    "another GPU": (RELEASED_TABLE.replace("CPU device", "Other"), "its gpu is Other"),
+    "another GPU, damaged": (RELEASED_TABLE.replace("CPU device", "Other")[:-3], "its gpu is Other"),
+    "another format": (RELEASED_TABLE.replace('"format": 1', '"format": 2'), "its format is 2"),
+}
+
+
+@pytest.mark.parametrize("kind", UNUSABLE)
+def test_an_unusable_table_is_ignored_and_then_set_aside(stored, caplog, kind):
+    (path, default), (text, reason) = stored, UNUSABLE[kind]
+    path.write_text(text)
     fattn = fresh()
     with caplog.at_level(logging.WARNING, "ptxwheel"):
         assert choice_of_a_call(fattn) == default
     assert reason in caplog.text and str(path) in caplog.text
     table_files.store(fattn, fattn.plans[-1].kind, UNUSUAL)
-    assert choice_of_a_call() == UNUSUAL.choice_for()
+    assert choice_of_a_call() == UNUSUAL.choice_for() and text in texts_beside(path)
 
 
-def test_a_table_that_others_can_write_is_ignored(stored):
-    stored[0].chmod(0o666)
-    assert choice_of_a_call() == stored[1]
+def test_a_table_that_others_can_write_is_ignored_and_then_set_aside(stored):
+    path, default = stored
+    text = path.read_text()
+    path.chmod(0o666)
+    assert choice_of_a_call() == default
+    tune_another_shape()
+    assert choice_of_a_call() == default and text in texts_beside(path)
 
 
 def test_an_entry_whose_tile_does_not_exist_is_ignored(stored):
-    stored[0].write_text(with_a_checksum(stored[0].read_text(), module="decode_f16_512"))
+    stored[0].write_text(RELEASED_TABLE.replace("decode_f16_64", "decode_f16_512"))
     assert choice_of_a_call() == stored[1]
 
 

@@ -1,19 +1,20 @@
-"""Reads and writes tuning tables. A table that cannot be used is ignored, and never fails a call."""
+"""Reads and writes tuning tables. What cannot be used is skipped: it never fails a call, and is never lost.
 
-import hashlib
+An entry only chooses among tiles that can run the call, so one from another release or an edit is safe.
+"""
+
 import json
 import logging
 import os
 import re
 import stat
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ptxwheel import cache, environment
 from ptxwheel.bundle.atomic import write_atomically
 from ptxwheel.cache import privacy
-from ptxwheel.fattn.planning.tuned import CallKind, Table, Winner
+from ptxwheel.fattn.planning.tuned import CallKind, Winner
 from ptxwheel.loader.kernel import Kernel
 
 log = logging.getLogger("ptxwheel")
@@ -27,8 +28,9 @@ _LARGEST_NUMBER = 2**31
 _Record = TypeVar("_Record", CallKind, Winner)
 
 
-class _ForeignTableError(ValueError):
-    pass
+class _Contents(NamedTuple):
+    entries: list[Any]  # as they are in the file, even those that are not valid
+    problem: str | None = None  # why the file may hold more than these
 
 
 def load_table(kernel: Kernel) -> dict[CallKind, Winner]:
@@ -38,10 +40,9 @@ def load_table(kernel: Kernel) -> dict[CallKind, Winner]:
         return table
     settings, identity = cache.Settings.from_environment(), _identity(kernel)
     roots = [root for root in (*reversed(settings.layers), settings.root) if root]
-    # A table that ships with the package belongs to whichever release it is in.
-    table |= _read(DEFAULTS / _file_name(identity), {**identity, "release": None}, is_shipped=True)
+    table |= _load(DEFAULTS / _file_name(identity), identity, is_shipped=True)
     for root in roots:
-        table |= _read(root / FOLDER / _file_name(identity), identity)
+        table |= _load(root / FOLDER / _file_name(identity), identity)
     return table
 
 
@@ -61,10 +62,17 @@ def prepare_path(kernel: Kernel) -> Path:
 
 
 def store(kernel: Kernel, kind: CallKind, winner: Winner) -> None:
-    """Add or replace one entry, and keep the others."""
+    """Add or replace one entry, and keep the others. A file that cannot be read whole is kept as a copy."""
     path, identity = prepare_path(kernel), _identity(kernel)
-    table = _read(path, identity) | {kind: winner}
-    write_atomically(path, _encode(table, identity), mode=0o600)
+    entries, problem = _read(path, identity)
+    if problem:
+        copy = path.rename(path.with_suffix(f".{os.urandom(4).hex()}.old"))
+        log.warning("The tuning table %s is kept as %s, because %s.", path, copy.name, problem)
+    kept = [entry for entry in entries if _record(CallKind, entry) != kind]
+    kept.append(kind._asdict() | winner._asdict())
+    kept.sort(key=lambda entry: _record(CallKind, entry) or ())
+    lines = ",\n".join(map(json.dumps, kept))  # one entry to a line, so that damage costs only that line
+    write_atomically(path, f'{json.dumps(identity)[:-1]}, "entries": [\n{lines}\n]}}\n'.encode(), mode=0o600)
 
 
 def _identity(kernel: Kernel) -> dict[str, Any]:
@@ -74,7 +82,6 @@ def _identity(kernel: Kernel) -> dict[str, Any]:
         "gpu": device.name,
         "multiprocessors": device.multiprocessors,
         "target": kernel.target,
-        "release": kernel.bundle.release,
     }
 
 
@@ -83,48 +90,59 @@ def _file_name(identity: dict[str, Any]) -> str:
     return f"{gpu}-{identity['multiprocessors']}-{identity['target']}.json"
 
 
-def _checksum(entries: object) -> str:
-    return hashlib.sha256(json.dumps(entries, sort_keys=True).encode()).hexdigest()
+def _load(path: Path, identity: dict[str, Any], is_shipped: bool = False) -> dict[CallKind, Winner]:
+    entries, problem = _read(path, identity, is_shipped)
+    table = {}
+    for entry in entries:
+        kind, winner = _record(CallKind, entry), _record(Winner, entry)
+        if kind and winner:
+            table[kind] = winner
+        else:
+            problem = problem or f"this entry lacks a field, or has a wrong value: {json.dumps(entry)[:400]}"
+    if problem:
+        log.warning(
+            "The tuning table %s is %s, because %s.", path, "used in part" if table else "ignored", problem
+        )
+    return table
 
 
-def _encode(table: Table, identity: dict[str, Any]) -> bytes:
-    entries = [kind._asdict() | winner._asdict() for kind, winner in sorted(table.items())]
-    head = json.dumps(identity | {"sha256": _checksum(entries)})[:-1]
-    lines = ",\n".join(map(json.dumps, entries))  # one entry to a line, so that tables compare well
-    return f'{head}, "entries": [\n{lines}\n]}}\n'.encode()
-
-
-def _read(path: Path, identity: dict[str, Any], is_shipped: bool = False) -> dict[CallKind, Winner]:
+def _read(path: Path, identity: dict[str, Any], is_shipped: bool = False) -> _Contents:
     try:
         status = path.stat()
         if not is_shipped:
             privacy.require_private(path, status)
             privacy.require_private_folder(path.parent)
         if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_FILE:
-            raise ValueError("it is not a file of a table's size")
-        return dict(_decode(json.loads(path.read_bytes()), identity))
+            return _Contents([], "it is not a file of a table's size")
+        data = path.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
-        pass
-    except (OSError, _ForeignTableError) as error:
-        log.warning("The tuning table %s is ignored: %s. `ptxwheel tune` makes a new one.", path, error)
-    except (ValueError, KeyError, TypeError, RecursionError):
-        log.warning("The tuning table %s is ignored: it is damaged. `ptxwheel tune` makes a new one.", path)
-    return {}
+        return _Contents([])
+    except OSError as error:
+        return _Contents([], str(error))
 
-
-def _decode(content: Any, identity: dict[str, Any]) -> Iterator[tuple[CallKind, Winner]]:
+    content, problem = _parse(data), None
+    if not (isinstance(content, dict) and isinstance(content.get("entries"), list)):
+        head, *lines = data.splitlines() or [b""]
+        whole = [_parse(line.strip().rstrip(b",")) for line in lines]
+        content = _parse(head + b"]}")
+        content = content if isinstance(content, dict) else {}
+        content["entries"], problem = [each for each in whole if isinstance(each, dict)], "it is damaged"
     for name, wanted in identity.items():
-        if wanted is not None and content[name] != wanted:
-            raise _ForeignTableError(f"its {name} is {str(content[name])[:80]}, not {wanted}")
-    if content["sha256"] != _checksum(content["entries"]):
-        raise ValueError("wrong checksum")
-    for entry in content["entries"]:
-        yield _record(CallKind, entry), _record(Winner, entry)
+        if content.get(name, wanted) != wanted:
+            return _Contents([], f"its {name} is {str(content[name])[:80]}, not {wanted}")
+    return _Contents(content["entries"], problem)
 
 
-def _record(kind: type[_Record], entry: Any) -> _Record:
+def _parse(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _record(kind: type[_Record], entry: Any) -> _Record | None:
     for name, field_type in kind.__annotations__.items():
-        value = entry[name]
+        value: Any = entry.get(name) if isinstance(entry, dict) else None
         if type(value) is not field_type or (field_type is int and not 0 <= value <= _LARGEST_NUMBER):
-            raise ValueError(name)
+            return None
     return kind._make(entry[name] for name in kind._fields)
