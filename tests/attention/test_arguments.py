@@ -1,5 +1,9 @@
 """A wrong argument is refused by name, before any launch."""
 
+from decimal import Decimal
+from functools import partial
+from pathlib import PurePath
+
 import numpy as np
 import pytest
 
@@ -92,3 +96,39 @@ def test_a_repeated_call_is_checked_again_if_anything_but_an_address_differs(hos
         host(Q, K, V, kv_lengths=np.ones(2, np.float32))
     check(host, Q, K, V, kv_starts=ints(1, 2))
     check(host, Q.copy(), K.copy(), V.copy(), kv_lengths=ints(2, 3))
+
+
+def assert_refused_after_its_equal(call, name, right, wrong):
+    call(**{name: right})
+    with pytest.raises(ptxwheel.Error, match=name):
+        call(**{name: wrong})
+
+
+EQUALS = [
+    ("causal", True, 1.0),
+    ("window", (2, 0), (2.0, 0)),
+    ("window", [2, 0], [2, np.False_]),
+    ("max_seqlen_q", 3, 3.0),
+    ("max_seqlen_k", 5, 5.0),
+    ("scale", 0.5, Decimal("0.5")),
+    ("softcap", 2, 2 + 0j),
+    ("dropout", 0, Decimal(0)),
+]
+
+
+@pytest.mark.parametrize("case", [*EQUALS, ("num_splits", 2, 2.0), ("return_lse", False, 0.0)], ids=str)
+def test_an_option_of_the_wrong_type_is_refused_whatever_was_called_before(host, case):
+    assert_refused_after_its_equal(partial(host, Q, K, V), *case)
+
+
+@pytest.mark.parametrize("case", [*EQUALS, ("deterministic", True, 1.0), ("return_d_sinks", 0, 0.0)], ids=str)
+def test_the_backward_pass_refuses_a_wrong_type_whatever_was_called_before(host, case):
+    assert_refused_after_its_equal(partial(host.backward, Q, Q, K, V, *host(Q, K, V, return_lse=True)), *case)
+
+
+def test_append_and_merge_refuse_a_wrong_type_whatever_was_called_before(host):
+    append = partial(host.append, K.copy(), V.copy(), K, V, ints(0, 0))
+    for name in ("rotary_interleaved", "rotate_q_in_sequence"):
+        assert_refused_after_its_equal(append, name, True, 1.0)
+    out, lse = host(Q, K, V, return_lse=True)
+    assert_refused_after_its_equal(partial(host.merge, [out], [lse]), "layout", "bshd", PurePath("bshd"))

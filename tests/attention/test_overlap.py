@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import as_strided
 import ptxwheel
 from ptxwheel.arrays import ArrayView
 from ptxwheel.fattn.check.overlap import overlap, overlaps_itself
-from tests.attention.inputs import normal, qkv
+from tests.attention.inputs import ints, normal, qkv, same_bits
 from tests.attention.reference import assert_right
 
 
@@ -74,3 +74,57 @@ def test_a_mask_is_not_prepared_over_itself(host):
     prepared = host.prepare_mask(np.ones((4, 100), bool))
     with pytest.raises(ptxwheel.ArgumentError, match="out is the same memory as mask"):
         host.prepare_mask(prepared.values[:400].reshape(4, 100), out=prepared)
+
+
+def test_a_prepared_mask_s_buffers_may_not_overlap(host):
+    prepared = host.prepare_mask(np.ones((4, 100), bool))
+    prepared.classes = prepared.values.view(np.uint8)[:8]
+    with pytest.raises(ptxwheel.ArgumentError, match="values and classes are the same memory"):
+        host.prepare_mask(np.ones((4, 100), bool), out=prepared)
+
+
+@pytest.mark.parametrize("shift", [0, 1, -7])
+def test_the_caches_may_not_overlap(host, shift):
+    _, k, v = qkv(1, 1, 2)
+    memory = np.zeros((1, 24, 2, 64), k.dtype)
+    host.append(memory[:, 8:16], memory[:, 16:], k, v, ints(0))
+    before = memory.copy()
+    with pytest.raises(ptxwheel.ArgumentError, match="k_cache and v_cache are the same memory"):
+        host.append(memory[:, 8:16], memory[:, 8 + shift : 16 + shift], k, v, ints(3))
+    assert same_bits(memory, before)
+
+
+def test_the_caches_may_interleave(host):
+    _, k, v = qkv(2, 1, 3)
+    both = np.zeros((2, 8, 2, 2, 64), k.dtype)
+    for start in (0, 3):
+        host.append(both[:, :, 0], both[:, :, 1], k, v, ints(start, start))
+        assert same_bits(both[:, start : start + 3], np.stack([k, v], 2))
+
+
+def test_v_s_cache_may_be_k_s_first_columns_if_both_writes_agree(host):
+    k, cache = normal(1, 2, 1, 128), np.zeros((1, 8, 1, 128), np.float16)
+    host.append(cache, cache[..., :64], k, k[..., :64], ints(0))
+    assert same_bits(cache[:, :2], k)
+    fp8, angles = np.zeros(cache.shape, np.uint8), normal(8, 8)
+    host.append(fp8, fp8[..., :64], k, k[..., :64], ints(0), kv_format="fp8", k_scale=2.0, v_scale=2.0)
+    for target, v, options in (
+        (cache, k[..., 64:], {}),
+        (cache, k[..., :64], {"rotary_cos": angles, "rotary_sin": angles}),
+        (fp8, k[..., :64], {"kv_format": "fp8", "k_scale": 2.0, "v_scale": 1.0}),
+    ):
+        with pytest.raises(ptxwheel.ArgumentError, match="k_cache and v_cache are the same memory"):
+            host.append(target, target[..., :64], k, v, ints(0), **options)
+
+
+@pytest.mark.parametrize("cache", ["k_cache", "v_cache"])
+@pytest.mark.parametrize("name", ["q", "kv_lengths", "kv_batch_index", "block_table", "rotary_sin"])
+def test_a_cache_may_not_overlap_what_append_reads(host, cache, name):
+    q, k, v = qkv(1, 1, 1)
+    given = {each: np.zeros((1, 8, 2, 64), k.dtype) for each in ("k_cache", "v_cache")}
+    given |= {"q": q, "kv_lengths": ints(0), "kv_batch_index": ints(0), "block_table": ints([0])}
+    given |= {"rotary_cos": normal(8, 8), "rotary_sin": normal(8, 8)}
+    own = given[name]
+    given[name] = given[cache].reshape(-1).view(own.dtype)[-own.size :].reshape(own.shape)
+    with pytest.raises(ptxwheel.ArgumentError, match=f"{cache} is the same memory as {name}"):
+        host.append(k=k, v=v, **given)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.fattn import table_files
 from ptxwheel.fattn.check.append import AppendCall
-from ptxwheel.fattn.check.arguments import NamedArrays, layouts_of, remember, view_all
+from ptxwheel.fattn.check.arguments import NamedArrays, layouts_of, remember, typed, view_all
 from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.layout import VECTOR_BYTES
 from ptxwheel.fattn.check.options import CallOptions, check_integer
@@ -76,7 +76,8 @@ class FlashAttention(Kernel):
         """Return the output, or (output, log-sum-exp) with `return_lse`, as q's kind of array.
 
         The call runs on q's device, on `stream` or else q's current one, and does not wait for the GPU.
-        The last query is aligned with a sequence's last key. A row that sees no key gives zeros.
+        The last query is aligned with a sequence's last key. A row that sees no key gives zeros,
+        and a sequence whose lengths or indices are out of range gives NaN.
 
         scale: multiplies the scores; 1 / sqrt(head size) by default.
         window: how many keys a query sees (left, right) of its own position; -1 for no limit.
@@ -133,6 +134,7 @@ class FlashAttention(Kernel):
             )  # fmt: skip
 
             # The key holds all that `Call` depends on, and so not the lengths or strides of k, v or a mask.
+            # It holds the types of the numbers, as `typed` would, but without a call for each.
             q_address, q_shape, q_strides, q_type, _, _ = q_view
             k_address, k_shape, _, k_type, _, _ = k_view
             v_address, v_shape, _, v_type, _, _ = v_view
@@ -141,7 +143,8 @@ class FlashAttention(Kernel):
                     scope.device, options, optional_key, q_shape, q_strides, q_type, k_type, v_type,
                     k_shape[-2 if layout == "bshd" else -3], v_shape[-1],
                     q_address % VECTOR_BYTES, k_address % VECTOR_BYTES, v_address % VECTOR_BYTES,
-                    k_address == v_address,
+                    k_address == v_address, type(scale), type(causal), type(softcap), type(max_seqlen_q),
+                    type(num_splits), type(return_lse), type(dropout), window is None or typed(window),
                 )  # fmt: skip
                 runner = self._runners.get(key)
             except (TypeError, IndexError):  # `Call` will name the unhashable option or the wrong shape
@@ -231,7 +234,8 @@ class FlashAttention(Kernel):
         `rotary_cos` and `rotary_sin` are [positions, half of the rotated columns]. With them, k is rotated
         for its place in the cache, and the q that is returned is a rotated copy. Its queries take successive
         positions from `kv_lengths`, or all that one position if `rotate_q_in_sequence` is false.
-        Tokens that do not fit are dropped. With `kv_format` or fp8 caches, k and v are quantised last.
+        A sequence whose tokens do not all fit gets the length -1, for which attention gives NaN.
+        With `kv_format` or fp8 caches, k and v are quantised last.
         """
         for name, array in (("v_cache", v_cache), ("k", k), ("v", v), ("kv_lengths", kv_lengths)):
             if array is None:
@@ -253,13 +257,13 @@ class FlashAttention(Kernel):
         with self.scope_for(k_cache, "k_cache", stream) as scope:
             views, layouts_key = view_all(scope, given)
             try:
-                key: object = scope.device, layouts_key, options
+                key: object = scope.device, layouts_key, options, *map(type, options)
                 appender = self._appenders.get(key)
             except TypeError:  # an unhashable option, which `AppendCall` explains
                 key = appender = None
             if appender is None:
                 call = AppendCall(layouts_of(views), *options)
-                appender = remember(self._appenders, key, Appender(self.on(scope.device), call))
+                appender = remember(self._appenders, key, Appender(self.on(scope.device), call, views))
             return appender.run(scope, views, q, scalars)
 
     def merge(

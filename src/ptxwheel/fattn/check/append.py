@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 
+from ptxwheel.arrays import ArrayView
 from ptxwheel.errors import ArgumentError
-from ptxwheel.fattn.check import formats
+from ptxwheel.fattn.check import formats, overlap
+from ptxwheel.fattn.check.arguments import remember
 from ptxwheel.fattn.check.layout import (
     FLOAT_TYPES,
     MAX_COUNT,
@@ -15,6 +17,7 @@ from ptxwheel.fattn.check.layout import (
     require_at_most,
 )
 from ptxwheel.fattn.check.options import check_flag
+from ptxwheel.fattn.check.scalars import Scalars
 
 _AXES = "batch, length, heads, head size"
 _TENSORS = "k_cache", "v_cache", "k", "v"
@@ -94,3 +97,54 @@ class AppendCall:
                 f"rotary_cos has shape {list(cos.shape)}: it needs a row for each of the cache's "
                 f"{self.capacity} positions, and at most {self.qk_size // 2} columns, half of a head."
             )
+
+
+class CacheOverlaps:
+    """Refuses caches that share memory with each other or with what `append` reads, for one call's layouts.
+
+    k and v may be views of the caches, since only the GPU knows which positions are written.
+    """
+
+    def __init__(self, call: AppendCall, views: Mapping[str, ArrayView]) -> None:
+        self._call = call
+        others = [name for name in views if name not in _TENSORS and (name != "q" or call.q)]
+        self._zones = [
+            (cache, name, *zone)
+            for cache, names in (("k_cache", ["v_cache", *others]), ("v_cache", others))
+            for name, zone in zip(
+                names, overlap.danger_zones(views[cache], [views[each] for each in names]), strict=True
+            )
+        ]
+        self._apart: dict[object, bool] = {}  # caches that interleave would be searched for every token
+
+    def refuse(self, views: Mapping[str, ArrayView], scalars: Scalars | None) -> None:
+        for cache, name, low, high in self._zones:
+            distance = views[name].pointer - views[cache].pointer
+            if not low < distance < high or (cache, name, distance) in self._apart:
+                continue
+            if name != "v_cache":
+                overlap.require_apart(views[cache], cache, views[name], name)
+            elif self._writes_v_as_part_of_k(views, scalars or Scalars()):
+                continue
+            elif overlap.overlap(views[cache], views[name]):
+                raise ArgumentError(
+                    "k_cache and v_cache are the same memory, wholly or in part, so keys and values would "
+                    "overwrite each other: give each its own. If V is K's first columns, pass those columns "
+                    "of k as v, with K's format and scale and no rotary tables."
+                )
+            remember(self._apart, (cache, name, distance), True)
+
+    def _writes_v_as_part_of_k(self, views: Mapping[str, ArrayView], scalars: Scalars) -> bool:
+        """Whether both writes store the same bytes, as in latent attention."""
+        call = self._call
+
+        def start_of(name: str) -> object:
+            return (views[name].pointer, call.arrays[name].strides) if name in views else None
+
+        return (
+            all(start_of(f"k{part}") == start_of(f"v{part}") for part in ("_cache", "", "_scale"))
+            and scalars.k_scale == scalars.v_scale
+            and call.rows[0].format is call.rows[1].format
+            and call.v_size <= call.qk_size
+            and not call.rotates
+        )

@@ -28,6 +28,13 @@ def view_all(
     return views, key
 
 
+def typed(option: object) -> object:
+    """An option as part of a key. Checks tell 1 from 1.0, which compare equal, so the key holds its type."""
+    if isinstance(option, (tuple, list)):
+        return *option, *map(type, option)
+    return option, type(option)
+
+
 def layouts_of(views: Mapping[str, ArrayView]) -> dict[str, ArrayLayout]:
     return {name: ArrayLayout.of(view, name) for name, view in views.items()}
 

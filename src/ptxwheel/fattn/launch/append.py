@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ptxwheel import arrays
 from ptxwheel.arrays import ArrayView
-from ptxwheel.fattn.check.append import AppendCall
+from ptxwheel.fattn.check.append import AppendCall, CacheOverlaps
 from ptxwheel.fattn.check.features import Element
 from ptxwheel.fattn.check.layout import MAX_COUNT, ArrayLayout
 from ptxwheel.fattn.check.scalars import Scalars
@@ -26,8 +26,8 @@ _MAX_GRID_Y = 65535
 class Appender:
     """Runs one checked call, for arrays at any addresses."""
 
-    def __init__(self, kernel: Kernel, call: AppendCall) -> None:
-        self._call = call
+    def __init__(self, kernel: Kernel, call: AppendCall, views: Mapping[str, ArrayView]) -> None:
+        self._call, self._overlaps = call, CacheOverlaps(call, views)
         name, constants = append_request(call.dtype, call.quantised)
         self._launch = kernel.module(name, **constants).function("append").launch
         grid = (call.batch * call.tokens, max(1, min(call.kv_heads + call.heads, _MAX_GRID_Y)), 1)
@@ -41,6 +41,7 @@ class Appender:
         scales = b""
         if scalars or call.quantised:
             scales = scales_block(call.rows, call.scale_strides, views, scalars or Scalars())
+        self._overlaps.refuse(views, scalars)
         for name, view in views.items():
             if name in _PLACES:  # the others are scales
                 addresses[_PLACES[name]] = view.pointer

@@ -1,12 +1,12 @@
 """The pass that classifies a mask's cells, and casts its values if the mask is being prepared."""
 
 from ptxwheel import arrays
-from ptxwheel.errors import ArgumentTypeError
+from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.fattn.check.call import MASK_TYPES
 from ptxwheel.fattn.check.features import Element
 from ptxwheel.fattn.check.layout import MAX_COUNT, ArrayLayout, require_at_most
 from ptxwheel.fattn.check.masks import Mask, check_prepared_mask, check_raw_mask
-from ptxwheel.fattn.check.overlap import require_apart
+from ptxwheel.fattn.check.overlap import overlap, require_apart
 from ptxwheel.fattn.launch.parameters import MASK_SOURCE, MASK_SOURCE_ADDRESSES, MASK_SOURCE_FIELDS
 from ptxwheel.fattn.launch.requests import classifier_request
 from ptxwheel.fattn.masks import CELL, PreparedMask, prepared_layout
@@ -47,6 +47,8 @@ def prepare(kernel: Kernel, scope: arrays.Scope, given: object, out: PreparedMas
         check_prepared_mask(mask.stored_shape, values, classes, "out")
         require_apart(values, "out", view, "mask")
         require_apart(classes, "out", view, "mask")
+        if overlap(values, classes):
+            raise ArgumentError("out's values and classes are the same memory: use prepare_mask's own.")
         arrays.mark_as_written(out.values)
         arrays.mark_as_written(out.classes)
     else:

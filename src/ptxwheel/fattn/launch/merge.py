@@ -7,6 +7,7 @@ from ptxwheel.arrays import ArrayView
 from ptxwheel.fattn.check.arguments import layouts_of, remember
 from ptxwheel.fattn.check.features import Element
 from ptxwheel.fattn.check.merge import MergeCall, Result, check_parts
+from ptxwheel.fattn.check.options import check_heads_first
 from ptxwheel.fattn.integers import ceil_div
 from ptxwheel.fattn.launch.parameters import (
     RESULT,
@@ -81,7 +82,7 @@ def run(
             for i, array in enumerate(parts)
         }
         layouts = tuple(layouts_of(views).values())
-        key = scope.device, layouts, str(layout)
+        key = scope.device, layouts, check_heads_first(layout, "layout")
         merger = remembered.get(key)
         if merger is None:
             call = MergeCall(list(map(Result, layouts[: len(outs)], layouts[len(outs) :])), layout)
