@@ -8,6 +8,9 @@
 #endif
 
 constexpr int THREADS = 128;
+// The new length of a sequence whose tokens do not all have a place. Attention gives NaN for it, and later
+// appends keep it.
+constexpr int FAILED = -1;
 
 PTXWHEEL_EXPORT(threads, THREADS);
 
@@ -47,12 +50,14 @@ INLINE u32 rotate_pair(const Append& a, int position, const char* row, i64 strid
   return pack(fmaf(x, cos, -y * sin), fmaf(x, sin, y * cos));
 }
 
-INLINE void rotate_row(const Append& a, int position, const char* source, i64 source_stride, char* target,
+// A position that the tables lack gives NaN.
+INLINE void rotate_row(const Append& a, u32 position, const char* source, i64 source_stride, char* target,
                        i64 target_stride) {
-  position = min(position, a.rotary_positions - 1);  // only for a token that the cache has no room for
+  const bool has_angles = position < u32(a.rotary_positions);
   for (int pair = threadIdx.x; pair < a.rotary_pairs; pair += THREADS) {
     int first, second;
-    const u32 rotated = rotate_pair(a, position, source, source_stride, pair, first, second);
+    u32 rotated = rotate_pair(a, has_angles ? position : 0, source, source_stride, pair, first, second);
+    if (!has_angles) rotated = NAN_PAIR;
     store_global(target + first * target_stride, u16(rotated));
     store_global(target + second * target_stride, u16(rotated >> 16));
   }
@@ -85,13 +90,12 @@ INLINE void quantise_row(const Append& a, bool values, float scale, int position
 }
 #endif
 
-// A position, cache row or page out of range drops the token. `write` takes the token's rows of K and V, and
-// theirs in the caches.
+// A token whose page does not exist is not written. `write` takes the token's rows of K and V, and theirs in
+// the caches.
 template <class Write>
-INLINE void append_token(const Append& a, int batch, int token, int head, int position, Write write) {
-  int slot = a.kv_batch_index ? load_index(a.kv_batch_index, a.kv_batch_index_stride, batch) : batch,
-      row = position;
-  if (position >= a.capacity || u32(slot) >= u32(a.kv_batch)) return;
+INLINE void append_token(const Append& a, int batch, int slot, int token, int head, int position,
+                         Write write) {
+  int row = position;
   if (a.block_table) {
     slot = a.paging.page_of(a.block_table, slot, position, row);
     if (slot == a.paging.pages) return;
@@ -104,9 +108,16 @@ INLINE void append_token(const Append& a, int batch, int token, int head, int po
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     append(const GRID_CONSTANT Append a VARIANT_PARAMETER) {
   const int batch = blockIdx.x / a.tokens, token = blockIdx.x % a.tokens;
-  const int length = clamp(load_index(a.kv_lengths, a.kv_lengths_stride, batch), 0, a.capacity);
-  if (token == 0 && blockIdx.y == 0 && threadIdx.x == 0)
-    store_global(a.new_lengths + batch, min(length + a.new_keys, a.capacity));
+  const int slot = a.kv_batch_index ? load_index(a.kv_batch_index, a.kv_batch_index_stride, batch) : batch;
+  // Every negative length becomes 2^31, which stays out of range whatever token is added to it.
+  const u32 length = min(u32(load_index(a.kv_lengths, a.kv_lengths_stride, batch)), 1u << 31);
+  const u32 end = length + a.new_keys;
+  const bool fits = end <= u32(u32(slot) < u32(a.kv_batch) ? a.capacity : 0);
+  if (token == 0 && blockIdx.y == 0) {
+    const bool lacks_page = any_in_block(
+        fits && a.block_table && a.paging.lacks_page(a.block_table, slot, length, end, threadIdx.x, THREADS));
+    if (threadIdx.x == 0) store_global(a.new_lengths + batch, fits && !lacks_page ? int(end) : FAILED);
+  }
 
   for (int head = blockIdx.y; head < a.kv_heads + a.heads; head += gridDim.y) {
     const int q_head = head - a.kv_heads;
@@ -121,7 +132,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       copy_row(v, a.v_strides.column, v_row, a.v_cache_strides.column, 0, a.v_size);
 #endif
     };
-    if (q_head < 0 && token < a.new_keys) append_token(a, batch, token, head, length + token, write);
+    if (q_head < 0 && token < a.new_keys && fits)
+      append_token(a, batch, slot, token, head, length + token, write);
     if (q_head >= 0 && token < a.queries)
       rotate_row(a, length + (a.queries_in_sequence ? token : 0),
                  a.q + a.q_strides.offset(batch, token, q_head), a.q_strides.column,

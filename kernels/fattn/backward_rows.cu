@@ -1,16 +1,13 @@
-// The two short kernels around the backward pass's main one. `prepare` works out each row's terms and clears
-// the sums of dq. `finish` rounds the sums into the gradients, adding them in a fixed order.
+// The two short kernels around the backward pass's main one. `prepare` works out each row's terms and each
+// sequence's extremes, and clears the sums of dq. `finish` rounds the sums into the gradients, adding them in
+// a fixed order.
 //
 // A warp owns half a block of rows, with four lanes to a row. All other work is spread over the whole grid.
 #include "backward/gradients.cuh"
-#include "common/fragment.cuh"
+#include "backward/large_logits.cuh"
 #include "common/padding.cuh"
 
 constexpr int THREADS = 256, WARPS = THREADS / 32;
-
-// Past this, the log-sum-exp is too coarse to give a row's weights within 3%, unless its sink takes them all.
-// The row's gradients are then NaN, which cannot go unnoticed as wrong ones could.
-constexpr float LARGEST_LSE = 131072.0f;
 
 PTXWHEEL_EXPORT(threads, THREADS);
 PTXWHEEL_EXPORT(block_rows, BLOCK_ROWS);
@@ -23,7 +20,8 @@ INLINE i64 grid_threads() { return i64(gridDim.x) * THREADS; }
 struct OwnRow {
   bool exists;
   i64 block = -1;  // in the workspace, or -1 if the warp has none
-  int in_block, batch, token, head;
+  WorkItem item;   // the whole sequence
+  int warp_first_row, in_block, batch, token, head;
 
   INLINE OwnRow(const Problem& p, const Gradients& g) {
     const u32 index = blockIdx.x * (WARPS / 2) + threadIdx.x / 64;
@@ -33,10 +31,10 @@ struct OwnRow {
     if (number >= g.row_blocks) return;
     if (p.cu_seqlens_q) batch = find_packed_sequence(p, BLOCK_ROWS, number);
     else batch = u32(number) / g.sequence_blocks, number -= batch * g.sequence_blocks;
-    WorkItem item;
     locate_rows(p, batch, index % g.kv_heads, item);
     if (number < 0 || number >= (item.rows + BLOCK_ROWS - 1) / BLOCK_ROWS) return;
     block = first_row_block(p, g, item) + number;
+    warp_first_row = number * BLOCK_ROWS + in_block / 8 * 8;
     exists = number * BLOCK_ROWS + in_block < item.rows;
     const Row row = row_of(p, item, number * BLOCK_ROWS + in_block);
     token = item.first_token + row.query, head = row.head;
@@ -53,50 +51,116 @@ INLINE float dot(uint4 a, uint4 b, float sum) {
   return sum;
 }
 
-// The row of d_out times that of out. Also copies d_out, where that is wanted.
-INLINE float output_product(const Problem& p, const Gradients& g, const OwnRow& row) {
+struct OutputProducts {
+  float with_out, with_itself;
+};
+
+// The row of d_out times that of out, and times itself. Also copies d_out, where that is wanted.
+INLINE OutputProducts multiply_d_out(const Problem& p, const Gradients& g, const OwnRow& row) {
   const char *out = p.out + row.offset(p.out_strides), *d_out = g.d_out + row.offset(g.d_out_strides);
-  float sum = 0.0f;
+  float with_out = 0.0f, with_itself = 0.0f;
+  const auto add = [&](uint4 d_out_chunk, uint4 out_chunk) {
+    with_out = dot(d_out_chunk, out_chunk, with_out);
+    if (!is_bf16()) with_itself = dot(d_out_chunk, d_out_chunk, with_itself);
+  };
   if (g.strided_outputs) {
 #pragma unroll 1
     for (int column = threadIdx.x % 4 * 8; column < p.v_size; column += 32) {
       const uint4 chunk = gather_chunk(d_out + column * g.d_out_strides.column, g.d_out_strides.column);
-      sum = dot(chunk, gather_chunk(out + column * p.out_strides.column, p.out_strides.column), sum);
+      add(chunk, gather_chunk(out + column * p.out_strides.column, p.out_strides.column));
       if (g.d_out_copy && row.exists)
         store_global(g.d_out_copy + row.offset(g.vector_d_out_strides) + 2 * column, chunk);
     }
   } else {
 #pragma unroll 2
     for (int column = threadIdx.x % 4 * 8; column < p.v_size; column += 32)
-      sum = dot(load_global<uint4>(d_out + 2 * column), load_global<uint4>(out + 2 * column), sum);
+      add(load_global<uint4>(d_out + 2 * column), load_global<uint4>(out + 2 * column));
   }
-  sum += __shfl_xor_sync(ALL_LANES, sum, 1);
-  return sum + __shfl_xor_sync(ALL_LANES, sum, 2);
+  return {sum_over_row(with_out), sum_over_row(with_itself)};
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    prepare(const GRID_CONSTANT Problem p, const GRID_CONSTANT Gradients g) {
+// Raises `extreme` to the largest size among the warp's eight rows. Sizes are in the order of their bits.
+INLINE void raise_extreme(float& extreme, float of_row) {
+  float size = fmaxf(fabsf(of_row), 0.0f);  // which NaN is not
+#pragma unroll
+  for (int distance = 4; distance < 32; distance *= 2)
+    size = fmaxf(size, __shfl_xor_sync(ALL_LANES, size, distance));
+  if (lane_index() == 0) atomicMax(reinterpret_cast<u32*>(&extreme), __float_as_uint(size));
+}
+
+// Each warp takes runs of keys of one sequence and KV head.
+INLINE void find_v_norms(const Problem& p, const Gradients& g) {
+  constexpr int KEYS = 16;
+  const u32 sequence_runs = (p.kv_rows + KEYS - 1) / KEYS;
+  const i64 runs = p.cu_seqlens_k ? p.kv_rows / KEYS + p.batch : i64(p.batch) * sequence_runs;
+#pragma unroll 1
+  for (i64 index = grid_thread() / 32; index < runs * g.kv_heads; index += grid_threads() / 32) {
+    int run = int(index / g.kv_heads), batch;
+    const int kv_head = int(index - i64(run) * g.kv_heads);
+    if (p.cu_seqlens_k) batch = find_sequence_of_keys<KEYS>(p, run);
+    else batch = u32(run) / sequence_runs, run -= batch * sequence_runs;
+    WorkItem item;
+    locate_rows(p, batch, kv_head, item);
+    if (run < 0) continue;
+    float largest = 0.0f;
+#pragma unroll 1
+    for (int first = run * KEYS; first < (run + 1) * KEYS; first += 8) {
+      const char* v = key_address(p.v, p.v_strides, place_of_key(p, item, first + lane_row(0)), kv_head);
+      float square = 0.0f;
+#pragma unroll 2
+      for (int column = threadIdx.x % 4 * 8; v && column < p.v_size; column += 32) {
+        const uint4 chunk = is_strided() ? gather_chunk(v + column * p.v_strides.column, p.v_strides.column)
+                                         : load_global<uint4>(v + 2 * column);
+        square = dot(chunk, chunk, square);
+      }
+      largest = fmaxf(largest, sum_over_row(square));
+    }
+    raise_extreme(extremes_of(g, item)->v_norm, sqrtf(largest));
+  }
+}
+
+// As many blocks at a time as do not spill, to keep enough loads in flight.
+extern "C" __global__ void __launch_bounds__(THREADS, __CUDA_ARCH__ >= 1000 ? 3 : 4)
+    prepare(const GRID_CONSTANT Problem p, const GRID_CONSTANT Gradients g,
+            const GRID_CONSTANT Dropout dropout) {
 #pragma unroll 1
   for (i64 chunk = grid_thread(); chunk < g.dq_copies * g.dq_copy_bytes / 16; chunk += grid_threads())
     store_global(g.dq_sums + 16 * chunk, uint4{});
+  if (!is_bf16()) find_v_norms(p, g);
 
   const OwnRow row(p, g);
   if (row.block < 0) return;
   const float lse = load_global<float>(p.lse + row.offset(p.lse_strides));
-  const float d_lse = g.d_lse ? load_global<float>(g.d_lse + row.offset(g.d_lse_strides)) : 0.0f;
-  float mean_gradient = output_product(p, g, row) - d_lse;
-  if (threadIdx.x % 4) return;
-  const float sink =
-      p.sinks ? load_float(p.sinks + row.head * p.sink_stride, p.sink_element) : MINUS_INFINITY;
-  if (fabsf(lse) > LARGEST_LSE && lse != sink) mean_gradient = __int_as_float(0x7FFFFFFF);
-  // A row with no weight at all may have been given any gradient of its log-sum-exp, even NaN.
   const bool has_weights = row.exists && lse != MINUS_INFINITY;
-  const RowTerms terms = has_weights ? RowTerms{lse * LOG2_E, mean_gradient} : RowTerms{};
-  store_global(g.row_terms + (row.block * BLOCK_ROWS + row.in_block) * sizeof(RowTerms), terms);
+  bool is_large = has_weights && fabsf(lse) > LARGEST_LSE;
+  ExactRow exact{};
+  if (__any_sync(ALL_LANES, is_large)) {
+    exact = recompute_row(p, g, dropout, row.item, row.warp_first_row);
+    is_large &= exact.accounts_for(lse);
+    if (lane_index() == 0) atomicMax(&extremes_of(g, row.item)->has_row_maxima, 1u);
+  }
+
+  const float d_lse = g.d_lse ? load_global<float>(g.d_lse + row.offset(g.d_lse_strides)) : 0.0f;
+  const OutputProducts products = multiply_d_out(p, g, row);
+  RowTerms terms{fmaf(lse, LOG2_E, -log2_weight_gain()), products.with_out - d_lse};
+  if (is_large) terms = {-log2_fast(exact.maximum_weight) - log2_weight_gain(), exact.output_product - d_lse};
+  // A row with no weight at all may have been given any gradient of its log-sum-exp, even NaN.
+  if (!has_weights) terms = {};
+  if (!is_bf16()) {
+    Extremes& extremes = *extremes_of(g, row.item);
+    raise_extreme(extremes.d_out_norm, sqrtf(products.with_itself));
+    raise_extreme(extremes.mean_gradient, terms.mean_gradient);
+  }
+
+  if (threadIdx.x % 4) return;
+  const i64 index = row.block * BLOCK_ROWS + row.in_block;
+  store_global(g.row_terms + index * sizeof(RowTerms), terms);
+  store_global(g.row_maxima + index * sizeof(float), is_large ? exact.maximum : 0.0f);
   if (!g.d_sinks || !row.exists) return;
+  const float sink = load_float(p.sinks + row.head * p.sink_stride, p.sink_element);
+  const float sink_weight = is_large ? exact.sink_weight : __saturatef(exp2_fast((sink - lse) * LOG2_E));
   const i64 token = (p.cu_seqlens_q ? 0 : i64(row.batch) * p.q_rows) + row.token;
-  store_global(g.sink_terms + 4 * (i64(row.head) * g.tokens + token),
-               -__saturatef(exp2_fast((sink - lse) * LOG2_E)) * terms.mean_gradient);
+  store_global(g.sink_terms + 4 * (i64(row.head) * g.tokens + token), -sink_weight * terms.mean_gradient);
 }
 
 // The sum of `count` vectors that lie `step` bytes apart.
@@ -115,10 +179,10 @@ INLINE void round_dq(const Problem& p, const Gradients& g) {
   if (!row.exists) return;
   const char* sums = g.dq_sums + row.block * g.dq_block_bytes + row.in_block / 8 * 2 * DQ_VALUE_BYTES +
                      row.in_block % 8 * 16;
+  const float gain = extremes_of(g, row.item)->gradient_gain(g);
+  const float scale = row.item.is_invalid() ? NOT_A_NUMBER : g.dqk_scale * inverse_power(gain);
   // Adding 0 gives every zero the same sign, whatever the order in which other zeros were added to it.
-  const auto pair = [&](float a, float b) {
-    return pack(fmaf(a, g.dqk_scale, 0.0f), fmaf(b, g.dqk_scale, 0.0f));
-  };
+  const auto pair = [&](float a, float b) { return pack(fmaf(a, scale, 0.0f), fmaf(b, scale, 0.0f)); };
 #pragma unroll 1
   for (int column = threadIdx.x % 4 * 8; column < p.qk_size; column += 32) {
     const float4 even = sum_copies(sums + column * DQ_COLUMN_BYTES, g.dq_copies, g.dq_copy_bytes);
@@ -173,8 +237,27 @@ INLINE void sum_sink_terms(const Problem& p, const Gradients& g, int head) {
   __syncthreads();
 }
 
+// Boundaries that are out of order leave some rows with several sequences and some with none, so they make
+// every gradient NaN. The whole block calls this, and learns whether that happened.
+INLINE bool invalidate_if_out_of_order(const Problem& p, const Gradients& g) {
+  const Checkers checkers(p);
+  if (!checkers.include_this_block()) return false;
+  if (!(p.cu_seqlens_q && is_out_of_order(p, p.cu_seqlens_q, p.cu_seqlens_q_stride)) &&
+      !(p.cu_seqlens_k && is_out_of_order(p, p.cu_seqlens_k, p.cu_seqlens_k_stride)))
+    return false;
+  const auto fill = [&](char* gradient, i64 words) {
+#pragma unroll 1
+    for (i64 i = checkers.thread(); i < words; i += checkers.threads())
+      store_global(gradient + 4 * i, NAN_PAIR);
+  };
+  fill(g.dq, p.output_rows * p.qk_size / 2), fill(g.dk, g.dk_elements / 2), fill(g.dv, g.dv_elements / 2);
+  if (g.d_sinks) fill(g.d_sinks, p.heads);  // the pair's bits are NaN in fp32 too
+  return true;
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
     finish(const GRID_CONSTANT Problem p, const GRID_CONSTANT Gradients g) {
+  if (invalidate_if_out_of_order(p, g)) return;
 #pragma unroll 1
   for (u32 head = blockIdx.x; g.d_sinks && head < p.heads; head += gridDim.x) sum_sink_terms(p, g, head);
   round_dq(p, g);

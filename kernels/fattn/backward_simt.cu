@@ -154,7 +154,7 @@ INLINE void share_weights_and_gradients(const Problem& p, const Gradients& g, co
   for (int half = 0; half < 2; ++half) {
     const int row = min(first_row + quarter_row() + lane_row(half), saved_item().row_end - 1);
     const float2 both = load_global<float2>(saved_item().row_terms + row * sizeof(RowTerms));
-    terms[half] = {both.x, first_row + quarter_row() + lane_row(half) == row ? both.y : 0.0f};
+    terms[half] = first_row + quarter_row() + lane_row(half) == row ? RowTerms{both.x, both.y} : RowTerms{};
   }
   softmax.mask(p, first_row + quarter_row(), tile);
   softmax.weigh(p, 0, terms);

@@ -47,9 +47,8 @@ extern "C" __global__ void __launch_bounds__(MAX_GROUPS * GROUP_THREADS, 1)
     attention(const GRID_CONSTANT Problem p VARIANT_PARAMETER) {
   const int groups = MIN_GROUPS == MAX_GROUPS ? MIN_GROUPS : blockDim.x / GROUP_THREADS;
   if (p.partials) allow_next_kernel();
-  clear_padding(p, threadIdx.x, blockDim.x);
-  if (p.work_items == 0) return;
-  const WorkItem located = locate_item<TILE_KEYS>(p, tile_in_sections(p, blockIdx.x), groups * GROUP_ROWS);
+  if (!write_uncovered_tokens(p) || p.work_items == 0) return;
+  const WorkItem located = locate_block_item<TILE_KEYS>(p, groups * GROUP_ROWS);
   if (located.rows <= 0) return;
   const int group = threadIdx.x / GROUP_THREADS, slice = threadIdx.x / 32 % COLUMN_WARPS;
   const int first_row = group * GROUP_ROWS;

@@ -75,9 +75,8 @@ INLINE void join_outputs(int half, const float (&output)[V_SIZE / 2], float (&jo
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
     attention(const GRID_CONSTANT Problem p, const GRID_CONSTANT CacheScales scales) {
   if (p.partials) allow_next_kernel();
-  clear_padding(p, threadIdx.x, WARPS * 32);
-  if (p.work_items == 0) return;
-  const WorkItem item = locate_item<TILE_KEYS>(p, tile_in_sections(p, blockIdx.x), ROWS);
+  if (!write_uncovered_tokens(p) || p.work_items == 0) return;
+  const WorkItem item = locate_block_item<TILE_KEYS>(p, ROWS);
   if (item.rows <= 0) return;
   const int warp = threadIdx.x / 32, first_key = warp * WARP_KEYS;
 
@@ -86,7 +85,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
   ring.start(item);
   const Blocks k_blocks{0, RowShape(false).blocks()}, v_blocks{0, RowShape(true).blocks()};
   const Queries<QK_SIZE / BLOCK_VALUES> q(p, item, k_blocks, remaining_factor(scales, false, item));
-  Softmax softmax;
+  Softmax softmax{!multiplies_in_bf16(format_of(true))};
   float output[V_SIZE / 2] = {};
 
 #pragma unroll 1

@@ -73,9 +73,8 @@ INLINE void restore_column_order(float (&output)[WARP_COLUMNS / 2]) {
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
     attention(const GRID_CONSTANT Problem p, const GRID_CONSTANT CacheScales scales) {
   if (p.partials) allow_next_kernel();
-  clear_padding(p, threadIdx.x, WARPS * 32);
-  if (p.work_items == 0) return;
-  const WorkItem item = locate_item<TILE_KEYS>(p, tile_in_sections(p, blockIdx.x), ROWS);
+  if (!write_uncovered_tokens(p) || p.work_items == 0) return;
+  const WorkItem item = locate_block_item<TILE_KEYS>(p, ROWS);
   if (item.rows <= 0) return;
   const int warp = threadIdx.x / 32;
 
@@ -85,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
   const float k_factor = remaining_factor(scales, false, item);
   const Queries<WARP_BLOCKS> q(p, item, own_blocks(false), k_factor);
   const Queries<TAIL_BLOCKS> tail_q(p, item, tail_blocks(), k_factor);
-  Softmax softmax;
+  Softmax softmax{!multiplies_in_bf16(format_of(true))};
   float output[WARP_COLUMNS / 2] = {};
 
 #pragma unroll 1

@@ -105,9 +105,8 @@ INLINE void sum_panel(u32 weight_rows, u32 v_panel, float* output) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     attention(const GRID_CONSTANT Problem p VARIANT_PARAMETER) {
-  clear_padding(p, threadIdx.x, THREADS);
-  if (p.work_items == 0) return;
-  const WorkItem item = locate_item<SIDE>(p, tile_in_sections(p, blockIdx.x), SIDE);
+  if (!write_uncovered_tokens(p) || p.work_items == 0) return;
+  const WorkItem item = locate_block_item<SIDE>(p, SIDE);
   if (item.rows <= 0) return;
   const int first_row = threadIdx.x / 32 * 16, first_column = blockIdx.y * V_SIZE;
   const bool has_rows = first_row < item.rows;  // the other warps only help to load

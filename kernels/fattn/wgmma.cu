@@ -37,6 +37,7 @@ INLINE void clear_unused_rows(const Problem& p, const Storage& storage) {
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 attention(const GRID_CONSTANT TensorMaps maps, const GRID_CONSTANT Problem p) {
   if (p.partials) allow_next_kernel();
+  if (!write_uncovered_tokens(p)) return;
   const Storage storage;
   if (threadIdx.x == 0) {
     storage.item_channel().init();
@@ -54,7 +55,6 @@ attention(const GRID_CONSTANT TensorMaps maps, const GRID_CONSTANT Problem p) {
     release_registers<PRODUCER_REGISTERS>();
     if (warp == 0) Producer(p, maps).run();
     else if (warp == 1) Scheduler(p, maps).run();
-    else clear_padding(p, threadIdx.x - 64, 64);
   } else {
     claim_registers<CONSUMER_REGISTERS>();
     Consumer(p, maps, warp / 4 - 1).run();

@@ -172,6 +172,16 @@ def test_one_length_for_the_batch_and_forced_splits(device):
     assert_close(lse, expected[1])
 
 
+def test_a_sequence_that_overflows_its_cache_is_nan_and_the_others_are_right(device):
+    q, k, v = random(3, 2, 4, 1, 64)
+    k_cache, v_cache = random(2, 2, 8, 1, 64)
+    held = v_cache[0].clone()
+    out = flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=int32([6, 4]))
+    assert out[0].isnan().all() and torch.equal(v_cache[0], held)
+    assert torch.equal(v_cache[1, 4:], v[1])
+    assert_close(out[1:], attend(q[1:], k_cache[1:], v_cache[1:])[0])
+
+
 def test_a_compiled_decoding_step_updates_its_cache(device):
     angles = torch.rand(16, 8)
 

@@ -59,18 +59,6 @@ def test_appending_across_pages(attention):
     assert same_q is q and all(map(same_bits, caches, full))
 
 
-def test_tokens_with_no_place_are_dropped(attention):
-    _, k, v = qkv(4, 1, 3)
-    memory = np.zeros((2, 6, 10, 2, 64), FLOAT16)
-    caches = memory[:, 1:5, 1:9]
-    _, lengths = attention.append(*caches, k, v, ints(7, 2**31 - 1, 0, 0), kv_batch_index=ints(2, 0, 4, -1))
-    assert lengths[:2].tolist() == [8, 8]
-    assert same_bits(caches[0, 2, 7], k[0, 0]) and same_bits(caches[1, 2, 7], v[0, 0])
-    caches[:, 2, 7] = 0
-    attention.append(*caches, k, v, ints(0, 0, 0, 0), block_table=np.full((4, 1), 4, np.int32))
-    assert not memory.any()
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.attention.conftest import CPU_TARGETS, MATRIX, _load, _on
-from tests.attention.gradient_reference import assert_right_gradients, check_backward
+from tests.attention.gradient_reference import assert_right_gradients, check_backward, reference_gradients
 from tests.attention.inputs import ints, normal, qkv, same_bits
 from tests.attention.reference import BFLOAT16, FLOAT16
 
@@ -89,27 +89,6 @@ def test_packed_tokens_outside_all_sequences(attention, deterministic):
     assert all(map(is_zero, (dq[:5], dq[140:], dk[:3], dk[40:50], dk[190:], dv[:3], dv[40:50], dv[190:])))
 
 
-def test_a_sequence_that_is_longer_than_its_mask_is_cut(attention):
-    q, k, v = (each[0] for each in qkv(1, 60, 150))
-    options = {"mask": normal(20, 30), "max_seqlen_q": 20, "max_seqlen_k": 30}
-    ends = {"cu_seqlens_q": ints(0, 60), "cu_seqlens_k": ints(0, 150)}
-    out, lse = attention(q, k, v, return_lse=True, **options, **ends)
-    d_out = normal(*out.shape)
-    dq, dk, dv = attention.backward(d_out, q, k, v, out, lse, **options, **ends)
-    cut = (dq[None, :20], dk[None, :30], dv[None, :30])
-    assert_right_gradients(cut, d_out[None, :20], q[None, :20], k[None, :30], v[None, :30], **options)
-    assert is_zero(dq[20:]) and is_zero(dk[30:]) and is_zero(dv[30:])
-
-
-def test_wrong_boundaries_never_lead_outside_the_tensors(attention):
-    q, k, v = (each[0] for each in qkv(1, 40, 70))
-    ends = {"cu_seqlens_q": ints(30, -5, 2**31 - 1, 7), "cu_seqlens_k": ints(-(2**31), 900, 3, 50)}
-    for deterministic in (False, True):  # the CPU device faults on any access out of bounds
-        lse = np.zeros((2, 40), np.float32)
-        gradients = attention.backward(q, q, k, v, q, lse, deterministic=deterministic, **ends)
-        assert [each.shape for each in gradients] == [q.shape, k.shape, v.shape]
-
-
 @pytest.mark.parametrize("mask", [None, np.arange(520)[:, None] // 64 % 3 > 0], ids=["causal", "masked"])
 def test_few_keys_split_the_rows(attention, mask):
     q, k, v = (each[0] for each in qkv(1, 520, 30, 4, 1))
@@ -156,20 +135,89 @@ def test_a_large_bias_on_every_key_changes_nothing(attention, dtype, size):
     assert_right_gradients(gradients, d_out, q, k, v)
 
 
+def assert_near_exact(attention, q, k, v, within, **options):
+    """Plain attention in q's type fails on these inputs, so the bound is a part of each gradient's size."""
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    d_out = normal(*out.shape, dtype=q.dtype, seed=4)
+    gradients = attention.backward(d_out, q, k, v, out, lse, return_d_sinks="sinks" in options, **options)
+    *exact, d_sinks = reference_gradients(d_out, q, k, v, **options)
+    for actual, right in zip(gradients, [*exact, d_sinks.sum(1)], strict=False):
+        assert abs(actual.astype(np.float64) - right).max() <= within * abs(right).max() + 1e-7
+    return gradients
+
+
+@pytest.mark.parametrize(("value", "dtype"), [(129, FLOAT16), (129, BFLOAT16), (2048, FLOAT16)], ids=str)
+def test_equal_huge_scores_have_the_gradients_of_equal_weights(attention, value, dtype):
+    q, k, v = qkv(1, 30, 50, 2, 1, dtype=dtype)
+    q[...], k[...] = value, value
+    sinks, d_out = np.float32([0, 8 * value**2]), normal(*q.shape, dtype=dtype)
+    out, lse = attention(q, k, v, sinks=sinks, return_lse=True)
+    gradients = attention.backward(d_out, q, k, v, out, lse, sinks=sinks, return_d_sinks=True)
+    dq, dk, dv, d_sinks = reference_gradients(d_out, q, k, v, sinks=sinks)
+    eps = 2**-10 if dtype == FLOAT16 else 2**-7
+    # dq's terms are as large as dk's, and cancel.
+    sizes = [abs(each).max() for each in (dk, dk, dv, d_sinks)]
+    for actual, right, size in zip(gradients, (dq, dk, dv, d_sinks.sum(1)), sizes, strict=True):
+        np.testing.assert_allclose(actual.astype(np.float64), right, rtol=0, atol=2 * eps * size)
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(16000, FLOAT16), (1e18, BFLOAT16)], ids=["fp16", "bf16"])
+def test_one_huge_query_among_eight(attention, size, dtype):
+    q, k, v = qkv(1, 8, 150, dtype=dtype)
+    q[0, 3] = (q[0, 3].astype(np.float32) * size).astype(dtype)
+    assert_near_exact(attention, q, k, v, 0.02 if dtype == BFLOAT16 else 0.003)
+
+
 @pytest.mark.parametrize(
     "options",
     [
         {"scale": 1e5},
-        {"scale": 1e30},
-        {"mask": np.float32([3e38, 0, 1e20, -6e4, -np.inf] * 10)},
+        {"scale": 1e30, "window": (20, 3)},
+        {"scale": 1e5, "causal": True, "dropout": 0.5, "seed": 3},
+        {"mask": np.float32([3e38] + [0, 1e20, -6e4, -np.inf, 0] * 30)},
     ],
-    ids=["large scale", "huge scale", "biases"],
+    ids=["large scale", "huge scale", "dropout", "biases"],
 )
-def test_logits_too_large_to_differentiate_give_nan_and_not_a_wrong_number(attention, options):
+def test_a_key_that_takes_all_the_weight_gives_q_and_k_no_gradient(attention, options):
+    dq, dk, _ = assert_near_exact(attention, *qkv(1, 150, 151, 2, 1), 0.002, **options)
+    assert is_zero(dq) and is_zero(dk)
+
+
+def test_a_shard_of_huge_scores_takes_the_weights_from_the_log_sum_exp_of_all(attention):
     q, k, v = qkv(1, 30, 50)
-    out, lse = attention(q, k, v, return_lse=True, **options)
-    dq, dk, _ = attention.backward(q, q, k, v, out, lse, **options)
-    assert np.isfinite(out).all() and np.isnan(dq).all() and np.isnan(dk).all()
+    results = attention(q, k, v, scale=1e5, return_lse=True)
+    _, _, dv = attention.backward(q, q, k, v, *results, scale=1e5)
+    for shard in (slice(20), slice(20, 50)):
+        _, _, own = attention.backward(q, q, k[:, shard], v[:, shard], *results, scale=1e5)
+        np.testing.assert_allclose(own, dv[:, shard], atol=1e-3)
+
+
+@pytest.mark.parametrize("window", [None, (20, 0)], ids=["all", "window"])
+def test_scores_far_below_zero(attention, window):
+    q, k, v = qkv(1, 181, 181, 1)
+    q[..., 0], k[..., 0] = 40, -40
+    assert_near_exact(attention, q, k, v, 0.02, window=window)
+
+
+@pytest.mark.parametrize("size", [2.0**-10, 1, 1024])
+def test_small_weights_and_their_gradients_do_not_underflow(attention, size):
+    """One key scores 18 and has a V of 0, so each of the others has a weight of 2^-26."""
+    q, k, v = (np.zeros((1, length, 1, 64), FLOAT16) for length in (16, 2000, 2000))
+    q[..., 0], k[0, 0, 0, 0], k[0, 1:, 0, 1], v[0, 1:] = 12, 12, 4096, 1
+    d_out = np.full_like(q, size)
+    gradients = attention.backward(d_out, q, k, v, *attention(q, k, v, return_lse=True))
+    for actual, right in zip(gradients, reference_gradients(d_out, q, k, v), strict=False):
+        np.testing.assert_allclose(actual.astype(np.float64), right, rtol=0.02, atol=2**-24)
+
+
+def test_a_sequence_s_gradients_do_not_depend_on_the_sizes_in_another(attention):
+    q, k, v = qkv(2, 40, 70)
+    d_out = normal(*q.shape) * np.float16(2**-8)
+    options = {"kv_lengths": ints(60, 70), "deterministic": True}
+    first = check_backward(attention, q, k, v, d_out=d_out, **options)
+    d_out[1], v[1], v[0, 60:] = d_out[1] * 1000, v[1] * 100, 60000
+    second = check_backward(attention, q, k, v, d_out=d_out, **options)
+    assert all(same_bits(a[0], b[0]) for a, b in zip(first, second, strict=True))
 
 
 def test_huge_sinks(attention):

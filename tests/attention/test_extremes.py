@@ -4,7 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tests.attention.caches import FORMATS, quantise
 from tests.attention.inputs import ints, qkv, same_bits
+from tests.attention.philox import dropout_factors
 from tests.attention.reference import BFLOAT16, FLOAT16, check
 
 FLOAT32 = np.dtype(np.float32)
@@ -69,3 +71,41 @@ def test_sinks_of_any_size(family, splits, dtype):
 def test_a_huge_sink_is_weighed_against_equally_huge_scores(family, splits):
     out = family(*equal_scores(2048), sinks=np.array([8 * 2048**2], FLOAT32), num_splits=splits)
     assert (out == FLOAT16.type(72 / 201)).all()
+
+
+def long_tail(keys, dtype=FLOAT16, size=64):
+    """The first key scores 18 and has a V of 0. The others score 0 and have a V of 1."""
+    q, k, v = (np.zeros((1, length, 1, size), dtype) for length in (1, keys, keys))
+    q[..., 0], k[0, 0, 0, 0], v[0, 1:] = 9, 2, 1
+    return q, k, v
+
+
+def test_many_small_weights_add_up(family):
+    out, lse = family(*long_tail(100_000), scale=1.0, num_splits=1, return_lse=True)
+    tail = 99_999 * np.exp(-18)
+    np.testing.assert_allclose(out, tail / (1 + tail), rtol=2e-3)
+    assert lse.item() == pytest.approx(18 + np.log1p(tail), abs=1e-4)
+
+
+def test_small_weights_survive_dropout(attention):
+    out = attention(*long_tail(8000), scale=1.0, num_splits=1, dropout=0.5, seed=1)
+    kept = dropout_factors(0.5, 1, 0, 1, 1, 8000)[0, 0, 1:].sum()
+    np.testing.assert_allclose(out, kept * np.exp(-18), rtol=2e-3)
+
+
+@pytest.mark.parametrize("kv_format", FORMATS)
+@pytest.mark.parametrize(
+    ("dtype", "size", "queries"), [(FLOAT16, 64, 1), (BFLOAT16, 64, 1), (BFLOAT16, 512, 1), (FLOAT16, 64, 40)]
+)
+def test_small_weights_add_up_over_a_quantised_cache(sampled, kv_format, dtype, size, queries):
+    q, k, v = long_tail(4000, dtype, size)
+    options = {"kv_format": (None, kv_format), "v_scale": 1.0 if kv_format == "fp8" else None}
+    out = sampled(q.repeat(queries, 1), k, quantise(v, kv_format), scale=1.0, num_splits=1, **options)
+    np.testing.assert_allclose(out.astype(FLOAT32), 3999 * np.exp(-18), rtol=0.01)
+
+
+def test_weights_just_short_of_raising_the_maximum_do_not_overflow(family):
+    q, k, v = qkv(1, 64, 300, heads=1)
+    q[...] = k[...] = 0
+    q[0, :, 0, 0], k[0, 290, 0, 0] = np.linspace(2.5, 3, 64), 1
+    check(family, q, k, v, scale=1.0, num_splits=1)

@@ -108,16 +108,6 @@ def test_rows_outside_every_packed_sequence_are_zero_in_a_new_output(family, spl
     assert not out.any() and np.isneginf(lse).all()
 
 
-def test_queries_that_the_mask_does_not_reach_are_zero(family, splits):
-    q, k, v = (each[0] for each in qkv(1, 30, 400))
-    options = {"cu_seqlens_k": ints(0, 200, 400), "num_splits": splits}
-    mask = {"mask": np.ones((10, 200), bool), "max_seqlen_q": 10, "max_seqlen_k": 200}
-    out, lse = family(q, k, v, cu_seqlens_q=ints(0, 25, 30), return_lse=True, **mask, **options)
-    kept = np.r_[:10, 25:30]
-    assert_right(out[kept], lse[:, kept], q[kept], k, v, cu_seqlens_q=ints(0, 10, 15), **options)
-    assert not out[10:25].any() and np.isneginf(lse[:, 10:25]).all()
-
-
 @pytest.mark.parametrize("lengths_by", ["kv_lengths", "cu_seqlens_k"])
 def test_packed_queries_over_pages(family, splits, lengths_by):
     queries, keys = [1, 100, 4], [260, 130, 33]
@@ -152,31 +142,14 @@ def test_sequences_pick_their_rows_of_a_cache(family):
     check(family, q[:3], *caches, block_table=table, **options)
 
 
-def test_lengths_out_of_range_are_clamped(family, splits):
-    q, k, v = qkv(4, 3, 200)
-    wild = {"kv_lengths": ints(2**31 - 1, -5, 201, 90), "kv_starts": ints(-(2**31), 0, 2**31 - 1, -1)}
-    out = family(q, k, v, causal=True, num_splits=splits, **wild)
-    assert_right(out, None, q, k, v, causal=True, kv_lengths=ints(200, 0, 0, 90))
+def test_a_sequence_that_is_all_left_padding_has_no_keys(family, splits):
+    options = {"kv_lengths": ints(200, 40, 90), "kv_starts": ints(2**31 - 1, 41, 3), "num_splits": splits}
+    out, _ = check(family, *qkv(3, 3, 200), causal=True, **options)
+    assert not out[:2].any()
 
 
-def test_a_page_or_cache_row_that_does_not_exist_is_not_read(family, splits):
-    q, k, v = qkv(2, 3, 192)
+def test_kv_lengths_decide_in_a_paged_cache(family):
+    q, k, v = qkv(2, 3, 40)
     *caches, table = paged(k, v, 16)
-    table[0, 2], table[1, 11] = len(caches[0]), -1
-    for tensor in (k, v):
-        tensor[0, 32:48] = tensor[1, 176:] = 0
-    assert_right(family(q, *caches, block_table=table, num_splits=splits), None, q, k, v)
-    assert not family(q, k, v, kv_batch_index=ints(2, -1), num_splits=splits).any()
-
-
-@pytest.mark.parametrize("wild", [(0, 2**31 - 1, 5), (-(2**31), 3, 2**31 - 1), (40, 20, 0), (-7, -3, -1)])
-def test_wild_boundaries_stay_inside_the_tensors(family, splits, wild):
-    q, k, v = (each[0] for each in qkv(1, 40, 200))
-    memory = np.full((120, 2, 64), 77, q.dtype)
-    for options in (
-        {"cu_seqlens_q": ints(*wild), "cu_seqlens_k": ints(0, 100, 200)},
-        {"cu_seqlens_q": ints(0, 20, 40), "cu_seqlens_k": ints(*wild)},
-    ):
-        family(q, k, v, out=memory[40:80], causal=True, num_splits=splits, **options)
-    assert np.isfinite(memory[40:80]).all()
-    assert (memory[:40] == 77).all() and (memory[80:] == 77).all()
+    out = family(q, *caches, block_table=table, kv_lengths=ints(40, 5), cu_seqlens_k=ints(0, 0, 0))
+    assert_right(out, None, q, k, v, kv_lengths=ints(40, 5))

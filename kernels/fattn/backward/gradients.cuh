@@ -15,6 +15,8 @@ struct Gradients {
 
   // The workspace.
   char* row_terms;   // a RowTerms for each row of each block
+  char* row_maxima;  // fp32, likewise: what is taken from a row's scores first. It is 0 in ordinary rows
+  char* extremes;    // an Extremes for each sequence and KV head, which starts as zeros
   char* dq_sums;     // fp32: [copy, block, 8 columns, value of a fragment, lane]
   char *dk_partials, *dv_partials;  // fp32: [split, as dk or dv], if the rows are split
   char* d_out_copy;  // contiguous, if d_out's own rows cannot be read 16 bytes at a time
@@ -34,25 +36,51 @@ struct Gradients {
   float dv_scale, dqk_scale;
 };
 
-// A weight is 2^(its logit x log2(e) - log2_total), and its logit's gradient is the weight times (the
-// weight's gradient - mean_gradient).
+// fp16 would round the small weights of a long row to 0, and their gradients with them. So both carry a gain,
+// a power of two that moves them to the top of fp16's range, and the results are divided by it.
+INLINE float log2_weight_gain() { return is_bf16() ? 0.0f : 15.0f; }
+INLINE float weight_gain() { return is_bf16() ? 1.0f : 0x1p15f; }
+INLINE float inverse_power(float gain) { return __uint_as_float((254 << 23) - __float_as_uint(gain)); }
+
+// A weight, with its gain, is 2^((its score - the row's maximum) x p.log2_unit - log2_total). Its logit's
+// gradient is the weight times (the weight's gradient - mean_gradient).
 struct alignas(8) RowTerms {
   float log2_total, mean_gradient;
 };
 
-// All rows of one sequence and KV head, as a single work item without its keys. Returns their queries.
+// What `prepare` finds in one sequence and KV head. The first three are for fp16 alone.
+struct alignas(16) Extremes {
+  float d_out_norm, v_norm, mean_gradient;  // the largest of any row, in size
+  u32 has_row_maxima;
+
+  // The gain of the scores' gradients: the largest under which none can overflow, but at least 1.
+  INLINE float gradient_gain(const Gradients& g) const {
+    if (is_bf16()) return 1.0f;
+    const float bound = 1.01f * fmaf(d_out_norm * g.dv_scale, v_norm, mean_gradient);
+    const int exponent = int(__float_as_uint(bound) >> 23) - 127;
+    return __uint_as_float(127 + clamp(15 - exponent, 0, 40) << 23);
+  }
+};
+
+INLINE Extremes* extremes_of(const Gradients& g, const WorkItem& item) {
+  return reinterpret_cast<Extremes*>(g.extremes) + i64(item.batch) * g.kv_heads + item.kv_head;
+}
+
+// All rows of one sequence and KV head as a single work item, with all the keys that any of them may see.
+// Returns their queries.
 INLINE int locate_rows(const Problem& p, int batch, int kv_head, WorkItem& item) {
   item.batch = batch;
   item.kv_head = kv_head;
   item.first_head = kv_head * p.group;
-  item.first_row = item.first_token = item.split = 0;
-  int queries = p.max_queries;
-  if (p.cu_seqlens_q) {
-    item.first_token = query_boundary(p, batch);
-    queries = clamp(query_boundary(p, batch + 1) - item.first_token, 0, queries);
-  }
-  item.rows = queries * p.group;
-  return queries;
+  item.first_row = item.split = item.key_begin = 0;
+  const Sequence sequence = locate_sequence(p, item);
+  item.rows = sequence.queries * p.group;
+  item.key_end = sequence.keys;
+  item.position = sequence.keys - sequence.queries;
+  if (has_lower_bound())
+    item.key_begin = clamp(max(sequence.left_padding, item.position - p.window_left), 0, item.key_end);
+  if (!sequence.is_valid) item.invalidate();
+  return sequence.queries;
 }
 
 // Packed sequences are numbered as find_packed_sequence expects.
@@ -67,4 +95,14 @@ constexpr u32 DQ_VALUE_BYTES = 32 * 4, DQ_COLUMN_BYTES = BLOCK_ROWS * 4;
 
 INLINE int key_boundary(const Problem& p, int batch) {
   return clamp(load_index(p.cu_seqlens_k, p.cu_seqlens_k_stride, batch), 0, p.kv_rows);
+}
+
+// As find_packed_sequence, for keys.
+template <int KEYS> INLINE int find_sequence_of_keys(const Problem& p, int& tile) {
+  int batch = 0;
+#pragma unroll 1
+  for (int step = 1 << 31 - __clz(p.batch); step; step /= 2)
+    if (batch + step < p.batch && key_boundary(p, batch + step) / KEYS + batch + step <= tile) batch += step;
+  tile -= key_boundary(p, batch) / KEYS + batch;
+  return batch;
 }

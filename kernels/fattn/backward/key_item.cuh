@@ -9,20 +9,12 @@ struct alignas(16) KeyItem {
   int clear_begin, clear_end;  // and the bounds hide none of it from these
   int turn, first_key;
   int stored_keys;  // how many rows of dk and dv the sequence has from `first_key` on, seen or not
+  float gradient_gain;
   // The sequence's first row in each of these.
   const char *q, *d_out, *row_terms;
+  const char* row_maxima;  // null if they are all 0
   char* dq_sums;
 };
-
-// As find_packed_sequence, for keys.
-template <int KEYS> INLINE int find_sequence_of_keys(const Problem& p, int& tile) {
-  int batch = 0;
-#pragma unroll 1
-  for (int step = 1 << 31 - __clz(p.batch); step; step /= 2)
-    if (batch + step < p.batch && key_boundary(p, batch + step) / KEYS + batch + step <= tile) batch += step;
-  tile -= key_boundary(p, batch) / KEYS + batch;
-  return batch;
-}
 
 // The block's item number `turn`. It has no more once `stored_keys` is 0 or less.
 //
@@ -38,13 +30,8 @@ template <int KEYS> INLINE KeyItem locate_key_item(const Problem& p, const Gradi
   WorkItem& own = item.sequence;
   const int queries = locate_rows(p, batch, head_range % g.kv_heads, own);
   own.split = place.range % p.splits;
-  own.key_end = locate_keys(p, own);
-  own.position = own.key_end - queries;
-  own.key_begin = 0;
-  if (has_lower_bound()) {
-    const int padding = p.kv_starts ? load_index(p.kv_starts, p.kv_starts_stride, batch) : 0;
-    own.key_begin = clamp(max(padding, own.position - p.window_left), 0, own.key_end);
-  }
+  const Extremes extremes = *extremes_of(g, own);
+  item.gradient_gain = extremes.gradient_gain(g);
 
   item.turn = turn;
   item.first_key = max(tile, 0) * KEYS + turn * g.key_step;
@@ -58,7 +45,8 @@ template <int KEYS> INLINE KeyItem locate_key_item(const Problem& p, const Gradi
     item.row_begin = rows_before(first - own.position - p.window_right);
     item.row_end = rows_before(last - own.position + p.window_left + 1);
   }
-  if (last - first == KEYS - 1) {
+  // Maxima are taken off where the bounds are applied, so that other tiles pay nothing for them.
+  if (last - first == KEYS - 1 && !extremes.has_row_maxima) {
     item.clear_begin = rows_before(last - own.position - p.window_right);
     item.clear_end = rows_before(first - own.position + p.window_left + 1);
   }
@@ -68,6 +56,7 @@ template <int KEYS> INLINE KeyItem locate_key_item(const Problem& p, const Gradi
   item.d_out = (g.d_out_copy ? g.d_out_copy : g.d_out) +
                g.vector_d_out_strides.offset(batch, own.first_token, own.first_head);
   item.row_terms = g.row_terms + block * (BLOCK_ROWS * sizeof(RowTerms));
+  item.row_maxima = extremes.has_row_maxima ? g.row_maxima + block * (BLOCK_ROWS * sizeof(float)) : nullptr;
   item.dq_sums = g.dq_sums + (g.dq_copies > 1 ? number * g.dq_copy_bytes : 0) + block * g.dq_block_bytes;
   return item;
 }

@@ -51,7 +51,9 @@ template <int KEYS, int COLUMNS, int THREADS> class KeyGradients {
     const KeyItem& item = saved_item();
     const WorkItem& own = item.sequence;
     const Strides& strides = VALUES ? g.dv_strides : g.dk_strides;
-    const float scale = VALUES ? g.dv_scale : g.dqk_scale;
+    const float scale = own.is_invalid() ? NOT_A_NUMBER
+                        : VALUES         ? g.dv_scale * inverse_power(weight_gain())
+                                         : g.dqk_scale * inverse_power(item.gradient_gain);
     char* const result = VALUES ? g.dv : g.dk;
     char* const partial = VALUES ? g.dv_partials + 4 * own.split * g.dv_elements
                                  : g.dk_partials + 4 * own.split * g.dk_elements;

@@ -33,18 +33,23 @@ template <int BLOCKS, int N> class SoftmaxGradient {
         for (int i = 0; i < N; ++i) slopes[block][i] = values[block][i];
         reshape_scores(p, slopes[block]);
       }
-    if (needs_mask(tile))
+    if (!needs_mask(tile)) return;
 #pragma unroll
-      for (int block = 0; block < BLOCKS; ++block)
-        apply_mask(p, sequence, first_row + 16 * block, tile, values[block]);
+    for (int block = 0; block < BLOCKS; ++block)
+      apply_mask(p, sequence, first_row + 16 * block, tile, values[block]);
+    if (tile.edge && saved_item().row_maxima) subtract_maxima(first_row);
   }
 
-  // A huge log-sum-exp is rounded so coarsely that a weight could overflow, so weights are clamped to 1.
   INLINE void weigh(const Problem& p, int block, const RowTerms (&terms)[2]) {
     auto &weights = values[block], &slope = slopes[block];
 #pragma unroll
-    for (int i = 0; i < N; ++i)
-      weights[i] = __saturatef(exp2_fast(fmaf(weights[i], p.log2_unit, -terms[i / 2 % 2].log2_total)));
+    for (int i = 0; i < N; ++i) weights[i] = fmaf(weights[i], p.log2_unit, -terms[i / 2 % 2].log2_total);
+    // The zeros that stand in for rows past the end get the last row's biases, and must not overflow.
+    if (mask_element() || has_alibi())
+#pragma unroll
+      for (int i = 0; i < N; ++i) weights[i] = fminf(weights[i], log2_weight_gain());
+#pragma unroll
+    for (int i = 0; i < N; ++i) weights[i] = exp2_fast(weights[i]);
     if (score_form() == CAPPED_SCORES) {
 #pragma unroll
       for (int i = 0; i < N; ++i) slope[i] = weights[i] * fmaf(-slope[i], slope[i], 1.0f);
@@ -65,9 +70,12 @@ template <int BLOCKS, int N> class SoftmaxGradient {
 #pragma unroll
       for (int i = 0; i < COUNT; ++i)
         gradients[i] *= is_dropped(block, first + i) ? 0.0f : dropout.keep_scale;
+    // The slopes carry the weights' gain, which this trades for the gradients'.
+    const float gain = is_bf16() ? 1.0f : saved_item().gradient_gain * inverse_power(weight_gain());
 #pragma unroll
     for (int i = 0; i < COUNT; ++i)
-      gradients[i] = slopes[block][first + i] * (gradients[i] - terms[i / 2 % 2].mean_gradient);
+      gradients[i] =
+          slopes[block][first + i] * fmaf(gradients[i], gain, -gain * terms[i / 2 % 2].mean_gradient);
   }
 
   // Whether `values` still takes registers of its own after `weigh`.
@@ -78,4 +86,15 @@ template <int BLOCKS, int N> class SoftmaxGradient {
   u32 dropped[BLOCKS] = {};
 
   INLINE bool is_dropped(int block, int i) const { return dropped[block] >> i & 1; }
+
+  INLINE void subtract_maxima(int first_row) {
+#pragma unroll
+    for (int i = 0; i < 2 * BLOCKS; ++i) {
+      const int row = first_row + lane_row(i, thread_from_here() % 32);
+      if (row >= saved_item().row_end) continue;
+      const float maximum = load_global<float>(saved_item().row_maxima + u32(row) * sizeof(float));
+#pragma unroll
+      for (int j = 0; j < N / 2; ++j) values[i / 2][fragment_index(i % 2, j)] -= maximum;
+    }
+  }
 };

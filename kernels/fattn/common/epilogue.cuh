@@ -17,10 +17,12 @@ INLINE void normalise_rows(const Problem& p, const WorkItem& item, int first_row
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const Row row = row_of(p, item, first_row + lane_row(half));
-    const float maximum = softmax.maximum[half], sum = softmax.row_sum(half);
+    const float maximum = softmax.maximum[half];
+    const float sum = softmax.row_sum(half) * (item.is_invalid() ? NOT_A_NUMBER : softmax.inverse_gain());
     const RowTotal total = p.partials ? RowTotal{1.0f, 0.0f} : total_row(p, row.head, maximum, sum);
+    const float factor = total.factor * softmax.inverse_gain();
 #pragma unroll
-    for (int j = 0; j < N / 2; ++j) output[fragment_index(half, j)] *= total.factor;
+    for (int j = 0; j < N / 2; ++j) output[fragment_index(half, j)] *= factor;
     if (!writes_lse || lane_column() != 0 || first_row + lane_row(half) >= item.rows) continue;
     if (p.partials)
       store_global(partial_total(p, item.split, output_row_index(p, item, row)), float2{maximum, sum});

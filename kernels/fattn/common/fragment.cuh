@@ -11,6 +11,12 @@ INLINE int lane_column(int lane = lane_index()) { return lane % 4 * 2; }
 INLINE constexpr int fragment_index(int half, int j) { return j / 2 * 4 + half * 2 + j % 2; }
 INLINE constexpr int fragment_column(int j) { return j / 2 * 8 + j % 2; }
 
+// Adds up a value of the four lanes that share a row.
+INLINE float sum_over_row(float own) {
+  const float pair = own + __shfl_xor_sync(ALL_LANES, own, 1);
+  return pair + __shfl_xor_sync(ALL_LANES, pair, 2);
+}
+
 template <int N> INLINE void scale_fragment(float (&values)[N], float factor) {
 #pragma unroll
   for (int i = 0; i < N; ++i) values[i] *= factor;

@@ -1,20 +1,34 @@
-// The tokens of a packed q that no work item covers: those before the first sequence or after the last,
-// and those of a sequence that is longer than its mask.
+// The tokens of a packed q that no work item covers: those before the first sequence or after the last, and
+// all of them if the boundaries are out of order, since no token's sequence is then known.
 #pragma once
 
 #include "work_item.cuh"
 
 INLINE bool is_padding(const Problem& p, int token) {
-  if (!p.cu_seqlens_q) return false;
-  if (token < query_boundary(p, 0) || token >= query_boundary(p, p.batch)) return true;
-  if (p.max_queries == p.q_rows) return false;
-  int low = 0, high = p.batch;
-  while (high - low > 1) {
-    const int middle = (low + high) / 2;
-    if (query_boundary(p, middle) <= token) low = middle;
-    else high = middle;
-  }
-  return token - query_boundary(p, low) >= p.max_queries;
+  return p.cu_seqlens_q && (token < query_boundary(p, 0) || token >= query_boundary(p, p.batch));
+}
+
+// The first blocks of the grid, each of which reads all boundaries. With a large batch only some blocks do,
+// or the cost would grow with its square. The others may then write a sequence's result over NaN.
+struct Checkers {
+  static constexpr u32 BOUNDARIES_PER_BLOCK = 1024;
+  u32 blocks;
+
+  INLINE explicit Checkers(const Problem& p)
+      : blocks((gridDim.x - 1) / (1 + p.batch / BOUNDARIES_PER_BLOCK) + 1) {}
+
+  INLINE bool include_this_block() const { return blockIdx.x < blocks; }
+  INLINE i64 thread() const { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
+  INLINE i64 threads() const { return i64(blocks) * blockDim.x; }
+};
+
+// The whole block calls this.
+INLINE bool is_out_of_order(const Problem& p, const char* boundaries, i64 stride) {
+  bool descends = false;
+#pragma unroll 1
+  for (int batch = threadIdx.x; batch < p.batch; batch += blockDim.x)
+    descends |= load_index(boundaries, stride, batch) > load_index(boundaries, stride, batch + 1);
+  return any_in_block(descends);
 }
 
 // Gives these tokens the results of a query that sees no key. An output that the caller gave is left alone,
@@ -32,16 +46,29 @@ INLINE void clear_tokens(const Problem& p, int first, int end, i64 thread, i64 t
       store_global(p.lse + p.lse_strides.offset(0, int(token), head), MINUS_INFINITY);
 }
 
-// Every block calls this, with `threads` of its threads, numbered from 0.
-INLINE void clear_padding(const Problem& p, int thread, int threads) {
-  if (!p.cu_seqlens_q) return;
-  const i64 grid_thread = i64(blockIdx.x) * threads + thread, grid_threads = i64(gridDim.x) * threads;
+INLINE void invalidate_all_tokens(const Problem& p, i64 thread, i64 threads) {
+#pragma unroll 1
+  for (i64 row = thread; row < p.output_rows; row += threads) {
+    const int token = u32(row) / p.heads, head = int(row) - token * p.heads;
+    char* out = p.out + p.out_strides.offset(0, token, head);
+#pragma unroll 1
+    for (int column = 0; column < p.v_size; ++column, out += p.out_strides.column)
+      store_global(out, u16(NAN_PAIR));
+    if (p.lse) store_global(p.lse + p.lse_strides.offset(0, token, head), NOT_A_NUMBER);
+    if (p.partials) store_global(partial_total(p, 0, row), float2{0.0f, NOT_A_NUMBER});  // for the merge
+  }
+}
+
+// The whole of every block calls this first. It returns whether the block is to go on to its work items.
+INLINE bool write_uncovered_tokens(const Problem& p) {
+  if (!p.cu_seqlens_q) return true;
+  const Checkers checkers(p);
+  if (!checkers.include_this_block()) return true;
+  if (is_out_of_order(p, p.cu_seqlens_q, p.cu_seqlens_q_stride))
+    return invalidate_all_tokens(p, checkers.thread(), checkers.threads()), false;
 #pragma unroll 1
   for (int side = 0; side < 2; ++side)
     clear_tokens(p, side ? query_boundary(p, p.batch) : 0, side ? p.q_rows : query_boundary(p, 0),
-                 grid_thread, grid_threads);
-  if (!mask_element()) return;
-#pragma unroll 1
-  for (int batch = blockIdx.x; batch < p.batch; batch += gridDim.x)
-    clear_tokens(p, query_boundary(p, batch) + p.max_queries, query_boundary(p, batch + 1), thread, threads);
+                 checkers.thread(), checkers.threads());
+  return true;
 }

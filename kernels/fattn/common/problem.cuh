@@ -15,6 +15,20 @@ struct Paging {
     row = key - slot * int(page_size.value);
     return int(min(u32(load_index(table + batch * table_batch_stride, table_page_stride, slot)), u32(pages)));
   }
+
+  // Whether a page of the keys from `begin` to `end` does not exist. Each of `threads` answers for its share.
+  INLINE bool lacks_page(const char* table, int batch, int begin, int end, int thread, int threads) const {
+    if (begin >= end) return false;
+    const int last = page_size.divide(end - 1);
+    bool lacks = false;
+#pragma unroll 1
+    for (int slot = page_size.divide(begin) + thread; slot <= last; slot += 4 * threads)
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        lacks |= u32(load_index(table + batch * table_batch_stride, table_page_stride,
+                                min(slot + i * threads, last))) >= u32(pages);
+    return lacks;
+  }
 };
 
 // Optional arrays are null when absent. All strides are in bytes.

@@ -27,9 +27,12 @@ INLINE RowTotal total_row(const Problem& p, int head, float maximum, float sum) 
           (sink_leads ? sink : maximum * p.unit) + log2_fast(total) * LN_2};
 }
 
-// A row's maximum is raised only once a weight would pass 2^8, so that few tiles rescale the output.
-// Every type holds such a weight.
-constexpr float LARGEST_LOG2_WEIGHT = 8.0f;
+// The tensor-core families round their weights to the type that they are compiled for.
+#ifdef BF16
+constexpr bool HAS_F16_WEIGHTS = !BF16;
+#else
+constexpr bool HAS_F16_WEIGHTS = false;
+#endif
 
 // Up to this size, rounding the scaled maximum changes a weight by no more than 2^-15 of itself.
 constexpr float LARGEST_FUSED_OFFSET = 1024.0f;
@@ -37,9 +40,21 @@ constexpr float LARGEST_FUSED_OFFSET = 1024.0f;
 // For each tile, call `find_largest`. If it is true in any lane of the warp, which is rare after the first
 // tile, call `raise_maximum` and `rescale_output`. Then call `exponentiate`.
 struct Softmax {
+  bool has_f16_weights = HAS_F16_WEIGHTS;
   float maximum[2] = {LOWEST_SCORE, LOWEST_SCORE};
   float sum[2] = {};  // of this lane's columns only, until row_sum
   float largest[2], offset[2], rescale[2];  // passed from one step of a tile to the next
+
+  // fp16 would round a weight below 2^-25 to 0, and a long row's many small weights add up. So the weights,
+  // their sum and the output carry a gain, which moves them to the top of fp16's range.
+  INLINE float log2_gain() const { return has_f16_weights ? 12.0f : 0.0f; }
+  INLINE float inverse_gain() const { return has_f16_weights ? 0x1p-12f : 1.0f; }
+  // A row's maximum is raised only once a weight would pass this, so that few tiles rescale the output.
+  INLINE float largest_log2_weight() const { return has_f16_weights ? 15.9f : 8.0f; }
+
+  INLINE float offset_of(const Problem& p, float score) const {
+    return fmaf(score, p.log2_unit, -log2_gain());
+  }
 
   template <int N> INLINE bool find_largest(const Problem& p, const float (&scores)[N]) {
     bool needs_raising = false;
@@ -48,8 +63,8 @@ struct Softmax {
       largest[half] = scores[fragment_index(half, 0)];
 #pragma unroll
       for (int j = 1; j < N / 2; ++j) largest[half] = fmaxf(largest[half], scores[fragment_index(half, j)]);
-      offset[half] = maximum[half] * p.log2_unit;
-      needs_raising |= fmaf(largest[half], p.log2_unit, -offset[half]) > LARGEST_LOG2_WEIGHT;
+      offset[half] = offset_of(p, maximum[half]);
+      needs_raising |= fmaf(largest[half], p.log2_unit, -offset[half]) > largest_log2_weight();
       needs_raising |= fabsf(offset[half]) > LARGEST_FUSED_OFFSET;
     }
     return needs_raising;
@@ -62,18 +77,18 @@ struct Softmax {
       float in_row = fmaxf(largest[half], __shfl_xor_sync(ALL_LANES, largest[half], 1));
       in_row = fmaxf(in_row, __shfl_xor_sync(ALL_LANES, in_row, 2));
       const float excess = fabsf(offset[half]) > LARGEST_FUSED_OFFSET
-                               ? (in_row - maximum[half]) * p.log2_unit
+                               ? (in_row - maximum[half]) * p.log2_unit + log2_gain()
                                : fmaf(in_row, p.log2_unit, -offset[half]);
-      const bool rises = excess > LARGEST_LOG2_WEIGHT;
+      const bool rises = excess > largest_log2_weight();
       rescale[half] = rises ? exp2_fast((maximum[half] - in_row) * p.log2_unit) : 1.0f;
       sum[half] *= rescale[half];
       if (rises) maximum[half] = in_row;
-      offset[half] = maximum[half] * p.log2_unit;
+      offset[half] = offset_of(p, maximum[half]);
       // Normally one multiply-add scales a score and subtracts the maximum. A large maximum would be
       // rounded too coarsely for that, so it is subtracted first.
       const bool is_large = fabsf(offset[half]) > LARGEST_FUSED_OFFSET;
       const float amount = is_large ? maximum[half] : 0.0f;
-      if (is_large) offset[half] = 0.0f;
+      if (is_large) offset[half] = -log2_gain();
 #pragma unroll
       for (int j = 0; j < N / 2; ++j) scores[fragment_index(half, j)] -= amount;
     }
@@ -84,17 +99,17 @@ struct Softmax {
     for (int i = 0; i < N; ++i) output[i] *= rescale[i / 2 % 2];
   }
 
-  // Turns scores into weights.
+  // Turns scores into weights. A tile's are added up first, or a large sum would swallow small ones singly.
   template <int N> INLINE void exponentiate(const Problem& p, float (&scores)[N]) {
+    float in_tile[2];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      scores[i] = exp2_fast(fmaf(scores[i], p.log2_unit, -offset[i / 2 % 2]));
-      sum[i / 2 % 2] += scores[i];
+      const int half = i / 2 % 2;
+      scores[i] = exp2_fast(fmaf(scores[i], p.log2_unit, -offset[half]));
+      in_tile[half] = i == fragment_index(half, 0) ? scores[i] : in_tile[half] + scores[i];
     }
+    sum[0] += in_tile[0], sum[1] += in_tile[1];
   }
 
-  INLINE float row_sum(int half) const {
-    const float pair = sum[half] + __shfl_xor_sync(ALL_LANES, sum[half], 1);
-    return pair + __shfl_xor_sync(ALL_LANES, pair, 2);
-  }
+  INLINE float row_sum(int half) const { return sum_over_row(sum[half]); }
 };

@@ -13,6 +13,8 @@ constexpr u32 ALL_LANES = ~0u;
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float LN_2 = 0.6931471805599453f;
 #define MINUS_INFINITY __int_as_float(0xFF800000)
+#define NOT_A_NUMBER __int_as_float(0x7FFFFFFF)
+constexpr u32 NAN_PAIR = 0x7FFF7FFF;  // in fp16 and in bf16
 
 struct alignas(64) TensorMap {
   u64 opaque[16];
@@ -44,6 +46,9 @@ INLINE int from_here(int value) {
 INLINE u32 thread_from_here() { return from_here(int(threadIdx.x)); }
 INLINE int lane_index() { return threadIdx.x % 32; }
 INLINE int clamp(int x, int low, int high) { return min(max(x, low), high); }
+
+// The whole block calls this. The vote tells the assembler that a branch on it keeps the warp together.
+INLINE bool any_in_block(bool own) { return __any_sync(ALL_LANES, __syncthreads_or(own)); }
 
 INLINE const char* shuffle_address(const char* address, int lane) {
   const u64 bits = reinterpret_cast<u64>(address);

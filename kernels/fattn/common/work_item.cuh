@@ -1,5 +1,5 @@
 // Finds a block's work item: a tile of query rows, and the keys that those rows may see.
-// Every length and index read from device memory is clamped here, so later code can trust it.
+// Every length and index read from device memory is checked here, so later code can trust it.
 #pragma once
 
 #include "problem.cuh"
@@ -11,6 +11,10 @@ struct alignas(16) WorkItem {
   int position;     // the key position of query 0
   int key_begin, key_end;
   int split, kv_batch, kv_head, kv_offset;
+
+  // An invalid item has no keys, so it reads nothing, and its results are NaN.
+  INLINE void invalidate() { key_begin = key_end = -1; }
+  INLINE bool is_invalid() const { return key_end < 0; }
 };
 
 struct Row {
@@ -68,26 +72,44 @@ INLINE int find_packed_sequence(const Problem& p, int tile_rows, int& tile) {
   return low;
 }
 
-// Fills in where the sequence's keys are, and returns its length.
-INLINE int locate_keys(const Problem& p, WorkItem& item) {
-  int length = p.max_keys;
+struct Sequence {
+  int queries, keys, left_padding;
+  bool is_valid;  // it lies within its tensors and its mask. If not, it has no keys
+};
+
+// Fills in where the queries and keys of sequence `item.batch` are.
+INLINE Sequence locate_sequence(const Problem& p, WorkItem& item) {
+  int queries = p.q_rows, keys = p.max_keys, room = p.max_keys, left_padding = 0;
+  bool valid = true;
   item.kv_batch = item.batch;
-  item.kv_offset = 0;
+  item.first_token = item.kv_offset = 0;
+  if (p.cu_seqlens_q) {
+    const int first = load_index(p.cu_seqlens_q, p.cu_seqlens_q_stride, item.batch);
+    const int end = load_index(p.cu_seqlens_q, p.cu_seqlens_q_stride, item.batch + 1);
+    item.first_token = clamp(first, 0, p.q_rows);
+    queries = clamp(end, item.first_token, p.q_rows) - item.first_token;
+    valid = (first >= 0) & (end <= p.q_rows) & (queries <= p.max_queries);
+  }
   if (p.cu_seqlens_k) {
-    const int first = max(load_index(p.cu_seqlens_k, p.cu_seqlens_k_stride, item.batch), 0);
-    const int last = max(load_index(p.cu_seqlens_k, p.cu_seqlens_k_stride, item.batch + 1), first);
-    length = min(length, last - first);
+    const int first = load_index(p.cu_seqlens_k, p.cu_seqlens_k_stride, item.batch);
+    const int end = load_index(p.cu_seqlens_k, p.cu_seqlens_k_stride, item.batch + 1);
+    valid &= (first >= 0) & (first <= end);
+    keys = int(u32(end) - u32(first));
     if (!is_paged()) {
       item.kv_batch = 0;
-      item.kv_offset = min(first, p.kv_rows);
-      length = min(length, p.kv_rows - item.kv_offset);
+      item.kv_offset = clamp(first, 0, p.kv_rows);
+      room = min(room, min(keys, p.kv_rows - item.kv_offset));
     }
   }
   if (p.kv_batch_index) {
     item.kv_batch = load_index(p.kv_batch_index, p.kv_batch_index_stride, item.batch);
-    if (u32(item.kv_batch) >= u32(p.kv_batch)) length = 0;
+    if (u32(item.kv_batch) >= u32(p.kv_batch)) room = 0;
   }
-  return p.kv_lengths ? clamp(load_index(p.kv_lengths, p.kv_lengths_stride, item.batch), 0, length) : length;
+  if (p.kv_lengths) keys = load_index(p.kv_lengths, p.kv_lengths_stride, item.batch);
+  if (has_lower_bound() && p.kv_starts)
+    left_padding = load_index(p.kv_starts, p.kv_starts_stride, item.batch);
+  valid &= (keys >= 0) & (keys <= room) & (left_padding >= 0);
+  return {queries, valid ? keys : 0, left_padding, valid};
 }
 
 // Narrows the keys to this split's share of whole tiles. The shares follow the length on the
@@ -134,25 +156,34 @@ template <int KEYS> INLINE WorkItem locate_item(const Problem& p, RowTile row_ti
   item.kv_head = u32(item.first_head) / p.group;
   item.split = range / head_tiles % p.splits;
   item.batch = range / head_tiles / p.splits;
-  item.first_token = 0;
-  int queries = p.max_queries;
-  if (p.cu_seqlens_q) {
-    item.batch = find_packed_sequence(p, tile_rows, tile);
-    item.first_token = query_boundary(p, item.batch);
-    queries = tile < 0 ? 0 : clamp(query_boundary(p, item.batch + 1) - item.first_token, 0, queries);
-  }
+  if (p.cu_seqlens_q) item.batch = find_packed_sequence(p, tile_rows, tile);
+  const Sequence sequence = locate_sequence(p, item);
+  const int queries = tile < 0 ? 0 : sequence.queries;
   item.first_row = max(tile, 0) * tile_rows;
   item.rows = min(tile_rows, queries * int(p.packed_heads.value) - item.first_row);
 
-  const int length = locate_keys(p, item);
-  item.position = length - queries;
-  item.key_end = clamp(item.position + row_of(p, item, tile_rows).query + p.window_right + 1, 0, length);
+  item.position = sequence.keys - queries;
+  item.key_end =
+      clamp(item.position + row_of(p, item, tile_rows).query + p.window_right + 1, 0, sequence.keys);
   item.key_begin = 0;
   if (has_lower_bound()) {
-    const int padding = p.kv_starts ? load_index(p.kv_starts, p.kv_starts_stride, item.batch) : 0;
-    item.key_begin =
-        clamp(max(padding, item.position + row_of(p, item, 0).query - p.window_left), 0, item.key_end);
+    const int window_begin = item.position + row_of(p, item, 0).query - p.window_left;
+    item.key_begin = clamp(max(sequence.left_padding, window_begin), 0, item.key_end);
   }
   if (p.splits > 1) take_split<KEYS>(p, item);
+  if (!sequence.is_valid) item.invalidate();
+  return item;
+}
+
+// Pages are checked ahead of the main loop, which so pays nothing. Each of `threads` answers for its share.
+INLINE bool lacks_page(const Problem& p, const WorkItem& item, int thread, int threads) {
+  return item.rows > 0 &&
+         p.paging.lacks_page(p.block_table, item.kv_batch, item.key_begin, item.key_end, thread, threads);
+}
+
+// For a kernel whose blocks take one item each. The whole block calls this.
+template <int KEYS> INLINE WorkItem locate_block_item(const Problem& p, int tile_rows) {
+  WorkItem item = locate_item<KEYS>(p, tile_in_sections(p, blockIdx.x), tile_rows);
+  if (is_paged() && any_in_block(lacks_page(p, item, threadIdx.x, blockDim.x))) item.invalidate();
   return item;
 }

@@ -15,8 +15,9 @@ class Scheduler {
 #pragma unroll 1
     for (int index = blockIdx.x * (1 + p.pairs_tiles); index < p.work_items; index = next_index(index)) {
       const RowTile tile = p.pairs_tiles ? tile_in_pairs(p, index) : tile_in_sections(p, index);
-      const WorkItem item = locate_item<TILE_KEYS>(p, tile, p.tile_rows);
+      WorkItem item = locate_item<TILE_KEYS>(p, tile, p.tile_rows);
       if (broadcast(item.rows) <= 0) continue;
+      if (is_paged() && __any_sync(ALL_LANES, lacks_page(p, item, lane_index(), 32))) item.invalidate();
       if (elect_one()) offer(item), prefetch_queries(item);
       // An item is claimed as late as possible, so that the last ones go to the blocks that finish first.
       storage.item_channel().wait_until_free(++items_offered);

@@ -8,7 +8,7 @@ from ptxwheel import arrays
 from ptxwheel.arrays import ITEM_SIZES, ArrayView
 from ptxwheel.devices import Device
 from ptxwheel.errors import ArgumentTypeError
-from ptxwheel.fattn.check.arguments import remember
+from ptxwheel.fattn.check.arguments import remember, typed
 from ptxwheel.fattn.check.backward import (
     ARRAY_OPTIONS,
     PLAIN_OPTIONS,
@@ -43,9 +43,9 @@ def backward_requests(
     require_trainable_heads(qk_size, v_size)
     check_option_names({"block_table": features.paged or None, "kv_format": features.quantised})
     tile = choose_tile(exports, device, features, qk_size, v_size)
-    constants = {**features._replace(v_in_k=False).constants(), "DROPS": features.dropout}
-    yield tile.module, {**constants, "STAGES": tile.stages}
-    yield ROWS_MODULE, {"BFLOAT": constants["BFLOAT"]}
+    constants = features._replace(v_in_k=False).constants()
+    yield tile.module, {**constants, "DROPS": features.dropout, "STAGES": tile.stages}
+    yield ROWS_MODULE, constants
     if features.mask not in (Element.none, Element.prepared):
         yield classifier_request(features.mask)
 
@@ -80,12 +80,11 @@ class BackwardPass:
             prepared_shape = tuple(mask.shape)
         views = {name: scope.view(array, name) for name, array in inputs.items() if array is not None}
 
-        plain = [(name, options[name]) for name in PLAIN_OPTIONS if name in options]
         try:
             key: object = (
                 *[(name, view[0] % VECTOR_BYTES, view[1:4]) for name, view in views.items()],
-                *[(name, tuple(value) if type(value) is list else value) for name, value in plain],
-                prepared_shape, deterministic, return_d_sinks,
+                *[(name, typed(options[name])) for name in PLAIN_OPTIONS if name in options],
+                prepared_shape, typed(deterministic), typed(return_d_sinks),
             )  # fmt: skip
             runner = self._runners.get(key)
         except TypeError:  # an unhashable option, which `BackwardCall` explains
@@ -158,7 +157,8 @@ class _Runner:
         )
         if self._classifier:
             self._classifier.run(addresses["mask"], 0, addresses["mask_classes"], stream)
-        self._prepare(blocks, *self._rows_geometry, stream)
+        self._kernel.compute_device.zero(addresses["extremes"], self.plan.workspace.extremes, stream)
+        self._prepare(blocks + dropout, *self._rows_geometry, stream)
         self._main(blocks + dropout, *self._geometry, stream)
         self._finish(blocks, *self._rows_geometry, stream)
         return list(results.values())

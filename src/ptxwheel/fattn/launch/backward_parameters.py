@@ -13,7 +13,7 @@ from ptxwheel.fattn.planning.backward import BackwardPlan
 # Gradients, in backward/gradients.cuh.
 GRADIENT_ADDRESSES = Section(
     (ADDRESS, "d_out d_lse dq dk dv d_sinks"),
-    (ADDRESS, "row_terms dq_sums dk_partials dv_partials d_out_copy sink_terms"),
+    (ADDRESS, "row_terms row_maxima extremes dq_sums dk_partials dv_partials d_out_copy sink_terms"),
 )
 GRADIENT_FIELDS = Section(
     (STRIDES, "d_out_strides d_lse_strides dq_strides dk_strides dv_strides vector_d_out_strides"),

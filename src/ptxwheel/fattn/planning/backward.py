@@ -23,6 +23,7 @@ ROWS_MODULE = "backward_rows"
 
 _FLOAT_BYTES = 4
 _ROW_TERM_BYTES = 8
+_EXTREMES_BYTES = 16
 _MOST_DQ_COPIES = 16
 _SPLIT_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
@@ -36,6 +37,8 @@ class Workspace(NamedTuple):
     """The bytes of each part, under the name of its address in the kernels' parameter blocks."""
 
     row_terms: int
+    row_maxima: int
+    extremes: int
     dq_sums: int
     dk_partials: int
     dv_partials: int
@@ -167,6 +170,8 @@ def _workspace(
     """Each row has `dq_floats` sums in all copies together."""
     return Workspace(
         row_terms=padded_rows * _ROW_TERM_BYTES,
+        row_maxima=padded_rows * _FLOAT_BYTES,
+        extremes=call.batch * call.kv_heads * _EXTREMES_BYTES,
         dq_sums=padded_rows * dq_floats * _FLOAT_BYTES,
         dk_partials=_partial_rows(call, splits) * call.qk_size * _FLOAT_BYTES,
         dv_partials=_partial_rows(call, splits) * call.v_size * _FLOAT_BYTES,
