@@ -14,7 +14,8 @@ from ptxwheel.ptx.declarations import (
 )
 from ptxwheel.ptx.tokens import PtxSyntaxError, Tokens, only_code
 
-_BRACE = re.compile("[{}]")
+# The next brace, apart from pairs with none inside, such as vectors.
+_BRACE = re.compile(r"(?:[^{}]++|\{[^{}]*+\})*+([{}])")
 _VERSION = re.compile(r"([0-9]{1,3})\.([0-9]{1,3})")
 
 
@@ -164,9 +165,9 @@ def _parameters(tokens: Tokens) -> tuple[Declaration, ...]:
 
 
 def _end_of_block(code: str, opening_brace: int) -> int:
-    depth = 0
-    for match in _BRACE.finditer(code, opening_brace):
-        depth += 1 if match[0] == "{" else -1
-        if not depth:
-            return match.end()
-    raise PtxSyntaxError("the text ends inside a function")
+    depth, position = 1, opening_brace + 1
+    while depth:
+        if not (match := _BRACE.match(code, position)):
+            raise PtxSyntaxError("the text ends inside a function")
+        depth, position = depth + (1 if match[1] == "{" else -1), match.end()
+    return position

@@ -1,7 +1,7 @@
 """PTX's tokens, as `ptxas` reads them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 NAME = r"(?:[A-Za-z_$]|%(?=[\w$]))[\w$]*+"
 WORD = r"\.\w++(?:::\w++)*+"
@@ -45,12 +45,30 @@ def only_code(text: str) -> str:
             raise PtxSyntaxError(f"{excerpt(found)} is never closed").at(text, match.start())
         return spaces
 
-    return _NOT_CODE.sub(blank, text)
+    return _replace_what_is_not_code(text, blank)
 
 
 def without_comments(text: str) -> str:
     """The same lines, with strings kept."""
-    return _NOT_CODE.sub(lambda m: m[0] if m[0][0] in '"#' else "\n" * m[0].count("\n") or " ", text)
+    return _replace_what_is_not_code(
+        text, lambda m: m[0] if m[0][0] in '"#' else "\n" * m[0].count("\n") or " "
+    )
+
+
+def _replace_what_is_not_code(text: str, replacement: Callable[[re.Match[str]], str]) -> str:
+    """As `_NOT_CODE.sub` would, but `find` gets through megabytes of instructions many times sooner."""
+    pieces, copied, position = [], 0, 0
+    next_of = dict.fromkeys('"/#', -1)
+    while True:
+        for character, place in next_of.items():
+            if place < position:
+                next_of[character] = text.find(character, position) % (len(text) + 1)
+        if (start := min(next_of.values())) == len(text):
+            return "".join([*pieces, text[copied:]])
+        position = start + 1
+        if match := _NOT_CODE.match(text, start):
+            pieces += [text[copied:start], replacement(match)]
+            copied = position = match.end()
 
 
 def is_name(token: str) -> bool:
