@@ -5,11 +5,13 @@ listing does not tell a parameter from a local variable, nor say which linkage a
 knows the grammar of namespaces, linkage and declarators. What it does not understand is left without a name.
 """
 
+import functools
 import itertools
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ptxwheel_build.compile.compiler import marked_path
 from ptxwheel_build.compile.cpp_tokens import Node, nested, tokens, with_angles_nested
 
 _ATTRIBUTES = {"__attribute__", "__declspec", "alignas", "_Pragma", "__pragma"}
@@ -37,14 +39,15 @@ class Declaration(NamedTuple):
     in_project: bool
 
 
+@functools.lru_cache(maxsize=4)  # a module has the same text on most targets
 def find_kernels(text: str) -> list[Declaration]:
     """Each `__global__` function that has a body."""
-    return list(_kernels_in(nested(tokens(text)), "", False, set()))
+    return list(_kernels_in(nested(text), "", False, set()))
 
 
 def type_shape(spelling: str) -> Shape:
     """Equal for two spellings of a parameter's type that differ only in order and outermost qualifiers."""
-    return _shape(with_angles_nested(nested(tokens(spelling))))
+    return _shape(with_angles_nested(nested(spelling)))
 
 
 def constexpr_lines(text: str) -> set[tuple[str, int]]:
@@ -66,10 +69,10 @@ def _kernels_in(scope: list[Node], prefix: str, is_c: bool, c_names: set[str]) -
             nodes, is_c_here = nodes[2:], nodes[1].text == '"C"'
         words = [node.text for node in nodes if node.text != "inline"]
         if words == ["{"]:
-            yield from _kernels_in(nodes[-1].inside, prefix, is_c_here, c_names)
+            yield from _kernels_in(nodes[-1].inside(), prefix, is_c_here, c_names)
         elif words[:1] == ["namespace"] and words[-1] == "{":
             inner = "".join(f"{word}::" for word in words[1:-1] if word != "::")
-            yield from _kernels_in(nodes[-1].inside, prefix + inner, is_c_here, c_names)
+            yield from _kernels_in(nodes[-1].inside(), prefix + inner, is_c_here, c_names)
         elif _has_global_attribute(whole) and (function := _function(with_angles_nested(nodes))):
             name, parameters = prefix + function[0], _parameters(function[1])
             is_template = words[0] == "template"
@@ -82,7 +85,7 @@ def _kernels_in(scope: list[Node], prefix: str, is_c: bool, c_names: set[str]) -
                     shapes=[parameter.shape for parameter in parameters],
                     has_c_linkage=name in c_names and not is_template,
                     is_template=is_template,
-                    in_project=not os.path.isabs(nodes[-1].file),
+                    in_project=not os.path.isabs(marked_path(nodes[-1].file)),
                 )
 
 
@@ -100,8 +103,8 @@ def _declarations(scope: list[Node]) -> Iterator[list[Node]]:
 
 def _has_global_attribute(nodes: list[Node]) -> bool:
     """`__attribute__((global))`, or under Visual C++ `__declspec(__global__)`."""
-    lists = [after.inside for node, after in itertools.pairwise(nodes) if node.text in _ATTRIBUTES]
-    names = (each.text for inside in lists for node in inside for each in node.inside or [node])
+    lists = [after.inside() for node, after in itertools.pairwise(nodes) if node.text in _ATTRIBUTES]
+    names = (each.text for inside in lists for node in inside for each in node.inside() or [node])
     return any(name in ("global", "__global__") for name in names)
 
 
@@ -111,7 +114,7 @@ def _without_attributes(nodes: list[Node]) -> list[Node]:
     for node in rest:
         if node.text in _ATTRIBUTES:
             next(rest, None)
-        elif not (node.text == "[" and [each.text for each in node.inside] == ["["]):
+        elif not (node.text == "[" and [each.text for each in node.inside()] == ["["]):
             kept.append(node)
     return kept
 
@@ -124,7 +127,7 @@ def _function(nodes: list[Node]) -> tuple[str, list[Node]] | None:
             start = end = place - 2 if words[place - 1] == "<>" else place - 1
             while start > 1 and words[start - 1] == "::" and _is_name(words[start - 2]):
                 start -= 2
-            return ("".join(words[start : end + 1]), nodes[place].inside) if _is_name(words[end]) else None
+            return ("".join(words[start : end + 1]), nodes[place].inside()) if _is_name(words[end]) else None
     return None
 
 
@@ -173,8 +176,8 @@ def _declared_name(declarator: list[Node]) -> str:
         case ["...", name] if _is_name(name):
             return f"{name}..."
         case [first, *suffixes] if set(suffixes) <= {"[", "(", "noexcept"}:
-            if first == "(" and rest[0].inside and rest[0].inside[0].text in ("*", "&"):
-                return _declared_name(rest[0].inside)
+            if first == "(" and (inner := rest[0].inside()) and inner[0].text in ("*", "&"):
+                return _declared_name(inner)
             return first if _is_name(first) else ""
     return ""
 
@@ -196,5 +199,5 @@ def _shape(nodes: list[Node]) -> Shape:
 
 def _spelling(node: Node) -> Iterator[str]:
     yield node.text
-    for each in node.inside:
+    for each in node.inside():
         yield from _spelling(each)

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 
 from ptxwheel_build.compile.compiler import Compiler, Rejected, Request, written_bytes
-from ptxwheel_build.compile.cpp_tokens import tokens
 from ptxwheel_build.config.text import UNKNOWN_LETTER, not_unicode
 from ptxwheel_build.errors import BuildError
 
@@ -38,4 +37,5 @@ def refuse_tested_constant(name: str, preprocessed: str, compiler: Compiler, req
 
 
 def _bare(preprocessed: str) -> str:
-    return re.sub(rf"\s|{_MARK}", "", "".join(token.text for token in tokens(preprocessed)))
+    """Without line markers, spaces and the second word, which may also be inside a string."""
+    return "".join(re.sub(r"\n#(?:line)? \d.*", "", preprocessed).replace(_MARK, "").split())
