@@ -119,7 +119,8 @@ def test_a_folder_named_like_a_header_leaves_an_editable_install_fresh(sample):
 
 
 @pytest.mark.skipif(
-    sys.version_info >= (3, 12, 4) or locale.getencoding() != "cp1252", reason="it can be done"
+    sys.version_info >= (3, 12, 4) or locale.getencoding() != "cp1252",
+    reason="needs Python before 3.12.4, on code page 1252",
 )
 def test_an_editable_install_that_python_could_not_find_is_refused(home):
     with pytest.raises(SystemExit, match=r"code page.*Python 3\.12\.4"):
