@@ -29,7 +29,10 @@ def test_blocks_match_gguf(attention, name, dtype):
     special = [np.zeros(32), -np.zeros(32), np.full(32, 65504), -np.arange(32)]
     rows = np.vstack([random.standard_normal((300, 32)) * 2.0**exponents, ties, special]).astype(dtype)
     rows = rows.reshape(-1, 128)
-    assert same_bits(appended(attention, rows, name), quantise(rows, name))
+    ours, theirs = (each.reshape(404, -1) for each in (appended(attention, rows, name), quantise(rows, name)))
+    overflows = np.isinf(theirs.view(FLOAT16)[:, 0])
+    assert same_bits(ours[~overflows], theirs[~overflows])
+    assert np.isnan(ours.view(FLOAT16)[overflows, 0]).all()
 
 
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
@@ -86,3 +89,37 @@ def test_refusals(host, counts, width, dtype, size, options, error, message):
     with pytest.raises(error, match=message):
         host.append(cache, cache.copy(), new, new, ints(0), **options)
     assert counts.launches == 0
+
+
+@pytest.mark.parametrize("softcap", [None, 30.0])
+@pytest.mark.parametrize("side", ["k", "v"])
+@pytest.mark.parametrize("name", ["q8_0", "q4_0"])
+def test_a_value_too_large_for_a_blocks_scale_gives_no_plausible_number(family, name, side, softcap):
+    """With an infinite scale a score could be -inf, and the key would vanish. Its true score is small."""
+    q, k, v = qkv(3, 1, 5, 1, 1, 32, dtype=BFLOAT16)
+    q[:2], (k if side == "k" else v)[:2, 2] = 2.0**-30, np.reshape([-(2.0**24), 2.0**24], (2, 1, 1))
+    caches = [np.zeros_like(quantise(each, name)) for each in (k, v)]
+    family.append(*caches, k, v, ints(0, 0, 0), kv_format=name)
+    out = family(q, *caches, kv_format=name, softcap=softcap)
+    assert not np.isfinite(out[:2].astype(np.float32)).any()
+    alone = family(q[2:], caches[0][2:], caches[1][2:], kv_format=name, softcap=softcap)
+    assert same_bits(out[2:], alone) and np.isfinite(alone.astype(np.float32)).all()
+
+
+@pytest.mark.parametrize(("name", "largest"), [("q8_0", 253 * 2**15), ("q4_0", 255 * 2**11)])
+def test_the_largest_value_that_a_blocks_scale_holds(family, name, largest):
+    q, k, v = qkv(1, 1, 5, 1, 1, 32, dtype=BFLOAT16)
+    k[0, 2, 0, 0] = v[0, 3, 0, 1] = largest
+    q[..., 0] = 2 / largest
+    caches = [np.zeros_like(quantise(each, name)) for each in (k, v)]
+    family.append(*caches, k, v, ints(0), kv_format=name)
+    out, _ = check_quantised(family, q, *caches, kv_format=name)
+    assert np.isfinite(out.astype(np.float32)).all()
+
+
+def test_fp8_saturates_at_448_times_its_scale(attention):
+    q, k, v = qkv(1, 1, 1, 1, 1, 32, dtype=BFLOAT16)
+    v[..., :2] = 1e9, -300
+    caches, scales = [np.zeros(k.shape, FP8) for _ in "kv"], {"k_scale": 1.0, "v_scale": 0.5}
+    attention.append(*caches, k, v, ints(0), **scales)
+    assert attention(q, *caches, **scales)[0, 0, 0, :2].tolist() == [224, -224]

@@ -30,7 +30,10 @@ INLINE void write_block(int format, float x, char* block, i64 stride) {
   const float scaled = __fmul_rn(x, scale == 0.0f ? 0.0f : __frcp_rn(scale));
   const bool finite = fabsf(scaled) < -MINUS_INFINITY;
   const int lane = lane_index();
-  if (lane < BLOCK_SCALE_BYTES) store_global(block + lane * stride, u8(pack_f16(scale, 0.0f) >> 8 * lane));
+  // Where the scale overflows, ggml stores infinity. That could make a score -inf, which hides its key.
+  constexpr float ROUNDS_TO_INFINITY = 65520.0f;
+  const u32 scale_bits = fabsf(scale) < ROUNDS_TO_INFINITY ? pack_f16(scale, 0.0f) : NAN_PAIR;
+  if (lane < BLOCK_SCALE_BYTES) store_global(block + lane * stride, u8(scale_bits >> 8 * lane));
   char* own = block + (BLOCK_SCALE_BYTES + lane) * stride;
   if (format == Q8_0) return store_global(own, u8(finite ? int(roundf(scaled)) : 0));
   const int level = finite ? min(int(__fadd_rn(scaled, 8.5f)), 15) : 0;
