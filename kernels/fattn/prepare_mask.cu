@@ -1,4 +1,4 @@
-// Classifies each cell of a mask and, for a prepared mask, casts it to fp16 in the same pass.
+// Classifies each cell of a mask and, for a prepared mask, copies its biases in the same pass.
 //
 // A block owns one cell of 64 x 64; a thread owns one column of it, in every fourth row.
 #include "common/elements.cuh"
@@ -11,18 +11,17 @@ PTXWHEEL_EXPORT(shared_bytes, 4 * WARPS);
 // launch/parameters.py declares the same fields.
 struct MaskSource {
   const char* mask;
-  u16* values;  // [batch, head, row, columns rounded up to whole cells], or null
-  u8* classes;  // [batch, head, cell row, cell column]
+  char* values;  // [batch, head, row, columns rounded up to whole cells], or null
+  u8* classes;   // [batch, head, cell row, cell column]
   Strides strides;
   u32 heads, rows, columns;
+  int value_element;  // a type that holds every value of the mask's
 };
 
-// A key that was visible stays so: rounding must not reach the value that hides it.
-INLINE u16 saturate_to_f16(float bias) {
-  constexpr float LOWEST_VISIBLE = -65472.0f;
-  if (bias > F16_MAX) bias = F16_MAX;
-  if (bias < LOWEST_VISIBLE && bias != MINUS_INFINITY) bias = LOWEST_VISIBLE;
-  return u16(pack_f16(bias, 0.0f));
+// LARGEST_BIAS alone is rounded: upwards in bf16, so that it is read back as itself.
+INLINE void store_bias(char* values, u64 index, int element, float bias) {
+  if (element == FLOAT32) store_global(values + 4 * index, bias);
+  else store_global(values + 2 * index, u16(element == BFLOAT16 ? pack_bf16(bias, 0) : pack_f16(bias, 0)));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) prepare_mask(const GRID_CONSTANT MaskSource source) {
@@ -49,8 +48,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_mask(const GRID_CO
     biased |= biases[i] != 0.0f;
     const u32 row = first_row + i * ROW_STEP;
     if (source.values && row < source.rows)
-      store_global(source.values + (u64(plane) * source.rows + row) * cell_columns * MASK_CELL + column,
-                   saturate_to_f16(biases[i]));
+      store_bias(source.values, (u64(plane) * source.rows + row) * cell_columns * MASK_CELL + column,
+                 source.value_element, biases[i]);
   }
 
   u32 cell_class = (__ballot_sync(ALL_LANES, visible) ? ANY_VISIBLE : 0) |

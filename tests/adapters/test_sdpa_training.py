@@ -1,5 +1,7 @@
 """The gradients and dropout of `scaled_dot_product_attention`, against PyTorch's math backend."""
 
+import contextlib
+
 import pytest
 
 pytest.importorskip("torch", reason="the adapters need torch")
@@ -181,6 +183,24 @@ def test_an_export_with_a_learned_bias_stays_on_the_kernels(device, strict):
 
     program = torch.export.export(Layer(), (random(1, 2, 5, 32), learned(5, 5)), strict=strict)
     assert torch.ops.ptxwheel.attention.default in [node.target for node in program.graph.nodes]
+
+
+@pytest.mark.parametrize("leading", [(1, 1), (1, 1, 1)], ids=str)
+@pytest.mark.parametrize("size", [8, 264], ids=["on the kernels", "backward on PyTorch"])
+@pytest.mark.parametrize(
+    ("biases", "dtype", "weight"), [([3000.9, 3000], torch.float32, 0.711), ([1e5, 7e4], torch.bfloat16, 1.0)]
+)
+def test_a_prepared_mask_keeps_its_values(device, biases, dtype, weight, size, leading):
+    q, v = (
+        torch.zeros(*leading, 2, size, dtype=torch.float16),
+        learned(*leading, 2, size, dtype=torch.float16),
+    )
+    out = sdpa(q[..., :1, :], q, v, prepare_mask(torch.tensor([biases], dtype=dtype)))
+    with falls_back("head sizes up to 256") if size > 256 else contextlib.nullcontext():
+        out.sum().backward()
+    weights = torch.tensor([weight, 1 - weight])
+    assert_close(out.flatten(), weights @ v.float().view(2, size))
+    assert_close(v.grad[..., 0].flatten(), weights)
 
 
 def test_a_prepared_mask_is_not_rounded_to_bfloat16_for_pytorch(device):

@@ -95,6 +95,8 @@ def test_the_fake_implementations_match_the_real_ones(device):
         (torch.ops.ptxwheel.attention, heads_second, {"layout": "bhsd", "out_layout": "bshd"}),
         (torch.ops.ptxwheel.attention, (q.flatten(0, 1), k, v), packed),
         (torch.ops.ptxwheel.prepare_mask, (torch.ones(2, 1, 3, 70, dtype=torch.bool),), {}),
+        (torch.ops.ptxwheel.prepare_mask, (torch.ones(2, 1, 3, 70),), {}),
+        (torch.ops.ptxwheel.prepare_mask, (torch.ones(2, 1, 3, 70, dtype=torch.bfloat16),), {}),
         (torch.ops.ptxwheel.append, (k, v, k[:, :3].clone(), v[:, :3].clone(), lengths), {}),
         (torch.ops.ptxwheel.append, (k, v, k[:, :3].clone(), v[:, :3].clone(), lengths), rotary),
     ):

@@ -262,6 +262,17 @@ def test_an_additive_mask_keeps_its_values(device, given_as, values, dtype, weig
         assert_close(out, torch.full((1, 1, 1, 16), weight))
 
 
+@pytest.mark.parametrize(
+    ("values", "prepared_as"),
+    [([0, -torch.inf], torch.float16), ([0, -3e38], torch.float16), ([0, 0.1], torch.float32)],
+)
+def test_a_mask_takes_the_fast_form_where_that_changes_nothing(device, monkeypatch, values, prepared_as):
+    types, prepare = [], mask_options.prepare_mask
+    monkeypatch.setattr(mask_options, "prepare_mask", lambda mask: types.append(mask.dtype) or prepare(mask))
+    attention_forward(None, *two_keys(torch.float16), torch.tensor([[[values]]]))
+    assert types == [prepared_as]
+
+
 def test_a_mask_keeps_its_level_beside_a_sink(device):
     mask, sinks = torch.tensor([[[[3000.9, 0]]]]), torch.tensor([3000.0])
     out, _ = attention_forward(None, *two_keys(torch.float16), mask, s_aux=sinks)

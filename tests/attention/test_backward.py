@@ -17,6 +17,10 @@ OPTIONS = {
     "sinks and d_lse": {"sinks": normal(2, dtype=BFLOAT16), "d_lse": normal(1, 2, 150, dtype=np.float32)},
     "boolean mask": {"mask": DOCUMENTS},
     "prepared mask": {"mask": np.where(DOCUMENTS, normal(2, 150, 150), -np.inf), "prepared": True},
+    "prepared fp32 mask": {
+        "mask": np.where(DOCUMENTS, 300 + normal(2, 150, 150, dtype=np.float32), -np.inf),
+        "prepared": True,
+    },
     "dropout": {"dropout": 0.25, "seed": np.int64([-3])},
     "everything dropped": {"dropout": 1.0, "seed": 1, "d_lse": normal(1, 2, 150, dtype=np.float32)},
     "zero scale": {"scale": 0.0},

@@ -1,5 +1,8 @@
 """Causal, window, length and explicit masks, and what is applied around them."""
 
+import pickle
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -84,10 +87,51 @@ def test_a_huge_bias_selects_its_key(family, splits, dtype):
     assert same_bits(family(q, k, v, mask=mask, num_splits=splits), v[:, [0, 150, 299]])
 
 
-def test_preparing_saturates_and_keeps_visible_keys_visible(family):
-    mask = np.array([[1e9, 0], [-65500, -np.inf]], np.float32)
-    out = family(*counting_values(2, 2, [3, 7]), mask=family.prepare_mask(mask))
-    assert out[0, :, 0, 0].tolist() == pytest.approx([3, 3], rel=4e-3)
+@pytest.mark.parametrize(
+    ("biases", "dtype", "first_weight"),
+    [
+        ([3000.9, 3000], np.float32, 0.711),
+        ([1e5, 7e4], np.float32, 1),
+        ([1e5, 7e4], BFLOAT16, 1),
+        ([3e38, 1e30 - 5e27], BFLOAT16, 1),
+        ([-65500, -65501], np.float32, 0.731),
+    ],
+    ids=str,
+)
+def test_preparing_changes_no_bias(family, biases, dtype, first_weight):
+    mask, tensors = np.array([biases], dtype), counting_values(1, 2, [1, 0])
+    out = family(*tensors, mask=family.prepare_mask(mask))
+    assert out[0, 0, 0, 0] == pytest.approx(first_weight, abs=4e-3)
+    assert same_bits(out, family(*tensors, mask=mask))
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.dtype(np.float32)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 70, 200), (70, 1)], ids=str)
+def test_a_prepared_mask_gives_the_bits_of_the_raw_one(family, splits, dtype, shape):
+    mask = np.where(visible(*shape), 3000 + normal(*shape, dtype=np.float32), -np.inf).astype(dtype)
+    tensors, prepared = qkv(1, 70, 200, 2), family.prepare_mask(mask)
+    assert prepared.values.dtype == dtype
+    assert same_bits(*(family(*tensors, mask=each, num_splits=splits) for each in (mask, prepared)))
+
+
+@pytest.mark.parametrize("held", ["bool", "float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("given", ["bool", "float16", "bfloat16", "float32"])
+def test_out_takes_the_types_that_its_values_hold(host, held, given):
+    prepared, tensors = host.prepare_mask(np.ones((5, 70), held)), qkv(1, 5, 70)
+    mask = visible(5, 70) if given == "bool" else normal(5, 70, dtype=np.float32).astype(given)
+    if held == "float32" or given in ("bool", held.replace("bool", "float16")):
+        assert host.prepare_mask(mask, out=prepared) is prepared
+    else:
+        with pytest.raises(ptxwheel.ArgumentTypeError, match=f"would round those of a {given} mask"):
+            host.prepare_mask(mask, out=prepared)
+        mask = np.ones((5, 70), held)
+    assert same_bits(host(*tensors, mask=prepared), host(*tensors, mask=mask))
+
+
+def test_a_mask_that_0_1_0_pickled_still_applies(host):
+    prepared = pickle.loads(Path(__file__).with_name("prepared_mask_0.1.0.pickle").read_bytes())
+    tensors, mask = qkv(1, 2, 3), np.array([[0.5, 0, -np.inf], [-np.inf, 2, 1]], np.float32)
+    assert same_bits(host(*tensors, mask=prepared), host(*tensors, mask=mask))
 
 
 @raw_and_prepared
@@ -111,9 +155,10 @@ def test_hidden_tiles_load_no_keys_or_values(family, splits, prepared):
     assert same_bits(family(q, k, v, mask=given, num_splits=splits), clean)
 
 
-def test_clear_tiles_load_no_mask(host):
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16, np.dtype(np.float32)], ids=str)
+def test_clear_tiles_load_no_mask(host, dtype):
     q, k, v = qkv(1, 70, 200)
-    prepared = host.prepare_mask(np.ones((70, 200), bool))
+    prepared = host.prepare_mask(np.zeros((70, 200), dtype))
     out, _ = check(host, q, k, v, mask=np.ones((70, 200), bool), prepared=True)
     prepared.values[:] = np.nan
     assert same_bits(host(q, k, v, mask=prepared), out)

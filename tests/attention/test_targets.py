@@ -34,7 +34,10 @@ def test_calls_load_only_what_was_warmed(monkeypatch, target, dtype):
         *caches, table = paged(k, v, 16)
         attention.append(*caches, k[:, :1], v[:, :1], ints(0), block_table=table)
         mask = np.ones((queries, keys), bool)
-        for given in (None, mask, attention.prepare_mask(mask.astype(np.float32))):
+        prepared = [
+            attention.prepare_mask(mask.astype(each)) for each in (bool, FLOAT16, BFLOAT16, np.float32)
+        ]
+        for given in (None, mask, *prepared):
             attention(
                 q, *caches, block_table=table, kv_lengths=ints(keys), max_seqlen_k=keys, mask=given, **options
             )

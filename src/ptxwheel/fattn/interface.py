@@ -202,9 +202,11 @@ class FlashAttention(Kernel):
     def prepare_mask(
         self, mask: Any, out: PreparedMask | None = None, *, stream: object = None
     ) -> PreparedMask:
-        """Cast a mask to fp16 and find its hidden and clear tiles, once for any number of calls.
+        """Copy a mask and find its hidden and clear tiles, once for any number of calls.
 
-        `out` is an earlier result to refill in place, with a mask of any shape that is no larger.
+        No value is rounded. The kernels read a mask fastest if it was prepared from booleans or fp16.
+        `out` is an earlier result to refill in place, with a mask of any shape that is no larger, and of
+        a type that its values can hold.
         """
         with self.scope_for(mask, "mask", stream) as scope:
             return masks.prepare(self.on(scope.device), scope, mask, out)

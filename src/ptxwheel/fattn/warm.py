@@ -84,7 +84,7 @@ class Workload:
             yield append_request(dtype, self.quantised(qk_size, v_size))
         if options.check_flag(self.merge, "merge"):
             yield merge_results_request()
-        for mask in self._masks():
+        for mask in self.masks():
             if mask is Element.prepared:
                 yield from (classifier_request(Element[source]) for source in MASK_TYPES)
             elif mask is not Element.none:
@@ -101,7 +101,7 @@ class Workload:
         k_format, v_format = formats.check_kv_format(self.kv_format)
         return v_size < qk_size and k_format is v_format
 
-    def _masks(self) -> list[Element]:
+    def masks(self) -> list[Element]:
         kinds = ("prepared", *MASK_TYPES)
         return [
             Element.none if each is None or each is False else Element[_type_name(each, "mask", kinds)]
@@ -128,7 +128,10 @@ class Workload:
             dropout=check_dropout(self.dropout, max(qk_size, v_size), bool(quantised)) is not None,
             quantised=quantised,
         )
-        for mask in self._masks():
+        masks = self.masks()
+        if Element.prepared in masks:  # a mask that is prepared from one of these keeps its type
+            masks += Element.bfloat16, Element.float32
+        for mask in dict.fromkeys(masks):
             for v_in_k in sorted({False, self.v_can_be_in_k(qk_size, v_size)}):
                 yield common._replace(mask=mask, v_in_k=v_in_k)
 

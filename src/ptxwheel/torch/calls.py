@@ -68,7 +68,7 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor], *, layout: str = "bshd
 
 
 def prepare_mask(mask: Tensor) -> PreparedMask:
-    """`fattn.prepare_mask(mask)`: cast and classify a mask once, for all layers."""
+    """`fattn.prepare_mask(mask)`: copy and classify a mask once, for all layers."""
     require_tensors(mask=mask)
     tensors = _tensors_among(mask)
     if modes.wants_gradient(tensors):

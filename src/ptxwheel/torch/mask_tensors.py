@@ -40,9 +40,8 @@ def collapsed(mask: Tensor) -> Tensor:
     return mask
 
 
-def unprepared(mask: PreparedMask, dtype: torch.dtype) -> Tensor:
-    """A prepared mask as an additive tensor again."""
+def unprepared(mask: PreparedMask) -> Tensor:
+    """A prepared mask as an additive tensor again, with -inf for each hidden key."""
     *rows, columns = mask.shape
     pitch = prepared_layout((2, columns))[0][0] - prepared_layout((1, columns))[0][0]
-    values = mask.values[: math.prod(rows) * pitch].view(*rows, pitch)[..., :columns]
-    return restricted(values.to(dtype), values > HIDDEN)
+    return mask.values[: math.prod(rows) * pitch].view(*rows, pitch)[..., :columns]

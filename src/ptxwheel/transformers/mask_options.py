@@ -133,7 +133,7 @@ def _levelled(mask: Tensor, may_lower: bool = True) -> Tensor:
 
 
 class _Preparation(NamedTuple):
-    mask: PreparedMask | Tensor
+    mask: PreparedMask
     identity: tuple[int, int, bool]  # the model's configuration, the tensor's version, and `has_sinks`
     layers: set[int]
 
@@ -141,8 +141,8 @@ class _Preparation(NamedTuple):
 _preparations = WeakIdKeyDictionary()
 
 
-def _prepared_once(mask: Tensor, layer: object, has_sinks: bool) -> PreparedMask | Tensor:
-    """The first layer of a forward pass prepares the mask, unless rounding to fp16 would change it.
+def _prepared_once(mask: Tensor, layer: object, has_sinks: bool) -> PreparedMask:
+    """The first layer of a forward pass prepares the mask.
 
     Under inference mode nothing records a change in place. So a layer that comes back means a new pass.
     """
@@ -150,13 +150,15 @@ def _prepared_once(mask: Tensor, layer: object, has_sinks: bool) -> PreparedMask
     known: _Preparation | None = _preparations.get(mask)
     if known is None or known.identity != identity or id(layer) in known.layers:
         values = mask.detach() if has_sinks else _levelled(mask)  # an entry must not keep its own key alive
-        ready = prepare_mask(values) if _fits_fp16(values) else values
-        known = _preparations[mask] = _Preparation(ready, identity, set())
+        known = _preparations[mask] = _Preparation(prepare_mask(_narrowed(values)), identity, set())
     known.layers.add(id(layer))
     return known.mask
 
 
-def _fits_fp16(mask: Tensor) -> bool:
-    if mask.dtype in (torch.bool, torch.float16):
-        return True
-    return may_read(mask) and bool(((mask.half().to(mask.dtype) == mask) | (mask <= HIDDEN)).all())
+def _narrowed(mask: Tensor) -> Tensor:
+    """In fp16, which the kernels read fastest, if that changes nothing."""
+    if mask.dtype in (torch.bool, torch.float16) or not may_read(mask):
+        return mask
+    mask = collapsed(mask)
+    narrow = mask.half()
+    return narrow if ((narrow.to(mask.dtype) == mask) | (mask <= HIDDEN)).all() else mask

@@ -160,9 +160,10 @@ class Call:
         )
 
     def _mask_element(self) -> Element:
-        if "mask_classes" in self.arrays:
-            return Element.prepared
+        """Only fp16 has a faster reader once prepared. The kernels read other types as they do raw masks."""
         mask = self.arrays.get("mask")
+        if mask and mask.dtype == "float16" and "mask_classes" in self.arrays:
+            return Element.prepared
         return Element[mask.require_type(*MASK_TYPES).dtype] if mask else Element.none
 
     @property

@@ -6,10 +6,15 @@ from typing import NamedTuple
 from ptxwheel.arrays import ITEM_SIZES, ArrayView
 from ptxwheel.errors import ArgumentError
 from ptxwheel.fattn.check.call import Call
-from ptxwheel.fattn.check.layout import MAX_COUNT, VECTOR_BYTES, ArrayLayout, Strides, require_at_most
+from ptxwheel.fattn.check.layout import (
+    FLOAT_TYPES,
+    MAX_COUNT,
+    VECTOR_BYTES,
+    ArrayLayout,
+    Strides,
+    require_at_most,
+)
 from ptxwheel.fattn.masks import CELL, prepared_layout
-
-_PREPARED_ITEM_SIZE = ITEM_SIZES["float16"]
 
 
 class Mask(NamedTuple):
@@ -51,10 +56,11 @@ def check_prepared_mask(given: Sequence[int], values: ArrayView, classes: ArrayV
             f"{name} is a prepared mask of shape {list(given)}: use prepare_mask's own shape."
         )
     (value_count,), (class_count,) = prepared_layout(shape)
-    _check_buffer(values, name, "float16", value_count, VECTOR_BYTES, shape)
-    _check_buffer(classes, name, "uint8", class_count, 1, shape)
-    by_row = -(-columns // CELL) * CELL * _PREPARED_ITEM_SIZE
-    by_column = _PREPARED_ITEM_SIZE if columns > 1 else 0
+    _check_buffer(values, name, FLOAT_TYPES, value_count, VECTOR_BYTES, shape)
+    _check_buffer(classes, name, ("uint8",), class_count, 1, shape)
+    item = ITEM_SIZES[values.dtype]
+    by_row = -(-columns // CELL) * CELL * item
+    by_column = item if columns > 1 else 0
     return _with_classes(shape, shape, _dense_strides(batch, heads, rows, by_row, by_column))
 
 
@@ -112,10 +118,10 @@ def _with_classes(shape: tuple[int, ...], stored: tuple[int, ...], strides: Stri
 
 
 def _check_buffer(
-    view: ArrayView, name: str, dtype: str, count: int, alignment: int, shape: tuple[int, ...]
+    view: ArrayView, name: str, dtypes: tuple[str, ...], count: int, alignment: int, shape: tuple[int, ...]
 ) -> None:
-    if view.dtype != dtype or len(view.shape) != 1:
-        ArrayLayout.of(view, name).require_type(dtype).require_shape("elements", [None])
+    if view.dtype not in dtypes or len(view.shape) != 1:
+        ArrayLayout.of(view, name).require_type(*dtypes).require_shape("elements", [None])
     size = view.shape[0]
     if size < count:
         raise ArgumentError(

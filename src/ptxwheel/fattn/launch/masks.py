@@ -1,4 +1,4 @@
-"""The pass that classifies a mask's cells, and casts its values if the mask is being prepared."""
+"""The pass that classifies a mask's cells, and copies its values if the mask is being prepared."""
 
 from ptxwheel import arrays
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
@@ -9,22 +9,24 @@ from ptxwheel.fattn.check.masks import Mask, check_prepared_mask, check_raw_mask
 from ptxwheel.fattn.check.overlap import overlap, require_apart
 from ptxwheel.fattn.launch.parameters import MASK_SOURCE, MASK_SOURCE_ADDRESSES, MASK_SOURCE_FIELDS
 from ptxwheel.fattn.launch.requests import classifier_request
-from ptxwheel.fattn.masks import CELL, PreparedMask, prepared_layout
+from ptxwheel.fattn.masks import CELL, PreparedMask, prepared_layout, prepared_types
 from ptxwheel.loader.kernel import Kernel
 
 
 class Classifier:
     """The pass over masks of one type and layout."""
 
-    def __init__(self, kernel: Kernel, element: Element, mask: Mask) -> None:
+    def __init__(self, kernel: Kernel, element: Element, mask: Mask, values: Element = Element.none) -> None:
+        """`values` is the type of the copy, if one is made."""
         name, constants = classifier_request(element)
-        require_at_most(mask.cells, MAX_COUNT, f"The number of {CELL} x {CELL} cells in mask")
+        _require_launchable(mask)
         _, heads, rows, columns = mask.stored_shape
-        require_at_most(max(heads, rows, columns), MAX_COUNT, "The longest dimension of mask")
         sizes = kernel.info(name).exports
         self._launch = kernel.module(name, **constants).function(name).launch
         self._geometry = (mask.cells, 1, 1), (sizes["threads"], 1, 1), sizes["shared_bytes"]
-        fields = MASK_SOURCE_FIELDS.pack(strides=mask.strides, heads=heads, rows=rows, columns=columns)
+        fields = MASK_SOURCE_FIELDS.pack(
+            strides=mask.strides, heads=heads, rows=rows, columns=columns, value_element=values
+        )
         self._fields = fields + MASK_SOURCE.padding
 
     def run(self, mask: int, values: int, classes: int, stream: int) -> None:
@@ -37,14 +39,20 @@ def prepare(kernel: Kernel, scope: arrays.Scope, given: object, out: PreparedMas
     view = scope.view(given, "mask")
     ArrayLayout.of(view, "mask").require_type(*MASK_TYPES)
     mask = check_raw_mask(view)
-    classifier = Classifier(kernel, Element[view.dtype], mask)
+    types = prepared_types(view.dtype)
+    _require_launchable(mask)
     if out is None:
         values_shape, classes_shape = prepared_layout(mask.stored_shape)
-        values, classes = scope.empty(values_shape, "float16"), scope.empty(classes_shape, "uint8")
+        values, classes = scope.empty(values_shape, types[0]), scope.empty(classes_shape, "uint8")
     elif isinstance(out, PreparedMask):
         # Not asked for as writable: the buffers are ours, even in a library whose arrays are immutable.
         values, classes = scope.view(out.values, "out"), scope.view(out.classes, "out")
         check_prepared_mask(mask.stored_shape, values, classes, "out")
+        if values.dtype not in types:
+            raise ArgumentTypeError(
+                f"out holds {values.dtype} values, which would round those of a {view.dtype} mask: "
+                f"pass as out= a mask that was prepared from {view.dtype}, or cast mask to {values.dtype}."
+            )
         require_apart(values, "out", view, "mask")
         require_apart(classes, "out", view, "mask")
         if overlap(values, classes):
@@ -53,8 +61,14 @@ def prepare(kernel: Kernel, scope: arrays.Scope, given: object, out: PreparedMas
         arrays.mark_as_written(out.classes)
     else:
         raise ArgumentTypeError(f"out must be an earlier result of prepare_mask, not {type(out).__name__}.")
+    classifier = Classifier(kernel, Element[view.dtype], mask, values=Element[values.dtype])
     classifier.run(view.pointer, values.pointer, classes.pointer, scope.stream)
     if out is None:
         return PreparedMask(scope.result(values), scope.result(classes), mask.stored_shape)
     out.shape = mask.stored_shape
     return out
+
+
+def _require_launchable(mask: Mask) -> None:
+    require_at_most(mask.cells, MAX_COUNT, f"The number of {CELL} x {CELL} cells in mask")
+    require_at_most(max(mask.stored_shape[1:]), MAX_COUNT, "The longest dimension of mask")

@@ -54,7 +54,7 @@ RESULT = ParameterBlock("Result", RESULT_ADDRESSES, RESULT_FIELDS)
 
 # MaskSource, in prepare_mask.cu.
 MASK_SOURCE_ADDRESSES = Section((ADDRESS, "mask values classes"))
-MASK_SOURCE_FIELDS = Section((STRIDES, "strides"), (UINT32, "heads rows columns"))
+MASK_SOURCE_FIELDS = Section((STRIDES, "strides"), (UINT32, "heads rows columns"), (INT32, "value_element"))
 MASK_SOURCE = ParameterBlock("MaskSource", MASK_SOURCE_ADDRESSES, MASK_SOURCE_FIELDS)
 
 # Append, in append.cu.

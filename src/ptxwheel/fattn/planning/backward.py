@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from ptxwheel.devices import Device, Dimensions
 from ptxwheel.fattn.check.backward import BackwardCall
-from ptxwheel.fattn.check.features import Element
 from ptxwheel.fattn.check.layout import MAX_COUNT, require_at_most
 from ptxwheel.fattn.check.options import UNLIMITED
 from ptxwheel.fattn.integers import ceil_div
@@ -185,7 +184,7 @@ def _classifying_pays(call: BackwardCall, device: Device) -> bool:
     """A tile costs more here than in the forward pass, so a long call classifies a raw mask of any kind."""
     constants = architecture_of(device.arch)
     return (
-        call.features.mask is not Element.prepared
+        "mask_classes" not in call.arrays
         and call.usual_queries >= constants.classify_from_queries
         and call.max_keys >= constants.classify_from_keys
     )

@@ -69,7 +69,8 @@ class Model(Workload):
             v_in_k = qk_size == _LATENT_HEAD_SIZE if self.v_in_k is None else self.v_in_k
             v_in_k = options.check_flag(v_in_k, "v_in_k") and self.v_can_be_in_k(qk_size, v_size)
             quantised = self.quantised(qk_size, v_size)
-            for mask in dict.fromkeys(each.mask for each in self.features(dtype, qk_size, v_size)):
+            masks = (each.mask for each in self.features(dtype, qk_size, v_size) if each.mask in self.masks())
+            for mask in dict.fromkeys(masks):
                 for batch, queries, keys in lengths:
                     yield Shape(
                         dtype, qk_size, v_size, heads, kv_heads, mask, v_in_k, batch, queries, keys, quantised

@@ -98,7 +98,8 @@ def _prepare_mask(fattn: FlashAttention, mask: Tensor) -> tuple[Tensor, Tensor]:
 
 def _fake_prepare_mask(mask: Tensor) -> tuple[Tensor, Tensor]:
     values, classes = prepared_layout(tuple(mask.shape))
-    return mask.new_empty(values, dtype=torch.float16), mask.new_empty(classes, dtype=torch.uint8)
+    dtype = torch.float16 if mask.dtype == torch.bool else mask.dtype
+    return mask.new_empty(values, dtype=dtype), mask.new_empty(classes, dtype=torch.uint8)
 
 
 def _append(

@@ -87,7 +87,7 @@ def _any_call(
     def on_pytorch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, _: Tensor | None) -> Tensor:
         dtype = q.dtype
         if prepared is not None:
-            mask = mask_tensors.unprepared(prepared, torch.promote_types(dtype, torch.float16))
+            mask = mask_tensors.unprepared(prepared).to(torch.promote_types(dtype, prepared.values.dtype))
         widens = _needs_float32(q, mask)
         if widens and mask is not None:
             q, k, v, mask = q.float(), k.float(), v.float(), mask.float()
@@ -151,7 +151,7 @@ def _on_kernels(
     outer, query, key, value = shapes.broadcast(query, key, value, gqa)
     if len(outer) > 2 and mask is not None and len(mask.shape) > 3:
         if isinstance(mask, PreparedMask):
-            mask = mask_tensors.unprepared(mask, torch.float16)
+            mask = mask_tensors.unprepared(mask)
         mask = mask.expand(*outer[:-1], -1, -1, -1).flatten(0, -4)
     out = _attend(query, key, value, mask, diagonal, options, "bhsd")
     return out.view(*outer, *out.shape[2:])
