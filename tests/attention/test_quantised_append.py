@@ -49,7 +49,7 @@ def test_every_16_bit_value_as_fp8(sampled, dtype):
 def test_it_quantises_what_a_16_bit_cache_would_hold(sampled, kv_format, interleaved):
     q, k, v = qkv(2, 5, 5, 6, 3, 160, 96)
     angles = normal(8, 24, dtype=np.float32)
-    table, lengths = ints(3, 0, 1, 2).reshape(2, 2), ints(1, 6)
+    table, lengths = ints(3, 0, 1, 2).reshape(2, 2), ints(1, 3)
     options = {"q": q, "rotary_cos": np.cos(angles), "rotary_sin": np.sin(angles), "block_table": table}
     options["rotary_interleaved"] = interleaved
     plain = normal(5, 4, 3, 160), normal(5, 4, 3, 96)
