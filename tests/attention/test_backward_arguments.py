@@ -50,7 +50,9 @@ def test_bad_input_raises_before_any_launch(host, counts, changes, error, messag
 
 def test_options_that_change_no_gradient_are_accepted(host):
     options = {"return_lse": True, "num_splits": 3, "block_table": None, "kv_format": None, "seed": 1}
-    assert all(map(np.array_equal, host.backward(**VALID, **options), host.backward(**VALID)))
+    out, lse = host(VALID["q"], VALID["k"], VALID["v"], return_lse=True)
+    given = VALID | {"out": out, "lse": lse}
+    assert all(map(np.array_equal, host.backward(**given, **options), host.backward(**given)))
 
 
 def test_a_call_is_checked_once_and_new_shapes_are_noticed(host):

@@ -109,7 +109,6 @@ def test_each_field_is_where_the_compiler_put_it(tmp_path):
 @pytest.mark.parametrize("target", MATRIX)
 def test_each_kernel_takes_blocks_of_the_size_that_is_packed(target):
     for name in (ROWS_MODULE, *main_modules(target)):
-        size = parameters.PROBLEM.size + GRADIENTS.size + (name != ROWS_MODULE) * parameters.DROPOUT.size
-        assert {block_size(each.parameters) for each in bundle().info(target, name).functions.values()} == {
-            size
-        }
+        for function, info in bundle().info(target, name).functions.items():
+            dropout = 0 if function == "finish" else parameters.DROPOUT.size
+            assert block_size(info.parameters) == parameters.PROBLEM.size + GRADIENTS.size + dropout
