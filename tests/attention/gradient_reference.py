@@ -5,7 +5,7 @@ import numpy as np
 
 from tests.attention.inputs import normal
 from tests.attention.philox import dropout_factors
-from tests.attention.reference import _assert_within, _bias_of
+from tests.attention.reference import assert_within, bias_of
 
 NAMES = ("dq", "dk", "dv", "d_sinks")
 
@@ -67,7 +67,7 @@ def reference_gradients(
         own_k, own_v = k[keys][:length].copy(), v[keys][:length].copy()
         if kv_starts is not None:
             own_k[: kv_starts[index]], own_v[: kv_starts[index]] = 0, 0
-        bias = _bias_of(
+        bias = bias_of(
             index, heads, len(q[rows]), len(own_k),
             causal=causal, window=window, mask=mask, alibi_slopes=alibi_slopes, kv_starts=kv_starts,
         )  # fmt: skip
@@ -93,7 +93,7 @@ def assert_right_gradients(gradients, d_out, q, k, v, **options):
         assert actual.shape == right.shape and actual.dtype == (np.float32 if name == "d_sinks" else q.dtype)
         # Where a row sees one key, its two sums cancel exactly in the reference and only to fp32 in a kernel.
         last_place = np.maximum(2.0 ** np.floor(np.log2(np.maximum(abs(right), 2.0**-14))) * eps, 1e-5)
-        _assert_within(actual, right, 3 * abs(error).max(initial=0) + last_place, name)
+        assert_within(actual, right, 3 * abs(error).max(initial=0) + last_place, name)
 
 
 def check_backward(

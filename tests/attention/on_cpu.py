@@ -27,3 +27,15 @@ def run_only_some_blocks(monkeypatch, attention, step):
 
     monkeypatch.setattr(attention, "module", module)
     monkeypatch.setattr(EntryPoint, "launch", launch_fewer)
+
+
+def record_modules(monkeypatch, attention):
+    """A set that gains the name and the constants of each module that is asked for from here on."""
+    recorded, load = set(), attention.module
+
+    def module(name, /, **constants):
+        recorded.add((name, *attention.info(name).complete(constants).values()))
+        return load(name, **constants)
+
+    monkeypatch.setattr(attention, "module", module)
+    return recorded

@@ -43,7 +43,7 @@ def _keys_of(index, tensor, *, kv_lengths, kv_batch_index, block_table, cu_seqle
     return keys[:length][: None if kv_lengths is None else kv_lengths[index]]
 
 
-def _bias_of(index, heads, queries, keys, *, causal, window, mask, alibi_slopes, kv_starts):
+def bias_of(index, heads, queries, keys, *, causal, window, mask, alibi_slopes, kv_starts):
     offset = np.arange(keys) - (np.arange(queries) + keys - queries)[:, None]
     left, right = window or (-1, -1)
     hidden = (causal & (offset > 0)) | ((left >= 0) & (offset < -left)) | ((right >= 0) & (offset > right))
@@ -78,7 +78,7 @@ def reference(
         own_k, own_v = (_keys_of(index, tensor, **where).copy() for tensor in (k, v))
         if kv_starts is not None:
             own_k[: kv_starts[index]], own_v[: kv_starts[index]] = 0, 0
-        bias = _bias_of(
+        bias = bias_of(
             index, q.shape[-2], len(own_q), len(own_k),
             causal=causal, window=window, mask=mask, alibi_slopes=alibi_slopes, kv_starts=kv_starts,
         )  # fmt: skip
@@ -101,7 +101,7 @@ def assert_right(out, lse, q, k, v, **options):
     last_place = 2.0 ** np.floor(np.log2(np.maximum(abs(exact), 2.0**-14))) * float(
         ml_dtypes.finfo(q.dtype).eps
     )
-    _assert_within(out, exact, factor * abs(rough - exact).max(initial=0) + last_place, "output")
+    assert_within(out, exact, factor * abs(rough - exact).max(initial=0) + last_place, "output")
     assert not out[exact == 0].astype(np.float32).any(), "a row that sees nothing must be exactly 0"
     if lse is None:
         return
@@ -111,10 +111,10 @@ def assert_right(out, lse, q, k, v, **options):
     # Only the approximate tanh and the rounding of dequantised keys make the log-sum-exp coarser than fp32.
     coarse = options.get("softcap") or k.dtype != q.dtype
     rounding = factor * abs(rough_lse[seen] - exact_lse[seen]).max(initial=0) if coarse else 0
-    _assert_within(lse[seen], exact_lse[seen], rounding + 1e-4 + 1e-5 * abs(exact_lse[seen]), "log-sum-exp")
+    assert_within(lse[seen], exact_lse[seen], rounding + 1e-4 + 1e-5 * abs(exact_lse[seen]), "log-sum-exp")
 
 
-def _assert_within(actual, exact, allowed, what):
+def assert_within(actual, exact, allowed, what):
     wrong = ~(abs(actual.astype(np.float64) - exact) <= allowed)
     if wrong.any():
         first = tuple(np.argwhere(wrong)[0].tolist())

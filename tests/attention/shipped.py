@@ -1,11 +1,14 @@
 """The installed bundle's modules, for tests that launch nothing."""
 
 import functools
+from pathlib import Path
 
 from ptxwheel.devices import nominal_device
 from ptxwheel.fattn.planning.planner import Planner
 from ptxwheel.loader.discovery import find_bundle
 from ptxwheel.targets import parse_target
+
+KERNELS = Path(__file__).parents[2] / "kernels" / "fattn"
 
 
 @functools.cache

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.attention.conftest import CPU_TARGETS, MATRIX, _load, _on
 from tests.attention.gradient_reference import assert_right_gradients, check_backward, reference_gradients
 from tests.attention.inputs import ints, normal, qkv, same_bits
+from tests.attention.machines import CPU_TARGETS, MATRIX, load_attention, on_machine
 from tests.attention.reference import BFLOAT16, FLOAT16
 
 DOCUMENTS = np.arange(150)[:, None] // 70 == np.arange(150) // 70
@@ -29,12 +29,12 @@ OPTIONS = {
 
 
 @pytest.fixture(
-    params=[_on("cpu", each) for each in CPU_TARGETS if each != "9.0a"]
-    + [_on("gpu", each) for each in MATRIX]
+    params=[on_machine("cpu", each) for each in CPU_TARGETS if each != "9.0a"]
+    + [on_machine("gpu", each) for each in MATRIX]
 )
 def attention(request, monkeypatch):
     """The backward pass has the same PTX and the same tiles on 9.0a as on 8.0, but for a second stage."""
-    return _load(monkeypatch, *request.param)
+    return load_attention(monkeypatch, *request.param)
 
 
 def is_zero(array):

@@ -58,4 +58,4 @@ def test_options_that_change_no_gradient_are_accepted(host):
 def test_a_call_is_checked_once_and_new_shapes_are_noticed(host):
     for keys, mask_rows, window in [(9, 1, [3, 0]), (9, 1, (3, 0)), (9, 5, (3, 0)), (11, 5, (3, 0))]:
         check_backward(host, *qkv(2, 5, keys), mask=normal(mask_rows, keys), window=window)
-    assert len(host._backward.plans) == 3
+    assert len(host.backward_plans) == 3

@@ -51,7 +51,7 @@ def test_a_mask_is_followed_over_more_tiles_than_a_warp_looks_up_at_once(monkeyp
     mask = np.zeros((group, 2200, 1), bool)
     mask[-1, :9], mask[0, -3:] = True, True
     check_backward(fattn, *qkv(1, 2200, 20, group, 1, 128), mask=mask, prepared=True)
-    assert [plan.splits for plan in fattn._backward.plans] == [1]
+    assert [plan.splits for plan in fattn.backward_plans] == [1]
 
 
 def test_deterministic_bits_do_not_depend_on_the_order_of_blocks(monkeypatch):
@@ -61,7 +61,7 @@ def test_deterministic_bits_do_not_depend_on_the_order_of_blocks(monkeypatch):
         monkeypatch.setenv("PTXWHEEL_CPU_THREADS", threads)
         out, lse = fattn(*tensors, return_lse=True)
         results.append(fattn.backward(tensors[0], *tensors, out, lse, deterministic=True))
-    (plan,) = fattn._backward.plans
+    (plan,) = fattn.backward_plans
     assert plan.splits > 1 and 1 < plan.dq_copies < 500 / plan.tile.keys
     assert all(all(map(same_bits, results[0], each)) for each in results[1:])
     check_backward(fattn, *tensors, deterministic=True)

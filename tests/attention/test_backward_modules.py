@@ -14,13 +14,12 @@ from ptxwheel.fattn.launch.backward import BackwardPass, backward_requests
 from ptxwheel.fattn.launch.backward_parameters import GRADIENTS
 from ptxwheel.fattn.planning.backward import ROWS_MODULE
 from ptxwheel.ptx.signatures import block_size
-from tests.attention.conftest import MATRIX
 from tests.attention.gradient_reference import assert_right_gradients
 from tests.attention.inputs import normal, qkv
-from tests.attention.on_cpu import cpu_attention
+from tests.attention.machines import MATRIX
+from tests.attention.on_cpu import cpu_attention, record_modules
 from tests.attention.reference import BFLOAT16, FLOAT16, reference
-from tests.attention.shipped import bundle, exports
-from tests.attention.test_parameters import KERNELS
+from tests.attention.shipped import KERNELS, bundle, exports
 from tests.backend.projects import Sample
 from tests.fake_driver import find_ptxas
 
@@ -32,19 +31,20 @@ def main_modules(target):
 @pytest.mark.parametrize("target", MATRIX)
 def test_every_module_is_right_and_has_no_bank_conflict(monkeypatch, target):
     fattn = cpu_attention(monkeypatch, target, multiprocessors=1)
+    loaded = record_modules(monkeypatch, fattn)
     for name, sizes in main_modules(target).items():
         alone = BackwardPass(fattn, {name: sizes, ROWS_MODULE: exports(target)[ROWS_MODULE]})
-        monkeypatch.setitem(vars(fattn), "_backward", alone)
         heads = sizes.get("qk_size", 136), sizes.get("v_size", 64)
         dtype = FLOAT16 if "_f16_" in name else BFLOAT16
         q, k, v = qkv(1, 2 * sizes["tile_rows"] + 3, sizes["item_keys"] - 3, 1, 1, *heads, dtype)
         out, lse = reference(q, k, v)
         d_out = normal(*out.shape, dtype=dtype)
-        with cpu.counting() as counts:
-            gradients = fattn.backward(d_out, q, k, v, out.astype(dtype), lse.astype(np.float32))
+        given = {"d_out": d_out, "q": q, "k": k, "v": v, "out": out.astype(dtype), "lse": np.float32(lse)}
+        with cpu.counting() as counts, fattn.scope_for(q, "q") as scope:
+            gradients = alone.run(scope, given, options={}, deterministic=False, return_d_sinks=False)
         assert_right_gradients(gradients, d_out, q, k, v)
         assert not counts.bank_conflicts, counts.bank_conflicts_by_line
-    assert {name for name, *_ in fattn._loaded} == {name for name in fattn.modules if "backward" in name}
+    assert {name for name, *_ in loaded} == {name for name in fattn.modules if "backward" in name}
 
 
 @pytest.mark.parametrize("target", MATRIX)
@@ -76,14 +76,15 @@ def test_the_usual_calls_spill_nothing(tmp_path, monkeypatch, target):
 @pytest.mark.parametrize("target", ["7.5", "8.6"])
 def test_calls_load_only_what_was_requested(monkeypatch, target):
     fattn = cpu_attention(monkeypatch, target)
+    loaded = record_modules(monkeypatch, fattn)
     features = Features("float16", mask=Element.bool, dropout=True)
     fattn.assemble(backward_requests(exports(target), fattn.properties, features, 48, 48)).wait()
-    requested = set(fattn._loaded)
+    requested = set(loaded)
     for queries, keys, deterministic in [(1, 1, True), (64, 512, False)]:
         q, k, v = qkv(1, queries, keys, 1, 1, 48)
         options = {"mask": np.ones(keys, bool), "dropout": 0.5, "seed": 0, "deterministic": deterministic}
         fattn.backward(q[..., ::-1], q, k, v, q, np.zeros((1, 1, queries), np.float32), **options)
-    assert set(fattn._loaded) == requested
+    assert loaded == requested
 
 
 def test_each_field_is_where_the_compiler_put_it(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ptxwheel
-from ptxwheel.fattn.planning.shape import planned_length
+from ptxwheel.fattn.planning.summary import planned_length
 from tests.attention.inputs import ints, qkv, same_bits
 from tests.attention.reference import check
 

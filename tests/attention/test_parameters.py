@@ -2,18 +2,16 @@
 
 import random
 import shutil
-from pathlib import Path
 
 import pytest
 
 from ptxwheel.fattn.launch import parameters
-from ptxwheel.fattn.launch.sections import ParameterBlock
+from ptxwheel.fattn.launch.parameters import ParameterBlock
 from ptxwheel.ptx.signatures import block_size
-from tests.attention.conftest import MATRIX
-from tests.attention.shipped import bundle
+from tests.attention.machines import MATRIX
+from tests.attention.shipped import KERNELS, bundle
 from tests.backend.projects import Sample
 
-KERNELS = Path(__file__).parents[2] / "kernels" / "fattn"
 BLOCKS = {
     "merge.cu": [parameters.PROBLEM],
     "prepare_mask.cu": [parameters.MASK_SOURCE],

@@ -11,14 +11,14 @@ from ptxwheel.fattn.check.formats import Format, Row
 from ptxwheel.fattn.check.layout import ArrayLayout
 from ptxwheel.fattn.check.options import CallOptions
 from ptxwheel.fattn.planning.architectures import Architecture
-from ptxwheel.fattn.planning.choice import Choice
-from ptxwheel.fattn.planning.shape import KeySummary
+from ptxwheel.fattn.planning.overrides import Choice
 from ptxwheel.fattn.planning.splits import choose_splits
+from ptxwheel.fattn.planning.summary import KeySummary
 from ptxwheel.fattn.planning.tiles import available_tiles
 from ptxwheel.hardware import nominal_device
 from ptxwheel.targets import parse_target
-from tests.attention.conftest import MATRIX
 from tests.attention.inputs import qkv
+from tests.attention.machines import MATRIX
 from tests.attention.reference import check
 from tests.attention.shipped import exports, planner
 

@@ -8,8 +8,8 @@ import pytest
 from ptxwheel import ArgumentError, ArgumentTypeError, UnsupportedError
 from tests.attention.caches import FORMATS, FP8, check_quantised, dequantise, quantise, quantised
 from tests.attention.inputs import ints, normal, paged, qkv, same_bits
+from tests.attention.random_calls import random_call
 from tests.attention.reference import BFLOAT16, FLOAT16
-from tests.attention.test_random_calls import random_call
 
 MIXED = [("q8_0", "q4_0"), ("q4_0", "fp8"), ("q8_0", None), (None, "q4_0"), ("fp8", None)]
 DECODE, PREFILL = 2, 40

@@ -5,9 +5,9 @@ import pytest
 
 from ptxwheel import load_kernel
 from tests.attention.caches import check_quantised, quantised
-from tests.attention.conftest import MATRIX
 from tests.attention.inputs import ints, qkv
-from tests.attention.on_cpu import cpu_attention
+from tests.attention.machines import MATRIX
+from tests.attention.on_cpu import cpu_attention, record_modules
 from tests.attention.reference import BFLOAT16, FLOAT16, check
 from tests.attention.shipped import modules_that_begin_at
 
@@ -20,6 +20,7 @@ def shipped(monkeypatch, target):
 @pytest.mark.parametrize("target", MATRIX)
 def test_every_module_gives_right_results(monkeypatch, target):
     fattn = cpu_attention(monkeypatch, target, multiprocessors=3)
+    loaded = record_modules(monkeypatch, fattn)
     # Targets share most of their PTX, and the backward pass has a test of its own.
     names = [name for name in modules_that_begin_at(target) if not name.startswith("backward")]
     for name in names:
@@ -41,7 +42,7 @@ def test_every_module_gives_right_results(monkeypatch, target):
     assert np.array_equal(k[:, 0], k[:, 299])
     out, lse = check(fattn, q, k, v, mask=np.arange(300) % 3 > 0, prepared=True, num_splits=2)
     assert np.array_equal(fattn.merge([out, out], [lse, lse])[0], out)
-    assert {name for name, *_ in fattn._loaded} >= set(names)
+    assert {name for name, *_ in loaded} >= set(names)
 
 
 @pytest.mark.parametrize("target", MATRIX)

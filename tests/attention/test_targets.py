@@ -8,7 +8,7 @@ import pytest
 import ptxwheel
 from tests.attention.caches import quantised
 from tests.attention.inputs import ints, paged, qkv
-from tests.attention.on_cpu import cpu_attention
+from tests.attention.on_cpu import cpu_attention, record_modules
 from tests.attention.reference import BFLOAT16, FLOAT16, check
 
 
@@ -26,9 +26,10 @@ def test_an_older_target_on_a_newer_gpu(monkeypatch, target, arch, size):
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
 def test_calls_load_only_what_was_warmed(monkeypatch, target, dtype):
     attention = cpu_attention(monkeypatch, target)
+    loaded = record_modules(monkeypatch, attention)
     options = {"window": (100, 0), "softcap": 30.0}
     attention.warm(dtype=dtype, head_size=48, mask=[None, "prepared", "bool"], paged=True, **options)
-    warmed = set(attention._loaded)
+    warmed = set(loaded)
     for queries, keys in [(1, 1), (1, 600), (40, 90), (70, 600)]:
         q, k, v = qkv(1, queries, keys, 4, 1, 48, dtype=dtype)
         *caches, table = paged(k, v, 16)
@@ -41,15 +42,16 @@ def test_calls_load_only_what_was_warmed(monkeypatch, target, dtype):
             attention(
                 q, *caches, block_table=table, kv_lengths=ints(keys), max_seqlen_k=keys, mask=given, **options
             )
-    assert set(attention._loaded) == warmed
+    assert loaded == warmed
 
 
 @pytest.mark.parametrize("target", ["6.1", "7.5", "9.0a"])
 @pytest.mark.parametrize("kv_format", ["q8_0", ("fp8", "q4_0")], ids=str)
 def test_calls_on_a_quantised_cache_load_only_what_was_warmed(monkeypatch, target, kv_format):
     attention = cpu_attention(monkeypatch, target)
+    loaded = record_modules(monkeypatch, attention)
     attention.warm(dtype="float16", head_size=96, kv_format=kv_format, merge=True)
-    warmed = set(attention._loaded)
+    warmed = set(loaded)
     assert all(name.startswith(("quantised_", "merge")) for name, *_ in warmed)
     for queries, keys in [(1, 1), (1, 600), (7, 90), (70, 200)]:
         q, k, v = qkv(1, queries, keys, 4, 1, 96)
@@ -57,20 +59,21 @@ def test_calls_on_a_quantised_cache_load_only_what_was_warmed(monkeypatch, targe
         attention.append(*caches, k[:, :1], v[:, :1], ints(0), **options)
         out, lse = attention(q, *caches, return_lse=True, **options)
         attention.merge([out, out], [lse, lse])
-    assert set(attention._loaded) == warmed
+    assert loaded == warmed
 
 
 @pytest.mark.parametrize("target", ["6.1", "7.5", "8.6", "9.0a"])
 def test_training_loads_only_what_was_warmed(monkeypatch, target):
     attention = cpu_attention(monkeypatch, target)
+    loaded = record_modules(monkeypatch, attention)
     attention.warm(dtype="float16", head_size=48, dropout=0.1, mask=[None, "bool"], backward=True)
-    warmed = set(attention._loaded)
+    warmed = set(loaded)
     for (queries, keys), masked in itertools.product([(1, 1), (70, 600)], (False, True)):
         tensors = qkv(1, queries, keys, 2, 1, 48)
         options = {"dropout": 0.3, "seed": 1, "mask": np.ones((queries, keys), bool) if masked else None}
         out, lse = attention(*tensors, return_lse=True, **options)
         attention.backward(out, *tensors, out, lse, deterministic=masked, **options)
-    assert set(attention._loaded) == warmed
+    assert loaded == warmed
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,7 @@ from ptxwheel import cpu, load_kernel
 from ptxwheel.cache import Settings
 from ptxwheel.cli import main
 from ptxwheel.fattn import table_files
-from ptxwheel.fattn.planning.choice import Choice
-from ptxwheel.fattn.planning.tuned import Winner
+from ptxwheel.fattn.planning.overrides import Choice, Winner
 from ptxwheel.fattn.tuning import Tuner
 from ptxwheel.fattn.tuning.bench import Bench
 from ptxwheel.fattn.warm import Workload

@@ -5,6 +5,6 @@ schedule without touching a device, and `launch` packs the parameters and starts
 """
 
 from ptxwheel.fattn.interface import FlashAttention
-from ptxwheel.fattn.masks import PreparedMask, prepared_layout
+from ptxwheel.fattn.prepared_mask import PreparedMask, prepared_layout
 
 __all__ = ["FlashAttention", "PreparedMask", "prepared_layout"]

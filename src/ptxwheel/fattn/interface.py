@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.fattn import table_files
@@ -12,21 +12,24 @@ from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.layout import VECTOR_BYTES
 from ptxwheel.fattn.check.options import CallOptions, check_integer
 from ptxwheel.fattn.check.scalars import split_scalars
-from ptxwheel.fattn.launch import masks
 from ptxwheel.fattn.launch.append import Appender
 from ptxwheel.fattn.launch.attention import Runner
-from ptxwheel.fattn.launch.functions import Functions
-from ptxwheel.fattn.masks import PreparedMask
-from ptxwheel.fattn.planning.choice import Choice
+from ptxwheel.fattn.launch.modules import Functions
+from ptxwheel.fattn.launch.prepare_mask import prepare
+from ptxwheel.fattn.planning.overrides import Choice
 from ptxwheel.fattn.planning.plan import Plan
 from ptxwheel.fattn.planning.planner import Planner
 from ptxwheel.fattn.planning.tiles import FAMILIES
+from ptxwheel.fattn.prepared_mask import PreparedMask
 from ptxwheel.fattn.warm import Workload
 from ptxwheel.loader.kernel import Kernel, Request
 
 if TYPE_CHECKING:
+    from ptxwheel.fattn.keywords import BackwardOptions, WarmOptions
     from ptxwheel.fattn.launch.backward import BackwardPass
     from ptxwheel.fattn.launch.merge import Merger
+    from ptxwheel.fattn.planning.backward import BackwardPlan
+    from ptxwheel.loader.warming import Warming
 
 
 class FlashAttention(Kernel):
@@ -135,14 +138,13 @@ class FlashAttention(Kernel):
 
             # The key holds all that `Call` depends on, and so not the lengths or strides of k, v or a mask.
             # It holds the types of the numbers, as `typed` would, but without a call for each.
-            q_address, q_shape, q_strides, q_type, _, _ = q_view
-            k_address, k_shape, _, k_type, _, _ = k_view
-            v_address, v_shape, _, v_type, _, _ = v_view
+            k_address, v_address = k_view.pointer, v_view.pointer
             try:
                 key: object = (
-                    scope.device, options, optional_key, q_shape, q_strides, q_type, k_type, v_type,
-                    k_shape[-2 if layout == "bshd" else -3], v_shape[-1],
-                    q_address % VECTOR_BYTES, k_address % VECTOR_BYTES, v_address % VECTOR_BYTES,
+                    scope.device, options, optional_key, q_view.shape, q_view.strides,
+                    q_view.dtype, k_view.dtype, v_view.dtype,
+                    k_view.shape[-2 if layout == "bshd" else -3], v_view.shape[-1],
+                    q_view.pointer % VECTOR_BYTES, k_address % VECTOR_BYTES, v_address % VECTOR_BYTES,
                     k_address == v_address, type(scale), type(causal), type(softcap), type(max_seqlen_q),
                     type(num_splits), type(return_lse), type(dropout), window is None or typed(window),
                 )  # fmt: skip
@@ -179,7 +181,7 @@ class FlashAttention(Kernel):
         deterministic: bool = False,
         return_d_sinks: bool = False,
         stream: object = None,
-        **options: Any,
+        **options: "Unpack[BackwardOptions]",
     ) -> tuple[Any, ...]:
         """Return (dq, dk, dv), given the output's gradient and a forward call's arguments and results.
 
@@ -209,7 +211,7 @@ class FlashAttention(Kernel):
         a type that its values can hold.
         """
         with self.scope_for(mask, "mask", stream) as scope:
-            return masks.prepare(self.on(scope.device), scope, mask, out)
+            return prepare(self.on(scope.device), scope, mask, out)
 
     def append(
         self,
@@ -309,6 +311,11 @@ class FlashAttention(Kernel):
         """The plans of recent calls through this object. Their fields may change between releases."""
         return [plan for runner in list(self._runners.values()) for plan in runner.plans]
 
+    @property
+    def backward_plans(self) -> "list[BackwardPlan]":
+        """The same for recent calls of `backward` on this object's device."""
+        return self._backward.plans
+
     @functools.cached_property
     def planner(self) -> Planner:
         return Planner(self.bundle.exports(self._target), self.properties, table_files.load_table(self))
@@ -318,6 +325,12 @@ class FlashAttention(Kernel):
         for kernel in list(self._by_device.values()):
             vars(kernel).pop("planner", None)
             kernel._runners.clear()
+
+    def warm(  # type: ignore[override]
+        self, *module_names: str, background: bool = False, **options: "Unpack[WarmOptions]"
+    ) -> "Warming":
+        """Load every module that a model's calls could need, whatever their shapes."""
+        return super().warm(*module_names, background=background, **options)
 
     def modules_for(self, *module_names: str, **options: Any) -> Iterable[Request]:
         """What `warm(dtype="bfloat16", head_size=128, ...)` loads; `Workload` lists the options."""

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 from ptxwheel import cache, environment
 from ptxwheel.bundle.atomic import write_atomically
 from ptxwheel.cache import privacy
-from ptxwheel.fattn.planning.tuned import CallKind, Winner
+from ptxwheel.fattn.planning.overrides import Winner
+from ptxwheel.fattn.planning.summary import CallKind
 from ptxwheel.loader.kernel import Kernel
 
 log = logging.getLogger("ptxwheel")

@@ -8,10 +8,10 @@ from typing import Any, Self
 from ptxwheel.errors import ArgumentError
 from ptxwheel.fattn.check import formats, options
 from ptxwheel.fattn.check.call import MASK_TYPES
-from ptxwheel.fattn.check.dropout import check_dropout
 from ptxwheel.fattn.check.features import Element, Features
 from ptxwheel.fattn.check.layout import TENSOR_TYPES
-from ptxwheel.fattn.launch.requests import (
+from ptxwheel.fattn.check.options import check_dropout
+from ptxwheel.fattn.launch.modules import (
     append_request,
     attention_request,
     classifier_request,

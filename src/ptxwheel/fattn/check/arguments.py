@@ -23,8 +23,11 @@ def view_all(
     key: tuple[object, ...] = ()
     for name, array in given:
         if array is not None:
-            views[name] = view = scope.view(array, name, name in {"out", "k_cache", "v_cache"})
-            key += name, view[0] % VECTOR_BYTES, view[3] if name in {"mask", "mask_classes"} else view[1:4]
+            views[name] = view = scope.view(array, name, writable=name in {"out", "k_cache", "v_cache"})
+            if name in {"mask", "mask_classes"}:
+                key += name, view.pointer % VECTOR_BYTES, view.dtype
+            else:
+                key += name, view.pointer % VECTOR_BYTES, view.dtype, view.shape, view.strides
     return views, key
 
 

@@ -9,7 +9,7 @@ from ptxwheel.fattn.check.arguments import layouts_of
 from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.keys import check_keys
 from ptxwheel.fattn.check.layout import ArrayLayout
-from ptxwheel.fattn.check.masks import Mask, check_prepared_mask, check_raw_mask, fit_mask
+from ptxwheel.fattn.check.mask_layout import Mask, check_prepared_mask, check_raw_mask, fit_mask
 from ptxwheel.fattn.check.options import MAX_TRAINING_SIZE, CallOptions, check_flag, check_optional_count
 
 ARRAY_OPTIONS = ("mask", "sinks", "alibi_slopes", "kv_lengths", "kv_starts", "cu_seqlens_q", "cu_seqlens_k")

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from ptxwheel.errors import ArgumentError
 from ptxwheel.fattn.check import formats, options
-from ptxwheel.fattn.check.dropout import check_dropout, check_seed_array
 from ptxwheel.fattn.check.features import Element, Features
 from ptxwheel.fattn.check.layout import (
     FLOAT_TYPES,
@@ -17,7 +16,8 @@ from ptxwheel.fattn.check.layout import (
     require_at_most,
     swap_middle,
 )
-from ptxwheel.fattn.check.options import CallOptions
+from ptxwheel.fattn.check.options import CallOptions, check_dropout
+from ptxwheel.fattn.check.scalars import check_seed_array
 from ptxwheel.fattn.integers import ceil_div
 
 MASK_TYPES = ("bool", *FLOAT_TYPES)

@@ -3,15 +3,15 @@
 A cache that is sliced or concatenated brings new ones with every token, so this avoids loops and objects.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ptxwheel.arrays import ArrayView
 from ptxwheel.fattn.check.call import Call
-from ptxwheel.fattn.check.layout import MAX_LENGTH, TMA_STRIDE_LIMIT, VECTOR_BYTES, ArrayLayout, Strides
+from ptxwheel.fattn.check.layout import MAX_LENGTH, VECTOR_BYTES, ArrayLayout, Strides
 
 
-class Keys(NamedTuple):
+@dataclass(slots=True)
+class Keys:
     """k and v as [batch, rows, heads, head size]. The batch is the pages of a paged cache, or 1 if packed."""
 
     strides: Strides  # k's four and then v's
@@ -21,10 +21,6 @@ class Keys(NamedTuple):
     capacity: int  # the most keys that one of them can have
     strided: bool  # rows cannot be read 16 bytes at a time
     v_in_k: bool  # v is k's first columns
-    suits_tma: bool
-
-
-_new_keys: Callable[..., Keys] = tuple.__new__  # skips the slower keyword handling
 
 
 def check_keys(call: Call, k: ArrayView, v: ArrayView) -> Keys:
@@ -51,7 +47,7 @@ def check_keys(call: Call, k: ArrayView, v: ArrayView) -> Keys:
     ):
         call.require_key_shapes(ArrayLayout.of(k, "k"), ArrayLayout.of(v, "v"), call.kv_batch)  # raises
 
-    # The stride of a dimension of one element is arbitrary, so it is replaced by one that suits TMA.
+    # The stride of a dimension of one element is arbitrary, so it is replaced by that of a dense row.
     if batch < 2:
         k_batch = v_batch = size
     if rows < 2:
@@ -64,19 +60,18 @@ def check_keys(call: Call, k: ArrayView, v: ArrayView) -> Keys:
         v_batch * v_item, v_row * v_item, v_head * v_item, v_column * v_item,
     )  # fmt: skip
 
-    # The OR of the outer strides is misaligned, negative or too large if any one of them is.
-    outer = (k_batch | k_row | k_head | v_batch | v_row | v_head) * item
     v_in_k = call.v_may_be_in_k and strides[:4] == strides[4:]
     if not (batch and rows):
-        strided = suits_tma = False
+        strided = False
     elif call.quantised:
-        extents, suits_tma = (batch, rows, heads), False
+        extents = batch, rows, heads
         strided = not call.k_row.can_be_copied(k.pointer, extents, strides[:4]) or not (
             v_in_k or call.v_row.can_be_copied(v.pointer, extents, strides[4:])
         )
     else:
+        # The OR of the outer strides is misaligned if any one of them is.
+        outer = (k_batch | k_row | k_head | v_batch | v_row | v_head) * item
         strided = k_column != 1 or v_column != 1 or (outer | call.kv_misalignment) % VECTOR_BYTES != 0
-        suits_tma = not strided and 0 < outer < TMA_STRIDE_LIMIT and 0 not in strides
     paging = call.paging
     sequences, capacity = (batch, rows) if paging is None else (paging.sequences, paging.capacity)
-    return _new_keys(Keys, (strides, batch, rows, sequences, capacity, strided, v_in_k, suits_tma))
+    return Keys(strides, batch, rows, sequences, capacity, strided, v_in_k)

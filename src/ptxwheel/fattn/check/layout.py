@@ -10,7 +10,6 @@ from ptxwheel.fattn.check.overlap import overlaps_itself
 TENSOR_TYPES = ("float16", "bfloat16")
 FLOAT_TYPES = (*TENSOR_TYPES, "float32")
 VECTOR_BYTES = 16
-TMA_STRIDE_LIMIT = 2**40
 
 # Positions and their differences stay within an int32.
 MAX_LENGTH = 2**30 - 1024
@@ -61,12 +60,6 @@ class ArrayLayout(NamedTuple):
         """Whether every row can be moved 16 bytes at a time."""
         offsets = (self.misalignment, *self.strides[:-1])
         return self.strides[-1] == self.item_size and not any(n % VECTOR_BYTES for n in offsets)
-
-    @property
-    def suits_tma(self) -> bool:
-        """Whether a tensor map can describe the array."""
-        axes = zip(self.shape, self.strides, strict=True)
-        return self.has_vector_rows and all(n == 1 or 0 < stride < TMA_STRIDE_LIMIT for n, stride in axes)
 
     def require_type(self, *dtypes: str, like: str = "") -> "ArrayLayout":
         if self.dtype not in dtypes:

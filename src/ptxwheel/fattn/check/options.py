@@ -4,7 +4,7 @@ import math
 import numbers
 from typing import Any, NamedTuple
 
-from ptxwheel.errors import ArgumentError, ArgumentTypeError
+from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ptxwheel.fattn.check.features import ScoreForm
 
 UNLIMITED = 2**30
@@ -14,6 +14,7 @@ MAX_TRAINING_SIZE = 256  # of a head, with dropout or in the backward pass
 # Within this range, dividing a bias by the scale or the cap stays far from the ends of fp32.
 _SMALLEST_UNIT, _LARGEST_UNIT = 2.0**-20, 2.0**20
 _LARGEST_NUMBER = 1e30
+_RANDOM_BITS = 16  # for each weight, under dropout
 
 
 class Scoring(NamedTuple):
@@ -22,6 +23,13 @@ class Scoring(NamedTuple):
     form: ScoreForm
     unit: float
     factor: float
+
+
+class Dropout(NamedTuple):
+    """The rate's fields in common/dropout.cuh."""
+
+    threshold: int
+    keep_scale: float
 
 
 class CallOptions(NamedTuple):
@@ -52,6 +60,22 @@ def check_scoring(scale: object, softcap: object, qk_size: int) -> Scoring:
     if _SMALLEST_UNIT <= factor <= _LARGEST_UNIT:
         return Scoring(ScoreForm.PLAIN, factor, 1.0)
     return Scoring(ScoreForm.PRESCALED, 1.0, factor)
+
+
+def check_dropout(probability: object, head_size: int, quantised: bool) -> Dropout | None:
+    """None if nothing is dropped."""
+    rate = 0.0 if probability is None else check_real(probability, "dropout")
+    if not 0 <= rate <= 1:
+        raise ArgumentError(f"dropout is a probability and must be from 0 to 1, not {probability}.")
+    if not rate:
+        return None
+    if head_size > MAX_TRAINING_SIZE:
+        raise UnsupportedError(
+            f"dropout takes head sizes up to {MAX_TRAINING_SIZE}, not {head_size}: call without it."
+        )
+    if quantised:
+        raise UnsupportedError("dropout is for training, and takes no quantised cache: pass 16-bit k and v.")
+    return Dropout(round(rate * 2**_RANDOM_BITS), 1 / (1 - rate) if rate < 1 else 0.0)
 
 
 def check_window(window: object, causal: object) -> tuple[int, int]:

@@ -3,9 +3,9 @@
 import numbers
 from typing import NamedTuple
 
-from ptxwheel.errors import ArgumentTypeError
+from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.fattn.check.arguments import NamedArrays
-from ptxwheel.fattn.check.dropout import split_seed
+from ptxwheel.fattn.check.layout import ArrayLayout
 from ptxwheel.fattn.check.options import check_real
 
 
@@ -28,3 +28,30 @@ def split_scalars(seed: object, k_scale: object, v_scale: object) -> tuple[Scala
         scales.append(check_real(scale, name) if is_number else None)
         arrays.append((name, None if is_number else scale))
     return Scalars(seed_number, *scales), tuple(arrays)
+
+
+def split_seed(seed: object) -> tuple[int | None, object]:
+    """The seed as (a number, None) or as (None, an array)."""
+    if isinstance(seed, numbers.Integral):
+        return int(seed), None
+    if isinstance(seed, float | str):
+        raise ArgumentTypeError(f"seed must be an int or an int64 array of one element, not {seed!r}.")
+    return None, seed
+
+
+def check_seed_array(seed: ArrayLayout) -> None:
+    seed.require_type("int64", "uint64")
+    if any(size != 1 for size in seed.shape):
+        raise ArgumentError(f"seed has shape {list(seed.shape)} and must have one element.")
+
+
+def check_seed_number(seed: int | None) -> int:
+    """A negative seed counts as it does in an int64 array."""
+    if seed is None:
+        raise ArgumentError(
+            "dropout needs a seed: pass seed= as an int or as an int64 array of one element, "
+            "and give the backward pass the same."
+        )
+    if not -(2**63) <= seed < 2**64:
+        raise ArgumentError(f"seed must fit in 64 bits, not {seed}.")
+    return seed % 2**64

@@ -8,6 +8,8 @@ from ptxwheel.fattn.check.append import AppendCall, CacheOverlaps
 from ptxwheel.fattn.check.features import Element
 from ptxwheel.fattn.check.layout import MAX_COUNT, ArrayLayout
 from ptxwheel.fattn.check.scalars import Scalars
+from ptxwheel.fattn.launch.modules import Geometry, append_request
+from ptxwheel.fattn.launch.packing import scales_block
 from ptxwheel.fattn.launch.parameters import (
     APPEND,
     APPEND_ADDRESSES,
@@ -15,8 +17,6 @@ from ptxwheel.fattn.launch.parameters import (
     NO_STRIDES,
     paging_fields,
 )
-from ptxwheel.fattn.launch.requests import append_request
-from ptxwheel.fattn.launch.variants import scales_block
 from ptxwheel.loader.kernel import Kernel
 
 _PLACES = APPEND_ADDRESSES.places
@@ -31,7 +31,7 @@ class Appender:
         name, constants = append_request(call.dtype, call.quantised)
         self._launch = kernel.module(name, **constants).function("append").launch
         grid = (call.batch * call.tokens, max(1, min(call.kv_heads + call.heads, _MAX_GRID_Y)), 1)
-        self._geometry = grid, (kernel.info(name).exports["threads"], 1, 1), 0
+        self._geometry = Geometry(grid, block=(kernel.info(name).exports["threads"], 1, 1))
         self._fields = _fields(call) + APPEND.padding
 
     def run(

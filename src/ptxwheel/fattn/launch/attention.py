@@ -6,25 +6,25 @@ follow from the exact lengths and strides of k, v and the mask.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from ptxwheel import arrays
 from ptxwheel.arrays import ArrayView
 from ptxwheel.fattn.check import overlap
 from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.keys import check_keys
-from ptxwheel.fattn.check.masks import check_prepared_mask, check_raw_mask, fit_mask
+from ptxwheel.fattn.check.mask_layout import check_prepared_mask, check_raw_mask, fit_mask
 from ptxwheel.fattn.check.scalars import Scalars
 from ptxwheel.fattn.launch import parameters
-from ptxwheel.fattn.launch.call_fields import call_fields
-from ptxwheel.fattn.launch.functions import Functions, Launchers
-from ptxwheel.fattn.launch.masks import Classifier
-from ptxwheel.fattn.launch.requests import attention_request, merge_request
+from ptxwheel.fattn.launch.modules import Functions, Launchers, attention_request, merge_request
+from ptxwheel.fattn.launch.packing import call_fields, variant_block
+from ptxwheel.fattn.launch.prepare_mask import Classifier
 from ptxwheel.fattn.launch.tensor_maps import TensorMaps
-from ptxwheel.fattn.launch.variants import variant_block
-from ptxwheel.fattn.planning.choice import Choice
+from ptxwheel.fattn.planning import tma
+from ptxwheel.fattn.planning.overrides import Choice
 from ptxwheel.fattn.planning.plan import Plan
 from ptxwheel.fattn.planning.planner import Planner
-from ptxwheel.fattn.planning.shape import KeySummary, planned_length
+from ptxwheel.fattn.planning.summary import KeySummary, planned_length
 from ptxwheel.fattn.planning.tiles import smallest_tile_for
 from ptxwheel.loader.kernel import Request
 
@@ -55,16 +55,17 @@ class _Launch:
         self.classes_offset = self.counter_offset + plan.counts_items * _COUNTER_BYTES
 
 
-# A plain tuple, because it is made for every new length and unpacked in every call.
-_Sized = tuple[
-    object,  # the sizes that it was made for
-    _Launch | None,  # None if the output is empty
-    bytes,  # the parameter block after the addresses that the call gives
-    int,  # the bytes of workspace
-    TensorMaps | None,
-    Classifier | None,
-    Sequence[tuple[int, int]],  # for each input, the distances from `out` at which the two might overlap
-]
+@dataclass(slots=True)
+class _Sized:
+    """One is made for every new length, so only the fields that all calls have are passed to it."""
+
+    sizes: object  # that it was made for
+    launch: _Launch | None = None  # None if the output is empty
+    fields: bytes = b""  # the parameter block after the addresses that the call gives
+    workspace_bytes: int = 0
+    tensor_maps: TensorMaps | None = None
+    classifier: Classifier | None = None
+    near_out: Sequence[tuple[int, int]] = ()  # for each input, the distances from `out` that may overlap
 
 
 class Runner:
@@ -78,7 +79,7 @@ class Runner:
         self._is_variant = bool(call.dropout or call.quantised)
         self._by_summary: dict[tuple[object, ...], _Launch] = {}
         self._by_plan: dict[Plan, _Launch] = {}
-        self._latest: _Sized = None, None, b"", 0, None, None, ()
+        self._latest = _Sized(sizes=None)
 
     @property
     def plans(self) -> list[Plan]:
@@ -97,14 +98,19 @@ class Runner:
         scalars: Scalars | None = None,
     ) -> tuple[ArrayView, ArrayView | None]:
         """Returns the output and the log-sum-exp. `optional` holds the other inputs by name."""
-        sizes: object = k[1], k[2], v[1], v[2], max_seqlen_k
+        sizes: object = k.shape, k.strides, v.shape, v.strides, max_seqlen_k
         if optional and "mask" in optional:
-            classes = optional.get("mask_classes")
-            sizes = sizes, optional["mask"][1:3], classes and classes[1:3], prepared_shape
+            mask, classes = optional["mask"], optional.get("mask_classes")
+            sizes = (
+                sizes,
+                mask.shape,
+                mask.strides,
+                classes and (classes.shape, classes.strides),
+                prepared_shape,
+            )
         sized = self._latest
-        if sizes != sized[0]:
+        if sizes != sized.sizes:
             sized = self._latest = self._size(sizes, q, k, v, optional, out, max_seqlen_k, prepared_shape)
-        _, launch, fields, workspace_bytes, tensor_maps, classifier, near_out = sized
 
         variant = b""
         if scalars or self._is_variant:
@@ -112,15 +118,16 @@ class Runner:
         if out is None:
             out = scope.empty(self._out_shape, self._dtype)
         else:
-            _refuse_overlap(out, {"q": q, "k": k, "v": v, **(optional or {})}, near_out)
+            _refuse_overlap(out, {"q": q, "k": k, "v": v, **(optional or {})}, sized.near_out)
         lse = None if self._lse_shape is None else scope.empty(self._lse_shape, "float32")
+        launch = sized.launch
         if launch is None:
             return out, lse
 
-        stream, merge = scope.stream, launch.merge
+        stream, merge, fields = scope.stream, launch.merge, sized.fields
         workspace = counter = 0
-        if workspace_bytes:
-            workspace = scope.workspace(workspace_bytes)
+        if sized.workspace_bytes:
+            workspace = scope.workspace(sized.workspace_bytes)
             if launch.counts_items:
                 counter = workspace + launch.counter_offset
                 self._kernel.compute_device.zero(counter, _COUNTER_BYTES, stream)
@@ -128,23 +135,29 @@ class Runner:
             addresses = [0] * len(_OPTIONAL_PLACES)
             for name, view in optional.items():
                 if name in _OPTIONAL_PLACES:  # the others are in the variant's block
-                    addresses[_OPTIONAL_PLACES[name]] = view[0]
-            if classifier:
-                addresses[_OPTIONAL_PLACES["mask_classes"]] = workspace + launch.classes_offset
-                classifier.run(optional["mask"].pointer, 0, workspace + launch.classes_offset, stream)
+                    addresses[_OPTIONAL_PLACES[name]] = view.pointer
+            if sized.classifier:
+                addresses[_OPTIONAL_PLACES["mask_classes"]] = place = workspace + launch.classes_offset
+                sized.classifier.run(stream, mask=optional["mask"].pointer, classes=place)
             fields = _pack_optional(*addresses) + fields
-        problem = (
-            _pack_tensors(q[0], k[0], v[0], out[0], lse[0] if lse else 0, workspace if merge else 0, counter)
-            + fields
-        )
-        arguments = (
-            problem + variant if tensor_maps is None else tensor_maps.at(q[0], k[0], v[0], out[0]) + problem
-        )
+        lse_address, partials = lse.pointer if lse else 0, workspace if merge else 0
+        problem = _pack_tensors(q.pointer, k.pointer, v.pointer, out.pointer, lse_address, partials, counter)
+        problem += fields
+        if sized.tensor_maps is None:
+            arguments = problem + variant
+        else:
+            arguments = sized.tensor_maps.at(q.pointer, k.pointer, v.pointer, out.pointer) + problem
         launch.attend(arguments, launch.grid, launch.block, launch.shared_bytes, stream)
         if merge:
-            # The last argument asks for a dependent launch, so the merge starts up while attention runs.
-            grid, shared_bytes = launch.merge_grid, launch.merge_shared_bytes
-            merge(problem, grid, launch.merge_block, shared_bytes, stream, False, None, True)
+            # As a dependent launch, the merge starts up while attention runs.
+            merge(
+                problem,
+                launch.merge_grid,
+                launch.merge_block,
+                launch.merge_shared_bytes,
+                stream,
+                dependent=True,
+            )
         return out, lse
 
     def _size(
@@ -160,8 +173,8 @@ class Runner:
     ) -> _Sized:
         call = self._call
         keys = check_keys(call, k, v)
-        strides, _, rows, sequences, max_keys, strided, v_in_k, suits_tma = keys
-        max_queries, mask_fields, shared_mask = call.q_rows, _NO_MASK, False
+        max_queries, max_keys = call.q_rows, keys.capacity
+        mask_fields, shared_mask = _NO_MASK, False
         if optional and "mask" in optional:
             if prepared_shape is None:
                 mask = check_raw_mask(optional["mask"])
@@ -172,25 +185,28 @@ class Runner:
             max_queries, max_keys = fit_mask(call, mask, max_keys, max_seqlen_k)
             mask_fields = _pack_mask(*mask.strides, *mask.class_strides)
         if not call.output_rows:
-            return sizes, None, b"", 0, None, None, ()
+            return _Sized(sizes)
 
         usual = most = planned_length(max_keys)
         if max_seqlen_k or call.keys_have_no_batch:
-            usual = min(planned_length(max_seqlen_k or -(-rows // (call.batch or 1))), most)
-        summary = usual, most, strided, v_in_k, suits_tma, shared_mask
+            usual = min(planned_length(max_seqlen_k or -(-keys.rows // (call.batch or 1))), most)
+        summary = usual, most, keys.strided, keys.v_in_k, tma.suits_keys(call, keys), shared_mask
         launch = self._by_summary.get(summary) or self._plan(KeySummary(*summary))
 
-        fields = _pack_keys(*strides, rows, sequences, max_queries, max_keys) + mask_fields + launch.fields
+        key_fields = _pack_keys(*keys.strides, keys.rows, keys.sequences, max_queries, max_keys)
+        fields = key_fields + mask_fields + launch.fields
         if not optional:
             fields = _NO_OPTIONAL_ARRAYS + fields
-        workspace_bytes, tensor_maps, classifier = launch.classes_offset, None, None
+        workspace_bytes = launch.classes_offset
+        sized = _Sized(sizes, launch, fields, workspace_bytes)
         if launch.uses_tma:
-            tensor_maps = TensorMaps(self._kernel.compute_device, call, launch.plan, keys)
+            sized.tensor_maps = TensorMaps(self._kernel.compute_device, call, launch.plan, keys)
         if optional and launch.plan.classifies_mask:
-            classifier = Classifier(self._kernel, call.features.mask, mask)
-            workspace_bytes += mask.cells
-        near_out = () if out is None else overlap.danger_zones(out, (q, k, v, *(optional or {}).values()))
-        return sizes, launch, fields, workspace_bytes, tensor_maps, classifier, near_out
+            sized.classifier = Classifier(self._kernel, call.features.mask, mask)
+            sized.workspace_bytes += mask.cells
+        if out is not None:
+            sized.near_out = overlap.danger_zones(out, (q, k, v, *(optional or {}).values()))
+        return sized
 
     def _plan(self, summary: KeySummary) -> _Launch:
         plan = self._planner.plan(self._call, summary, self._choice)
@@ -214,5 +230,5 @@ def _refuse_overlap(
     out: ArrayView, inputs: Mapping[str, ArrayView], zones: Sequence[tuple[int, int]]
 ) -> None:
     for (name, view), (low, high) in zip(inputs.items(), zones, strict=False):
-        if low < view[0] - out[0] < high:
+        if low < view.pointer - out.pointer < high:
             overlap.require_apart(out, "out", view, "mask" if name == "mask_classes" else name)

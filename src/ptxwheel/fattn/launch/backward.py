@@ -16,20 +16,20 @@ from ptxwheel.fattn.check.backward import (
     check_option_names,
     require_trainable_heads,
 )
-from ptxwheel.fattn.check.dropout import split_seed
 from ptxwheel.fattn.check.features import Element, Features
 from ptxwheel.fattn.check.layout import VECTOR_BYTES
+from ptxwheel.fattn.check.scalars import split_seed
 from ptxwheel.fattn.integers import round_up
 from ptxwheel.fattn.launch import parameters
 from ptxwheel.fattn.launch.backward_parameters import GRADIENT_ADDRESSES, gradient_fields, problem_fields
-from ptxwheel.fattn.launch.masks import Classifier
-from ptxwheel.fattn.launch.requests import classifier_request
-from ptxwheel.fattn.launch.sections import Section
-from ptxwheel.fattn.launch.variants import dropout_block
-from ptxwheel.fattn.masks import PreparedMask
+from ptxwheel.fattn.launch.modules import Geometry, classifier_request
+from ptxwheel.fattn.launch.packing import dropout_block
+from ptxwheel.fattn.launch.parameters import Section
+from ptxwheel.fattn.launch.prepare_mask import Classifier
 from ptxwheel.fattn.planning.backward import ROWS_MODULE, BackwardPlan, plan_backward
-from ptxwheel.fattn.planning.backward_tiles import choose_tile
+from ptxwheel.fattn.planning.backward_tile_choice import choose_tile
 from ptxwheel.fattn.planning.tiles import Exports
+from ptxwheel.fattn.prepared_mask import PreparedMask
 from ptxwheel.loader.kernel import Kernel, Request
 
 _PART_ALIGNMENT = 256
@@ -59,7 +59,6 @@ class BackwardPass:
 
     @property
     def plans(self) -> list[BackwardPlan]:
-        """The plans of recent calls, for tests and experiments."""
         return [runner.plan for runner in list(self._runners.values()) if runner.plan]
 
     def run(
@@ -82,7 +81,7 @@ class BackwardPass:
 
         try:
             key: object = (
-                *[(name, view[0] % VECTOR_BYTES, view[1:4]) for name, view in views.items()],
+                *[(name, a.pointer % VECTOR_BYTES, a.dtype, a.shape, a.strides) for name, a in views.items()],
                 *[(name, typed(options[name])) for name in PLAIN_OPTIONS if name in options],
                 prepared_shape, typed(deterministic), typed(return_d_sinks),
             )  # fmt: skip
@@ -123,8 +122,8 @@ class _Runner:
         main, rows, *_ = kernel.assemble(requests if plan.workspace.mask_classes else requests[:2]).wait()
         self._main = main.function("backward").launch
         self._prepare, self._finish = rows.function("prepare").launch, rows.function("finish").launch
-        self._geometry = plan.grid, (tile.threads, 1, 1), tile.shared_bytes
-        self._rows_geometry = plan.rows_grid, (sizes["threads"], 1, 1), sizes["shared_bytes"]
+        self._geometry = Geometry(plan.grid, (tile.threads, 1, 1), tile.shared_bytes)
+        self._rows_geometry = Geometry(plan.rows_grid, (sizes["threads"], 1, 1), sizes["shared_bytes"])
         self._classifier = None
         if call.mask and plan.workspace.mask_classes:
             self._classifier = Classifier(kernel, call.features.mask, call.mask)
@@ -146,7 +145,7 @@ class _Runner:
             return list(results.values())
 
         workspace = scope.workspace(self._workspace_bytes)
-        addresses = {name: view[0] for name, view in (*views.items(), *results.items())}
+        addresses = {name: view.pointer for name, view in (*views.items(), *results.items())}
         addresses |= {name: workspace + offset for name, offset in self._offsets.items()}
         blocks = (
             _pack_addresses(parameters.TENSORS, addresses)
@@ -156,7 +155,7 @@ class _Runner:
             + self._gradient_fields
         )
         if self._classifier:
-            self._classifier.run(addresses["mask"], 0, addresses["mask_classes"], stream)
+            self._classifier.run(stream, mask=addresses["mask"], classes=addresses["mask_classes"])
         self._kernel.compute_device.zero(addresses["extremes"], self.plan.workspace.extremes, stream)
         self._prepare(blocks + dropout, *self._rows_geometry, stream)
         self._main(blocks + dropout, *self._geometry, stream)

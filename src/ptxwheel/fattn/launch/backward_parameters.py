@@ -5,9 +5,18 @@ import math
 from ptxwheel.fattn.check.backward import BackwardCall
 from ptxwheel.fattn.check.layout import ArrayLayout
 from ptxwheel.fattn.launch import parameters
-from ptxwheel.fattn.launch.call_fields import call_fields
-from ptxwheel.fattn.launch.parameters import NO_STRIDES, STRIDES
-from ptxwheel.fattn.launch.sections import ADDRESS, FLOAT32, INT32, INT64, UINT32, ParameterBlock, Section
+from ptxwheel.fattn.launch.packing import call_fields
+from ptxwheel.fattn.launch.parameters import (
+    ADDRESS,
+    FLOAT32,
+    INT32,
+    INT64,
+    NO_STRIDES,
+    STRIDES,
+    UINT32,
+    ParameterBlock,
+    Section,
+)
 from ptxwheel.fattn.planning.backward import BackwardPlan
 
 # Gradients, in backward/gradients.cuh.

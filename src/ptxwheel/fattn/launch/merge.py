@@ -9,6 +9,7 @@ from ptxwheel.fattn.check.features import Element
 from ptxwheel.fattn.check.merge import MergeCall, Result, check_parts
 from ptxwheel.fattn.check.options import check_heads_first
 from ptxwheel.fattn.integers import ceil_div
+from ptxwheel.fattn.launch.modules import Geometry, merge_results_request
 from ptxwheel.fattn.launch.parameters import (
     RESULT,
     RESULT_ADDRESSES,
@@ -16,7 +17,6 @@ from ptxwheel.fattn.launch.parameters import (
     RESULTS_HEADER,
     lse_strides,
 )
-from ptxwheel.fattn.launch.requests import merge_results_request
 from ptxwheel.loader.kernel import Kernel
 
 
@@ -31,7 +31,7 @@ class Merger:
         sizes = kernel.info(name).exports
         self._call, self._most_parts = call, sizes["most_parts"]
         self._launch = kernel.module(name, **constants).function(name).launch
-        self._geometry = (ceil_div(call.rows, sizes["block_rows"]), 1, 1), (sizes["threads"], 1, 1), 0
+        self._geometry = Geometry((ceil_div(call.rows, sizes["block_rows"]), 1, 1), (sizes["threads"], 1, 1))
         self._dtype = call.parts[0].out.dtype
         self._part_fields = [self._fields(part) for part in call.parts]
         self._new_fields = {each: self._fields(call.new_result(each)) for each in (self._dtype, "float32")}
@@ -56,7 +56,7 @@ class Merger:
             self._launch(b"".join([header, merged, *taken, unused]), *self._geometry, scope.stream)
             if parts:
                 parts.insert(0, merged)
-        return scope.result(made[-1][0]), scope.result(made[-1][1])
+        return scope.result(out), scope.result(lse)
 
     def _fields(self, result: Result) -> bytes:
         return RESULT_FIELDS.pack(

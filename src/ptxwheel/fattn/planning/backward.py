@@ -15,7 +15,7 @@ from ptxwheel.fattn.check.layout import MAX_COUNT, require_at_most
 from ptxwheel.fattn.check.options import UNLIMITED
 from ptxwheel.fattn.integers import ceil_div
 from ptxwheel.fattn.planning.architectures import architecture_of
-from ptxwheel.fattn.planning.backward_tiles import BackwardTile, choose_tile
+from ptxwheel.fattn.planning.backward_tile_choice import BackwardTile, choose_tile
 from ptxwheel.fattn.planning.tiles import Exports
 
 ROWS_MODULE = "backward_rows"

@@ -1,6 +1,5 @@
 """What the planner decides, and how the rest of a plan follows from its tile and splits."""
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,10 +9,10 @@ from ptxwheel.fattn.check.features import Element, Features
 from ptxwheel.fattn.check.layout import MAX_COUNT, require_at_most
 from ptxwheel.fattn.check.options import UNLIMITED
 from ptxwheel.fattn.integers import ceil_div, round_up
+from ptxwheel.fattn.planning import tma
 from ptxwheel.fattn.planning.architectures import Architecture, architecture_of
-from ptxwheel.fattn.planning.shape import KeySummary
+from ptxwheel.fattn.planning.summary import CallKind, KeySummary
 from ptxwheel.fattn.planning.tiles import Tile
-from ptxwheel.fattn.planning.tuned import CallKind
 
 TOTAL_FLOATS = 2  # beside a split's output row: its maximum score and its sum of weights
 
@@ -95,11 +94,6 @@ def features_of(call: Call, keys: KeySummary) -> Features:
     return call.features._replace(strided=call.features.strided or keys.strided, v_in_k=keys.v_in_k)
 
 
-def tma_key_rows(call: Call, tile: Tile) -> int:
-    """The most keys that one copy can take without leaving a page."""
-    return math.gcd(call.paging.page_size, tile.keys) if call.paging else tile.keys
-
-
 def complete_plan(
     call: Call, keys: KeySummary, tile: Tile, splits: int, device: Device, merge: Mapping[str, int]
 ) -> Plan:
@@ -137,8 +131,8 @@ def complete_plan(
             merge_teams=merge_teams,
             tile_rows=tile_rows,
             pairs_tiles=pairs_tiles,
-            tma_key_rows=tma_key_rows(call, tile) if is_hopper else 0,
-            tma_output=box_fits_heads and not merges and call.out.suits_tma,
+            tma_key_rows=tma.key_rows(call, tile) if is_hopper else 0,
+            tma_output=box_fits_heads and not merges and tma.suits_array(call.out),
         ),
         grid=(blocks, ceil_div(call.v_size, tile.v_size), 1),
         merge_grid=(merge_blocks, ceil_div(call.v_size, merge["columns"]), 1) if merges else None,

@@ -9,7 +9,7 @@ from ptxwheel.fattn.check import options
 from ptxwheel.fattn.check.features import Element
 from ptxwheel.fattn.check.formats import Row
 from ptxwheel.fattn.check.layout import MAX_LENGTH, require_at_most
-from ptxwheel.fattn.planning.tuned import nearest_power_of_two
+from ptxwheel.fattn.planning.summary import nearest_power_of_two
 from ptxwheel.fattn.warm import Workload, listed
 
 _SHORTEST_DECODE, _SHORTEST_PREFILL, _LONGEST_PREFILL = 512, 128, 8192

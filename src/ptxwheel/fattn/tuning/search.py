@@ -9,12 +9,11 @@ from ptxwheel.errors import ArgumentError
 from ptxwheel.fattn import table_files
 from ptxwheel.fattn.integers import ceil_div
 from ptxwheel.fattn.interface import FlashAttention
-from ptxwheel.fattn.launch.requests import attention_request, merge_request
-from ptxwheel.fattn.planning.choice import Choice
+from ptxwheel.fattn.launch.modules import attention_request, merge_request
+from ptxwheel.fattn.planning.overrides import Choice, Winner
 from ptxwheel.fattn.planning.plan import Plan
 from ptxwheel.fattn.planning.splits import split_counts
 from ptxwheel.fattn.planning.tiles import Tile
-from ptxwheel.fattn.planning.tuned import Winner
 from ptxwheel.fattn.tuning import inputs
 from ptxwheel.fattn.tuning.bench import Bench
 from ptxwheel.fattn.tuning.model import Model, Shape

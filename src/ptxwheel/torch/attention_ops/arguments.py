@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from ptxwheel.errors import ArgumentTypeError, UnsupportedError
 from ptxwheel.fattn import PreparedMask
-from ptxwheel.fattn.check.dropout import check_seed_number
 from ptxwheel.fattn.check.formats import SCALE_NAMES, check_kv_format
+from ptxwheel.fattn.check.scalars import check_seed_number
 from ptxwheel.torch import modes
 from ptxwheel.torch.attention_ops import callers_names
 

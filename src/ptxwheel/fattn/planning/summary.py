@@ -1,14 +1,31 @@
-"""Tuning tables: for each kind of call, the choice that was measured to be fastest on one GPU."""
+"""The little that the planner and a tuning table know about a call's lengths.
+
+Lengths are rounded, so that a growing cache keeps its plan for many tokens.
+"""
 
 import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.features import Features
 from ptxwheel.fattn.check.options import UNLIMITED
-from ptxwheel.fattn.planning.choice import Choice
-from ptxwheel.fattn.planning.shape import KeySummary
+
+_LEAST_STEP = 32
+
+
+class KeySummary(NamedTuple):
+    usual: int  # the length to plan for, by `planned_length`
+    most: int  # the longest that a sequence can be, likewise
+    strided: bool = False
+    v_in_k: bool = False
+    suits_tma: bool = True
+    raw_mask_is_shared: bool = False  # between queries, heads or sequences
+
+
+def planned_length(keys: int) -> int:
+    """Round up to a multiple of 32, or by at most a sixteenth."""
+    step = _LEAST_STEP if keys < 32 * _LEAST_STEP else 1 << keys.bit_length() - 5
+    return -(-keys // step) * step
 
 
 class CallKind(NamedTuple):
@@ -38,24 +55,6 @@ class CallKind(NamedTuple):
             queries=nearest_power_of_two(queries),
             keys=nearest_power_of_two(keys.usual),
         )
-
-
-class Winner(NamedTuple):
-    module: str
-    rows: int
-    slots: int
-    splits: int
-    unsplit_blocks: int  # of the call that was measured
-
-    def choice_for(self, unsplit_blocks: int | None = None) -> Choice:
-        """A call of the same kind may have a larger or smaller batch. It keeps the number of blocks."""
-        splits = self.splits
-        if unsplit_blocks and splits > 1:
-            splits = max(1, splits * self.unsplit_blocks // unsplit_blocks)
-        return Choice(module=self.module, rows=self.rows, slots=self.slots, splits=splits)
-
-
-Table = Mapping[CallKind, Winner]
 
 
 def options_of(features: Features) -> str:

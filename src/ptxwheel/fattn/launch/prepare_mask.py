@@ -5,11 +5,11 @@ from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.fattn.check.call import MASK_TYPES
 from ptxwheel.fattn.check.features import Element
 from ptxwheel.fattn.check.layout import MAX_COUNT, ArrayLayout, require_at_most
-from ptxwheel.fattn.check.masks import Mask, check_prepared_mask, check_raw_mask
+from ptxwheel.fattn.check.mask_layout import Mask, check_prepared_mask, check_raw_mask
 from ptxwheel.fattn.check.overlap import overlap, require_apart
+from ptxwheel.fattn.launch.modules import Geometry, classifier_request
 from ptxwheel.fattn.launch.parameters import MASK_SOURCE, MASK_SOURCE_ADDRESSES, MASK_SOURCE_FIELDS
-from ptxwheel.fattn.launch.requests import classifier_request
-from ptxwheel.fattn.masks import CELL, PreparedMask, prepared_layout, prepared_types
+from ptxwheel.fattn.prepared_mask import CELL, PreparedMask, prepared_layout, prepared_types
 from ptxwheel.loader.kernel import Kernel
 
 
@@ -23,14 +23,14 @@ class Classifier:
         _, heads, rows, columns = mask.stored_shape
         sizes = kernel.info(name).exports
         self._launch = kernel.module(name, **constants).function(name).launch
-        self._geometry = (mask.cells, 1, 1), (sizes["threads"], 1, 1), sizes["shared_bytes"]
+        self._geometry = Geometry((mask.cells, 1, 1), (sizes["threads"], 1, 1), sizes["shared_bytes"])
         fields = MASK_SOURCE_FIELDS.pack(
             strides=mask.strides, heads=heads, rows=rows, columns=columns, value_element=values
         )
         self._fields = fields + MASK_SOURCE.padding
 
-    def run(self, mask: int, values: int, classes: int, stream: int) -> None:
-        """The arguments are addresses. If `values` is 0, the pass only classifies."""
+    def run(self, stream: int, *, mask: int, classes: int, values: int = 0) -> None:
+        """The keywords are addresses. Without `values`, the pass only classifies."""
         addresses = MASK_SOURCE_ADDRESSES.pack(mask=mask, values=values, classes=classes)
         self._launch(addresses + self._fields, *self._geometry, stream)
 
@@ -62,7 +62,7 @@ def prepare(kernel: Kernel, scope: arrays.Scope, given: object, out: PreparedMas
     else:
         raise ArgumentTypeError(f"out must be an earlier result of prepare_mask, not {type(out).__name__}.")
     classifier = Classifier(kernel, Element[view.dtype], mask, values=Element[values.dtype])
-    classifier.run(view.pointer, values.pointer, classes.pointer, scope.stream)
+    classifier.run(scope.stream, mask=view.pointer, classes=classes.pointer, values=values.pointer)
     if out is None:
         return PreparedMask(scope.result(values), scope.result(classes), mask.stored_shape)
     out.shape = mask.stored_shape

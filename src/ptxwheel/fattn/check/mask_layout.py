@@ -1,7 +1,7 @@
-"""Checks explicit masks, raw and prepared. Like k and v, a mask may have a new shape in every call."""
+"""Checks the shape and strides of a mask, raw or prepared. Like k's, they may be new in every call."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ptxwheel.arrays import ITEM_SIZES, ArrayView
 from ptxwheel.errors import ArgumentError
@@ -14,18 +14,16 @@ from ptxwheel.fattn.check.layout import (
     Strides,
     require_at_most,
 )
-from ptxwheel.fattn.masks import CELL, prepared_layout
+from ptxwheel.fattn.prepared_mask import CELL, prepared_layout
 
 
-class Mask(NamedTuple):
+@dataclass(slots=True)
+class Mask:
     shape: tuple[int, ...]  # [batch, heads, queries, keys], as the caller sees it
     stored_shape: tuple[int, ...]  # the same, but 1 in each expanded dimension
     strides: Strides  # 0 in each dimension that broadcasts
     class_strides: Strides
     cells: int
-
-
-_new_mask: Callable[..., Mask] = tuple.__new__  # skips the slower keyword handling
 
 
 def check_raw_mask(view: ArrayView) -> Mask:
@@ -114,7 +112,8 @@ def _with_classes(shape: tuple[int, ...], stored: tuple[int, ...], strides: Stri
     batch, heads, rows, columns = stored
     rows, columns = -(-rows // CELL), -(-columns // CELL)
     class_strides = _dense_strides(batch, heads, rows, columns, 1 if columns > 1 else 0)
-    return _new_mask(Mask, (shape, stored, strides, class_strides, batch * heads * rows * columns))
+    cells = batch * heads * rows * columns
+    return Mask(shape, stored, strides, class_strides, cells)
 
 
 def _check_buffer(
