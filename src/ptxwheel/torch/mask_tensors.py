@@ -44,4 +44,5 @@ def unprepared(mask: PreparedMask) -> Tensor:
     """A prepared mask as an additive tensor again, with -inf for each hidden key."""
     *rows, columns = mask.shape
     pitch = prepared_layout((2, columns))[0][0] - prepared_layout((1, columns))[0][0]
-    return mask.values[: math.prod(rows) * pitch].view(*rows, pitch)[..., :columns]
+    values = mask.values[: math.prod(rows) * pitch].view(*rows, pitch)[..., :columns]
+    return values.clone()  # autograd cannot save a view of a tensor from inference mode
