@@ -6,7 +6,7 @@ import pytest
 
 from ptxwheel import load_kernel
 from ptxwheel.fattn.check.formats import Format
-from ptxwheel.selftest import FAMILIES, formats, quantised, reference
+from ptxwheel.selftest import FAMILIES, quantised, reference
 from ptxwheel.selftest.checks import checks_of
 from ptxwheel.selftest.trial import Trial
 from tests.attention import caches
@@ -15,17 +15,17 @@ from tests.attention import reference as tests_reference
 NUMPY_TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
 
-@pytest.mark.parametrize("dtype", formats.TYPES)
+@pytest.mark.parametrize("dtype", reference.TYPES)
 def test_rounding_and_encoding_agree_with_numpy(dtype):
     generator = np.random.default_rng(0)
     spread = generator.standard_normal(5000) * 2.0 ** generator.integers(-30, 12, 5000)
     ties = 1 + np.arange(64) * 2.0**-11
     values = np.float32([*spread, *ties, *(1 + 8 * (ties - 1)), 0, np.inf, -np.inf])
     expected, values = values.astype(NUMPY_TYPES[dtype]), values.astype(np.float64)
-    np.testing.assert_array_equal(formats.rounded(values, dtype), expected.astype(np.float64))
-    assert formats.encode(values, dtype) == expected.tobytes()
-    np.testing.assert_array_equal(formats.decode(expected.tobytes(), dtype), expected.astype(np.float64))
-    assert np.isnan(formats.decode(formats.encode(np.full(1, np.nan), dtype), dtype))
+    np.testing.assert_array_equal(reference.rounded(values, dtype), expected.astype(np.float64))
+    assert reference.encode(values, dtype) == expected.tobytes()
+    np.testing.assert_array_equal(reference.decode(expected.tobytes(), dtype), expected.astype(np.float64))
+    assert np.isnan(reference.decode(reference.encode(np.full(1, np.nan), dtype), dtype))
 
 
 @pytest.fixture
@@ -33,7 +33,15 @@ def call():
     """The result by the test suite's own reference, then the arguments. The first two rows see nothing."""
     q, k, v = Trial(None, "bfloat16").tensors(9, 7, 64)
     out, lse = tests_reference.reference(q, k, v, causal=True)
-    return formats.rounded(out, "bfloat16"), lse, q, k, v, np.where(np.tri(9, 7, -2), 0, -np.inf), "bfloat16"
+    return (
+        reference.rounded(out, "bfloat16"),
+        lse,
+        q,
+        k,
+        v,
+        np.where(np.tri(9, 7, -2), 0, -np.inf),
+        "bfloat16",
+    )
 
 
 def test_a_rounded_exact_result_is_right(call):
@@ -81,7 +89,7 @@ def test_a_wrong_result_fails_its_check(monkeypatch, family, method, which):
 def test_every_check_passes_on_the_cpu_device(family):
     for number, check in enumerate(checks_of(family)):
         kernel = load_kernel("fattn", device="cpu", arch="7.0" if check.family == "simt" else "9.0")
-        dtype = formats.TYPES[number % 2]
+        dtype = reference.TYPES[number % 2]
         kernel.override(family=check.family)
         assert check.suits(kernel, dtype)
         assert 0 < check.run(Trial(kernel, dtype)) <= 1
