@@ -26,7 +26,7 @@ def test_blocks_match_gguf(attention, name, dtype):
     ties = random.integers(-254, 255, (100, 32)) / 2
     ties[:, 5] = 127 if name == "q8_0" else 128
     ties[50:, 20] = -ties[50:, 5]  # the first of two extremes decides q4_0's sign
-    special = [np.zeros(32), -np.zeros(32), np.full(32, 65504), -np.arange(32)]
+    special = [np.zeros(32), -np.zeros(32), np.full(32, 65472), -np.arange(32)]
     rows = np.vstack([random.standard_normal((300, 32)) * 2.0**exponents, ties, special]).astype(dtype)
     rows = rows.reshape(-1, 128)
     ours, theirs = (each.reshape(404, -1) for each in (appended(attention, rows, name), quantise(rows, name)))
@@ -115,6 +115,16 @@ def test_the_largest_value_that_a_blocks_scale_holds(family, name, largest):
     family.append(*caches, k, v, ints(0), kv_format=name)
     out, _ = check_quantised(family, q, *caches, kv_format=name)
     assert np.isfinite(out.astype(np.float32)).all()
+
+
+@pytest.mark.parametrize("name", ["q8_0", "q4_0"])
+def test_the_largest_fp16_value_stays_finite(family, name):
+    q, k, v = (np.zeros((1, length, 1, 32), FLOAT16) for length in (1, 2, 2))
+    q[..., 0], k[0, 0, 0, 0], v[0, 0] = 2**-14, -65504, 65504
+    caches = [np.zeros_like(quantise(each, name)) for each in (k, v)]
+    family.append(*caches, k, v, ints(0), kv_format=name)
+    out = family(q, *caches, kv_format=name, scale=0.25)
+    assert out.astype(np.float32) / 65504 == pytest.approx(0.269, abs=2e-3)
 
 
 def test_fp8_saturates_at_448_times_its_scale(attention):

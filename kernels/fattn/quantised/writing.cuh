@@ -30,9 +30,11 @@ INLINE void write_block(int format, float x, char* block, i64 stride) {
   const float scaled = __fmul_rn(x, scale == 0.0f ? 0.0f : __frcp_rn(scale));
   const bool finite = fabsf(scaled) < -MINUS_INFINITY;
   const int lane = lane_index();
+  // fp16's largest value would have the scale 516, and 127 times that is infinite in fp16.
+  const float stored = format == Q8_0 && !is_bf16() ? fminf(scale, 515.5f) : scale;
   // Where the scale overflows, ggml stores infinity. That could make a score -inf, which hides its key.
   constexpr float ROUNDS_TO_INFINITY = 65520.0f;
-  const u32 scale_bits = fabsf(scale) < ROUNDS_TO_INFINITY ? pack_f16(scale, 0.0f) : NAN_PAIR;
+  const u32 scale_bits = fabsf(scale) < ROUNDS_TO_INFINITY ? pack_f16(stored, 0.0f) : NAN_PAIR;
   if (lane < BLOCK_SCALE_BYTES) store_global(block + lane * stride, u8(scale_bits >> 8 * lane));
   char* own = block + (BLOCK_SCALE_BYTES + lane) * stride;
   if (format == Q8_0) return store_global(own, u8(finite ? int(roundf(scaled)) : 0));
