@@ -1,4 +1,4 @@
-"""Makes `pytest -m gpu` fit for a bare machine and a short run. docs/on-a-gpu.md is the manual.
+"""Makes `pytest -m gpu` fit for a bare machine and a short run. See docs/internals/on-a-gpu.md.
 
 A kernel that faults ruins its process's CUDA context, and one that hangs cannot be interrupted. So the tests
 run in a worker of pytest-xdist, which ends itself in both cases. xdist fails that test and starts another.

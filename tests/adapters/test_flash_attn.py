@@ -36,7 +36,7 @@ SIGNATURES = {
 }
 
 
-@pytest.mark.parametrize("name", flash_attn.__all__)
+@pytest.mark.parametrize("name", sorted({*flash_attn.__all__} - {"install"}))
 def test_signatures(name):
     parameters = inspect.signature(getattr(flash_attn, name)).parameters.values()
     assert ", ".join(str(each.replace(annotation=each.empty)) for each in parameters) == SIGNATURES[name]

@@ -1,6 +1,6 @@
 """The bundle: one file that holds a kernel's manifest and compressed PTX for every target.
 
-The build backend writes it and the loader reads it. docs/bundle-format.md describes the bytes.
+The build backend writes it and the loader reads it. docs/internals/formats.md describes the bytes.
 """
 
 from ptxwheel.bundle.manifest import Constant, FunctionInfo, ModuleInfo, SourceParameter

@@ -1,4 +1,4 @@
-"""The bytes of one cache entry. docs/cache.md gives the layout."""
+"""The bytes of one cache entry. docs/internals/formats.md gives the layout."""
 
 import functools
 import hashlib

@@ -57,7 +57,8 @@ def without_comments(text: str) -> str:
 
 def _replace_what_is_not_code(text: str, replacement: Callable[[re.Match[str]], str]) -> str:
     """As `_NOT_CODE.sub` would, but `find` gets through megabytes of instructions many times sooner."""
-    pieces, copied, position = [], 0, 0
+    pieces: list[str] = []
+    copied = position = 0
     next_of = dict.fromkeys('"/#', -1)
     while True:
         for character, place in next_of.items():

@@ -1,4 +1,4 @@
-"""Attention and rotary embedding in float64, and the rule for agreeing with them (docs/testing.md).
+"""Attention and rotary embedding in float64, and the rule for agreeing with them.
 
 fp16 and bf16 values are held in float64 too, so that nothing here needs a NumPy type for bf16.
 """
