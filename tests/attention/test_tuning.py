@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -205,6 +206,15 @@ def test_after_an_edit_the_other_entries_are_used_and_none_is_lost(stored, caplo
     tune_another_shape()
     assert choice_of_a_call() == UNUSUAL.choice_for()
     assert any(edited.splitlines()[1].rstrip(",") in text for text in texts_beside(path))
+
+
+def test_tuners_that_store_at_once_lose_no_entry(stored):
+    fattn = fresh()
+    choice_of_a_call(fattn)
+    kinds = [fattn.plans[-1].kind._replace(heads=1000 + number) for number in range(40)]
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda kind: table_files.store(fattn, kind, UNUSUAL), kinds))
+    assert sum(entry["heads"] >= 1000 for entry in json.loads(stored[0].read_text())["entries"]) == 40
 
 
 def test_an_edited_entry_is_used(stored):

@@ -39,7 +39,7 @@ def exported(source):
 
 def source_of(module):
     path = SOURCES[module.partition(".")[0]].joinpath(*module.split("."))
-    return (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
+    return next(each for each in (path / "__init__.py", path.with_suffix(".py")) if each.exists()).read_text()
 
 
 PACKAGES = {

@@ -14,11 +14,14 @@ from typing import Any, NamedTuple, TypeVar
 from ptxwheel import cache, environment
 from ptxwheel.bundle.atomic import write_atomically
 from ptxwheel.cache import privacy
+from ptxwheel.cache.locks import locked
 from ptxwheel.fattn.planning.overrides import Winner
 from ptxwheel.fattn.planning.summary import CallKind
 from ptxwheel.loader.kernel import Kernel
 
 log = logging.getLogger("ptxwheel")
+
+_LOCK_SECONDS = 60
 
 FORMAT = 1
 FOLDER = "fattn-tuning"
@@ -65,15 +68,19 @@ def prepare_path(kernel: Kernel) -> Path:
 def store(kernel: Kernel, kind: CallKind, winner: Winner) -> None:
     """Add or replace one entry, and keep the others. A file that cannot be read whole is kept as a copy."""
     path, identity = prepare_path(kernel), _identity(kernel)
-    entries, problem = _read(path, identity)
-    if problem:
-        copy = path.rename(path.with_suffix(f".{os.urandom(4).hex()}.old"))
-        log.warning("The tuning table %s is kept as %s, because %s.", path, copy.name, problem)
-    kept = [entry for entry in entries if _record(CallKind, entry) != kind]
-    kept.append(kind._asdict() | winner._asdict())
-    kept.sort(key=lambda entry: _record(CallKind, entry) or ())
-    lines = ",\n".join(map(json.dumps, kept))  # one entry to a line, so that damage costs only that line
-    write_atomically(path, f'{json.dumps(identity)[:-1]}, "entries": [\n{lines}\n]}}\n'.encode(), mode=0o600)
+    # Several GPUs of one model may be tuned at once.
+    with locked(path.with_suffix(".lock"), _LOCK_SECONDS, lambda: False):
+        entries, problem = _read(path, identity)
+        if problem:
+            copy = path.rename(path.with_suffix(f".{os.urandom(4).hex()}.old"))
+            log.warning("The tuning table %s is kept as %s, because %s.", path, copy.name, problem)
+        kept = [entry for entry in entries if _record(CallKind, entry) != kind]
+        kept.append(kind._asdict() | winner._asdict())
+        kept.sort(key=lambda entry: _record(CallKind, entry) or ())
+        lines = ",\n".join(map(json.dumps, kept))  # one entry to a line, so that damage costs only that line
+        write_atomically(
+            path, f'{json.dumps(identity)[:-1]}, "entries": [\n{lines}\n]}}\n'.encode(), mode=0o600
+        )
 
 
 def _identity(kernel: Kernel) -> dict[str, Any]:
