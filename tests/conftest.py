@@ -2,13 +2,13 @@ import os
 
 import pytest
 
-from tests.gpu_session import why_no_gpu
-from tests.shared_core import share_core
+from tests.support.gpu_session import why_no_gpu
+from tests.support.shared_core import share_core
 
 # The tests already use every core, and their matrices are small.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-pytest_plugins = ["tests.gpu_session", "tests.untested"]
+pytest_plugins = ["tests.support.gpu_session", "tests.support.untested"]
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -15,7 +15,7 @@ from ptxwheel import cpu, load_kernel
 from ptxwheel.devices.cpu.scope import HostScope
 from ptxwheel.fattn.check.features import Features
 from ptxwheel.fattn.launch.backward import backward_requests
-from tests.fake_driver import find_ptxas
+from tests.support.fake_driver import find_ptxas
 
 ARCHS = ("6.1", "7.5", "8.0", "8.6", "8.9", "9.0", "10.0", "12.0")
 LENGTHS, MOST_GROWTH = (512, 2048), 1.05  # of the memory for each token

@@ -17,7 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.measuring import report
-from tests.fake_driver import FakeDriver
+from tests.support.fake_driver import FakeDriver
 
 HEADS, KV_HEADS, HEAD_SIZE, KEYS = 32, 8, 128, 4096
 CALLS = 256

@@ -16,7 +16,7 @@ from statistics import median
 from types import SimpleNamespace
 
 from benchmarks.measuring import processor_time
-from tests.loader.processes import Loader
+from tests.support.processes import Loader
 
 _IMPORTED_BEFOREHAND = ("assemblers", "fattn", "bundle.packing", "ptx.dead_code", "ptx.isolation")
 

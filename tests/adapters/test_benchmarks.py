@@ -31,8 +31,8 @@ from benchmarks.gpu.rig import Rig
 from ptxwheel.arrays import HostScope
 from ptxwheel.devices.cuda.libraries import Torch
 from ptxwheel.devices.views import byte_count
-from tests.fake_driver import inside, on_fake_driver
-from tests.launch.emulation import run_launches
+from tests.support.fake_driver import inside, on_fake_driver
+from tests.support.fake_gpu import run_launches
 
 TINY = {
     prefill: [prefill.Case(256, True, 16, 32, 512), prefill.Case(512, False, 16, 32, 512)],

@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 from ptxwheel import ArgumentError
 from ptxwheel.transformers import QuantisedCache
 from ptxwheel.transformers.attention import attention_forward
-from tests.adapters import reference
-from tests.adapters.checks import no_unexpected_fallback  # noqa: F401
-from tests.adapters.test_transformers import SIZES, _inference, models  # noqa: F401
+from tests.support import torch_reference as reference
+from tests.support.adapter_checks import no_unexpected_fallback  # noqa: F401
+from tests.support.model_pairs import SIZES, inference, models  # noqa: F401
 
 ONE_LAYER = transformers.LlamaConfig(num_hidden_layers=1)
 # The relative error of attention's output on standard normal inputs is about two thirds of this.

@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ptxwheel.torch
 from ptxwheel.torch import attention, custom_op
-from tests.adapters.reference import gradients, learned
+from tests.support.torch_reference import gradients, learned
 
 ON_FATTN = {"kernel": "fattn", "package": "ptxwheel"}
 

@@ -12,7 +12,7 @@ from torch import Tensor
 import ptxwheel.torch
 from ptxwheel import ArgumentError, ArgumentTypeError, UnsupportedError
 from ptxwheel.torch import custom_op
-from tests.adapters.reference import assert_close, attend, random
+from tests.support.torch_reference import assert_close, attend, random
 
 
 @custom_op(

@@ -14,6 +14,7 @@ import transformers
 import ptxwheel.transformers
 from benchmarks.adapters import comparison, tiny_models
 from ptxwheel.transformers import lazy_mask
+from tests.support.model_pairs import GEMMA4_TEXT, PER_LAYER_INPUTS
 
 IS_RELEASE_4 = transformers.__version__.startswith("4.")
 CLASSES = tiny_models.model_classes()
@@ -59,12 +60,6 @@ def test_the_comparison_notices_a_layer_that_is_wrongly_causal(monkeypatch):
     assert comparison.compare_family("vit", CLASSES["vit"]).verdict == comparison.DIFFERS
 
 
-GEMMA4_TEXT = {
-    "vocab_size": 128, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "head_dim": 16,
-    "num_key_value_heads": 2, "global_head_dim": 32, "sliding_window": 4, "num_hidden_layers": 4,
-    "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2,
-}  # fmt: skip
-PER_LAYER_INPUTS = {"vocab_size_per_layer_input": 128, "hidden_size_per_layer_input": 8}
 GEMMA4_FORMS = {
     "shared keys": {},
     "experts, and keys as values of 512": {

@@ -13,7 +13,7 @@ import torch
 from ptxwheel import ArgumentError, ArgumentTypeError, UnsupportedError, flash_attn
 from ptxwheel.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ptxwheel.flash_attn import flash_attn_interface as interface
-from tests.adapters.reference import assert_close, attend, int32, random, rotate
+from tests.support.torch_reference import assert_close, attend, int32, random, rotate
 
 OPTIONS = (
     "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, "

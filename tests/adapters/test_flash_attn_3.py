@@ -8,7 +8,7 @@ import torch
 
 from ptxwheel import UnsupportedError
 from ptxwheel import flash_attn_interface as fa3
-from tests.adapters.reference import (
+from tests.support.torch_reference import (
     assert_close,
     assert_same_gradients,
     attend,

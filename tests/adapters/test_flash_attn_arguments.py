@@ -10,7 +10,7 @@ from ptxwheel import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from ptxwheel import flash_attn_interface as fa3
 from ptxwheel.flash_attn import flash_attn_interface as fa2
 from ptxwheel.torch import scaled_dot_product_attention as sdpa
-from tests.adapters.reference import assert_close, assert_same_gradients, attend, int32, learned, random
+from tests.support.torch_reference import assert_close, assert_same_gradients, attend, int32, learned, random
 
 
 def by_fa2(q, k, v, starts_q, starts_k, used, table=None, padding=None):

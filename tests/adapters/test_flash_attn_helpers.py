@@ -11,7 +11,7 @@ from ptxwheel import ArgumentError
 from ptxwheel.flash_attn import bert_padding
 from ptxwheel.flash_attn.layers import rotary
 from ptxwheel.flash_attn.ops.triton.rotary import apply_rotary
-from tests.adapters.reference import int32, rotate
+from tests.support.torch_reference import int32, rotate
 
 ANGLES = torch.arange(20.0)[:, None] * 10000 ** -(torch.arange(4) / 4)
 TABLES = ANGLES.cos(), ANGLES.sin()

@@ -94,7 +94,7 @@ def test_run_passes_on_arguments_and_the_exit_status():
 def test_libraries_run_on_us_as_flash_attention(library, tolerance):
     if not importlib.util.find_spec(library):
         pytest.skip(f"needs {library}")
-    done = run(*RUN, sys.executable, "-m", "tests.adapters.flash_attn_users", library, PTXWHEEL_DEVICE="cpu")
+    done = run(*RUN, sys.executable, "-m", "tests.support.flash_attn_users", library, PTXWHEEL_DEVICE="cpu")
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
     assert len(results) >= 2

@@ -13,7 +13,7 @@ from ptxwheel import ArgumentError, UnsupportedError, flash_attn
 from ptxwheel.flash_attn import flash_attn_interface as interface
 from ptxwheel.flash_attn.bert_padding import pad_input, unpad_input
 from ptxwheel.flash_attn.layers.rotary import RotaryEmbedding, apply_rotary_emb_torch
-from tests.adapters.reference import (
+from tests.support.torch_reference import (
     assert_close,
     assert_same_gradients,
     attend,

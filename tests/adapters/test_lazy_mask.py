@@ -12,8 +12,8 @@ import torch
 
 from ptxwheel.transformers.attention import attention_forward
 from ptxwheel.transformers.lazy_mask import Pattern, intact_pattern, lazy_mask
-from tests.adapters.checks import no_unexpected_fallback  # noqa: F401
-from tests.adapters.reference import assert_close, int32, random
+from tests.support.adapter_checks import no_unexpected_fallback  # noqa: F401
+from tests.support.torch_reference import assert_close, int32, random
 
 
 def masks():

@@ -15,14 +15,15 @@ from ptxwheel import ArgumentError, ArgumentTypeError, UnsupportedError
 from ptxwheel.torch import append
 from ptxwheel.transformers import QuantisedCache
 from ptxwheel.transformers.attention import attention_forward
-from tests.adapters.checks import no_unexpected_fallback  # noqa: F401
-from tests.adapters.test_families import GEMMA4_TEXT, PER_LAYER_INPUTS
-from tests.adapters.test_transformers import (  # noqa: F401
+from tests.support.adapter_checks import no_unexpected_fallback  # noqa: F401
+from tests.support.model_pairs import (  # noqa: F401
     DECODERS,
+    GEMMA4_TEXT,
     IS_RELEASE_4,
+    PER_LAYER_INPUTS,
     SIZES,
-    _inference,
     assert_agree,
+    inference,
     models,
     prompts,
 )

@@ -15,8 +15,8 @@ from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 from ptxwheel import ArgumentError, ArgumentTypeError, UnsupportedError
 from ptxwheel.torch import prepare_mask
 from ptxwheel.torch import scaled_dot_product_attention as sdpa
-from tests.adapters.checks import falls_back, no_unexpected_fallback  # noqa: F401
-from tests.adapters.reference import assert_close, random
+from tests.support.adapter_checks import falls_back, no_unexpected_fallback  # noqa: F401
+from tests.support.torch_reference import assert_close, random
 
 
 def assert_like_torch(q, k, v, attn_mask=None, **options):

@@ -14,8 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 from ptxwheel import UnsupportedError
 from ptxwheel.torch import prepare_mask
 from ptxwheel.torch import scaled_dot_product_attention as sdpa
-from tests.adapters.checks import falls_back, no_unexpected_fallback  # noqa: F401
-from tests.adapters.reference import assert_close, assert_same_gradients, gradients, learned, random
+from tests.support.adapter_checks import falls_back, no_unexpected_fallback  # noqa: F401
+from tests.support.torch_reference import assert_close, assert_same_gradients, gradients, learned, random
 
 
 def by_pytorch(q, k, v, mask=None, **options):

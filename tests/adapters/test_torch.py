@@ -17,8 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ptxwheel import ArgumentError, ArgumentTypeError, UnsupportedError
 from ptxwheel.torch import attention, calls, modes, prepare_mask
 from ptxwheel.torch import scaled_dot_product_attention as sdpa
-from tests.adapters.checks import falls_back, no_unexpected_fallback  # noqa: F401
-from tests.adapters.reference import assert_close, attend, int32, random
+from tests.support.adapter_checks import falls_back, no_unexpected_fallback  # noqa: F401
+from tests.support.torch_reference import assert_close, attend, int32, random
 
 
 def test_host_tensors_are_refused(monkeypatch):

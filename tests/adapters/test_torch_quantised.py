@@ -9,8 +9,8 @@ import torch
 
 from ptxwheel import ArgumentError, ArgumentTypeError
 from ptxwheel.torch import append, attention
-from tests.adapters.reference import assert_close, attend, int32, learned, random
-from tests.attention.caches import dequantise
+from tests.support.quantised_caches import dequantise
+from tests.support.torch_reference import assert_close, attend, int32, learned, random
 
 WIDTHS = {"q8_0": 68, "q4_0": 36, "fp8": 64}
 

@@ -8,8 +8,8 @@ import torch
 
 from ptxwheel import ArgumentError, ArgumentTypeError, UnsupportedError, arrays
 from ptxwheel.bundle import SourceParameter
-from tests.fake_driver import inside, on_fake_driver
-from tests.launch.kernels import INFO, cubin, doubled, module_of, run_saxpy, tiny_module
+from tests.support.fake_driver import inside, on_fake_driver
+from tests.support.tiny_kernels import INFO, cubin, doubled, module_of, run_saxpy, tiny_module
 
 
 class OnGpu(torch.Tensor):

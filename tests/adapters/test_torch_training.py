@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from ptxwheel import ArgumentError, ArgumentTypeError, UnsupportedError
 from ptxwheel.fattn import FlashAttention
 from ptxwheel.torch import append, attention, merge, prepare_mask
-from tests.adapters.reference import (
+from tests.support.torch_reference import (
     assert_close,
     assert_same_gradients,
     attend,

@@ -16,9 +16,9 @@ from ptxwheel.devices import open_device
 from ptxwheel.flash_attn.layers.rotary import apply_rotary_emb
 from ptxwheel.launch.function import Function
 from ptxwheel.torch import attention, custom_op, prepare_mask, scaled_dot_product_attention
-from tests.adapters.checks import falls_back, no_unexpected_fallback  # noqa: F401
-from tests.adapters.reference import assert_same_gradients, int32, learned, random
-from tests.launch.kernels import INFO
+from tests.support.adapter_checks import falls_back, no_unexpected_fallback  # noqa: F401
+from tests.support.tiny_kernels import INFO
+from tests.support.torch_reference import assert_same_gradients, int32, learned, random
 
 MODIFIED = "modified by an inplace operation"
 

@@ -1,7 +1,6 @@
 """Small models with random weights: ptxwheel in fp16 against eager attention in fp32."""
 
 import contextlib
-import copy
 from types import SimpleNamespace
 
 import pytest
@@ -16,62 +15,17 @@ import ptxwheel.transformers
 from ptxwheel import ArgumentTypeError, UnsupportedError
 from ptxwheel.transformers import batching, mask_options, mask_patterns
 from ptxwheel.transformers.attention import attention_forward
-from tests.adapters.checks import falls_back, no_unexpected_fallback  # noqa: F401
-from tests.adapters.reference import assert_close, attend, int32, random
-
-IS_RELEASE_4 = transformers.__version__.startswith("4.")
-SIZES = {
-    "vocab_size": 64,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "pad_token_id": 0,
-    "bos_token_id": None,
-    "eos_token_id": None,
-    "initializer_range": 0.15,  # large enough that what is attended to shows in the logits
-}
-DECODERS = {
-    "llama": {},
-    "mistral": {"sliding_window": 6},
-    "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9},
-    "gemma3_text": {"sliding_window": 14, "layer_types": ["sliding_attention", "full_attention"]},
-    # With every expert chosen, rounding cannot change the routing.
-    "gpt_oss": {"sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 2},
-}
-
-
-def models(kind, auto=transformers.AutoModelForCausalLM, **settings):
-    ptxwheel.transformers.register()
-    config = transformers.AutoConfig.for_model(kind, **settings or SIZES | DECODERS[kind])
-    ours = auto.from_config(copy.deepcopy(config), attn_implementation="ptxwheel").eval()
-    for name, parameter in ours.named_parameters():
-        if name.endswith("sinks"):
-            parameter.data.normal_(1, 1)
-    eager = auto.from_config(config, attn_implementation="eager").eval()
-    for parameter in ours.parameters():
-        parameter.data = parameter.data.half()
-    eager.load_state_dict(ours.state_dict())
-    return ours, eager
-
-
-def assert_agree(actual, expected):
-    error = (actual.float() - expected).abs().max() / expected.std()
-    assert error < 0.04, f"the largest error is {error:.3f} of the logits' spread"
-
-
-def prompts(padding=4):
-    tokens, present = torch.randint(1, 64, (2, 11)), torch.ones(2, 11, dtype=torch.long)
-    present[1, :padding] = 0
-    return tokens * present, present
-
-
-@pytest.fixture(autouse=True)
-def _inference():
-    with torch.no_grad():
-        yield
+from tests.support.adapter_checks import falls_back, no_unexpected_fallback  # noqa: F401
+from tests.support.model_pairs import (
+    DECODERS,
+    IS_RELEASE_4,
+    SIZES,
+    assert_agree,
+    inference,  # noqa: F401
+    models,
+    prompts,
+)
+from tests.support.torch_reference import assert_close, attend, int32, random
 
 
 @pytest.fixture

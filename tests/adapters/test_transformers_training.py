@@ -13,10 +13,10 @@ import transformers
 
 from ptxwheel.fattn import FlashAttention
 from ptxwheel.transformers import attention, lazy_mask
-from tests.adapters.checks import falls_back, no_unexpected_fallback  # noqa: F401
-from tests.adapters.reference import int32
-from tests.adapters.test_transformers import DECODERS, IS_RELEASE_4, SIZES, models, prompts
-from tests.attention.philox import dropout_factors
+from tests.support.adapter_checks import falls_back, no_unexpected_fallback  # noqa: F401
+from tests.support.model_pairs import DECODERS, IS_RELEASE_4, SIZES, models, prompts
+from tests.support.philox import dropout_factors
+from tests.support.torch_reference import int32
 
 COMMON = {name: SIZES[name] for name in (*list(SIZES)[:5], "initializer_range")}
 LATENT = {

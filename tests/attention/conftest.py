@@ -5,7 +5,7 @@ import zlib
 import pytest
 
 from ptxwheel import cpu
-from tests.attention.machines import (
+from tests.support.machines import (
     CPU_FAMILIES,
     CPU_TARGETS,
     MATRIX,
@@ -13,7 +13,7 @@ from tests.attention.machines import (
     load_attention,
     on_machine,
 )
-from tests.attention.on_cpu import cpu_attention
+from tests.support.on_cpu import cpu_attention
 
 
 @pytest.fixture(autouse=True)

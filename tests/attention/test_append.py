@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import ptxwheel
-from tests.attention.inputs import ints, normal, paged, qkv, same_bits
-from tests.attention.reference import BFLOAT16, FLOAT16
+from tests.support.attention_inputs import ints, normal, paged, qkv, same_bits
+from tests.support.reference import BFLOAT16, FLOAT16
 
 
 def rotated(tensor, positions, cos, sin, interleaved):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import ptxwheel
-from tests.attention.inputs import ints, normal, qkv
-from tests.attention.reference import BFLOAT16, check
+from tests.support.attention_inputs import ints, normal, qkv
+from tests.support.reference import BFLOAT16, check
 
 Q, K, V = qkv(2, 3, 5, 4, 2)
 PACKED = {"q": Q[0], "k": K[0], "v": V[0], "cu_seqlens_q": ints(0, 1, 3), "cu_seqlens_k": ints(0, 2, 5)}

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from tests.attention.gradient_reference import assert_right_gradients, check_backward, reference_gradients
-from tests.attention.inputs import ints, normal, qkv, same_bits
-from tests.attention.machines import CPU_TARGETS, MATRIX, load_attention, on_machine
-from tests.attention.reference import BFLOAT16, FLOAT16
+from tests.support.attention_inputs import ints, normal, qkv, same_bits
+from tests.support.gradient_reference import assert_right_gradients, check_backward, reference_gradients
+from tests.support.machines import CPU_TARGETS, MATRIX, load_attention, on_machine
+from tests.support.reference import BFLOAT16, FLOAT16
 
 DOCUMENTS = np.arange(150)[:, None] // 70 == np.arange(150) // 70
 OPTIONS = {

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from ptxwheel import ArgumentError, ArgumentTypeError, UnsupportedError
-from tests.attention.gradient_reference import check_backward
-from tests.attention.inputs import ints, normal, qkv
+from tests.support.attention_inputs import ints, normal, qkv
+from tests.support.gradient_reference import check_backward
 
 Q, K, V = qkv(2, 5, 9)
 LSE = np.zeros((2, 2, 5), np.float32)

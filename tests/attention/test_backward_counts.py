@@ -9,10 +9,10 @@ from ptxwheel.fattn.check.backward import BackwardCall
 from ptxwheel.fattn.check.layout import contiguous_view
 from ptxwheel.fattn.planning.backward import plan_backward
 from ptxwheel.targets import parse_target
-from tests.attention.gradient_reference import check_backward
-from tests.attention.inputs import qkv, same_bits
-from tests.attention.on_cpu import cpu_attention
-from tests.attention.shipped import exports
+from tests.support.attention_inputs import qkv, same_bits
+from tests.support.gradient_reference import check_backward
+from tests.support.on_cpu import cpu_attention
+from tests.support.shipped import exports
 
 
 def products(fattn, queries, keys, size=64, **options):

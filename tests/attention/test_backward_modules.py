@@ -14,14 +14,14 @@ from ptxwheel.fattn.launch.backward import BackwardPass, backward_requests
 from ptxwheel.fattn.launch.backward_parameters import GRADIENTS
 from ptxwheel.fattn.planning.backward import ROWS_MODULE
 from ptxwheel.ptx.signatures import block_size
-from tests.attention.gradient_reference import assert_right_gradients
-from tests.attention.inputs import normal, qkv
-from tests.attention.machines import MATRIX
-from tests.attention.on_cpu import cpu_attention, record_modules
-from tests.attention.reference import BFLOAT16, FLOAT16, reference
-from tests.attention.shipped import KERNELS, bundle, exports
-from tests.backend.projects import Sample
-from tests.fake_driver import find_ptxas
+from tests.support.attention_inputs import normal, qkv
+from tests.support.fake_driver import find_ptxas
+from tests.support.gradient_reference import assert_right_gradients
+from tests.support.machines import MATRIX
+from tests.support.on_cpu import cpu_attention, record_modules
+from tests.support.projects import Sample
+from tests.support.reference import BFLOAT16, FLOAT16, reference
+from tests.support.shipped import KERNELS, bundle, exports
 
 
 def main_modules(target):

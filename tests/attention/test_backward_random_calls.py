@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.attention.gradient_reference import check_backward
-from tests.attention.inputs import boundaries, ints, normal, packed, qkv
-from tests.attention.reference import BFLOAT16, FLOAT16
+from tests.support.attention_inputs import boundaries, ints, normal, packed, qkv
+from tests.support.gradient_reference import check_backward
+from tests.support.reference import BFLOAT16, FLOAT16
 
 HEADS = [(8, 8), (40, 64), (64, 64), (96, 96), (128, 128), (64, 128), (192, 128), (160, 160), (256, 256)]
 

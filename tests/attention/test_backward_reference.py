@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.attention.gradient_reference import reference_gradients
-from tests.attention.inputs import ints, normal, qkv
-from tests.attention.reference import reference
+from tests.support.attention_inputs import ints, normal, qkv
+from tests.support.gradient_reference import reference_gradients
+from tests.support.reference import reference
 
 PLAIN = {}
 SCORING = {

@@ -3,9 +3,9 @@
 import pytest
 
 from ptxwheel import cpu, load_kernel
-from tests.attention.caches import FORMATS, quantised
-from tests.attention.inputs import ints, paged, qkv
-from tests.attention.shipped import exports
+from tests.support.attention_inputs import ints, paged, qkv
+from tests.support.quantised_caches import FORMATS, quantised
+from tests.support.shipped import exports
 
 ATTENTION_MODULES = [
     (arch, name)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from ptxwheel import ArgumentError, ArgumentTypeError, UnsupportedError
-from tests.attention.inputs import boundaries, ints, normal, packed, paged, qkv, same_bits
-from tests.attention.philox import dropout_factors, philox
-from tests.attention.reference import BFLOAT16, FLOAT16, check
+from tests.support.attention_inputs import boundaries, ints, normal, packed, paged, qkv, same_bits
+from tests.support.philox import dropout_factors, philox
+from tests.support.reference import BFLOAT16, FLOAT16, check
 
 
 def test_the_generator_is_philox():

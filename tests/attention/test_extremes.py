@@ -4,10 +4,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.attention.caches import FORMATS, quantise
-from tests.attention.inputs import ints, qkv, same_bits
-from tests.attention.philox import dropout_factors
-from tests.attention.reference import BFLOAT16, FLOAT16, check
+from tests.support.attention_inputs import ints, qkv, same_bits
+from tests.support.philox import dropout_factors
+from tests.support.quantised_caches import FORMATS, quantise
+from tests.support.reference import BFLOAT16, FLOAT16, check
 
 FLOAT32 = np.dtype(np.float32)
 LARGEST = np.finfo(np.float32).max

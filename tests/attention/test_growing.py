@@ -5,8 +5,8 @@ import pytest
 
 import ptxwheel
 from ptxwheel.fattn.planning.summary import planned_length
-from tests.attention.inputs import ints, qkv, same_bits
-from tests.attention.reference import check
+from tests.support.attention_inputs import ints, qkv, same_bits
+from tests.support.reference import check
 
 
 @pytest.mark.parametrize("queries", [1, 70])

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.attention.inputs import boundaries, ints, normal, packed, paged, qkv
-from tests.attention.reference import check
+from tests.support.attention_inputs import boundaries, ints, normal, packed, paged, qkv
+from tests.support.reference import check
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.attention.inputs import ints, normal, qkv, same_bits
-from tests.attention.on_cpu import cpu_attention, run_only_some_blocks
-from tests.attention.reference import check
+from tests.support.attention_inputs import ints, normal, qkv, same_bits
+from tests.support.on_cpu import cpu_attention, run_only_some_blocks
+from tests.support.reference import check
 
 
 def one_element_in(tensor):

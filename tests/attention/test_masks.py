@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import ptxwheel
-from tests.attention.inputs import ints, normal, qkv, same_bits
-from tests.attention.reference import BFLOAT16, FLOAT16, assert_right, check
+from tests.support.attention_inputs import ints, normal, qkv, same_bits
+from tests.support.reference import BFLOAT16, FLOAT16, assert_right, check
 
 raw_and_prepared = pytest.mark.parametrize("prepared", [False, True], ids=["raw", "prepared"])
 

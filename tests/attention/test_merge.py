@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from ptxwheel import ArgumentError, ArgumentTypeError
-from tests.attention.inputs import ints, normal, qkv, same_bits
-from tests.attention.reference import BFLOAT16, FLOAT16, assert_right
+from tests.support.attention_inputs import ints, normal, qkv, same_bits
+from tests.support.reference import BFLOAT16, FLOAT16, assert_right
 
 
 def parts(attention, q, k, v, cuts, **options):

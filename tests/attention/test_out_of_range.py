@@ -6,9 +6,9 @@ The CPU device faults on any access outside the arrays.
 import numpy as np
 import pytest
 
-from tests.attention.caches import quantised
-from tests.attention.inputs import boundaries, ints, normal, paged, qkv, same_bits
-from tests.attention.reference import FLOAT16, assert_right, check
+from tests.support.attention_inputs import boundaries, ints, normal, paged, qkv, same_bits
+from tests.support.quantised_caches import quantised
+from tests.support.reference import FLOAT16, assert_right, check
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
 

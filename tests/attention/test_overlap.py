@@ -7,8 +7,8 @@ from numpy.lib.stride_tricks import as_strided
 import ptxwheel
 from ptxwheel.arrays import ArrayView
 from ptxwheel.fattn.check.overlap import overlap, overlaps_itself
-from tests.attention.inputs import ints, normal, qkv, same_bits
-from tests.attention.reference import assert_right
+from tests.support.attention_inputs import ints, normal, qkv, same_bits
+from tests.support.reference import assert_right
 
 
 def random_view(random, memory):

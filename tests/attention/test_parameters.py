@@ -8,9 +8,9 @@ import pytest
 from ptxwheel.fattn.launch import parameters
 from ptxwheel.fattn.launch.parameters import ParameterBlock
 from ptxwheel.ptx.signatures import block_size
-from tests.attention.machines import MATRIX
-from tests.attention.shipped import KERNELS, bundle
-from tests.backend.projects import Sample
+from tests.support.machines import MATRIX
+from tests.support.projects import Sample
+from tests.support.shipped import KERNELS, bundle
 
 BLOCKS = {
     "merge.cu": [parameters.PROBLEM],

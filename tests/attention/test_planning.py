@@ -17,10 +17,10 @@ from ptxwheel.fattn.planning.summary import KeySummary
 from ptxwheel.fattn.planning.tiles import available_tiles
 from ptxwheel.hardware import nominal_device
 from ptxwheel.targets import parse_target
-from tests.attention.inputs import qkv
-from tests.attention.machines import MATRIX
-from tests.attention.reference import check
-from tests.attention.shipped import exports, planner
+from tests.support.attention_inputs import qkv
+from tests.support.machines import MATRIX
+from tests.support.reference import check
+from tests.support.shipped import exports, planner
 
 H100 = nominal_device(parse_target("9.0"))
 SHARED_KIB = {

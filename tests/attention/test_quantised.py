@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from ptxwheel import ArgumentError, ArgumentTypeError, UnsupportedError
-from tests.attention.caches import FORMATS, FP8, check_quantised, dequantise, quantise, quantised
-from tests.attention.inputs import ints, normal, paged, qkv, same_bits
-from tests.attention.random_calls import random_call
-from tests.attention.reference import BFLOAT16, FLOAT16
+from tests.support.attention_inputs import ints, normal, paged, qkv, same_bits
+from tests.support.quantised_caches import FORMATS, FP8, check_quantised, dequantise, quantise, quantised
+from tests.support.random_calls import random_call
+from tests.support.reference import BFLOAT16, FLOAT16
 
 MIXED = [("q8_0", "q4_0"), ("q4_0", "fp8"), ("q8_0", None), (None, "q4_0"), ("fp8", None)]
 DECODE, PREFILL = 2, 40

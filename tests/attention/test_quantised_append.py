@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from ptxwheel import ArgumentError, ArgumentTypeError
-from tests.attention.caches import FORMATS, FP8, check_quantised, quantise, quantised
-from tests.attention.inputs import ints, normal, qkv, same_bits
-from tests.attention.reference import BFLOAT16, FLOAT16
+from tests.support.attention_inputs import ints, normal, qkv, same_bits
+from tests.support.quantised_caches import FORMATS, FP8, check_quantised, quantise, quantised
+from tests.support.reference import BFLOAT16, FLOAT16
 
 
 def appended(attention, rows, name, scale=None):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.attention.random_calls import random_call
-from tests.attention.reference import check
+from tests.support.random_calls import random_call
+from tests.support.reference import check
 
 
 @pytest.mark.parametrize("seed", range(40))

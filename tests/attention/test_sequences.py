@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.attention.inputs import boundaries, ints, packed, paged, qkv, same_bits
-from tests.attention.reference import assert_right, check
+from tests.support.attention_inputs import boundaries, ints, packed, paged, qkv, same_bits
+from tests.support.reference import assert_right, check
 
 
 def test_no_keys(family, splits):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.attention.inputs import ints, normal, qkv, same_bits
-from tests.attention.reference import BFLOAT16, FLOAT16, check
+from tests.support.attention_inputs import ints, normal, qkv, same_bits
+from tests.support.reference import BFLOAT16, FLOAT16, check
 
 HEAD_SIZES = [
     (8, 8),

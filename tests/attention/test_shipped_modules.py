@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from ptxwheel import load_kernel
-from tests.attention.caches import check_quantised, quantised
-from tests.attention.inputs import ints, qkv
-from tests.attention.machines import MATRIX
-from tests.attention.on_cpu import cpu_attention, record_modules
-from tests.attention.reference import BFLOAT16, FLOAT16, check
-from tests.attention.shipped import modules_that_begin_at
+from tests.support.attention_inputs import ints, qkv
+from tests.support.machines import MATRIX
+from tests.support.on_cpu import cpu_attention, record_modules
+from tests.support.quantised_caches import check_quantised, quantised
+from tests.support.reference import BFLOAT16, FLOAT16, check
+from tests.support.shipped import modules_that_begin_at
 
 
 def shipped(monkeypatch, target):

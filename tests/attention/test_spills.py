@@ -8,7 +8,7 @@ import pytest
 from ptxwheel import load_kernel
 from ptxwheel.fattn.check.features import Element, Features, ScoreForm
 from ptxwheel.fattn.check.formats import Format, Row
-from tests.fake_driver import find_ptxas
+from tests.support.fake_driver import find_ptxas
 
 SCORING = Features("bfloat16", ScoreForm.CAPPED, alibi=True, lower_bound=True, paged=True)
 

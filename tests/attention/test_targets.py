@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import ptxwheel
-from tests.attention.caches import quantised
-from tests.attention.inputs import ints, paged, qkv
-from tests.attention.on_cpu import cpu_attention, record_modules
-from tests.attention.reference import BFLOAT16, FLOAT16, check
+from tests.support.attention_inputs import ints, paged, qkv
+from tests.support.on_cpu import cpu_attention, record_modules
+from tests.support.quantised_caches import quantised
+from tests.support.reference import BFLOAT16, FLOAT16, check
 
 
 @pytest.mark.parametrize(

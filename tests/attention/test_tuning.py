@@ -16,8 +16,8 @@ from ptxwheel.fattn.planning.overrides import Choice, Winner
 from ptxwheel.fattn.tuning import Tuner
 from ptxwheel.fattn.tuning.bench import Bench
 from ptxwheel.fattn.warm import Workload
-from tests.attention.inputs import qkv
-from tests.attention.reference import check
+from tests.support.attention_inputs import qkv
+from tests.support.reference import check
 
 MODEL = {"dtype": "float16", "head_size": 64, "heads": 4, "kv_heads": 1, "causal": True}
 ONE_DECODE = MODEL | {"batch": 1, "context": 512, "prefill": 0}

@@ -7,7 +7,7 @@ import pytest
 from ptxwheel.targets import PTX_RELEASES, format_version
 from ptxwheel_build.compile.toolchain import find_toolchain
 from ptxwheel_build.config.project import DEFAULT_TARGETS
-from tests.backend.projects import assert_mentions
+from tests.support.projects import assert_mentions
 
 WGMMA = '__global__ void k() { asm volatile("wgmma.fence.sync.aligned;"); }'
 SPILLING = """

@@ -1,7 +1,6 @@
 import json
 import lzma
 import zlib
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -15,10 +14,10 @@ from ptxwheel.bundle.writer import ShippedModule, write_bundle
 from ptxwheel.errors import ArgumentError, BundleError
 from ptxwheel.ptx.signatures import Parameter
 from ptxwheel.targets import Target
-from tests.backend.projects import CHECKOUT
-from tests.backend.test_targets import seeded, targets
+from tests.support.frozen_bundle import frozen
+from tests.support.projects import CHECKOUT
+from tests.support.strategies import seeded, targets
 
-FORMAT_1 = Path(__file__).with_name("format_1.hex")
 AMPERE, HOPPER = Target(8, 0), Target(9, 0, "a")
 
 names = st.text(min_size=1, max_size=8)
@@ -53,10 +52,6 @@ entries = st.builds(ShippedModule, targets(), infos, bodies.map("".join), st.sam
 
 def written(entries):
     return write_bundle(entries, kernel="k", package="p", distribution="d", release="1")
-
-
-def frozen():
-    return bytes.fromhex("".join(line for line in FORMAT_1.read_text().splitlines() if line[0] != "#"))
 
 
 def read_everything(data):

@@ -7,7 +7,7 @@ import pytest
 from ptxwheel import load_kernel
 from ptxwheel.errors import ArgumentError, TargetError
 from ptxwheel_build.compile.toolchain import OWN_HEADERS
-from tests.backend.projects import SAXPY, Sample, assert_mentions, stored, storing
+from tests.support.projects import SAXPY, Sample, assert_mentions, stored, storing
 
 NVCC = 'compiler = "nvcc"'
 STAND_INS = "".join(f"#include <{path.name}>\n" for path in sorted(OWN_HEADERS.iterdir()) if path.is_file())

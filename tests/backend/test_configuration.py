@@ -7,7 +7,7 @@ import pytest
 from ptxwheel.cache.settings import Settings
 from ptxwheel.targets import parse_targets
 from ptxwheel_build.config.project import DEFAULT_TARGETS, read_matrix, read_project
-from tests.backend.projects import CHECKOUT, PYPROJECT, SAXPY, assert_mentions
+from tests.support.projects import CHECKOUT, PYPROJECT, SAXPY, assert_mentions
 
 MATRIX = parse_targets(["8.0", "9.0a", "12.0"])
 

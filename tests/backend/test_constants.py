@@ -5,9 +5,9 @@ import pytest
 
 from ptxwheel import Kernel
 from ptxwheel.targets import Target
-from tests.backend.projects import assert_mentions, stored, storing
-from tests.backend.test_nvcc import NVCC, needs, needs_nvcc
-from tests.ptx.differential import run_beside_its_cut
+from tests.support.differential import run_beside_its_cut
+from tests.support.projects import assert_mentions, stored, storing
+from tests.support.samples import NVCC, needs, needs_nvcc
 
 COMPILERS = ["", pytest.param(NVCC, marks=needs_nvcc)]
 

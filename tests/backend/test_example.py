@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from ptxwheel import ArgumentError, ArgumentTypeError, load_kernel
-from tests.backend.projects import CHECKOUT, call_hook
-from tests.fake_driver import FakeDriver
+from tests.support.fake_driver import FakeDriver
+from tests.support.projects import CHECKOUT, call_hook
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def site(tmp_path, build_cache):
 
 
 def call_on_fake_driver(site):
-    from tests.fake_driver import inside
+    from tests.support.fake_driver import inside
 
     sys.path.insert(0, site)
     rmsnorm = load_kernel("rmsnorm")

@@ -4,9 +4,9 @@ import re
 import sys
 
 from ptxwheel.bundle import read_bundle
-from tests.backend.commands import attempt, tool
-from tests.backend.projects import PYPROJECT, stored, storing
-from tests.backend.test_hooks import NESTED
+from tests.support.commands import attempt, tool
+from tests.support.projects import PYPROJECT, stored, storing
+from tests.support.samples import NESTED
 
 
 def test_all_front_ends_give_the_same_archives_and_twine_accepts_them(sample, tmp_path):

@@ -9,7 +9,8 @@ import pytest
 
 from ptxwheel_build.config.project import read_project
 from ptxwheel_build.dist.sdist import needed_files
-from tests.backend.projects import SAXPY, assert_mentions, stored, storing
+from tests.support.projects import SAXPY, assert_mentions, stored, storing
+from tests.support.samples import FACTS, LAYOUTS, POWERS, check_powers
 
 TWINS = {
     **{f"kernels/k/{name}/x.h": '#define H "cfg.h"\n#include H\n' for name in "ab"},
@@ -120,45 +121,6 @@ def test_a_source_that_reads_the_clock_is_warned_of(sample, capsys):
     assert "kernels/k/k.cu uses __DATE__ or __TIME__" in capsys.readouterr().err
 
 
-TYPES_OF = {
-    "long": "int64_t() intptr_t() intmax_t() int_fast16_t() int_fast32_t() int_least64_t() std::int64_t() "
-    "INT64_C(1) INT64_MIN INTPTR_MAX PTRDIFF_MIN LONG_MAX LONG_MIN lround(1) std::abs(1L)",
-    "unsigned long": "uint64_t() uintptr_t() uint_fast32_t() size_t() UINT64_C(1) UINT64_MAX "
-    "SIZE_MAX ULONG_MAX",
-    "unsigned long long": "ULLONG_MAX",
-    "unsigned": "UINT32_C(1) UINT32_MAX",
-    "int": "INT8_C(1) UINT8_C(1) UINT16_MAX INT32_MIN",
-    "signed char": "int8_t() int_fast8_t()",
-    "bool": "std::isnan(1.f) std::isinf(1) std::isfinite(1.0) std::signbit(1.f)",
-    "float": "std::fmax(1.f,1.f) std::pow(1.f,1.f) std::fma(1.f,1.f,1.f) INFINITY FLT_MAX "
-    "pow(1.f,TWO) fmax(TWO,1.f) fma(1.f,1,TWO) std::fma(TWO,1.f,1.f)",
-    "double": "std::fmax(1.f,1) fmin(1,1.f) std::pow(2,1.f) std::atan2(1,1) std::fma(1.f,1,1.f) std::erf(1) "
-    "pow(1.f,1) std::pow(1.f,1) pow(1.0,1) remquo(1.f,1,nullptr) std::remquo(1.f,1.0,nullptr) "
-    "fma(1.0,1,TWO)",
-}
-FACTS = (
-    "".join(
-        f"#include <{name}>\n"
-        for name in ("cfloat", "cinttypes", "climits", "cmath", "math.h", "type_traits")
-    )
-    + "enum { TWO = 2 };\n"
-    + "".join(
-        f'static_assert(std::is_same_v<decltype({text}), {name}>, "{text}");\n'
-        for name, texts in TYPES_OF.items()
-        for text in texts.split()
-    )
-    + """
-#if UINT64_C(1) << 40 != 1099511627776 || SIZE_MAX != UINT64_MAX || INT_FAST16_MAX != INT64_MAX
-#error the macros must work in a condition
-#endif
-static_assert(PRId64[0] == 'l' && sizeof(PRIu32) == 2 && std::is_signed_v<int64_t>);
-#define NDEBUG
-#include <cassert>
-static_assert((assert(undeclared), true));
-"""
-)
-
-
 def test_the_stand_ins_have_the_types_of_the_real_headers(sample, capsys):
     clashing = "#include <cuda_pipeline.h>\n#include <cuda_awbarrier.h>\n#include <cuda/std/cstdint>\n"
     more = "static_assert(std::is_same_v<cuda::std::uint64_t, size_t> && __CUDACC_RTC__);\n"
@@ -169,19 +131,6 @@ def test_the_stand_ins_have_the_types_of_the_real_headers(sample, capsys):
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux")
 def test_those_are_the_types_of_the_real_headers():
     subprocess.run(["g++", "-std=c++17", "-fsyntax-only", "-xc++", "-"], input=FACTS.encode(), check=True)
-
-
-LAYOUTS = """
-#include <complex>
-#include <cuda.h>
-#include <cuda/std/complex>
-#include <limits>
-#include <type_traits>
-struct Scaled { float scale; std::complex<float> z; };
-static_assert(sizeof(Scaled) == 12 && alignof(std::complex<double>) == 8);
-static_assert(alignof(cuda::std::complex<float>) == 8 && alignof(CUtensorMap) == 128);
-static_assert(std::is_integral_v<__int128> && std::numeric_limits<__int128>::max() >> 126 == 1);
-"""
 
 
 def test_complex_numbers_lie_in_a_struct_as_under_nvcc_and_compute(sample, on_cpu):
@@ -199,28 +148,6 @@ def test_complex_numbers_lie_in_a_struct_as_under_nvcc_and_compute(sample, on_cp
     kernel(np.float32([3, z.real, z.imag]), out, grid=1, block=1)
     expected = [(2 / z - z * 3) * 1j + 1, np.exp(-z) + z.conjugate(), z, z * z, 1 + 7j]
     np.testing.assert_allclose(out, expected, rtol=1e-5)
-
-
-POWERS = """
-#include <cmath>
-#include <cuda/std/cmath>
-#define KERNEL(name) PASTED(name)
-#define PASTED(name) extern "C" __global__ void name##_of
-namespace ops { struct pow {}; }
-template <class Op> __global__ void apply(Op) {}
-template __global__ void apply(ops::pow);
-KERNEL(pow)(double* out, float x, double y, int m, int n) {
-  out[0] = pow(x, m), out[1] = std::pow(x, m), out[2] = cuda::std::pow(x, m), out[3] = pow(y, n);
-  out[4] = pow(x, float(m));
-}
-"""
-
-
-def check_powers(bundle, on_cpu):
-    out = np.zeros(5)
-    on_cpu(bundle, "pow_of")(out, np.float32(1e5), np.float64(10), 10, -310, grid=1, block=1)
-    np.testing.assert_allclose(out, [1e50, 1e50, 1e50, 1e-310, np.inf], rtol=1e-12)
-    assert set(bundle.info("8.0", "k").functions) == {"pow_of", "apply<ops::pow>"}
 
 
 def test_an_integer_power_is_taken_in_double(sample, on_cpu):

@@ -14,21 +14,8 @@ import pytest
 import ptxwheel_build
 from ptxwheel.bundle import read_wheel
 from ptxwheel_build.compile import toolchain
-from tests.backend.projects import PYPROJECT, Sample, assert_mentions, call_hook, members, stored, storing
-
-NESTED = {
-    "kernels/k/k.cu": '#include "a.cuh"\n#include <lib.h>\n'
-    '#if __CUDA_ARCH__ < 800\n#include "old.h"\n#endif\n'
-    "namespace { __device__ __noinline__ int get(int* p) { assert(p); return N + *p; } }\n"
-    "static __global__ void k(int* p) { *p = get(p); }",
-    "kernels/k/a.cuh": '#include "../common/t.inc"',
-    "kernels/k/old.h": "",
-    "kernels/k/kernel.toml": 'include = ["../../vendor", "../../unused"]\noptions = "-lineinfo"',
-    "kernels/common/t.inc": "#define N 7",
-    "vendor/lib.h": "#include <cuda_fp16.h>",
-    "vendor/LICENSE.txt": "",
-    "unused/a.h": "",
-}
+from tests.support.projects import PYPROJECT, Sample, assert_mentions, call_hook, members, stored, storing
+from tests.support.samples import NESTED
 
 
 def unpacked(sdist, folder):

@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from ptxwheel import BundleError, KernelNotFoundError, load_kernel
-from tests.backend.projects import PYPROJECT, Sample, assert_mentions, stored, storing
+from tests.support.projects import PYPROJECT, Sample, assert_mentions, stored, storing
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from ptxwheel.bundle.manifest import Constant
 from ptxwheel_build.config.kernel_spec import modules_for
 from ptxwheel_build.config.options import Options, sort_options
-from tests.backend.projects import SAXPY, assert_mentions, stored, storing
+from tests.support.projects import SAXPY, assert_mentions, stored, storing
 
 
 def expand(sample, toml, target="8.0"):

@@ -6,47 +6,8 @@ import pytest
 from ptxwheel.errors import TargetError
 from ptxwheel_build.compile.link import link
 from ptxwheel_build.errors import BuildError
-from tests.backend.projects import SAXPY, assert_mentions, stored, storing
-
-SHARED = """
-#pragma once
-#include <cassert>
-struct Step { int by; };
-template <class T> __device__ __noinline__ T twice(T x) { return x + x; }
-__device__ int advance(int x, Step step);
-extern __device__ int offset;
-extern __constant__ int table[2];
-"""
-SEVERAL_FILES = {
-    "kernels/k/shared.cuh": SHARED,
-    "kernels/k/k.cu": """
-        #include "shared.cuh"
-        static __device__ __noinline__ int own(int x) { return x + 1; }
-        __device__ int* where = &offset;
-        extern __shared__ int scratch[];
-        extern "C" __global__ void k(int* p) {
-          assert(p);
-          scratch[0] = *p;
-          *p = advance(own(twice(scratch[0])), {1000}) + *where + table[1];
-        }
-    """,
-    "kernels/k/helpers.cu": """
-        #include "shared.cuh"
-        __device__ int offset = 20000;
-        __constant__ int table[2] = {0, 300000};
-        extern __shared__ int scratch[];
-        static __device__ __noinline__ int own(int x) { return x + 100; }
-        __device__ int advance(int x, Step step) { assert(x); return own(twice(x)) + step.by + scratch[0]; }
-        __global__ void second(float* values) { *values = 1; }
-    """,
-}
-LINKED = '[[module]]\nsource = ["k.cu", "helpers.cu"]\n'
-
-
-def run_linked(on_cpu, bundle):
-    value = np.array([2], np.int32)
-    on_cpu(bundle, "k")(value, grid=1, block=1, shared=4)
-    assert value[0] == 2 * (2 * 2 + 1) + 100 + 1000 + 2 + 20000 + 300000
+from tests.support.projects import SAXPY, assert_mentions, stored, storing
+from tests.support.samples import LINKED, SEVERAL_FILES, run_linked
 
 
 @pytest.mark.parametrize("options", ["", "-lineinfo"])

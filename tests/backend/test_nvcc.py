@@ -5,7 +5,6 @@ import importlib
 import re
 import shutil
 import tomllib
-from importlib import metadata
 
 import numpy as np
 import pytest
@@ -14,20 +13,22 @@ import ptxwheel_build
 from ptxwheel_build.compile import libraries, toolchain
 from ptxwheel_build.compile.nvcc import Nvcc
 from ptxwheel_build.compile.nvrtc import Nvrtc
-from tests.backend.projects import CHECKOUT, Sample, assert_mentions, stored, storing
-from tests.backend.test_headers import FACTS, LAYOUTS, POWERS, check_powers
-from tests.backend.test_linking import LINKED, SEVERAL_FILES, run_linked
-from tests.backend.test_source_types import INSTANCES, KERNELS, check_types
-
-NVCC = 'compiler = "nvcc"\n'
-
-
-def needs(*names):
-    absent = [name for name in names if not any(metadata.distributions(name=name))]
-    return pytest.mark.skipif(bool(absent), reason=f"needs {', '.join(absent)}")
-
-
-needs_nvcc = needs(*(requirement.partition("==")[0] for requirement in toolchain.NVCC_REQUIREMENTS))
+from tests.support.projects import CHECKOUT, Sample, assert_mentions, stored, storing
+from tests.support.samples import (
+    FACTS,
+    INSTANCES,
+    KERNELS,
+    LAYOUTS,
+    LINKED,
+    NVCC,
+    POWERS,
+    SEVERAL_FILES,
+    check_powers,
+    check_types,
+    needs,
+    needs_nvcc,
+    run_linked,
+)
 
 WITH_HOST_CODE = """
 #include <ptxwheel.cuh>

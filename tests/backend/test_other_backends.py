@@ -10,7 +10,7 @@ from ptxwheel import BundleError, load_kernel
 from ptxwheel.bundle import read_bundle, read_wheel
 from ptxwheel_build.__main__ import main
 from ptxwheel_build.compile.toolchain import NVCC_REQUIREMENTS
-from tests.backend.projects import PYPROJECT, assert_mentions, members, stored, storing
+from tests.support.projects import PYPROJECT, assert_mentions, members, stored, storing
 
 HATCHLING = PYPROJECT.replace('"ptxwheel_build"', '"hatchling.build"') + (
     '[tool.hatch.build.hooks.ptxwheel]\n[tool.hatch.build.targets.wheel]\npackages = ["src/mypkg"]\n'

@@ -5,8 +5,8 @@ import tarfile
 import pytest
 
 from ptxwheel import BundleError, load_kernel
-from tests.backend.projects import PYPROJECT, members
-from tests.backend.test_bundle_format import frozen
+from tests.support.frozen_bundle import frozen
+from tests.support.projects import PYPROJECT, members
 
 
 def test_the_packages_own_files_in_the_bundle_folder_are_kept(sample):

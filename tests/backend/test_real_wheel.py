@@ -13,8 +13,8 @@ import pytest
 
 from ptxwheel.bundle import read_wheel
 from ptxwheel_build.config.project import DEFAULT_TARGETS
-from tests.backend.commands import fresh_python, run, tool
-from tests.backend.projects import CHECKOUT, call_hook, members
+from tests.support.commands import fresh_python, run, tool
+from tests.support.projects import CHECKOUT, call_hook, members
 
 LOAD = """
 import json, sys, ptxwheel

@@ -9,7 +9,7 @@ from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.nvrtc import Nvrtc
 from ptxwheel_build.compile.toolchain import find_toolchain, own_headers
 from ptxwheel_build.config.project import DEFAULT_TARGETS
-from tests.backend.projects import assert_mentions, stored, storing
+from tests.support.projects import assert_mentions, stored, storing
 
 
 @pytest.fixture

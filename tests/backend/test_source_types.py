@@ -2,73 +2,9 @@
 
 import pytest
 
-from ptxwheel.errors import ArgumentError
 from ptxwheel.ptx.signatures import block_size
-from tests.backend.projects import SAXPY, assert_mentions
-
-KERNELS = r"""
-#include <cuda_bf16.h>
-#include <cuda_fp8.h>
-#include <cstdint>
-#define API extern "C" __global__ __launch_bounds__(2 > 1 ? 128 : 64)
-typedef __nv_bfloat16 Element;
-template <class A, class B> struct Pair { A a; B b; };
-__device__ const char* braces = "}{ __global__ void decoy(int no) {";
-
-namespace ops::inner {
-API void plain(const Element* __restrict__ x, /* rows, */ int64_t n, void* raw, float4* wide,
-               Pair<int, float>* pairs, uint8_t bytes[], float** table, unsigned) {}
-}
-extern "C" {
-__global__ void in_block(const __grid_constant__ Pair<int, int> pair, const char* text, bool* flags);
-}
-__global__ void in_block(const __grid_constant__ Pair<int, int> pair, const char* text, bool* flags) {}
-template <class T, int N>
-__global__ void fill(T* out, const T value, int (*pick)(int, int), int n = (1 < 2)) {}
-template <class... Rest> __global__ void pack(int first, Rest... rest) {}
-__global__ void twin(int* whole) {}
-__global__ void twin(float* real) {}
-extern "C" __global__ void none(void) {}
-"""
-INSTANCES = """
-[[module]]
-source = "k.cu"
-defines = { WIDTH = 4 }
-[module.instantiate]
-fill_half = "fill<__half2, WIDTH>"
-fill_fp8 = "fill<__nv_fp8_e4m3, 1>"
-three = "pack<float*, char>"
-"""
-
-
-def check_types(info):
-    def declared(name):
-        function = info.function(name)
-        return function.declaration(name), [parameter.element for parameter in function.source_parameters]
-
-    assert declared("plain") == (
-        "plain(const __nv_bfloat16* x, long n, void* raw, float4* wide, Pair<int, float>* pairs, "
-        "unsigned char* bytes, float** table, unsigned int)",
-        ["bfloat16", None, None, "float32", None, "uint8", None, None],
-    )
-    assert declared("in_block") == (
-        "in_block(Pair<int, int> pair, const char* text, bool* flags)",
-        [None, None, "bool"],
-    )
-    assert declared("fill_half") == (
-        "fill<__half2, 4>(__half2* out, __half2 value, int (*)(int, int) pick, int n)",
-        ["float16", None, None, None],
-    )
-    assert declared("fill_fp8")[1][0] == "float8_e4m3fn"
-    assert declared("three")[0] == "pack<float*, char>(int first, float* rest[0], char rest[1])"
-    assert [info.function(f"twin({t}*)").source_parameters[0].name for t in ("int", "float")] == [
-        "whole",
-        "real",
-    ]
-    assert declared("none") == ("none()", [])
-    assert info.function("fill<half2, 4>") == info.function("fill_half")
-    with pytest.raises(ArgumentError, match=r"several kernels.*fill_"):
-        info.function("fill")
+from tests.support.projects import SAXPY, assert_mentions
+from tests.support.samples import INSTANCES, KERNELS, check_types
 
 
 def test_names_and_types_are_recorded_and_leave_no_trace_in_the_ptx(sample, capsys):

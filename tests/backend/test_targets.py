@@ -1,19 +1,11 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from ptxwheel.errors import TargetError
-from ptxwheel.targets import Target, choose_target, oldest_cuda, parse_target, parse_targets
+from ptxwheel.targets import choose_target, oldest_cuda, parse_target, parse_targets
 from ptxwheel_build.config.target_ranges import parse_ranges
-
-seeded = settings(derandomize=True, deadline=None, database=None)
-
-
-@st.composite
-def targets(draw):
-    major = draw(st.integers(5, 19))
-    suffixes = [""] + ["a"] * (major >= 9) + ["f"] * (major >= 10)
-    return Target(major, draw(st.integers(0, 9)), draw(st.sampled_from(suffixes)))
+from tests.support.strategies import seeded, targets
 
 
 def spellings(target):

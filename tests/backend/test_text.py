@@ -3,7 +3,7 @@
 import pytest
 
 from ptxwheel_build.config.text import decode
-from tests.backend.projects import CHECKOUT, SAXPY, assert_mentions, stored, storing
+from tests.support.projects import CHECKOUT, SAXPY, assert_mentions, stored, storing
 
 WESTERN = ["café", "Jörg Müller", "señor", "µs", "±1", "°C", "ação", "größer", "é\\n", "“x”"]
 LONG = (CHECKOUT / "kernels/fattn/common/mask.cuh").read_text("utf-8")

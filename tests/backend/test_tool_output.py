@@ -6,7 +6,7 @@ import pytest
 
 from ptxwheel_build.compile import nvrtc
 from ptxwheel_build.compile.compiler import read_output
-from tests.backend.projects import stored, storing
+from tests.support.projects import stored, storing
 
 
 @pytest.mark.parametrize(

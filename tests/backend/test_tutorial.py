@@ -7,7 +7,7 @@ import sys
 
 from ptxwheel import load_kernel
 from ptxwheel.bundle import read_wheel
-from tests.backend.projects import CHECKOUT
+from tests.support.projects import CHECKOUT
 
 
 def files_shown(text):

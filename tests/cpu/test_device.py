@@ -22,10 +22,10 @@ from ptxwheel import (
     load_ptx,
 )
 from ptxwheel.cli import main
-from tests.attention.inputs import qkv
-from tests.attention.reference import check
-from tests.cpu.programs import cuda_module, kernel_of, ptx_of
-from tests.launch.kernels import PTX
+from tests.support.attention_inputs import qkv
+from tests.support.cpu_programs import cuda_module, kernel_of, ptx_of
+from tests.support.reference import check
+from tests.support.tiny_kernels import PTX
 
 
 def saxpy(n=1000):

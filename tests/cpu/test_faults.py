@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 
 from ptxwheel import KernelFault, cpu
-from tests.cpu.programs import KERNELS, aligned_copy, compile_cuda, cuda_module, kernel_of, names, ptx_of
+from tests.support.cpu_programs import (
+    KERNELS,
+    aligned_copy,
+    compile_cuda,
+    cuda_module,
+    kernel_of,
+    names,
+    ptx_of,
+)
 
 OWN = "mad.lo.u32 %r1, %t, 4, %s; mad.wide.u32 %d1, %t, 4, %out; "
 OWN += "setp.eq.u32 %p0, %t, 0; add.u32 %r9, %s, 8192;\n"

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.cpu.programs import apply
+from tests.support.cpu_programs import apply
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

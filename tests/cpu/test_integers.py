@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.cpu.programs import apply
+from tests.support.cpu_programs import apply
 
 TYPES = {
     f"{letter}{bits}": np.dtype(f"{kind}{bits}")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ptxwheel import KernelFault
-from tests.cpu.programs import cuda_module
+from tests.support.cpu_programs import cuda_module
 
 
 @pytest.fixture(params=[("80",), ("90", "-G")], ids=["optimised", "debug"])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ptxwheel import ArgumentError, KernelFault
-from tests.cpu.programs import aligned_copy, cuda_module
+from tests.support.cpu_programs import aligned_copy, cuda_module
 
 GIVEN = aligned_copy(np.random.default_rng(0).integers(256, size=512, dtype=np.int32))
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ptxwheel import cpu
-from tests.cpu.programs import (
+from tests.support.cpu_programs import (
     HOPPER,
     aligned_copy,
     copy_words,

@@ -9,7 +9,7 @@ import pytest
 
 from ptxwheel import AssemblyError, Error, UnsupportedError, load_ptx
 from ptxwheel.ptx.operands import parse_operand
-from tests.cpu.programs import HOPPER, compile_cuda, kernel_of, ptx_of
+from tests.support.cpu_programs import HOPPER, compile_cuda, kernel_of, ptx_of
 
 PROGRAM = ptx_of(
     """mov.u32 %r1, 0; mov.u32 %r2, 3;

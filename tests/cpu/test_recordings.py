@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from ptxwheel import cpu, load_ptx
-from tests.attention.inputs import qkv
-from tests.attention.reference import BFLOAT16, assert_right
-from tests.cpu.programs import (
+from tests.support.attention_inputs import qkv
+from tests.support.cpu_programs import (
     HOPPER,
     aligned_copy,
     compile_cuda,
@@ -20,6 +19,7 @@ from tests.cpu.programs import (
     names,
     store_registers,
 )
+from tests.support.reference import BFLOAT16, assert_right
 
 RECORDINGS = np.load(Path(__file__).with_name("h100.npz"))
 CASES = json.loads(str(RECORDINGS["cases"]))

@@ -10,11 +10,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ptxwheel import load_ptx
-from tests.attention.inputs import qkv
-from tests.attention.reference import assert_right
-from tests.cpu import triton_kernels
-from tests.cpu.programs import aligned_copy
-from tests.ptx.differential import run_beside_its_cut
+from tests.support import triton_kernels
+from tests.support.attention_inputs import qkv
+from tests.support.cpu_programs import aligned_copy
+from tests.support.differential import run_beside_its_cut
+from tests.support.reference import assert_right
 
 NAMES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int32": "i32", "float8_e5m2": "fp8e5"}
 

@@ -13,9 +13,9 @@ import ptxwheel
 from ptxwheel.devices.cpu.scope import numpy_type
 from ptxwheel.launch.arguments import encode
 from ptxwheel.ptx.signatures import Parameter
-from tests.fake_driver import inside, on_fake_driver
-from tests.fake_driver.inside import InterfaceArray
-from tests.launch.kernels import module_of, tiny_module
+from tests.support.fake_driver import inside, on_fake_driver
+from tests.support.fake_driver.inside import InterfaceArray
+from tests.support.tiny_kernels import module_of, tiny_module
 
 PAIR = np.dtype([("count", "i4"), ("weight", "f8")], align=True)
 HALF = np.float16(1.5)

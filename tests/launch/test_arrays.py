@@ -11,10 +11,10 @@ from ptxwheel import arrays, driver
 from ptxwheel.devices.cpu.scope import numpy_type
 from ptxwheel.devices.cuda import dlpack
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from tests.fake_driver import SYNCHRONIZING, inside, on_fake_driver
-from tests.fake_driver.inside import DLPackArray, InterfaceArray
-from tests.launch import stand_ins
-from tests.launch.kernels import doubled, run_saxpy, tiny_module
+from tests.support import stand_ins
+from tests.support.fake_driver import SYNCHRONIZING, inside, on_fake_driver
+from tests.support.fake_driver.inside import DLPackArray, InterfaceArray
+from tests.support.tiny_kernels import doubled, run_saxpy, tiny_module
 
 
 def ones():

@@ -15,13 +15,13 @@ import pytest
 from cuda.bindings import driver as cu
 
 from ptxwheel import ArgumentError, load_kernel
-from tests.attention.on_gpu import GpuAttention
-from tests.attention.reference import BFLOAT16, assert_right, check
-from tests.fake_driver import SYNCHRONIZING, inside, on_fake_driver
-from tests.fake_driver.inside import DLPackArray, InterfaceArray, ok
-from tests.launch import stand_ins
-from tests.launch.emulation import run_launches
-from tests.loader.helpers import needs_cuda_12
+from tests.support import stand_ins
+from tests.support.fake_driver import SYNCHRONIZING, inside, on_fake_driver
+from tests.support.fake_driver.inside import DLPackArray, InterfaceArray, ok
+from tests.support.fake_gpu import run_launches
+from tests.support.loading import needs_cuda_12
+from tests.support.on_gpu import GpuAttention
+from tests.support.reference import BFLOAT16, assert_right, check
 
 RANDOM = np.random.default_rng(0)
 

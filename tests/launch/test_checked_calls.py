@@ -8,9 +8,9 @@ from ptxwheel import ArgumentError, ArgumentTypeError
 from ptxwheel.bundle.manifest import SourceParameter
 from ptxwheel.launch.arguments import check_element_type, encode
 from ptxwheel.ptx.signatures import Parameter
-from tests.fake_driver import inside, on_fake_driver
-from tests.fake_driver.inside import InterfaceArray
-from tests.launch.kernels import INFO, cubin, module_of, run_saxpy, tiny_module
+from tests.support.fake_driver import inside, on_fake_driver
+from tests.support.fake_driver.inside import InterfaceArray
+from tests.support.tiny_kernels import INFO, cubin, module_of, run_saxpy, tiny_module
 
 SAXPY = (
     SourceParameter("n", "int"),

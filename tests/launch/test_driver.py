@@ -15,9 +15,9 @@ from ptxwheel.devices.programs import Program
 from ptxwheel.errors import ArgumentError, DriverError, NoDeviceError
 from ptxwheel.launch.module import Module
 from ptxwheel.targets import Target
-from tests.fake_driver import SYNCHRONIZING, FakeDriver, inside, on_fake_driver
-from tests.fake_driver.inside import InterfaceArray, ok
-from tests.launch.kernels import INFO, PTX, cubin, module_of, run_saxpy, tiny_module
+from tests.support.fake_driver import SYNCHRONIZING, FakeDriver, inside, on_fake_driver
+from tests.support.fake_driver.inside import InterfaceArray, ok
+from tests.support.tiny_kernels import INFO, PTX, cubin, module_of, run_saxpy, tiny_module
 
 ONE = (1, 1, 1)
 

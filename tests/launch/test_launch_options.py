@@ -8,8 +8,8 @@ from cuda.bindings import driver as cu
 
 from ptxwheel import ArgumentError, ArgumentTypeError, UnsupportedError
 from ptxwheel.driver import entry_point
-from tests.fake_driver import inside, on_fake_driver
-from tests.launch.kernels import tiny_module
+from tests.support.fake_driver import inside, on_fake_driver
+from tests.support.tiny_kernels import tiny_module
 
 
 @on_fake_driver(devices=["9.0", "8.0"])

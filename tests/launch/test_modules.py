@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ptxwheel import ArgumentError, ArgumentTypeError, driver
-from tests.fake_driver import SYNCHRONIZING, inside, on_fake_driver
-from tests.launch.kernels import tiny_module
+from tests.support.fake_driver import SYNCHRONIZING, inside, on_fake_driver
+from tests.support.tiny_kernels import tiny_module
 
 
 @on_fake_driver()

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from ptxwheel import ArgumentError, driver, load_kernel
-from tests.attention.reference import assert_right
-from tests.launch.kernels import PTX, doubled, module_of
+from tests.support.reference import assert_right
+from tests.support.tiny_kernels import PTX, doubled, module_of
 
 pytestmark = pytest.mark.gpu
 COUNT = 1 << 20

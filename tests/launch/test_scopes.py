@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from ptxwheel import ArgumentError, arrays, driver
-from tests.fake_driver import SYNCHRONIZING, inside, on_fake_driver
-from tests.fake_driver.inside import DLPackArray, InterfaceArray
-from tests.launch import stand_ins
-from tests.launch.kernels import doubled, doubled_as_released, run_saxpy, tiny_module
+from tests.support import stand_ins
+from tests.support.fake_driver import SYNCHRONIZING, inside, on_fake_driver
+from tests.support.fake_driver.inside import DLPackArray, InterfaceArray
+from tests.support.tiny_kernels import doubled, doubled_as_released, run_saxpy, tiny_module
 
 
 def ones():

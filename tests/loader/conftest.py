@@ -3,8 +3,10 @@ import os
 import pytest
 
 from ptxwheel.cache import slot
-from tests.loader import toys
-from tests.loader.processes import WatchedPtxas
+from tests.support.fixtures import site
+from tests.support.processes import WatchedPtxas
+
+__all__ = ["site"]
 
 
 @pytest.fixture(autouse=True)
@@ -17,16 +19,6 @@ def cache(tmp_path, monkeypatch):
     umask = os.umask(0o022)
     yield tmp_path / "cache"
     os.umask(umask)
-
-
-@pytest.fixture(autouse=True)
-def site(tmp_path, monkeypatch):
-    """A folder on the path, here and in child processes, in which the kernel "toy" is installed."""
-    folder = tmp_path / "site"
-    toys.install(folder)
-    monkeypatch.syspath_prepend(folder)
-    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
-    return folder
 
 
 @pytest.fixture

@@ -7,11 +7,11 @@ import pytest
 
 import ptxwheel
 from ptxwheel.assemblers import ptxas as ptxas_module
-from tests.fake_driver import find_ptxas
-from tests.loader import toys
-from tests.loader.cubins import architecture, hopper_code
-from tests.loader.helpers import BINDINGS_MAJOR, files_in, load, needs_cuda_12, warnings_in
-from tests.loader.processes import WatchedPtxas, load_afresh
+from tests.support import toys
+from tests.support.cubins import architecture, hopper_code
+from tests.support.fake_driver import find_ptxas
+from tests.support.loading import BINDINGS_MAJOR, files_in, load, needs_cuda_12, warnings_in
+from tests.support.processes import WatchedPtxas, load_afresh
 
 
 def use_ptxas(monkeypatch, *programs):

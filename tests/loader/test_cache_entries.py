@@ -9,9 +9,9 @@ import struct
 import pytest
 
 from ptxwheel.cache import Entry, entry
-from tests.loader import toys
-from tests.loader.helpers import files_in, load, warnings_in
-from tests.loader.processes import load_afresh
+from tests.support import toys
+from tests.support.loading import files_in, load, warnings_in
+from tests.support.processes import load_afresh
 
 # An entry of format 1, with a stand-in for its cubin. tests/released has whole ones.
 FROZEN_BYTES = bytes.fromhex(

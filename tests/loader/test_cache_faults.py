@@ -10,8 +10,8 @@ import subprocess
 import pytest
 
 from ptxwheel.cache import locks, slot
-from tests.loader.helpers import files_in, load, warnings_in
-from tests.loader.processes import load_afresh
+from tests.support.loading import files_in, load, warnings_in
+from tests.support.processes import load_afresh
 
 STEPS = [
     *((os, name) for name in ("stat", "fstat", "open", "mkdir", "replace", "unlink", "scandir", "utime")),

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ptxwheel.cache import Entry, Settings, Slot, upkeep
-from tests.loader.helpers import files_in, load, warnings_in
+from tests.support.loading import files_in, load, warnings_in
 
 STRANGER = 54321
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")

@@ -8,8 +8,8 @@ import pytest
 import ptxwheel
 from ptxwheel.cache import Settings, names, upkeep
 from ptxwheel.sizes import parse_size
-from tests.loader import toys
-from tests.loader.helpers import files_in, load
+from tests.support import toys
+from tests.support.loading import files_in, load
 
 HOUR = 3600
 

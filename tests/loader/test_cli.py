@@ -10,9 +10,9 @@ import pytest
 
 import ptxwheel
 from ptxwheel.bundle.manifest import SourceParameter
-from tests.fake_driver import FakeDriver
-from tests.loader import toys
-from tests.loader.helpers import command, files_in, load
+from tests.support import toys
+from tests.support.fake_driver import FakeDriver
+from tests.support.loading import command, files_in, load
 
 PTXWHEEL = [sys.executable, "-m", "ptxwheel"]
 

@@ -16,9 +16,9 @@ import ptxwheel
 from ptxwheel import load_kernel, load_ptx
 from ptxwheel.bundle import Constant
 from ptxwheel.ptx.dead_code import without_dead_code
-from tests.loader import toys
-from tests.loader.cubins import machine_code
-from tests.loader.helpers import load
+from tests.support import toys
+from tests.support.cubins import machine_code
+from tests.support.loading import load
 
 SEEDS = 60
 

@@ -10,9 +10,9 @@ import struct
 import pytest
 
 from ptxwheel.cli import main
-from tests.fake_driver import FakeDriver, inside
-from tests.loader import toys
-from tests.loader.helpers import command, load
+from tests.support import toys
+from tests.support.fake_driver import FakeDriver, inside
+from tests.support.loading import command, load
 
 VALUE = 0x12345678
 

@@ -10,8 +10,8 @@ import pytest
 from packaging.requirements import Requirement
 
 import ptxwheel
-from tests.loader.helpers import load
-from tests.loader.processes import load_afresh, run_python
+from tests.support.loading import load
+from tests.support.processes import load_afresh, run_python
 
 
 def test_importing_imports_nothing_else_and_writes_nothing(tmp_path):

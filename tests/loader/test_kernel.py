@@ -13,9 +13,9 @@ import pytest
 import ptxwheel
 from ptxwheel import load_kernel
 from ptxwheel.bundle import reader
-from tests.loader import toys
-from tests.loader.cubins import architecture
-from tests.loader.helpers import files_in, load
+from tests.support import toys
+from tests.support.cubins import architecture
+from tests.support.loading import files_in, load
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ from ptxwheel import load_kernel
 from ptxwheel.bundle import Constant, FunctionInfo, ModuleInfo
 from ptxwheel.ptx.isolation import Isolator
 from ptxwheel.ptx.module import PtxModule
-from tests.fake_driver import inside, on_fake_driver
-from tests.loader import toys
-from tests.loader.cubins import kernels_in
-from tests.loader.helpers import files_in
+from tests.support import toys
+from tests.support.cubins import kernels_in
+from tests.support.fake_driver import inside, on_fake_driver
+from tests.support.loading import files_in
 
 
 def kernel(name, work="mov.s32 %value, PTXWHEEL_CONSTANT_VALUE;"):

@@ -1,7 +1,7 @@
 """The first load against the cached load, in fresh processes with a real linker."""
 
 from ptxwheel import load_kernel
-from tests.loader.processes import load_afresh
+from tests.support.processes import load_afresh
 
 
 def test_the_second_load_links_nothing_and_is_much_faster(capsys):

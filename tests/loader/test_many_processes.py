@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from ptxwheel.cache import names
-from tests.loader.helpers import files_in, load
-from tests.loader.processes import Loader, load_afresh, load_at_once, run_python, wait_until
+from tests.support.loading import files_in, load
+from tests.support.processes import Loader, load_afresh, load_at_once, run_python, wait_until
 
 
 def test_sixteen_processes_on_an_empty_cache_assemble_once(cache, ptxas):

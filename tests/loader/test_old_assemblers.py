@@ -15,7 +15,7 @@ from ptxwheel import load_kernel
 from ptxwheel.assemblers.ptxas import Ptxas
 from ptxwheel.loader.discovery import find_bundle
 from ptxwheel.targets import parse_target
-from tests.loader.cubins import architecture
+from tests.support.cubins import architecture
 
 PROMISED = {
     **dict.fromkeys(["5.0", "6.0", "6.1", "7.0", "7.5", "8.0", "8.6", "8.9", "9.0", "9.0a"], (12, 0)),

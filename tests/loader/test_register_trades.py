@@ -9,9 +9,9 @@ import ptxwheel
 from ptxwheel.devices.cuda import loading
 from ptxwheel.ptx.module import PtxModule
 from ptxwheel.ptx.register_trades import needed_at_entry
-from tests.fake_driver import FakeDriver, find_ptxas
-from tests.loader import toys
-from tests.loader.helpers import load
+from tests.support import toys
+from tests.support.fake_driver import FakeDriver, find_ptxas
+from tests.support.loading import load
 
 TRADE = """
     .reg .pred %producer;

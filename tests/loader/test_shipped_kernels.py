@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from ptxwheel import load_kernel
-from tests.fake_driver import inside, on_fake_driver
-from tests.loader.cubins import architecture, hopper_code
-from tests.loader.helpers import BINDINGS_MAJOR, command, warnings_in
+from tests.support.cubins import architecture, hopper_code
+from tests.support.fake_driver import inside, on_fake_driver
+from tests.support.loading import BINDINGS_MAJOR, command, warnings_in
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import ptxwheel
-from tests.backend.commands import attempt, fresh_python, run, tool
-from tests.loader import toys
-from tests.shared_core import share_core
+from tests.support import toys
+from tests.support.commands import attempt, fresh_python, run, tool
+from tests.support.shared_core import share_core
 
 LOAD = """
 import logging, sys, ptxwheel

@@ -7,9 +7,9 @@ import pytest
 import ptxwheel
 from ptxwheel import load_kernel
 from ptxwheel.loader import warming
-from tests.loader import toys
-from tests.loader.helpers import files_in, load, warnings_in
-from tests.loader.processes import run_python, wait_until
+from tests.support import toys
+from tests.support.loading import files_in, load, warnings_in
+from tests.support.processes import run_python, wait_until
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ import pytest
 
 import ptxwheel
 from ptxwheel import driver, load_kernel
-from tests.fake_driver import FakeDriver, inside, on_fake_driver
-from tests.loader import toys
-from tests.loader.helpers import BINDINGS_MAJOR, files_in, load, needs_cuda_12
-from tests.loader.processes import WatchedPtxas, load_afresh, load_at_once
+from tests.support import toys
+from tests.support.fake_driver import FakeDriver, inside, on_fake_driver
+from tests.support.loading import BINDINGS_MAJOR, files_in, load, needs_cuda_12
+from tests.support.processes import WatchedPtxas, load_afresh, load_at_once
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from ptxwheel.errors import BundleError
 from ptxwheel.ptx.module import PtxModule
 from ptxwheel.ptx.signatures import Parameter, signatures
 from ptxwheel.ptx.tokens import PtxSyntaxError
-from tests.backend.test_targets import seeded
+from tests.support.strategies import seeded
 
 SCALARS = {
     ".u8": ("integer", ctypes.c_uint8),

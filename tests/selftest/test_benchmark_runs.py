@@ -10,8 +10,8 @@ import pytest
 from benchmarks.gpu import schedule
 from benchmarks.gpu.results import OURS
 from benchmarks.gpu.supervisor import EVERY_PEER, OutOfTimeError, Supervisor
-from tests.selftest import toy_suite
-from tests.selftest.toy_suite import Case
+from tests.support import toy_suite
+from tests.support.toy_suite import Case
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from ptxwheel.fattn.check.formats import Format
 from ptxwheel.selftest import FAMILIES, quantised, reference
 from ptxwheel.selftest.checks import checks_of
 from ptxwheel.selftest.trial import Trial
-from tests.attention import caches
-from tests.attention import reference as tests_reference
+from tests.support import quantised_caches as caches
+from tests.support import reference as tests_reference
 
 NUMPY_TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 

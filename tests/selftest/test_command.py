@@ -11,9 +11,9 @@ import pytest
 from ptxwheel import NoDeviceError, driver
 from ptxwheel.cli import selftest as selftest_command
 from ptxwheel.selftest import supervisor
-from tests.fake_driver import FakeDriver
-from tests.loader.helpers import command
-from tests.selftest import sabotage
+from tests.support import sabotage
+from tests.support.fake_driver import FakeDriver
+from tests.support.loading import command
 
 ROOT = Path(__file__).parents[2]
 

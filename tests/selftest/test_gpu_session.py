@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.fake_driver import FakeDriver
+from tests.support.fake_driver import FakeDriver
 
 ROOT = Path(__file__).parents[2]
 TESTS = """
@@ -55,7 +55,7 @@ def session(tmp_path):
     environment = FakeDriver(tmp_path, devices=["9.0"]).environ() | {"PYTHONPATH": str(ROOT)}
 
     def run(*words, **variables):
-        plugins = "-p", "xdist", "-p", "tests.gpu_session"
+        plugins = "-p", "xdist", "-p", "tests.support.gpu_session"
         done = run_pytest(tmp_path, environment | variables, *plugins, *words)
         rows = map(json.loads, (tmp_path / "build/gpu-tests.jsonl").read_text().splitlines())
         return done, [(row["test"].partition("::test_")[2], row["outcome"]) for row in rows]

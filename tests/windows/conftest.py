@@ -2,8 +2,7 @@ import os
 
 import pytest
 
-from tests.backend.conftest import build_cache, on_cpu, plain_environment, root_logger_kept, sample
-from tests.loader.conftest import site
+from tests.support.fixtures import build_cache, on_cpu, plain_environment, root_logger_kept, sample, site
 
 __all__ = ["build_cache", "on_cpu", "plain_environment", "root_logger_kept", "sample", "site"]
 

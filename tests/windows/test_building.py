@@ -16,9 +16,9 @@ import ptxwheel_build
 from ptxwheel.bundle import read_bundle, read_wheel
 from ptxwheel.bundle.staleness import check_fresh
 from ptxwheel_build.compile.nvrtc import Nvrtc
-from tests.backend.commands import run, tool
-from tests.backend.projects import Sample, members, stored, storing
-from tests.windows import portable
+from tests.support import portable_project as portable
+from tests.support.commands import run, tool
+from tests.support.projects import Sample, members, stored, storing
 
 
 def test_each_edit_target_and_project_gets_its_own_code(sample, tmp_path):
@@ -72,7 +72,9 @@ def _all_ptx(wheel):
 
 def test_the_wheel_and_the_sdist_are_the_same_as_from_linux(tmp_path, build_cache):
     if not (from_linux := os.environ.get("PTXWHEEL_TEST_FROM_LINUX")):
-        pytest.skip("needs PTXWHEEL_TEST_FROM_LINUX, the folder that tests.windows.portable wrote on Linux")
+        pytest.skip(
+            "needs PTXWHEEL_TEST_FROM_LINUX, the folder that tests.support.portable_project wrote on Linux"
+        )
     wheel, sdist = portable.build(tmp_path / "project", tmp_path / "out")
     for ours, theirs in zip(_all_ptx(wheel), _all_ptx(Path(from_linux, wheel.name)), strict=True):
         assert ours.split("\n") == theirs.split("\n")

@@ -11,8 +11,8 @@ import pytest
 from ptxwheel import NoDeviceError, load_kernel
 from ptxwheel.cache import upkeep
 from ptxwheel.cpu import toolchain
-from tests.backend.commands import attempt, tool
-from tests.loader.processes import load_afresh, load_at_once
+from tests.support.commands import attempt, tool
+from tests.support.processes import load_afresh, load_at_once
 
 
 @pytest.mark.parametrize("assembler", ["nvjitlink", "ptxas"])

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from ptxwheel.devices.cuda import dlpack
-from tests.fake_driver import inside
+from tests.support.fake_driver import inside
 
 
 def install_cupy():

@@ -17,8 +17,8 @@ def enter(fault):
     if "ptxwheel.selftest.child" not in sys.orig_argv:
         return
     from ptxwheel.cpu.library import core
-    from tests.fake_driver import inside
-    from tests.launch.emulation import run_launches
+    from tests.support.fake_driver import inside
+    from tests.support.fake_gpu import run_launches
 
     core()  # before the child empties its cache
     has_cache = any(name.startswith("cached") for name in os.listdir(os.path.dirname(sys.orig_argv[-1])))

@@ -7,7 +7,7 @@ from ptxwheel.ptx.dead_code import without_dead_code
 from ptxwheel.ptx.module import Edit, PtxModule
 from ptxwheel.ptx.operands import parse_operand
 from ptxwheel.ptx.statements import Instruction, statements
-from tests.cpu.programs import aligned_copy
+from tests.support.cpu_programs import aligned_copy
 
 
 def specialised(ptx, symbol, arguments):

@@ -121,7 +121,7 @@ class FakeDriver:
         exchange.write_bytes(pickle.dumps((function.__module__, function.__name__, arguments, keywords)))
         environment = self.environ()
         environment["PYTHONPATH"] = _prepend(str(HERE.parents[1]), environment.get("PYTHONPATH"))
-        command = [self.python, "-X", "faulthandler", "-m", "tests.fake_driver", exchange]
+        command = [self.python, "-X", "faulthandler", "-m", "tests.support.fake_driver", exchange]
         child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
         print(child.stdout, end="")
         # An error in a finalizer or a launch hook is only printed.

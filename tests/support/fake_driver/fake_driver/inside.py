@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from cuda.bindings import driver as cu
 
-from tests.fake_driver import read_calls
+from tests.support.fake_driver import read_calls
 
 
 @functools.cache

@@ -7,8 +7,8 @@ import pytest
 
 from ptxwheel import driver
 from ptxwheel.targets import parse_target
-from tests.attention.on_cpu import cpu_attention
-from tests.attention.on_gpu import GpuAttention
+from tests.support.on_cpu import cpu_attention
+from tests.support.on_gpu import GpuAttention
 
 MATRIX = tomllib.loads((Path(__file__).parents[2] / "arch_matrix.toml").read_text())["targets"]
 

@@ -7,7 +7,7 @@ from ptxwheel.loader.kernel import Kernel
 from ptxwheel.ptx.module import PtxModule
 from ptxwheel.ptx.signatures import block_size, signatures
 from ptxwheel.targets import Target
-from tests.fake_driver import inside
+from tests.support.fake_driver import inside
 
 _DEVICE = CpuDevice.acting_as(Target(9, 0))  # the fake driver has checked its own GPU's limits
 

@@ -14,8 +14,8 @@ from ptxwheel.launch.module import Module
 from ptxwheel.ptx.module import PtxModule
 from ptxwheel.ptx.signatures import signatures
 from ptxwheel.targets import Target
-from tests.fake_driver import find_ptxas
-from tests.launch.emulation import run_on_cpu
+from tests.support.fake_driver import find_ptxas
+from tests.support.fake_gpu import run_on_cpu
 
 # saxpy: y[i] += a * x[i]. stage: *out = value, by way of the last word of dynamic shared memory.
 # echo: out = the first word of each struct, then the 32-bit integer. weigh: *out = weights[1].

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.attention.reference import assert_right
+from tests.support.reference import assert_right
 
 FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
 FORMATS = ["q8_0", "q4_0", "fp8"]

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.attention.philox import dropout_factors
+from tests.support.philox import dropout_factors
 
 # About four units in the last place of an output of size 1. tests/attention holds the kernels to less.
 TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 1e-3}

@@ -3,9 +3,9 @@
 import ml_dtypes
 import numpy as np
 
-from tests.attention.inputs import normal
-from tests.attention.philox import dropout_factors
-from tests.attention.reference import assert_within, bias_of
+from tests.support.attention_inputs import normal
+from tests.support.philox import dropout_factors
+from tests.support.reference import assert_within, bias_of
 
 NAMES = ("dq", "dk", "dv", "d_sinks")
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.attention.reference import FLOAT16
+from tests.support.reference import FLOAT16
 
 
 def normal(*shape, dtype=FLOAT16, seed=0):

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.fake_driver import find_ptxas
+from tests.support.fake_driver import find_ptxas
 
 _PATIENCE_SECONDS = 120
 _PROGRAM = "-P", Path(__file__).with_name("load_once.py")

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tests.attention.inputs import boundaries, ints, normal, packed, paged, qkv
-from tests.attention.reference import BFLOAT16, FLOAT16
+from tests.support.attention_inputs import boundaries, ints, normal, packed, paged, qkv
+from tests.support.reference import BFLOAT16, FLOAT16
 
 SIZES = [(24, 24), (64, 64), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (400, 320)]
 

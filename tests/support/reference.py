@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from tests.attention.philox import dropout_factors
+from tests.support.philox import dropout_factors
 
 FLOAT16, BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 

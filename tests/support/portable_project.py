@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.backend.projects import PYPROJECT, Sample
+from tests.support.projects import PYPROJECT, Sample
 
 _LOADS = "__ldg", "__ldca", "__ldcg", "__ldcs", "__ldcv", "__ldlu"
 _SHUFFLES = "__shfl", "__shfl_up", "__shfl_down", "__shfl_xor"
