@@ -42,11 +42,13 @@ def is_zero(array):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.slow
 def test_one_option(attention, name):
     check_backward(attention, *qkv(1, 150, 150, 2, 1), **OPTIONS[name])
 
 
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+@pytest.mark.slow
 def test_head_sizes(attention, dtype):
     for size, v_size in [(8, 8), (72, 64), (128, 128), (192, 128), (64, 200), (256, 256)]:
         check_backward(attention, *qkv(1, 35, 70, 2, 1, size, v_size, dtype), causal=True)

@@ -23,6 +23,8 @@ from tests.support.projects import Sample
 from tests.support.reference import BFLOAT16, FLOAT16, reference
 from tests.support.shipped import KERNELS, bundle, exports
 
+pytestmark = pytest.mark.slow
+
 
 def main_modules(target):
     return {name: sizes for name, sizes in exports(target).items() if "item_keys" in sizes}

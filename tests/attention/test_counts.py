@@ -38,6 +38,7 @@ def running(arch, module):
 
 
 @pytest.mark.parametrize(("arch", "module"), ATTENTION_MODULES)
+@pytest.mark.slow
 def test_no_bank_conflicts(arch, module):
     fattn = running(arch, module)
     sizes = fattn.info(module).exports
@@ -92,6 +93,7 @@ def test_a_long_decode_reads_a_quantised_cache_once(monkeypatch, arch, kv_format
 
 @pytest.mark.parametrize("kv_format", FORMATS)
 @pytest.mark.parametrize(("queries", "size"), [(1, 64), (1, 128), (1, 256), (40, 128), (1, 512)])
+@pytest.mark.slow
 def test_dequantising_has_few_bank_conflicts(kv_format, queries, size):
     q, k, v = qkv(1, queries, 300, 2, 1, size)
     k, v, options = quantised(k, v, kv_format)

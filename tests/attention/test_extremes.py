@@ -97,6 +97,7 @@ def test_small_weights_survive_dropout(attention):
 @pytest.mark.parametrize(
     ("dtype", "size", "queries"), [(FLOAT16, 64, 1), (BFLOAT16, 64, 1), (BFLOAT16, 512, 1), (FLOAT16, 64, 40)]
 )
+@pytest.mark.slow
 def test_small_weights_add_up_over_a_quantised_cache(sampled, kv_format, dtype, size, queries):
     q, k, v = long_tail(4000, dtype, size)
     options = {"kv_format": (None, kv_format), "v_scale": 1.0 if kv_format == "fp8" else None}

@@ -38,6 +38,7 @@ def assert_same_as_contiguous(family, out, expected):
 
 @pytest.mark.parametrize("which", ["q", "kv", "out"])
 @pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.slow
 def test_a_view_gives_what_its_copy_gives(family, splits, view, which):
     q, k, v = qkv(2, 37, 140, 2, 2, 40)
     expected = family(q, k, v, causal=True, num_splits=splits)

@@ -65,6 +65,7 @@ def test_masks_broadcast(family, shape, prepared):
 
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16, np.dtype(np.float32)], ids=str)
 @raw_and_prepared
+@pytest.mark.slow
 def test_additive_masks_hide_by_infinity_or_by_their_lowest_value(family, splits, dtype, prepared):
     mask = (np.round(normal(40, 300, dtype=np.float32) * 8) / 4).astype(dtype)  # exact in fp16
     mask[~visible(40, 300)] = -np.inf
@@ -165,6 +166,7 @@ def test_clear_tiles_load_no_mask(host, dtype):
 
 
 @pytest.mark.parametrize("size", [128, 256, 512])
+@pytest.mark.slow
 def test_tiles_of_any_width_read_the_right_classes(family, size):
     mask = np.zeros((2, 130, 700), bool)
     for head, row, key in [(0, 0, 63), (0, 64, 64), (1, 129, 319), (1, 63, 320), (0, 100, 699), (1, 1, 479)]:

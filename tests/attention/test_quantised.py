@@ -23,6 +23,7 @@ def check_made_from(attention, q, k, v, kv_format, **options):
 @pytest.mark.parametrize("queries", [DECODE, PREFILL])
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
 @pytest.mark.parametrize("kv_format", FORMATS + MIXED, ids=str)
+@pytest.mark.slow
 def test_formats(sampled, kv_format, dtype, queries):
     check_made_from(
         sampled, *qkv(1, queries, 290, 6, 2, 128, dtype=dtype), kv_format, causal=True, num_splits=1
@@ -30,6 +31,7 @@ def test_formats(sampled, kv_format, dtype, queries):
 
 
 @pytest.mark.parametrize("size", range(32, 577, 32))
+@pytest.mark.slow
 def test_every_head_size(sampled, size):
     """An odd number of blocks and of heads puts every other row in the middle of a word."""
     for queries, kv_format in ((DECODE, ("q8_0", "q4_0")), (PREFILL, ("q4_0", "q8_0"))):
@@ -45,6 +47,7 @@ def test_fp8_heads_that_end_inside_a_block(sampled, size, v_size):
 
 @pytest.mark.parametrize("kv_format", FORMATS)
 @pytest.mark.parametrize(("size", "v_size"), [(576, 512), (160, 96)])
+@pytest.mark.slow
 def test_v_as_a_view_of_k(sampled, kv_format, size, v_size):
     for queries in (DECODE, PREFILL):
         q, k, _ = qkv(1, queries, 140, 2, 1, size, 8)
@@ -55,6 +58,7 @@ def test_v_as_a_view_of_k(sampled, kv_format, size, v_size):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.slow
 def test_random_call(sampled, seed):
     sizes = [(32, 32), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (416, 320)]
     (q, k, v), options = random_call(seed + 100, sizes)
@@ -70,6 +74,7 @@ def values_seen_through_v(attention, v, dtype, queries, **options):
 
 @pytest.mark.parametrize("queries", [DECODE, PREFILL])
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+@pytest.mark.slow
 def test_every_byte(attention, dtype, queries):
     codes = np.arange(256, dtype=np.uint8)
     out = values_seen_through_v(attention, codes.view(FP8).reshape(2, 128), dtype, queries, v_scale=1.0)
@@ -131,6 +136,7 @@ def moved_by(array, offset):
         (128, np.asfortranarray, True),
     ],
 )
+@pytest.mark.slow
 def test_any_address_and_strides(sampled, size, arrange, strided):
     for queries in (DECODE, PREFILL):
         q, k, v = qkv(1, queries, 45, 3, 3, size)
@@ -257,6 +263,7 @@ def test_a_remembered_call_is_still_checked(host):
     ("queries", "size", "slots"),
     [*itertools.product([DECODE], (96, 288), (2, 3, 4)), (PREFILL, 96, 1), (PREFILL, 96, 2)],
 )
+@pytest.mark.slow
 def test_every_depth_of_the_ring(hopper, slots, queries, size):
     """Rows are skewed, pages scattered and tiles skipped, so each slot must remember its own."""
     hopper.override(slots=slots, splits=1)

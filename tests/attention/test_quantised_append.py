@@ -46,6 +46,7 @@ def test_every_16_bit_value_as_fp8(sampled, dtype):
 
 @pytest.mark.parametrize("interleaved", [True, False])
 @pytest.mark.parametrize("kv_format", [*FORMATS, ("q4_0", None), (None, "fp8")], ids=str)
+@pytest.mark.slow
 def test_it_quantises_what_a_16_bit_cache_would_hold(sampled, kv_format, interleaved):
     q, k, v = qkv(2, 5, 5, 6, 3, 160, 96)
     angles = normal(8, 24, dtype=np.float32)

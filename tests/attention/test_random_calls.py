@@ -5,6 +5,8 @@ import pytest
 from tests.support.random_calls import random_call
 from tests.support.reference import check
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_call(family, seed):

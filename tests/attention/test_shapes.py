@@ -21,6 +21,7 @@ HEAD_SIZES = [
 
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
 @pytest.mark.parametrize(("size", "v_size"), HEAD_SIZES)
+@pytest.mark.slow
 def test_head_sizes(family, size, v_size, dtype):
     check(family, *qkv(1, 70, 171, 2, 1, size, v_size, dtype), causal=True, num_splits=1)
 
@@ -43,6 +44,7 @@ def test_lengths(family, queries, keys, causal, splits):
     ("size", "v_size"), [(64, 64), (128, 128), (192, 128), (256, 256), (512, 512), (576, 512)]
 )
 @pytest.mark.parametrize("queries", [1, 4, 150])
+@pytest.mark.slow
 def test_the_planners_own_choice(attention, queries, size, v_size):
     heads = 8 if queries < 100 else 2
     check(

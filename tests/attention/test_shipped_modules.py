@@ -11,6 +11,8 @@ from tests.support.quantised_caches import check_quantised, quantised
 from tests.support.reference import BFLOAT16, FLOAT16, check
 from tests.support.shipped import modules_that_begin_at
 
+pytestmark = pytest.mark.slow
+
 
 def shipped(monkeypatch, target):
     monkeypatch.setenv("PTXWHEEL_TARGET", target)

@@ -10,6 +10,8 @@ from ptxwheel.fattn.check.features import Element, Features, ScoreForm
 from ptxwheel.fattn.check.formats import Format, Row
 from tests.support.fake_driver import find_ptxas
 
+pytestmark = pytest.mark.slow
+
 SCORING = Features("bfloat16", ScoreForm.CAPPED, alibi=True, lower_bound=True, paged=True)
 
 

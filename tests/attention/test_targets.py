@@ -11,6 +11,8 @@ from tests.support.on_cpu import cpu_attention, record_modules
 from tests.support.quantised_caches import quantised
 from tests.support.reference import BFLOAT16, FLOAT16, check
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("target", "arch"), [("7.5", "9.0"), ("8.0", "9.0"), ("8.0", "8.9"), ("10.0", "12.0")]

@@ -107,6 +107,7 @@ def test_an_alternative_with_a_wrong_result_never_wins(monkeypatch):
         ("8.0", {"dropout": 0.1}),
     ],
 )
+@pytest.mark.slow
 def test_every_option_reaches_the_calls_that_are_measured(arch, more):
     tuner = Tuner(fresh(arch), **ONE_DECODE | {"context": 128} | more)
     (result,) = tuner.run()

@@ -56,6 +56,7 @@ __global__ void toolkit(float* p, const half* a, const __nv_bfloat16* b, const _
 @pytest.mark.parametrize(
     "source", [STAND_INS + TOOLKIT, TOOLKIT + STAND_INS], ids=["ours first", "ours last"]
 )
+@pytest.mark.slow
 def test_the_usual_headers_compile_without_a_warning(sample, capsys, source):
     bundle = sample.kernel(source + STANDARD_LIBRARY).bundle()
     assert set(bundle.info("8.0", "k").functions) == {"k", "toolkit"}

@@ -3,10 +3,14 @@
 import re
 import sys
 
+import pytest
+
 from ptxwheel.bundle import read_bundle
 from tests.support.commands import attempt, tool
 from tests.support.projects import PYPROJECT, stored, storing
 from tests.support.samples import NESTED
+
+pytestmark = pytest.mark.slow
 
 
 def test_all_front_ends_give_the_same_archives_and_twine_accepts_them(sample, tmp_path):

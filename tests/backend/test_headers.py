@@ -188,6 +188,7 @@ def test_assert_is_back_once_ndebug_is_gone(sample):
         ),
     ],
 )
+@pytest.mark.slow
 def test_what_nvcc_takes_builds(sample, lead, expression):
     sample.kernel(f"{lead}\n{storing(expression)}", 'options = ["--extended-lambda"]')
     assert stored(sample.bundle()) == 7
@@ -214,5 +215,6 @@ def test_what_nvcc_takes_builds(sample, lead, expression):
         (storing("FLT_MAX > 1"), ["Add #include <cfloat>"]),
     ],
 )
+@pytest.mark.slow
 def test_a_refusal_names_what_helps(sample, source, parts):
     assert_mentions(sample.kernel(f"{source}\n{SAXPY}").error(), *parts)

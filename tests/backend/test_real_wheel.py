@@ -16,6 +16,8 @@ from ptxwheel_build.config.project import DEFAULT_TARGETS
 from tests.support.commands import fresh_python, run, tool
 from tests.support.projects import CHECKOUT, call_hook, members
 
+pytestmark = pytest.mark.slow
+
 LOAD = """
 import json, sys, ptxwheel
 name, arch, module, constants = json.loads(sys.argv[1])

@@ -58,6 +58,7 @@ def test_locks(module):
 
 
 @pytest.mark.parametrize("threads", ["1", "3"])
+@pytest.mark.slow
 def test_blocks_may_wait_for_later_ones_while_all_fit(module, monkeypatch, threads):
     monkeypatch.setenv("PTXWHEEL_CPU_THREADS", threads)
     flags = np.zeros(41, np.int32)

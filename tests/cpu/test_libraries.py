@@ -15,6 +15,7 @@ def module(request):
     return cuda_module("libraries.cu", request.param)
 
 
+@pytest.mark.slow
 def test_cub(module):
     out = np.zeros((6, 512), np.int32)
     module.function("over_cub")(GIVEN, out, grid=1, block=128)

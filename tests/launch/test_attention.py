@@ -72,6 +72,7 @@ def test_hopper_gets_tensor_maps_of_each_calls_own_arrays():
 
 @pytest.mark.parametrize("target", ["5.0", "8.0"])
 @on_fake_driver(devices=["9.0"])
+@pytest.mark.slow
 def test_launch_sizes_are_those_of_an_older_target(target):
     os.environ["PTXWHEEL_TARGET"] = target
     _, fattn, _ = start()
@@ -131,6 +132,7 @@ def test_a_first_prefill_also_assembles_what_decoding_needs():
 
 @needs_cuda_12
 @on_fake_driver(devices=["7.0"])
+@pytest.mark.slow
 def test_tuning_replays_graphs_that_hold_only_kernels():
     from ptxwheel.fattn.tuning import Tuner, inputs
 

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import ptxwheel
@@ -126,6 +127,17 @@ def test_line_numbers_stay():
 )
 def test_a_module_that_may_not_come_apart_stays_whole(addition):
     assert Isolator(BODY).isolate("calls") and Isolator(BODY + addition).isolate("calls") is None
+
+
+def test_a_variable_in_a_function_s_body_has_one_copy_too():
+    counting = ".func (.param .b32 out) next() { .global .u32 n; .reg .b32 x; atom.global.add.u32 x, [n], 1;"
+    kernels = "".join(kernel(f"k{number}", calling("next")) for number in range(4))
+    header = f".version 7.0\n.target sm_80\n.address_size 64\n// {'padding ' * 9000}\n"
+    module = ptxwheel.load_ptx(f"{header}{counting} st.param.b32 [out], x; ret; }}{kernels}", device="cpu")
+    out = np.zeros((4, 1), np.int32)
+    for number in range(4):
+        module.function(f"k{number}")(out[number], grid=1, block=1)
+    assert out.ravel().tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(

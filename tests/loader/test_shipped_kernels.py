@@ -8,6 +8,8 @@ from tests.support.cubins import architecture, hopper_code
 from tests.support.fake_driver import inside, on_fake_driver
 from tests.support.loading import BINDINGS_MAJOR, command, warnings_in
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("gpu", "target"),

@@ -2,6 +2,7 @@
 
 import pytest
 
+from ptxwheel import load_ptx
 from ptxwheel.ptx.constants import constants_in, put_constants
 from ptxwheel.ptx.declarations import Declaration
 from ptxwheel.ptx.module import PtxModule
@@ -73,6 +74,20 @@ def test_the_outline_of_a_module():
         ("b", (), ""),
     ]
     assert (kernel.name, kernel.attributes[".maxntid"], kernel.parameters[0].alignment) == ("k", (64, 2), 0)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ".global .align 2097152 .b8 big[64]; .entry k() { ret; }",
+        ".func f()\n.func f() { ret; } .extern .func g(.param .b32 x)\n.visible .entry k() { ret; }",
+        ".entry k() .maxntid WARP_SZ { .target sm_80\nret; }",
+    ],
+)
+def test_unusual_text_that_ptxas_takes(text):
+    module = load_ptx(f".version 7.0\n.target sm_80\n.address_size 64\n{text}\x1a", arch="8.0")
+    kernel = (parsed := PtxModule(text)).functions[-1]
+    assert list(module.info.functions) == ["k"] and list(statements(parsed, kernel))[-1].opcode == "ret"
 
 
 @pytest.mark.parametrize("piece", ["/* ", '"\\" ', " ", ".entry ", ".a ", "(", "{", ".file 1 ", "@", "#"])

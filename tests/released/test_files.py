@@ -1,4 +1,4 @@
-"""Bundles, cache entries and pickles, byte for byte as the commit in each JSON file's name wrote them."""
+"""Bundles, cache entries and pickles, byte for byte as commits 1bb6659 and 5124223 wrote them."""
 
 import json
 import pickle
@@ -11,7 +11,7 @@ import pytest
 from ptxwheel import Kernel, load_kernel
 
 
-@pytest.fixture(autouse=True, params=["1bb6659", "5124223"])
+@pytest.fixture(autouse=True, params=["bundle_1", "bundle_2"])
 def written(request, tmp_path, monkeypatch):
     for name, lines in json.loads(Path(__file__).with_name(f"{request.param}.json").read_text()).items():
         path = tmp_path / name

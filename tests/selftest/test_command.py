@@ -15,6 +15,8 @@ from tests.support import sabotage
 from tests.support.fake_driver import FakeDriver
 from tests.support.loading import command
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.fake_driver import FakeDriver
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 TESTS = """
 import ctypes, os, signal

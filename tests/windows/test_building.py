@@ -30,9 +30,22 @@ def test_each_edit_target_and_project_gets_its_own_code(sample, tmp_path):
     assert stored(Sample(tmp_path / "other").kernel(storing(4)).bundle()) == 4
 
 
-def test_nothing_that_the_first_release_compiled_is_taken_from_the_build_cache():
+def test_wrong_code_that_0_1_0_left_in_the_build_cache_is_not_used(sample):
     options = "-frandom-seed=ptxwheel", "--pre-include=ptxwheel/prelude.h", "-Xcudafe=--extended-lambda"
-    assert Nvrtc().identity != repr(("12.9.86 12.9.86 12.9.79 12.9.27", options))
+
+    class Poisoning(Nvrtc):
+        def __init__(self):
+            super().__init__()
+            self.identity = repr(("12.9.86 12.9.86 12.9.79 12.9.27", options))
+
+        def compile(self, request, appendix):
+            output = super().compile(request, appendix)
+            return output._replace(ptx=output.ptx.replace("12345", "666"))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ptxwheel_build.compile.pipeline.Nvrtc", Poisoning)
+        assert stored(sample.kernel(storing(12345)).bundle()) == 666
+    assert stored(sample.bundle()) == 12345
 
 
 def test_long_and_int64_t_have_64_bits(sample, on_cpu):

@@ -1,12 +1,8 @@
 """The bytes of one cache entry. docs/internals/formats.md gives the layout."""
 
-import functools
 import hashlib
 import json
-import os
 import struct
-import sys
-from types import ModuleType
 from typing import NamedTuple
 
 MAGIC = b"PTXWCUBN"
@@ -27,25 +23,6 @@ class Entry(NamedTuple):
     cubin: bytes
     assembler: str
     cuda: tuple[int, int]
-
-
-def make_key(**content: object) -> bytes:
-    """Digest everything that decides a cubin's code."""
-    return hashlib.sha256(json.dumps([FORMAT_VERSION, content], sort_keys=True).encode()).digest()
-
-
-@functools.cache
-def code_digest(package: ModuleType) -> str:
-    """For a key: it changes with the code of one of our packages, which took part in making the entry."""
-    if getattr(sys, "frozen", False):  # the code is inside the program
-        status = os.stat(sys.executable)
-        return f"{status.st_size}-{status.st_mtime_ns}"
-    digest = hashlib.sha256()
-    for entry in sorted(os.scandir(package.__path__[0]), key=lambda entry: entry.name):
-        if entry.name.endswith((".py", ".pyc")):
-            with open(entry, "rb", buffering=0) as file:
-                digest.update(file.readall())
-    return digest.hexdigest()
 
 
 def encode(key: bytes, entry: Entry) -> bytes:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ptxwheel.cli import options
 from ptxwheel.cli.report import FAILED, SUCCEEDED, Report, counted, format_size, table
+from ptxwheel.devices import CPU
 from ptxwheel.errors import ArgumentError, NoDeviceError, UnsupportedError
 from ptxwheel.loader.kernel import load_kernel
 from ptxwheel.progress import Progress
@@ -54,7 +55,7 @@ def run(arguments: argparse.Namespace) -> Report:
 
 def _load(arguments: argparse.Namespace) -> Any:
     device = int(arguments.device) if (arguments.device or "").isdecimal() else arguments.device
-    if arguments.arch and device != "cpu":
+    if arguments.arch and device != CPU:
         raise ArgumentError("tune measures a GPU of this machine, so --arch goes only with --device cpu.")
     try:
         return load_kernel(arguments.kernel, package="ptxwheel", device=device, arch=arguments.arch)

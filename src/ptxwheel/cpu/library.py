@@ -11,7 +11,7 @@ from ctypes import POINTER, Structure, c_char_p, c_int, c_uint32, c_uint64, c_vo
 from pathlib import Path
 
 from ptxwheel.cache import Entry, Settings, Slot, names
-from ptxwheel.cache.entry import make_key
+from ptxwheel.cache.keys import make_key
 from ptxwheel.cache.slot import publish
 from ptxwheel.cpu import toolchain
 from ptxwheel.errors import NoDeviceError

@@ -94,6 +94,7 @@ class Scope(Protocol):
 class ComputeDevice(Protocol):
     """One GPU, a GPU that is absent and can only be compiled for, or the CPU device acting as a GPU."""
 
+    takes_host_arrays: bool
     has_clock: bool
     """Whether `cost` is a time."""
     compiles_in_parallel: bool

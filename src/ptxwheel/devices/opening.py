@@ -1,4 +1,4 @@
-"""Reads `device=` and `arch=`, and opens the device that they name. Only this file knows every kind."""
+"""Reads `device=` and `arch=`, and opens the device that they name."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 from ptxwheel import ptx
 from ptxwheel.bundle import FunctionInfo, ModuleInfo
 from ptxwheel.cache import Settings, Slot
-from ptxwheel.cache.entry import code_digest, make_key
+from ptxwheel.cache.keys import code_digest, make_key
 from ptxwheel.targets import Target
 
 if TYPE_CHECKING:

@@ -41,7 +41,7 @@ def load_ptx(text: str | bytes, device: object = None, arch: object = None) -> M
         text = text.decode(errors="replace")
     if not isinstance(text, str):
         raise ArgumentTypeError(f"load_ptx takes the text of PTX, not {type(text).__name__}: read the file.")
-    text = text.rstrip("\0").removeprefix("\ufeff")
+    text = text.rstrip("\0\x1a").removeprefix("\ufeff")
     try:
         module = PtxModule(text)
         version, target_directive = module.header()

@@ -121,6 +121,10 @@ class Kernel:
         """The same kernel for another GPU, with that GPU's own target."""
         if device == self.device and type(device) is type(self.device):
             return self
+        if device is None:
+            raise ArgumentTypeError(
+                'device must be a GPU\'s index, a name like "cuda:1", or "cpu", not None.'
+            )
         kernel: Self | None = self._by_device.get(device) if type(device) is int else None
         if kernel is None:
             other = open_device(device, call=f"load_kernel({self.name!r}, {{}})")

@@ -60,7 +60,7 @@ def read_declaration(tokens: Tokens, *, is_parameter: bool = False) -> Declarati
             type_name = word
         else:
             raise PtxSyntaxError(f"a declaration has both {type_name} and {word}")
-    if not (space and type_name) or alignment > 1 << 20 or alignment & (alignment - 1):
+    if not (space and type_name) or alignment & (alignment - 1):
         raise PtxSyntaxError(
             "a declaration needs a state space, a type and an alignment that is a power of 2"
         )

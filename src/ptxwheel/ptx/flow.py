@@ -17,6 +17,7 @@ _WRITE_ONLY_THE_FIRST = frozenset({
     "lg2", "mad", "max", "min", "mma", "mov", "mul", "neg", "not", "or", "prmt", "rcp", "red", "rem", "selp",
     "setp", "shfl", "shl", "shr", "st", "stmatrix", "sub", "tanh", "vote", "wgmma", "xor",
 })  # fmt: skip
+_MOST_EDGES_PER_BLOCK = 16
 _BRANCHES = ("bra", "bra.uni", "brx.idx", "brx.idx.uni")
 
 
@@ -175,11 +176,14 @@ class FlowGraph:
             digits = len(name) - len(prefix)
             if digits > 1 and (digits > 9 or name[-digits] == "0") and prefix in self._ranges:
                 raise PtxSyntaxError(f"{name} is a second name for a register")
+        edges = 0
         try:
             for block in self.blocks:
                 if block.branch:
                     name = block.branch.operands.rpartition(",")[2].strip()
                     names = self._jump_tables[name] if block.branch.opcode.startswith("brx") else [name]
+                    if (edges := edges + len(names)) > _MOST_EDGES_PER_BLOCK * len(self.blocks):
+                        raise PtxSyntaxError("so many branches share jump tables that the work is not linear")
                     block.targets = tuple(self._labels[each] for each in names)
                     for target in block.targets:
                         target.sources.append(block)

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from ptxwheel.ptx.declarations import Declaration
 from ptxwheel.ptx.module import Directive, Edit, Function, PtxModule
-from ptxwheel.ptx.statements import BodyDirective, mentioning
+from ptxwheel.ptx.statements import BodyDirective, mentioning, statements
 from ptxwheel.ptx.tokens import PtxSyntaxError, names_in
 
 # The symbols of the compiler's read-only data: strings, function names for `assert`, and tables.
@@ -55,6 +55,8 @@ class Isolator:
                 found = self._by_name.keys() & names_in(module.code[item.start : item.end])
                 unread += found - needed
                 needed |= found
+        if any(self._has_a_variable(each) for each in module.functions if each.name in needed):
+            return None
         # A function's address means nothing in another module, and any kept function's could be handed on.
         keeps_functions = any(each.name in needed and not each.is_kernel for each in module.functions)
         if self._call_indirectly if keeps_functions else self._call_indirectly & needed:
@@ -68,6 +70,14 @@ class Isolator:
             isinstance(each, BodyDirective) and each.name in (".callprototype", ".calltargets")
             for each in mentioning(self._module, function, ".call")
         )
+
+    def _has_a_variable(self, function: Function) -> bool:
+        """One that is declared in its body, and outlasts a launch."""
+        try:
+            declared = [each for each in statements(self._module, function) if isinstance(each, Declaration)]
+        except PtxSyntaxError:
+            return True
+        return any(each.space in (".global", ".const") for each in declared)
 
 
 def _names(item: Function | Declaration) -> list[str]:

@@ -9,13 +9,14 @@ from ptxwheel.ptx.declarations import (
     LINKAGES,
     Declaration,
     read_declaration,
-    read_literal,
     skip_brackets,
 )
+from ptxwheel.ptx.operands import integer_literal
 from ptxwheel.ptx.tokens import PtxSyntaxError, Tokens, only_code
 
 # The next brace, apart from pairs with none inside, such as vectors.
 _BRACE = re.compile(r"(?:[^{}]++|\{[^{}]*+\})*+([{}])")
+_STARTS_AN_ITEM = DECLARING | {".entry", ".func", ".file", ".section", ".alias"}
 _VERSION = re.compile(r"([0-9]{1,3})\.([0-9]{1,3})")
 
 
@@ -135,13 +136,11 @@ def _function(tokens: Tokens, linkage: str, start: int) -> Function:
         skip_brackets(tokens)
     results, name, parameters = _parameters(tokens), tokens.name(), _parameters(tokens)
     attributes = {}
-    while tokens.next.startswith("."):
+    while tokens.next.startswith(".") and tokens.next not in _STARTS_AN_ITEM:
         word, numbers = tokens.take(), []
-        while tokens.next[:1].isdigit() or tokens.next[:1] in ('"', ","):
-            if tokens.next[0].isdigit():
-                numbers.append(read_literal(tokens))
-            else:
-                tokens.take()
+        while (number := integer_literal(tokens.next)) is not None or tokens.next[:1] in ('"', ","):
+            numbers += [] if number is None else [number]
+            tokens.take()
         if word == ".pragma":
             tokens.expect(";")
         attributes[word] = tuple(numbers)
@@ -149,7 +148,8 @@ def _function(tokens: Tokens, linkage: str, start: int) -> Function:
         body = tokens.start + 1
         tokens.seek(_end_of_block(tokens.code, tokens.start))
     else:
-        tokens.expect(";")
+        if tokens.next and tokens.next not in _STARTS_AN_ITEM:  # ptxas needs no semicolon there
+            tokens.expect(";")
         body = tokens.position
     return Function(name, is_kernel, linkage, results, parameters, attributes, start, body, tokens.position)
 

@@ -79,6 +79,8 @@ def signed64(value: int) -> int:
 
 
 def integer_literal(token: str) -> int | None:
+    if token == _WARP_SIZE:
+        return 32
     match = _INTEGER.fullmatch(token)
     return int(match[group], (16, 2, 8, 10)[group - 1]) if match and (group := match.lastindex) else None
 
@@ -201,7 +203,7 @@ def _term(tokens: Tokens, depth: int) -> int:
         value = _expression(tokens, 0, depth + 1)
         tokens.expect(")")
         return value
-    literal = 32 if tokens.next == _WARP_SIZE else integer_literal(tokens.next)
+    literal = integer_literal(tokens.next)
     if literal is None:
         raise tokens.unexpected("an integer")
     tokens.take()

@@ -67,6 +67,7 @@ _STATEMENT = re.compile(
       | \.loc\s++(?P<place>{_PLACE})
         (?:\s*+,\s*+function_name\s++(?P<function>(?:{NAME}|{WORD})(?:\s*+\+\s*+\d++)?)
            \s*+,\s*+inlined_at\s++(?P<caller>{_PLACE}))?+
+      | (?P<target>\.target)\s++\w++(?:\s*+,\s*+\w++)*+
       | (?P<directive>(?!\.(?:loc|file|target)\b){WORD})(?P<arguments>[^;]*+);
       | \S | \Z
     )""",
@@ -97,6 +98,8 @@ def statements(module: PtxModule, function: Function) -> Iterator[Statement]:
                 raise error.at(code, start) from None
         elif match["directive"]:
             yield BodyDirective(match["directive"], match["arguments"], start, end)
+        elif match["target"]:
+            yield BodyDirective(".target", code[match.end("target") : end], start, end)
         elif start < end:
             raise PtxSyntaxError(f"{excerpt(code[start : start + 200])} is not a statement").at(code, start)
 

@@ -29,7 +29,7 @@ class LoadedKernels:
     def on(self, device: object = None) -> Any:
         """The kernel for a device, named as for `load_kernel`."""
         loaded = self._load(device=device)
-        if loaded.properties.index < 0:  # torch knows no such GPU, so it takes host tensors
+        if loaded.compute_device.takes_host_arrays:
             return self._on_host.setdefault((loaded.properties, environment.TARGET.read()), loaded)
         return self.on_gpus.setdefault(loaded.properties.index, loaded)
 

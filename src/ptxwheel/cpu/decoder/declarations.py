@@ -14,7 +14,7 @@ _BITS = {
     **{f".{letter}{bits}": bits for letter in "bsuf" for bits in (8, 16, 32, 64, 128)},
 }  # fmt: skip
 _FLOAT_FORMATS = {2: "<e", 4: "<f", 8: "<d"}
-_LARGEST_VARIABLE = 1 << 30
+_LARGEST_VARIABLE, _LARGEST_ALIGNMENT = 1 << 30, 1 << 20
 
 
 def declare(
@@ -23,6 +23,8 @@ def declare(
     """Declare the names of one statement, and return their operands."""
     if declaration.type not in _BITS or declaration.space == ".tex":
         raise StatementError(f"the declaration of {declaration.space} {declaration.type}", unsupported=True)
+    if declaration.alignment > _LARGEST_ALIGNMENT:
+        raise StatementError(f"an alignment above {_LARGEST_ALIGNMENT}", unsupported=True)
     declared = []
     for declarator in declaration.declarators:
         scope.known.clear()  # the name may hide one that has been used

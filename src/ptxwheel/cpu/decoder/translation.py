@@ -128,7 +128,7 @@ class _Translator:
         if directive.name == ".branchtargets" and label in scope.names:
             targets = tuple(scope.operand(each, self._line) for each in split_commas(directive.arguments))
             self._program.operands[scope.names[label]] = Operand(Tag.LIST, parts=targets)
-        elif directive.name not in (".pragma", ".callprototype", ".calltargets"):
+        elif directive.name not in (".pragma", ".callprototype", ".calltargets", ".target"):
             raise StatementError(f"the directive {directive.name}", unsupported=True)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from ptxwheel import cpu, environment, ptx
 from ptxwheel.cache import Entry, Settings, Slot
-from ptxwheel.cache.entry import code_digest
+from ptxwheel.cache.keys import code_digest
 from ptxwheel.cpu import decoder
 from ptxwheel.devices.cpu.scope import HostScope, numpy_type
 from ptxwheel.devices.programs import ModuleSource, Program
@@ -21,6 +21,7 @@ _MADE_BY = "cpu"
 
 class EmulatedDevice(cpu.CpuDevice):
     place: DeviceId = CPU
+    takes_host_arrays = True
     has_clock = False
     compiles_in_parallel = False  # the decoder holds the GIL
     scope = staticmethod(HostScope)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 class CudaDevice(driver.Gpu):
     """With no `place` it stands for an absent GPU: it compiles for `arch`, and runs on the current GPU."""
 
+    takes_host_arrays = False
     has_clock = True
     compiles_in_parallel = True
 
