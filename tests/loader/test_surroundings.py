@@ -61,12 +61,15 @@ def test_all_but_the_gpu_works_without_cuda_bindings(tmp_path, shared_core):
     assert any("PTXWHEEL_DEVICE=cpu" in problem["remedy"] for problem in report["problems"])
 
 
+@pytest.mark.slow
 def test_a_program_frozen_by_pyinstaller_loads(tmp_path, site, shared_core):
     pytest.importorskip("PyInstaller")
     toys.install(site, interface="toys.interface:Toy")
     (site / "toys/interface.py").write_text("import ptxwheel\nclass Toy(ptxwheel.Kernel): pass")
     (tmp_path / "program.py").write_text(LOAD + ATTEND)
-    tool("PyInstaller", "--log-level=WARN", "program.py", cwd=tmp_path, PYTHONPATH=site)
+    # It cannot follow an editable install's import hook.
+    sources = f"--paths={Path(ptxwheel.__file__).parents[1]}"
+    tool("PyInstaller", "--log-level=WARN", sources, "program.py", cwd=tmp_path, PYTHONPATH=site)
     site.rename(tmp_path / "gone")
     for assembler in ("nvjitlink", "ptxas"):
         variables = {"PTXWHEEL_ASSEMBLER": assembler, "PTXWHEEL_CACHE_DIR": tmp_path / assembler, "PATH": ""}
