@@ -154,6 +154,12 @@ def test_an_integer_power_is_taken_in_double(sample, on_cpu):
     check_powers(sample.kernel(POWERS).bundle(), on_cpu)
 
 
+def test_an_integer_power_changes_no_name(sample):
+    names = ["freqAz", "freqJz", "power"]
+    source = "".join(f"__global__ void {name}(float* p) {{ *p = pow(*p, 3); }}\n" for name in names)
+    assert list(sample.kernel(source).bundle().info("8.0", "k").functions) == names
+
+
 @pytest.mark.parametrize(
     "lead",
     [

@@ -8,6 +8,7 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any
 
 from ptxwheel.targets import Target
@@ -38,12 +39,10 @@ _BUILT_IN_HEADER = "__nv_nvrtc_builtin_header.h"
 _AFTER_BUILT_IN_HEADER = re.compile(rf'\n#line \d+ "(?!{re.escape(_BUILT_IN_HEADER)}")')
 _LAST_MARKER = '\n#line 1 "__nv_name_map"\n'
 _UNANNOTATED = r"(?m)^(.*)\((\d+)\): error: A (?:function|namespace scope variable) without .*"
-_OWN_POW = "qJz"  # no word, and as long as "pow", so that it can be changed back inside a mangled name
-# Parts of the stand-in headers that only some sources need, by the error that shows the need.
-_ON_DEMAND = {
-    r'function "pow\(const (float|double) &, const int &\)"': f"-DPTXWHEEL_OWN_POW={_OWN_POW}",
-    r"error: .*specializ.*\n.*\bnumeric_limits\b": "-DPTXWHEEL_OWN_LIMITS",
-}
+# The errors which show that a source needs a part of the stand-in headers that most do not.
+_NEEDS_OWN_POW = r'function "pow\(const (float|double) &, const int &\)"'
+_NEEDS_OWN_LIMITS = r"error: .*specializ.*\n.*\bnumeric_limits\b"
+_OWN_POW, _OWN_LIMITS = "-DPTXWHEEL_OWN_POW=", "-DPTXWHEEL_OWN_LIMITS"
 _loading = threading.Lock()
 
 
@@ -78,9 +77,14 @@ class Nvrtc:
 
     def _run_on_demand(self, request: Request, appendix: str, options: list[str]) -> tuple[str | None, str]:
         ptx, log = self._run(request, appendix, options)
-        if needed := [o for error, o in _ON_DEMAND.items() if o not in options and re.search(error, log)]:
-            ptx, log = self._run_on_demand(request, appendix, [*options, *needed])
-            return ptx and ptx.replace(_OWN_POW, "pow"), log.replace(_OWN_POW, "pow")
+        if re.search(_NEEDS_OWN_LIMITS, log) and _OWN_LIMITS not in options:
+            return self._run_on_demand(request, appendix, [*options, _OWN_LIMITS])
+        if re.search(_NEEDS_OWN_POW, log) and not any(each.startswith(_OWN_POW) for each in options):
+            # It is nowhere in the source and as long as "pow", so it can be changed back, even in a symbol.
+            text = self.preprocess(request) + appendix
+            alias = next(name for a in ascii_uppercase for b in "zyxw" if (name := f"q{a}{b}") not in text)
+            ptx, log = self._run_on_demand(request, appendix, [*options, _OWN_POW + alias])
+            return ptx and ptx.replace(alias, "pow"), log.replace(alias, "pow")
         return ptx, log
 
     def compile(self, request: Request, appendix: str) -> Output:
