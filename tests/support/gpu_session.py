@@ -25,6 +25,7 @@ from ptxwheel.driver.context import in_context
 from ptxwheel.errors import DriverError
 
 _MOST_RESTARTS = 1000
+_MAKES_GPU_TESTS = re.compile(rb"mark\.gpu|support\.machines")
 _TARGET_IN_ID = re.compile(r"\bgpu-(\d+\.\d+[a-z]?)(-(?:simt|decode|prefill|wgmma)\b)?")
 
 
@@ -132,14 +133,20 @@ class _Journal:
                 print(json.dumps(row | {"message": report.longreprtext}), file=file)
 
 
+def pytest_ignore_collect(collection_path, config):
+    """The other tests need g++, hypothesis and the build's requirements even to be imported."""
+    if not _only_gpu(config) or not collection_path.match("test_*.py"):
+        return None
+    sources = collection_path, collection_path.with_name("conftest.py")
+    return not any(each.exists() and _MAKES_GPU_TESTS.search(each.read_bytes()) for each in sources) or None
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
     """A file or folder that needs an absent package is skipped, and does not stop the run."""
     report = yield
     if report.failed and _only_gpu(collector.config):
-        missing = re.search(
-            r"ModuleNotFoundError: (?:No module named '|import of )(\w+)", str(report.longrepr)
-        )
+        missing = re.search(r"ModuleNotFoundError: No module named '(\w+)", str(report.longrepr))
         if missing and missing[1] not in ("ptxwheel", "tests", "benchmarks"):
             report.outcome = "skipped"
             report.longrepr = str(collector.path), 0, f"Skipped: needs {missing[1]}"
