@@ -67,7 +67,12 @@ def test_fine_tuning_follows_eager_attentions_loss(device, tmp_path, monkeypatch
 @pytest.mark.parametrize(("arch", "instruction"), [("8.0", "mma.sync"), ("9.0", "wgmma.mma_async")])
 def test_a_pretrained_model_answers_through_the_shipped_ptx(monkeypatch, capsys, arch, instruction):
     try:
-        transformers.AutoConfig.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        eager = transformers.pipeline(
+            "text-generation",
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            device="cpu",
+            model_kwargs={"attn_implementation": "eager"},
+        )
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
     # Long enough for Hopper's own kernel.
@@ -80,5 +85,10 @@ def test_a_pretrained_model_answers_through_the_shipped_ptx(monkeypatch, capsys,
         monkeypatch.setenv(f"PTXWHEEL_{name}", value)
     with cpu.counting() as counts:
         main()
-    assert "Paris" in capsys.readouterr().out
+    answer = capsys.readouterr().out.strip()
+    chat = eager([{"role": "user", "content": prompt}], max_new_tokens=7, do_sample=False)[0][
+        "generated_text"
+    ]
+    assert "Paris" in answer
+    assert answer == chat[-1]["content"]
     assert any(line.opcode.startswith(instruction) for line in counts.instructions_by_line)
