@@ -102,6 +102,18 @@ def test_the_caches_may_interleave(host):
         assert same_bits(both[:, start : start + 3], np.stack([k, v], 2))
 
 
+def test_paged_caches_may_take_their_pages_from_one_pool(host):
+    _, k, v = qkv(1, 1, 32)
+    pool, table = np.zeros((5, 16, 2, 64), k.dtype), ints([2, 0])
+    host.append(pool[:-1], pool[1:], k, v, ints(0), block_table=table)
+    assert same_bits(pool[[2, 0]].reshape(k.shape), k)
+    assert same_bits(pool[[3, 1]].reshape(v.shape), v)
+    half_a_page_on = pool.reshape(-1, 2, 64)[8:-8].reshape(pool[1:].shape)
+    for v_cache in (pool[:-1], half_a_page_on):
+        with pytest.raises(ptxwheel.ArgumentError, match="k_cache and v_cache are the same memory"):
+            host.append(pool[:-1], v_cache, k, v, ints(0), block_table=table)
+
+
 def test_v_s_cache_may_be_k_s_first_columns_if_both_writes_agree(host):
     k, cache = normal(1, 2, 1, 128), np.zeros((1, 8, 1, 128), np.float16)
     host.append(cache, cache[..., :64], k, k[..., :64], ints(0))

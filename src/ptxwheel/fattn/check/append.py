@@ -124,7 +124,7 @@ class CacheOverlaps:
                 continue
             if name != "v_cache":
                 overlap.require_apart(views[cache], cache, views[name], name)
-            elif self._writes_v_as_part_of_k(views, scalars or Scalars()):
+            elif self._writes_v_as_part_of_k(views, scalars or Scalars()) or self._share_a_pool(views):
                 continue
             elif overlap.overlap(views[cache], views[name]):
                 raise ArgumentError(
@@ -133,6 +133,15 @@ class CacheOverlaps:
                     "of k as v, with K's format and scale and no rotary tables."
                 )
             remember(self._apart, (cache, name, distance), True)
+
+    def _share_a_pool(self, views: Mapping[str, ArrayView]) -> bool:
+        """Whether V's pages are K's, some pages on, as in transformers, whose table keeps them apart."""
+        k_cache, v_cache = self._call.arrays["k_cache"], self._call.arrays["v_cache"]
+        distance = views["v_cache"].pointer - views["k_cache"].pointer
+        if not self._call.paging or k_cache.strides != v_cache.strides:
+            return False
+        page = k_cache.strides[0]
+        return distance != 0 and page != 0 and distance % page == 0
 
     def _writes_v_as_part_of_k(self, views: Mapping[str, ArrayView], scalars: Scalars) -> bool:
         """Whether both writes store the same bytes, as in latent attention."""
