@@ -88,7 +88,7 @@ def decoding(_):
     bundle = load_kernel("fattn", arch="8.0").bundle
     _, target, name = max(
         (info.ptx_bytes, target, name)
-        for target in bundle.targets
+        for target in bundle.ptx_targets
         for name, info in bundle.modules(target).items()
     )
     ptx, device = bundle.ptx(target, name), CpuDevice.acting_as(target)

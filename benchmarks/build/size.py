@@ -37,7 +37,7 @@ def main():
     parser.add_argument("wheel", type=Path)
     wheel = parser.parse_args().wheel
     modules = [
-        (b, target, name) for b in read_wheel(wheel) for target in b.targets for name in b.modules(target)
+        (b, target, name) for b in read_wheel(wheel) for target in b.ptx_targets for name in b.modules(target)
     ]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         cubins, ptx = map(sum, zip(*pool.map(lambda module: packed_sizes(*module), modules), strict=True))

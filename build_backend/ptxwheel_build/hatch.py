@@ -10,6 +10,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.plugin import hookimpl
 
 from ptxwheel.bundle.wheel_paths import FOLDER
+from ptxwheel_build.compile.shaders import slang_requirements
 from ptxwheel_build.compile.toolchain import NVCC_REQUIREMENTS
 from ptxwheel_build.config.project import Project, read_project
 from ptxwheel_build.dist.archives import publish
@@ -27,7 +28,10 @@ class KernelHook(BuildHookInterface):  # type: ignore[misc]
 
     @exit_on_error()
     def dependencies(self) -> list[str]:
-        return NVCC_REQUIREMENTS if self.target_name == "wheel" and read_project(self.root).uses_nvcc else []
+        if self.target_name != "wheel":
+            return []
+        project = read_project(self.root)
+        return [*(NVCC_REQUIREMENTS if project.uses_nvcc else []), *slang_requirements(project)]
 
     @exit_on_error()
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+from ptxwheel_build.compile.shaders import slang_requirements
 from ptxwheel_build.compile.toolchain import NVCC_REQUIREMENTS
 from ptxwheel_build.config.project import Project, read_project
 from ptxwheel_build.config.settings import ConfigSettings
@@ -20,8 +21,8 @@ from ptxwheel_build.errors import BuildError, exit_on_error
 @exit_on_error()
 def get_requires_for_build_wheel(config_settings: ConfigSettings | None = None) -> list[str]:
     project = read_project(".", config_settings)
-    for_nvcc = NVCC_REQUIREMENTS if project.uses_nvcc else []
-    return [*setuptools_bridge.call(project, "get_requires_for_build_wheel"), *for_nvcc]
+    compilers = [*(NVCC_REQUIREMENTS if project.uses_nvcc else []), *slang_requirements(project)]
+    return [*setuptools_bridge.call(project, "get_requires_for_build_wheel"), *compilers]
 
 
 @exit_on_error()

@@ -59,7 +59,7 @@ class Target:
     """The kind of portable code that is shipped for it."""
 
     def __str__(self) -> str:
-        return f"{self.major}.{self.minor}{self.suffix}"
+        return f"{'vulkan' if self.format == 'spirv' else ''}{self.major}.{self.minor}{self.suffix}"
 
     @property
     def capability(self) -> Version:
@@ -86,6 +86,10 @@ class Target:
         return not self.suffix and self.capability < device.capability
 
 
+VULKAN = Target(1, 2, format="spirv")
+"""The target of shaders: SPIR-V 1.5, which runs on Vulkan 1.2 and later."""
+
+
 def parse_target(value: object) -> Target:
     """Read one target as torch, CMake or nvcc spell it, as a number, or as a (major, minor) tuple."""
     if isinstance(value, Target):
@@ -96,6 +100,10 @@ def parse_target(value: object) -> Target:
         text = None
     if text is None or len(text.strip()) > _LONGEST_SPELLING:
         raise TargetError(f"A target has at most {_LONGEST_SPELLING} characters. {_SPELLING_HELP}")
+    if text.strip().lower().startswith(("vulkan", "spirv", "spir-v")):
+        if text.strip().lower() not in ("vulkan", str(VULKAN)):
+            raise TargetError(f'{value!r} is not a target. Write "{VULKAN}", which later versions also run.')
+        return VULKAN
     match = re.fullmatch(_SPELLING, text.strip().lower())
     # A bare 12 would read as 1.2, which no one means.
     if not match or int(match[1]) < 3:
@@ -130,6 +138,13 @@ def choose_target(shipped: Iterable[Target], device: Target) -> Target:
     """The highest shipped target that runs on `device`. At one capability, a beats f beats plain."""
     targets = sorted(shipped)
     usable = [target for target in targets if target.runs_on(device)]
+    if not usable and device.format == VULKAN.format:
+        raise TargetError(
+            f"No shipped target runs on Vulkan. The shipped targets are {', '.join(map(str, targets))}. "
+            f"Build the wheel with {VULKAN} in its matrix, from a kernel that has .slang or .spv modules."
+        )
+    if not usable and targets == [VULKAN]:
+        raise TargetError(f'The only shipped target is {VULKAN}. Load the kernel with device="vulkan".')
     if not usable:
         capability = format_version(device.capability)
         raise TargetError(

@@ -43,6 +43,7 @@ infos = st.builds(
     ptx_bytes=st.just(0),
     measured_on=names,
     int64_type=names,
+    constant_ids=st.dictionaries(names, counts, max_size=2),
 )
 bodies = st.lists(
     st.sampled_from([*"ac \n{};019\0\5", "%r", "%rd", "%f", "$L__BB0_", "999999999"]), max_size=30
@@ -132,8 +133,8 @@ def test_a_file_cut_short(size):
 
 
 def test_a_later_format_asks_for_an_upgrade():
-    with pytest.raises(BundleError, match=r"format 3.*Upgrade ptxwheel"):
-        Bundle(frozen()[:8] + b"\3" + frozen()[9:], "some.ptxb")
+    with pytest.raises(BundleError, match=r"format 4.*Upgrade ptxwheel"):
+        Bundle(frozen()[:8] + b"\4" + frozen()[9:], "some.ptxb")
 
 
 def test_fields_that_a_later_release_adds_are_ignored():
@@ -176,7 +177,7 @@ def test_damaged_numbers_of_a_compact_module(monkeypatch, numbers):
 
     def store(kind):
         stored = f"%r\5\0[{'[[],[]],' * 4}{kind},[[],[]]]"
-        monkeypatch.setattr(packing, "unpack_body", lambda *_: stored)
+        monkeypatch.setattr(packing, "unpack_body", lambda *_: stored.encode())
 
     store("[[0],[1]]")
     assert Bundle(data, "").ptx(AMPERE, "m").endswith("%r1")

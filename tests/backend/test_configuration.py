@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 from ptxwheel.cache.settings import Settings
-from ptxwheel.targets import parse_targets
+from ptxwheel.targets import VULKAN, parse_targets
 from ptxwheel_build.config.project import DEFAULT_TARGETS, read_matrix, read_project
 from tests.support.projects import CHECKOUT, PYPROJECT, SAXPY, assert_mentions
 
@@ -43,7 +43,8 @@ def test_a_setting_beats_the_environment_which_beats_the_file(sample, monkeypatc
 
 def test_with_no_file_the_matrix_is_ours(sample):
     sample.write({"arch_matrix.toml": None})
-    assert read_project(sample.root).targets == DEFAULT_TARGETS == read_matrix(CHECKOUT / "arch_matrix.toml")
+    assert read_project(sample.root).targets == DEFAULT_TARGETS
+    assert read_matrix(CHECKOUT / "arch_matrix.toml") == (VULKAN, *DEFAULT_TARGETS)
 
 
 def test_the_backend_builds_itself_with_what_it_asks_of_others():

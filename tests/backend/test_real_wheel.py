@@ -82,8 +82,8 @@ def test_it_resolves_on_each_system(wheel, tmp_path, platform, has_cuda):
 
 def test_it_has_every_target_at_its_floor(wheel):
     (bundle,) = read_wheel(wheel)
-    assert bundle.targets == DEFAULT_TARGETS
-    for target in bundle.targets:
+    assert bundle.ptx_targets == DEFAULT_TARGETS
+    for target in bundle.ptx_targets:
         assert bundle.oldest_cuda(target) <= ((12, 0) if target.major < 10 else (12, 8)), target
 
 

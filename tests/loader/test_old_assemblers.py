@@ -33,7 +33,7 @@ def oldest_ptxas(target):
 
 def test_the_bundle_claims_no_more_than_is_promised():
     bundle = find_bundle("fattn")
-    assert list(map(str, bundle.targets)) == list(PROMISED)
+    assert list(map(str, bundle.ptx_targets)) == list(PROMISED)
     assert [target for target, cuda in PROMISED.items() if bundle.oldest_cuda(target) > cuda] == []
 
 

@@ -10,7 +10,8 @@ from ptxwheel.targets import parse_target
 from tests.support.on_cpu import cpu_attention
 from tests.support.on_gpu import GpuAttention
 
-MATRIX = tomllib.loads((Path(__file__).parents[2] / "arch_matrix.toml").read_text())["targets"]
+_LISTED = tomllib.loads((Path(__file__).parents[2] / "arch_matrix.toml").read_text())["targets"]
+MATRIX = [each for each in _LISTED if parse_target(each).format == "ptx"]
 
 # One for each distinct set of sources or shared-memory limit. The others compile to the same code.
 CPU_TARGETS = ["5.0", "7.5", "8.0", "8.6", "9.0a"]

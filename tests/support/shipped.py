@@ -22,7 +22,7 @@ def exports(target):
 
 def modules_that_begin_at(target):
     """Those whose PTX no earlier target has."""
-    records = {each: bundle().modules(each).records for each in bundle().targets}
+    records = {each: bundle().modules(each).records for each in bundle().ptx_targets}
     earlier = [
         record["body"] for each in records if each < parse_target(target) for record in records[each].values()
     ]

@@ -13,13 +13,14 @@ from typing import TypeVar
 
 from ptxwheel.bundle.writer import ShippedModule
 from ptxwheel.errors import Error
-from ptxwheel.targets import Target, parse_targets
+from ptxwheel.targets import VULKAN, Target, parse_targets
 from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.checks import Checked, check, check_against_spec
 from ptxwheel_build.compile.compiler import Compiler
 from ptxwheel_build.compile.modules import CudaSources, Made, PtxFile
 from ptxwheel_build.compile.nvcc import Nvcc
 from ptxwheel_build.compile.nvrtc import Nvrtc
+from ptxwheel_build.compile.shaders import build_shaders
 from ptxwheel_build.compile.shortfalls import raise_failures, warn_of_unused_sources, warn_of_unused_templates
 from ptxwheel_build.compile.sources import SourceTree
 from ptxwheel_build.compile.units import BuiltKernel, ModuleBuild, Unit, share_compiles
@@ -33,6 +34,8 @@ Result = TypeVar("Result")
 def build_kernels(project: Project, cache: BuildCache) -> list[BuiltKernel]:
     """Kernels that have no module for any target of the matrix are left out, with a warning."""
     build = _Build(project, cache)
+    build_shaders(project, build.shaders, cache)
+    raise_failures(build.shaders)
     units = build.plan()
     with tempfile.TemporaryDirectory(prefix="ptxwheel-") as folder:
         for kernel in build.kernels:
@@ -50,7 +53,9 @@ class _Build:
     def __init__(self, project: Project, cache: BuildCache) -> None:
         self._project, self._cache = project, cache
         self.kernels = [BuiltKernel(spec, SourceTree(project.root, spec)) for spec in project.kernels]
-        self.modules = [ModuleBuild(kernel, spec) for kernel in self.kernels for spec in kernel.spec.modules]
+        modules = [ModuleBuild(kernel, spec) for kernel in self.kernels for spec in kernel.spec.modules]
+        self.shaders = [module for module in modules if module.spec.is_shader]
+        self.modules = [module for module in modules if not module.spec.is_shader]
         self._compiler = functools.cache(self._start_compiler)
 
     def plan(self) -> list[Unit]:
@@ -73,9 +78,12 @@ class _Build:
             return units
         for kernel in self.kernels:
             served = {unit.targets[0] for unit in units if unit.module.kernel is kernel}
-            if unserved := [target for target in matrix if target not in served]:
+            served |= {shipped.target for shipped in kernel.modules}
+            kinds = {module.is_shader for module in kernel.spec.modules}
+            expected = [target for target in matrix if (target == VULKAN) in kinds] or matrix
+            if unserved := [target for target in expected if target not in served]:
                 warn(f"kernel {kernel.spec.name} has no module for {listed(unserved)}.")
-        if not units:
+        if not units and not any(kernel.modules for kernel in self.kernels):
             reasons = "".join(f"{listed(modules, 4)}: {why}. " for (_, why), modules in passed_over.items())
             raise BuildError(
                 f"No module is built for {listed(matrix)}. {reasons}"
@@ -109,7 +117,8 @@ class _Build:
             first, _ = distinct.setdefault((unit.module, body.digest, facts), (unit, made))
             if first is not unit:
                 first.targets = sorted(first.targets + unit.targets)
-        say(f"ptxwheel: {fresh} compiled, {cached} from the build cache")
+        if units:
+            say(f"ptxwheel: {fresh} compiled, {cached} from the build cache")
         return list(distinct.values())
 
     def check(self, results: list[tuple[Unit, Made]]) -> None:
@@ -173,9 +182,11 @@ class _Build:
         """A target that only one of two compilers knows gives a warning for the other's modules instead."""
         if all(module.spec.compiler == "nvcc" or module.spec.is_ptx for module in self.modules):
             return  # such a project need not have NVRTC, and `plan` warns of each target that it leaves out
+        if not (matrix := [target for target in self._project.targets if target != VULKAN]):
+            return
         names = ["nvrtc", "nvcc"] if self._project.uses_nvcc else ["nvrtc"]
         known = sorted({target for name in names for target in self._compiler(name)[1]})
-        if lacking := [t for t in self._project.targets if Target(*t.capability) not in known]:
+        if lacking := [t for t in matrix if Target(*t.capability) not in known]:
             tools = " and ".join(
                 f"{name} {self._compiler(name)[0].toolchain.release}" for name in sorted(names)
             )

@@ -36,6 +36,8 @@ _PLAIN_INCLUDE = re.compile(
 _RAW_STRING = re.compile(r'\b(?:u8|[uUL])?R"[^\s()\\]{0,16}\(')
 _MACRO_LINE = re.compile(r"(?m)(?:#|%:|\*/)[^\S\n]*(?:define|(?:el)?if(?:n?def)?|include)\b.*")
 _POSSIBLE_PATH = re.compile(r'"([^"\n]{1,4096})"|(?<![\w./-])([\w./-]{1,4096})')
+# Slang's `import a.b_c;` may mean a/b_c.slang or a/b-c.slang. This too is loose.
+_SLANG_IMPORT = re.compile(r'\b(?:(?:__)?import|__include)\b(?=(?:\s|/\*.*?\*/)*(?:"([^"\n]+)"|([\w.\s]+)))')
 _HEADER_SUFFIXES = (
     "", ".h", ".hh", ".hpp", ".hxx", ".cuh", ".cu", ".c", ".cc", ".cpp", ".inc", ".inl", ".ipp", ".tpp",
 )  # fmt: skip
@@ -76,6 +78,7 @@ class SourceTree:
         self.digests: dict[str, str | None] = {}
         """Each file that was read, and as None each absent file that a directive might come to mean."""
         self._files: dict[str, _File] = {}
+        self._binaries: dict[str, bytes] = {}
         self._folders = set(self.include)
         self._reached: dict[tuple[str, ...], set[str]] = {}
 
@@ -85,11 +88,17 @@ class SourceTree:
     def text(self, name: str) -> str:
         return self._files[name].text
 
+    def binary(self, name: str) -> bytes:
+        return self._binaries[name]
+
     def add(self, module: ModuleSpec) -> Reach:
         """Read all the files that `module` could use."""
         sources = [self.name_of(path) for path in module.sources]
         if module.is_ptx:
             self._files[sources[0]] = _File(self._read(sources[0]))
+            return Reach(set(sources), self.digest_of(sources))
+        if module.source.suffix == ".spv":
+            self._binaries[sources[0]] = self._read_bytes(sources[0])
             return Reach(set(sources), self.digest_of(sources))
         reached = self._reach(*sources)
         macros = " ".join([*module.defines.values(), *module.options.compiler])
@@ -148,9 +157,12 @@ class SourceTree:
         return self._reached[start]
 
     def _read(self, name: str) -> str:
+        return decode(self._read_bytes(name), name)
+
+    def _read_bytes(self, name: str) -> bytes:
         data = read_bytes(self._root / name, name)
         self.digests[name] = hashlib.sha256(data).hexdigest()
-        return decode(data, name)
+        return data
 
     def _file(self, name: str) -> _File:
         if name not in self._files:
@@ -163,6 +175,9 @@ class SourceTree:
                     file.named += self._candidates(wanted, folders if match["quoted"] else self.include)
                 else:
                     file.computes_a_name |= _follows_only_comments(match)
+            if not name.endswith((".cu", ".cuh")):
+                for wanted in _imported_files(spliced):
+                    file.named += self._candidates(wanted, folders)
             file.macro_lines = _MACRO_LINE.findall(spliced)
             certain = raw.start() if (raw := _RAW_STRING.search(text)) else len(text)
             portable = _PLAIN_INCLUDE.sub(lambda match: self._made_portable(match, folders), text[:certain])
@@ -244,6 +259,12 @@ def files_under(root: Path, folder: Path) -> Iterator[str]:
         for name in sorted(names):
             if name[0] != "." and Path(parent, name).is_file():
                 yield Path(os.path.relpath(Path(parent, name), root)).as_posix()
+
+
+def _imported_files(text: str) -> Iterator[str]:
+    for quoted, dotted in _SLANG_IMPORT.findall(text):
+        stem = quoted.removesuffix(".slang") or "".join(dotted.split()).replace(".", "/")
+        yield from dict.fromkeys([f"{stem}.slang", f"{stem.replace('_', '-')}.slang"])
 
 
 def _digest(value: object) -> str:

@@ -4,17 +4,17 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ptxwheel.bundle.manifest import Constant
-from ptxwheel.bundle.staleness import cuda_files
+from ptxwheel.bundle.staleness import module_files
 from ptxwheel.errors import TargetError
-from ptxwheel.targets import Target, parse_target
+from ptxwheel.targets import VULKAN, Target, parse_target
 from ptxwheel_build.config.macros import check_identifier, read_axis, read_constant, read_defines
 from ptxwheel_build.config.near_misses import refuse_misnamed, refuse_stray_keys
-from ptxwheel_build.config.options import Options, sort_options
+from ptxwheel_build.config.options import Options, slang_options, sort_options
 from ptxwheel_build.config.tables import Table, parse_toml
 from ptxwheel_build.config.target_ranges import TargetRanges, parse_ranges
 from ptxwheel_build.config.text import decode, read_bytes
@@ -28,6 +28,7 @@ MAX_VARIANTS = 512
 _TOP_KEYS = ("interface", "include")
 _MODULE_KEYS = ("name", "source", "targets", "variants", "instantiate")
 _SHARED_KEYS = ("compiler", "headers", "options", "defines", "constants")
+_CUDA_KEYS = ("compiler", "headers", "instantiate")
 _PLACEHOLDER = r"\{([^{}]*)\}"
 
 
@@ -57,6 +58,17 @@ class ModuleSpec:
     def is_ptx(self) -> bool:
         return self.source.suffix == ".ptx"
 
+    @property
+    def is_slang(self) -> bool:
+        return self.source.suffix == ".slang"
+
+    @property
+    def is_shader(self) -> bool:
+        return self.source.suffix in (".slang", ".spv")
+
+    def is_for(self, target: Target) -> bool:
+        return target == VULKAN if self.is_shader else target in self.targets
+
 
 @dataclass(frozen=True)
 class KernelSpec:
@@ -68,13 +80,13 @@ class KernelSpec:
     include: tuple[Path, ...] = ()
     interface: str | None = None
     lists_modules: bool = False
-    """False where each `.cu` file is a module."""
+    """False where each `.cu` and `.slang` file is a module."""
 
     def modules_for(self, target: Target | str) -> list[ModuleSpec]:
         target = parse_target(target)
         chosen: dict[str, ModuleSpec] = {}
         for module in self.modules:
-            if target in module.targets and chosen.setdefault(module.name, module) is not module:
+            if module.is_for(target) and chosen.setdefault(module.name, module) is not module:
                 raise BuildError(
                     f"{self.spec_file}: two modules are named {module.name!r} on target {target}. "
                     f'Rename one, or give them `targets` that do not overlap ("!={target}" excludes it).'
@@ -101,12 +113,15 @@ def read_kernel(folder: str | os.PathLike[str], root: Path | None = None) -> Ker
     top.allow_only(*_TOP_KEYS, *_SHARED_KEYS, "module")
     refuse_stray_keys(text, spec_file, (*_TOP_KEYS, *_SHARED_KEYS, *_MODULE_KEYS))
     modules = [module for table in top.tables("module") for module in _expand(table, top, folder)]
-    shared = ModuleSpec("", folder) if modules else _with_settings(ModuleSpec("", folder), top)
-    by_file = [replace(shared, name=name[:-3], source=folder / name) for name in cuda_files(folder)]
+    files = [] if modules else [folder / name for name in module_files(folder)]
+    by_file = [_with_settings(ModuleSpec(file.stem, file), top) for file in files]
     if not modules and not by_file:
         raise top.error(
-            "module", "the kernel has no modules. Add a .cu file beside this file, or a [[module]]."
+            "module", "the kernel has no modules. Add a .cu or .slang file beside this file, or a [[module]]."
         )
+    if all(module.is_shader for module in modules or by_file):
+        _refuse_keys(top, _CUDA_KEYS, "this is for CUDA sources, and the kernel has only shaders. Remove it.")
+        _refuse_keys(top, ["options"], "here they are for CUDA sources. Give Slang's in a [[module]].")
     include = tuple(_include_folders(top, folder))
     interface = top.string("interface")
     if interface is not None and not re.fullmatch(r"[\w.]+:[\w.]+", interface):
@@ -127,7 +142,9 @@ def _expand(table: Table, top: Table, folder: Path) -> Iterator[ModuleSpec]:
     base = _with_settings(base, top, table)
     if base.is_ptx:
         _refuse_compiler_settings(table)
-    if "targets" in table.values:
+    if base.is_shader:
+        _check_shader_settings(table, base)
+    elif "targets" in table.values:
         try:
             base = replace(base, targets=parse_ranges(table.values["targets"]))
         except TargetError as error:
@@ -155,7 +172,7 @@ def _with_settings(module: ModuleSpec, *tables: Table) -> ModuleSpec:
     compiler = next(filter(None, [_compiler(table) for table in reversed(tables)]), module.compiler)
     for table in tables:
         try:
-            options = sort_options(table.strings("options"), compiler)
+            options = _options(table, module, compiler, is_top=table is tables[0])
         except ValueError as error:
             raise table.error("options", str(error)) from None
         # Defines come last on the command line, so an inherited one would beat this table's -D or -U.
@@ -176,6 +193,16 @@ def _with_settings(module: ModuleSpec, *tables: Table) -> ModuleSpec:
             ),
         )
     return module
+
+
+def _options(table: Table, module: ModuleSpec, compiler: str, *, is_top: bool) -> Options:
+    """Those at the top level are for CUDA, and shaders share only their macros."""
+    if module.is_shader and not is_top:
+        return slang_options(table.strings("options"))
+    options = sort_options(table.strings("options"), compiler)
+    return (
+        Options(tuple(word for word in options.compiler if word[:2] == "-D")) if module.is_shader else options
+    )
 
 
 def _compiler(table: Table) -> str | None:
@@ -208,13 +235,19 @@ def _sources(table: Table, folder: Path) -> list[Path]:
     name, sources = table.string("name"), [source.strip() for source in table.strings("source")]
     if not sources and (name is None or "{" in name):
         raise table.error("source", 'missing. Name the file to compile, as in source = "kernel.cu".')
-    paths = {_beside(folder, source): source for source in sources or [f"{name}.cu"]}
+    if not sources:
+        sources = [next((file for file in module_files(folder) if Path(file).stem == name), f"{name}.cu")]
+    paths = {_beside(folder, source): source for source in sources}
     for path, source in paths.items():
         if not os.path.isfile(path):
-            others = cuda_files(folder) + sorted(file.name for file in folder.glob("[!.]*.ptx"))
+            others = module_files(folder) + sorted(
+                f.name for f in folder.glob("[!.]*") if f.suffix in (".ptx", ".spv")
+            )
             remedy = suggestion(source, others) if others else "Paths start at the kernel's folder."
             raise table.error("source", f"there is no file {source!r}. {remedy}")
-        if path.suffix == ".ptx" and len(paths) > 1:
+        if path.suffix == ".slang" and len(paths) > 1:
+            raise table.error("source", f"a shader has one source. Have {source!r} import the others.")
+        if path.suffix in (".ptx", ".spv") and len(paths) > 1:
             raise table.error("source", f"{source!r} is a whole module. Give it a [[module]] of its own.")
     return list(paths)
 
@@ -227,6 +260,23 @@ def _refuse_compiler_settings(table: Table) -> None:
         given.append("options")
     if given:
         raise table.error(given[0], "a .ptx source is not compiled, so this would have no effect. Remove it.")
+
+
+def _check_shader_settings(table: Table, module: ModuleSpec) -> None:
+    _refuse_keys(
+        table, _CUDA_KEYS, "this is for CUDA sources, and would have no effect on a shader. Remove it."
+    )
+    if not module.is_slang:
+        problem = "a .spv source is not compiled, so this would have no effect. Remove it."
+        _refuse_keys(table, ["defines", "variants", "options"], problem)
+    if table.values.get("targets", str(VULKAN)) not in (str(VULKAN), [str(VULKAN)]):
+        raise table.error("targets", f"a shader is built for {VULKAN}, and nothing else. Remove this key.")
+
+
+def _refuse_keys(table: Table, keys: Iterable[str], problem: str) -> None:
+    for key in keys:
+        if key in table.values:
+            raise table.error(key, problem)
 
 
 def _include_folders(top: Table, folder: Path) -> Iterator[Path]:

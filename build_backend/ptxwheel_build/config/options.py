@@ -30,6 +30,8 @@ _REFUSED = {
         "It would read or write untracked files"
     ),
 }
+_SLANG_TAKE_A_VALUE = r"-(D|fp-mode|denorm-mode-fp(16|32|64)|capability|warnings-(as-errors|disable)|std)"
+_SLANG_FLAGS = r"-O[0-3]|-[DW].+|-matrix-layout-(row|column)-major|-experimental-feature"
 
 
 class Options(NamedTuple):
@@ -65,6 +67,21 @@ def sort_options(items: Iterable[str], compiler_name: str = "nvrtc") -> Options:
             "only options that tune code or warnings, such as -O2, -dlcm=cg or --maxrregcount=64."
         )
     return Options(tuple(compiler), tuple(assembler))
+
+
+def slang_options(items: Iterable[str]) -> Options:
+    """Raises ValueError for an option that is not known to leave the target, layout and files alone."""
+    options = []
+    words = (word for item in items for word in _words(item))
+    for word in words:
+        option = f"{word} {next(words, '')}" if re.fullmatch(_SLANG_TAKE_A_VALUE, word) else word
+        if not re.fullmatch(rf"(?:{_SLANG_TAKE_A_VALUE}) \S+|{_SLANG_FLAGS}", option):
+            raise ValueError(
+                f"{option.strip()} cannot be used. A shader takes slangc's -O0 to -O3, -D, -W, -fp-mode, "
+                "-denorm-mode-*, -matrix-layout-*, -capability, -warnings-*, -std and -experimental-feature."
+            )
+        options += option.split(" ", 1) if option != word else [word]
+    return Options(tuple(options))
 
 
 def _words(item: str) -> list[str]:

@@ -5,10 +5,10 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ptxwheel.bundle.staleness import cuda_files
+from ptxwheel.bundle.staleness import module_files
 from ptxwheel.errors import TargetError
 from ptxwheel.sizes import parse_size
-from ptxwheel.targets import Target, parse_targets
+from ptxwheel.targets import VULKAN, Target, parse_targets
 from ptxwheel_build.config.kernel_spec import SPEC_FILE, KernelSpec, read_kernel
 from ptxwheel_build.config.near_misses import lookalikes, refuse_misnamed
 from ptxwheel_build.config.settings import BuildSettings, ConfigSettings, read_settings
@@ -41,11 +41,15 @@ class Project:
     def uses_nvcc(self) -> bool:
         """Whether a module that is built for some target of the matrix asks for it."""
         return any(
-            module.compiler == "nvcc" and not module.is_ptx
+            module.compiler == "nvcc" and not (module.is_ptx or module.is_shader)
             for kernel in self.kernels
             for target in self.targets
             for module in kernel.modules_for(target)
         )
+
+    @property
+    def uses_slang(self) -> bool:
+        return VULKAN in self.targets and any(m.is_slang for kernel in self.kernels for m in kernel.modules)
 
 
 def read_project(root: str | os.PathLike[str], config: ConfigSettings | None = None) -> Project:
@@ -67,6 +71,8 @@ def read_project(root: str | os.PathLike[str], config: ConfigSettings | None = N
     targets = settings.archs or read_matrix(root / MATRIX_FILE)
     backend = pyproject.table("build-system").string("build-backend") or ""
     kernels = _read_kernels(root, ours)
+    if targets is DEFAULT_TARGETS and any(m.is_shader for kernel in kernels for m in kernel.modules):
+        targets = (VULKAN, *targets)
     folders = [kernels[0].folder.parent, *(kernel.folder for kernel in kernels)]
     refuse_misnamed(root / MATRIX_FILE, root, folders)
     for kernel in kernels:
@@ -123,10 +129,10 @@ def _read_kernels(root: Path, ours: Table) -> tuple[KernelSpec, ...]:
     folder = Path(os.path.normpath(root / name))
     if not folder.is_relative_to(root):
         raise ours.error("kernels", f"{name!r} is outside the project, so an sdist could not hold it.")
-    if loose := cuda_files(folder):
+    if loose := module_files(folder):
         raise BuildError(
             f"{name}/{loose[0]} belongs to no kernel. Each kernel is a folder: "
-            f"move it to {name}/{loose[0][:-3]}/{loose[0]}."
+            f"move it to {name}/{Path(loose[0]).stem}/{loose[0]}."
         )
     strays = [f"{name}/{stray}" for stray in lookalikes(folder, SPEC_FILE)]
     if strays := strays + [stray for stray in lookalikes(root, SPEC_FILE) if stray == SPEC_FILE]:
@@ -137,7 +143,7 @@ def _read_kernels(root: Path, ours: Table) -> tuple[KernelSpec, ...]:
     kernels, mistakes = [], []
     for child in sorted(folder.glob("[!.]*"), key=lambda path: path.name):
         try:
-            if cuda_files(child) or lookalikes(child, SPEC_FILE):
+            if module_files(child) or lookalikes(child, SPEC_FILE):
                 kernels.append(read_kernel(child, root))
         except BuildError as error:
             mistakes.append(str(error))

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from ptxwheel.errors import TargetError
-from ptxwheel.targets import Target, parse_target, parse_targets
+from ptxwheel.targets import VULKAN, Target, parse_target, parse_targets
 
 _ORDERINGS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _CONDITION = r"(>=|<=|!=|>|<)\s*([^\s,;<>!]*)"
@@ -32,12 +32,12 @@ class _Range:
 
 @dataclass(frozen=True)
 class TargetRanges:
-    """The union of some ranges. The default holds every target."""
+    """The union of some ranges. The default holds every target of PTX."""
 
     ranges: tuple[_Range, ...] = (_Range((), ()),)
 
     def __contains__(self, target: Target) -> bool:
-        return any(target in alternative for alternative in self.ranges)
+        return target != VULKAN and any(target in alternative for alternative in self.ranges)
 
 
 def parse_ranges(value: object) -> TargetRanges:
@@ -65,6 +65,8 @@ def _parse_range(text: str) -> _Range:
     rest = re.sub(_CONDITION, " ", text).replace("==", " ").strip(" ,;")
     result = _Range(parse_targets(rest) if rest or not conditions else (), conditions)
     for target in (*result.named, *(bound for _, bound in conditions)):
+        if target == VULKAN:
+            raise TargetError(f"{VULKAN} is only for modules whose source is a .slang or .spv file.")
         if target not in _CONCEIVABLE:
             raise TargetError(f"{text!r} names {target}. Write a compute capability, such as 8.0 for 800.")
     # Each name must count for something, too.

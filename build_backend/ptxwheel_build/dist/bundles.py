@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from ptxwheel.bundle import Bundle, packing
 from ptxwheel.bundle.reader import FORMAT
-from ptxwheel.bundle.staleness import cuda_files, file_digest
+from ptxwheel.bundle.staleness import file_digest, module_files
 from ptxwheel.bundle.wheel_paths import SUFFIX
 from ptxwheel.bundle.writer import write_bundle
-from ptxwheel.targets import format_version, oldest_driver
+from ptxwheel.targets import VULKAN, format_version, oldest_driver
 from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.pipeline import build_kernels
 from ptxwheel_build.config.kernel_spec import KernelSpec
@@ -29,7 +29,7 @@ def build_bundles(project: Project, release: Release, in_place: Path | None = No
     """Each bundle by its file name. With `in_place`, their folder, they also record their sources."""
     cache = BuildCache(project.settings.build_cache)
 
-    def pack(bodies: list[str]) -> packing.Block:
+    def pack(bodies: list[packing.Body]) -> packing.Block:
         def run() -> bytes:
             block = packing.pack_block(bodies)
             return json.dumps(block.spans).encode() + b"\n" + block.data
@@ -38,7 +38,7 @@ def build_bundles(project: Project, release: Release, in_place: Path | None = No
         spans, _, data = cache.get(inputs, run).partition(b"\n")
         return packing.Block(data, json.loads(spans))
 
-    def pack_all(groups: list[list[str]]) -> list[packing.Block]:
+    def pack_all(groups: list[list[packing.Body]]) -> list[packing.Block]:
         with ThreadPoolExecutor(project.settings.jobs) as pool:
             return list(pool.map(pack, groups))
 
@@ -74,7 +74,7 @@ def _record(project: Project, kernel: KernelSpec, in_place: Path) -> dict[str, A
     return {
         "root": Path(os.path.relpath(project.root.resolve(), in_place.resolve())).as_posix(),
         "files": {name: file_digest(project.root / name) for name in configuration},
-        "folders": {} if kernel.lists_modules else {folder: cuda_files(kernel.folder)},
+        "folders": {} if kernel.lists_modules else {folder: module_files(kernel.folder)},
     }
 
 
@@ -90,8 +90,9 @@ def format_size(size: int) -> str:
 
 def _describe(bundle: Bundle) -> Iterator[str]:
     yield f"ptxwheel: kernel {bundle.kernel}, {format_size(bundle.size)}"
-    yield f"  {'target':<8}{'modules':<9}{'oldest driver':<18}modules that spill"
-    for target in bundle.targets:
+    if bundle.ptx_targets:
+        yield f"  {'target':<8}{'modules':<9}{'oldest driver':<18}modules that spill"
+    for target in bundle.ptx_targets:
         modules = bundle.modules(target).values()
         cuda, branch = oldest_driver(bundle.oldest_cuda(target))
         driver = f"CUDA {format_version(cuda)}" + (f" ({branch})" if branch else "")
@@ -99,3 +100,5 @@ def _describe(bundle: Bundle) -> Iterator[str]:
         elsewhere = sorted({info.measured_on for info in spilling} - {str(target)})
         note = f" (as assembled for {', '.join(elsewhere)})" if elsewhere else ""
         yield f"  {target!s:<8}{len(modules):<9}{driver:<18}{len(spilling)}{note}"
+    if VULKAN in bundle.targets:
+        yield f"  shaders for {VULKAN}: {len(bundle.modules(VULKAN))}"

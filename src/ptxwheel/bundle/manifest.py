@@ -57,6 +57,8 @@ class FunctionInfo(NamedTuple):
     """One for each of `parameters`. Empty for a `.ptx` source, and in bundles that ptxwheel 0.1.0 wrote."""
     source_name: str = ""
     """The C++ name, such as "gemm<__half, 128>", of a kernel that `instantiate` gave a short name."""
+    workgroup: tuple[int, int, int] = (0, 0, 0)
+    """A shader's invocations on each axis. Zeros for PTX, whose block is chosen at each launch."""
 
     def declaration(self, name: str) -> str:
         """Such as "saxpy(int n, const float* x)". Where the source's types are unknown, it has the PTX's."""
@@ -70,12 +72,13 @@ class FunctionInfo(NamedTuple):
         symbol, parameters, *rest = record[: len(cls._fields)]
         info = cls(symbol, tuple(Parameter(*item[:4]) for item in parameters), *rest)
         return info._replace(
-            source_parameters=tuple(SourceParameter(*item[:3]) for item in info.source_parameters or ())
+            source_parameters=tuple(SourceParameter(*item[:3]) for item in info.source_parameters or ()),
+            workgroup=(info.workgroup[0], info.workgroup[1], info.workgroup[2]),
         )
 
 
 class ModuleInfo(NamedTuple):
-    """One module on one target."""
+    """One module on one target. For a shader, `digest`, `ptx_version` and `ptx_bytes` describe its SPIR-V."""
 
     name: str
     digest: str
@@ -94,6 +97,10 @@ class ModuleInfo(NamedTuple):
     """The target that the functions' registers and spills were measured for."""
     int64_type: str = "long long"
     """What `int64_t` stood for in the source. It was always `long long` in release 0.1.0."""
+    constant_ids: Mapping[str, int] = {}
+    """The SpecId of each specialization constant that a shader uses."""
+    capabilities: tuple[int, ...] = ()
+    """A shader's OpCapability numbers."""
 
     def resolve(self, constants: Mapping[str, object]) -> dict[str, int]:
         """Check `constants`, fill in the defaults, and drop those that the PTX does not use."""
@@ -183,6 +190,8 @@ class ModuleInfo(NamedTuple):
             ptx_bytes=record["ptx_bytes"],
             measured_on=record["measured_on"],
             int64_type=record.get("int64_type") or "long long",
+            constant_ids=record.get("constant_ids") or {},
+            capabilities=tuple(record.get("capabilities") or ()),
         )
 
 

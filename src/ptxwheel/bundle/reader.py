@@ -13,10 +13,10 @@ from ptxwheel.bundle import shapes
 from ptxwheel.bundle.manifest import ModuleInfo
 from ptxwheel.bundle.wheel_paths import FOLDER, SUFFIX
 from ptxwheel.errors import ArgumentError, BundleError, TargetError, choices
-from ptxwheel.targets import Target, Version, choose_target, oldest_cuda, parse_target
+from ptxwheel.targets import VULKAN, Target, Version, choose_target, oldest_cuda, parse_target
 
 MAGIC = b"\x89PTXB\r\n\x1a"
-FORMAT = 2
+FORMAT = 3
 HEADER = struct.Struct("<8sIIQ")  # magic, format, packed size of the index, size of the file
 
 MAX_FILE_BYTES = 256 << 20
@@ -48,6 +48,7 @@ class Bundle:
             self._blocks: list[list[int]] = index["blocks"]
             self._manifests = {parse_target(name): span for name, span in index["manifests"].items()}
         self.targets = tuple(sorted(self._manifests))
+        self.ptx_targets = tuple(target for target in self.targets if target != VULKAN)
 
     def __repr__(self) -> str:
         return f"<Bundle {self.kernel!r} of {self.distribution} {self.release}>"
@@ -77,19 +78,31 @@ class Bundle:
 
         target = parse_target(target)
         info = self.info(target, name)
+        if target == VULKAN:
+            raise TargetError(f"Module {name!r} is SPIR-V on target {target}, and has no PTX.")
         values = info.resolve(constants or {})
         with _errors_as_damage(self.path):
-            record = self._modules_of(target).records[name]
-            block, start, size = record["body"]
-            if max(start + size, info.ptx_bytes) > MAX_BLOCK_BYTES:
-                raise _too_large(self.path, f"module {name!r} unpacks to", MAX_BLOCK_BYTES)
-            body = packing.unpack_body(self._slice(self._blocks[block]), start, size)
-            if record.get("compact"):
+            body = self._body(target, info).decode()
+            if self._modules_of(target).records[name].get("compact"):
                 body = compact.decode(body)
             text = packing.with_header(body, info.ptx_version, target)
             if packing.digest(text) != info.digest:
                 raise ValueError(f"the PTX of module {name!r} fails its checksum")
             return put_constants(text, values)
+
+    def spirv(self, target: Target | str, name: str) -> bytes:
+        """A shader's SPIR-V. Its constants are given to the driver, under `ModuleInfo.constant_ids`."""
+        from ptxwheel.bundle import packing
+
+        target = parse_target(target)
+        info = self.info(target, name)
+        if target != VULKAN:
+            raise TargetError(f"Module {name!r} is PTX on target {target}, and has no SPIR-V.")
+        with _errors_as_damage(self.path):
+            code = self._body(target, info)
+            if packing.digest(code) != info.digest:
+                raise ValueError(f"the SPIR-V of module {name!r} fails its checksum")
+            return code
 
     def choose_target(self, arch: Target, forced: Target | None = None) -> Target:
         """The target for a device. `forced` is the one that `PTXWHEEL_TARGET` names."""
@@ -110,6 +123,14 @@ class Bundle:
         """The oldest CUDA release that assembles every module of `target`."""
         newest_ptx = max((info.ptx_version for info in self.modules(target).values()), default=(0, 0))
         return oldest_cuda(newest_ptx, parse_target(target))
+
+    def _body(self, target: Target, info: ModuleInfo) -> bytes:
+        from ptxwheel.bundle import packing
+
+        block, start, size = self._modules_of(target).records[info.name]["body"]
+        if max(start + size, info.ptx_bytes) > MAX_BLOCK_BYTES:
+            raise _too_large(self.path, f"module {info.name!r} unpacks to", MAX_BLOCK_BYTES)
+        return packing.unpack_body(self._slice(self._blocks[block]), start, size)
 
     def _modules_of(self, target: Target) -> "_Modules":
         if target not in self._modules:

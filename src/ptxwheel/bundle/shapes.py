@@ -26,6 +26,7 @@ INDEX = {
     "manifests": {str: _SPAN},
 }
 _SOURCE_PARAMETERS = _Nullable([(str, str, _Nullable(str))])
+_FUNCTION = (str, [(str, int, int, int)], int, int, int, _SOURCE_PARAMETERS, _Nullable(str), _Nullable([int]))
 MODULE = {
     "name": str,
     "body": (int, int, int),
@@ -36,9 +37,11 @@ MODULE = {
     "assembler_options": [str],
     "constants": {str: (int, _Nullable([int]), bool)},
     "exports": {str: int},
-    "functions": {str: (str, [(str, int, int, int)], int, int, int, _SOURCE_PARAMETERS, _Nullable(str))},
+    "functions": {str: _FUNCTION},
     "measured_on": str,
     "int64_type": _Nullable(str),
+    "constant_ids": _Nullable({str: int}),
+    "capabilities": _Nullable([int]),
 }
 
 

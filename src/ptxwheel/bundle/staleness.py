@@ -24,10 +24,10 @@ def file_digest(path: str | os.PathLike[str]) -> str | None:
         raise _unreadable(path, error) from None
 
 
-def cuda_files(folder: str | os.PathLike[str]) -> list[str]:
-    """The names of the `.cu` files in a folder, without hidden files."""
+def module_files(folder: str | os.PathLike[str]) -> list[str]:
+    """The names of the `.cu` and `.slang` files in a folder, without hidden files."""
     try:
-        return sorted(name for name in os.listdir(folder) if name.endswith(".cu") and name[0] != ".")
+        return sorted(n for n in os.listdir(folder) if n.endswith((".cu", ".slang")) and n[0] != ".")
     except _ABSENT:
         return []
     except OSError as error:
@@ -47,7 +47,11 @@ def check_fresh(bundle: Bundle) -> None:
             for name, digest in bundle.sources["files"].items()
             if file_digest(f"{root}/{name}") != digest
         ),
-        *(name for name, names in bundle.sources["folders"].items() if cuda_files(f"{root}/{name}") != names),
+        *(
+            name
+            for name, names in bundle.sources["folders"].items()
+            if module_files(f"{root}/{name}") != names
+        ),
     ]
     if not changed:
         return

@@ -19,8 +19,8 @@ class ShippedModule(NamedTuple):
 
     target: Target
     info: ModuleInfo
-    body: str
-    """The PTX after its `.version` and `.target` lines."""
+    body: packing.Body
+    """The PTX after its `.version` and `.target` lines, or the SPIR-V."""
     family: str = ""
     """Only bodies of one family, such as one source file, share a block."""
 
@@ -34,7 +34,7 @@ def write_bundle(
     release: str,
     interface: str | None = None,
     sources: Mapping[str, Any] | None = None,
-    pack_blocks: Callable[[list[list[str]]], Iterable[packing.Block]] | None = None,
+    pack_blocks: Callable[[list[list[packing.Body]]], Iterable[packing.Block]] | None = None,
 ) -> bytes:
     """The bytes of a bundle.
 
@@ -57,11 +57,15 @@ def write_bundle(
 
     manifests: dict[Target, list[dict[str, Any]]] = {}
     for target, info, body, _ in entries:
-        ptx = packing.with_header(body, info.ptx_version, target)
-        info = info._replace(digest=packing.digest(ptx), ptx_bytes=len(ptx))
+        code = packing.with_header(body, info.ptx_version, target) if isinstance(body, str) else body
+        info = info._replace(digest=packing.digest(code), ptx_bytes=len(code))
         _, start, size = place = places[body]
-        _check_size(f"Module {info.name!r}", max(start + size, len(ptx)), reader.MAX_BLOCK_BYTES)
-        record = {**info.to_json(), "body": place, "compact": compact.can_encode(body)}
+        _check_size(f"Module {info.name!r}", max(start + size, len(code)), reader.MAX_BLOCK_BYTES)
+        record = {
+            **info.to_json(),
+            "body": place,
+            "compact": isinstance(body, str) and compact.can_encode(body),
+        }
         manifests.setdefault(target, []).append(record)
 
     index = {
@@ -80,12 +84,12 @@ def write_bundle(
     return reader.HEADER.pack(reader.MAGIC, reader.FORMAT, len(packed_index), size) + packed_index + payload
 
 
-def _group_bodies(entries: list[ShippedModule]) -> Iterator[list[str]]:
-    families: dict[str, list[str]] = {}
+def _group_bodies(entries: list[ShippedModule]) -> Iterator[list[packing.Body]]:
+    families: dict[str, list[packing.Body]] = {}
     for body, family in {entry.body: entry.family for entry in entries}.items():
         families.setdefault(family, []).append(body)
     for bodies in families.values():
-        group: list[str] = []
+        group: list[packing.Body] = []
         size = 0
         # Sorting by length puts similar bodies, such as the fp16 and bf16 forms of a module, together.
         for body in sorted(bodies, key=len):

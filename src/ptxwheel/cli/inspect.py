@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from ptxwheel.bundle import Bundle, ModuleInfo, read_wheel
@@ -10,7 +11,9 @@ from ptxwheel.cli.report import Report, counted, format_size, oldest_driver, tab
 from ptxwheel.devices.programs import ModuleSource
 from ptxwheel.errors import ArgumentError, KernelNotFoundError, TargetError
 from ptxwheel.loader.discovery import find_bundle, installed_bundles
-from ptxwheel.targets import Target, format_version, parse_target
+from ptxwheel.targets import VULKAN, Target, format_version, parse_target
+
+_DETAILS = "constants, signature"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -98,6 +101,43 @@ def _describe_module(info: ModuleInfo) -> dict[str, Any]:
     }
 
 
+def _describe_shader(info: ModuleInfo) -> dict[str, Any]:
+    return {
+        "name": info.name,
+        "spirv_bytes": info.ptx_bytes,
+        "spirv_version": format_version(info.ptx_version),
+        "capabilities": list(info.capabilities),
+        "constants": {name: constant._asdict() for name, constant in info.constants.items()},
+        "functions": [
+            {
+                "name": name,
+                "signature": function.declaration(name),
+                "parameters": [each._asdict() for each in function.source_parameters],
+                "workgroup": list(function.workgroup),
+                "shared_bytes": function.shared_bytes,
+            }
+            for name, function in info.functions.items()
+        ],
+    }
+
+
+def _describe_target(bundle: Bundle, target: Target) -> dict[str, Any]:
+    modules = bundle.modules(target).values()
+    if target == VULKAN:
+        return {
+            "target": str(target),
+            "format": target.format,
+            "modules": list(map(_describe_shader, modules)),
+        }
+    return {
+        "target": str(target),
+        "format": target.format,
+        "oldest_assembler": format_version(bundle.oldest_cuda(target)),
+        "oldest_driver": oldest_driver(bundle.oldest_cuda(target)),
+        "modules": list(map(_describe_module, modules)),
+    }
+
+
 def _describe(bundle: Bundle, targets: tuple[Target, ...]) -> dict[str, Any]:
     return {
         "kernel": bundle.kernel,
@@ -106,15 +146,7 @@ def _describe(bundle: Bundle, targets: tuple[Target, ...]) -> dict[str, Any]:
         "release": bundle.release,
         "path": bundle.path,
         "bytes": bundle.size,
-        "targets": [
-            {
-                "target": str(target),
-                "oldest_assembler": format_version(bundle.oldest_cuda(target)),
-                "oldest_driver": oldest_driver(bundle.oldest_cuda(target)),
-                "modules": [_describe_module(info) for info in bundle.modules(target).values()],
-            }
-            for target in targets
-        ],
+        "targets": [_describe_target(bundle, target) for target in targets],
     }
 
 
@@ -131,8 +163,12 @@ def _target_row(target: dict[str, Any]) -> tuple[object, ...]:
     )
 
 
+def _defaults(module: dict[str, Any]) -> list[str]:
+    return [f"{name}={each['default']}" for name, each in module["constants"].items() if each["used"]]
+
+
 def _module_rows(module: dict[str, Any]) -> list[tuple[object, ...]]:
-    notes = [f"{name}={each['default']}" for name, each in module["constants"].items() if each["used"]]
+    notes = _defaults(module)
     if module["whole_program"]:
         notes.insert(0, "whole-program")
     heading = (module["name"], format_size(module["ptx_bytes"]), "", "", "", module["measured_on"])
@@ -150,25 +186,52 @@ def _module_rows(module: dict[str, Any]) -> list[tuple[object, ...]]:
     ]
 
 
+def _shader_rows(module: dict[str, Any]) -> list[tuple[object, ...]]:
+    return [(module["name"], format_size(module["spirv_bytes"]), "", "", " ".join(_defaults(module)))] + [
+        (
+            f"  {each['name']}",
+            "",
+            "x".join(map(str, each["workgroup"])),
+            each["shared_bytes"],
+            each["signature"],
+        )
+        for each in module["functions"]
+    ]
+
+
+def _ptx_tables(targets: list[dict[str, Any]], with_modules: bool) -> Iterator[str]:
+    header: tuple[str, ...] = (
+        "target",
+        "modules",
+        "PTX",
+        "most registers",
+        "functions that spill",
+        "oldest driver",
+    )
+    yield table(header, map(_target_row, targets))
+    if with_modules:
+        header = ("module", "PTX", "registers", "spill bytes", "static shared", "measured on", _DETAILS)
+        yield table(header, (row for each in targets[0]["modules"] for row in _module_rows(each)))
+
+
+def _shader_tables(target: dict[str, Any], with_modules: bool) -> Iterator[str]:
+    modules = target["modules"]
+    size = format_size(sum(module["spirv_bytes"] for module in modules))
+    row = (target["target"], len(modules), size, f"Vulkan {format_version(VULKAN.capability)}")
+    yield table(("target", "modules", "SPIR-V", "oldest driver"), [row])
+    if with_modules:
+        header = ("module", "SPIR-V", "workgroup", "shared bytes", _DETAILS)
+        yield table(header, (row for each in modules for row in _shader_rows(each)))
+
+
 def _render(kernel: dict[str, Any]) -> str:
     targets = kernel["targets"]
-    parts = [
+    ptx = [target for target in targets if target["format"] != VULKAN.format]
+    tables = list(_ptx_tables(ptx, len(targets) == 1)) if ptx else []
+    for target in targets:
+        if target["format"] == VULKAN.format:
+            tables += _shader_tables(target, len(targets) == 1)
+    return (
         f"{kernel['kernel']}, from {kernel['distribution']} {kernel['release']}: "
-        f"{format_size(kernel['bytes'])} packed, showing {counted(len(targets), 'target')}",
-        table(
-            ("target", "modules", "PTX", "most registers", "functions that spill", "oldest driver"),
-            map(_target_row, targets),
-        ),
-    ]
-    if len(targets) == 1:
-        header = (
-            "module",
-            "PTX",
-            "registers",
-            "spill bytes",
-            "static shared",
-            "measured on",
-            "constants, signature",
-        )
-        parts += ["", table(header, (row for each in targets[0]["modules"] for row in _module_rows(each)))]
-    return "\n".join(parts)
+        f"{format_size(kernel['bytes'])} packed, showing {counted(len(targets), 'target')}\n"
+    ) + "\n\n".join(tables)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from ptxwheel.errors import ArgumentError, TargetError
-from ptxwheel.targets import Target, parse_targets
+from ptxwheel.targets import VULKAN, Target, parse_targets
 
 
 def add_package(parser: argparse.ArgumentParser) -> None:
@@ -49,9 +49,14 @@ def add_set(parser: argparse.ArgumentParser, purpose: str) -> None:
 def architectures(words: list[str], shipped: Iterable[Target]) -> list[Target]:
     named = [word for word in words if word != "all"]
     try:
-        targets = [*(parse_targets(named) if named else ()), *(shipped if "all" in words else ())]
+        targets = [
+            *(parse_targets(named) if named else ()),
+            *(set(shipped) - {VULKAN} if "all" in words else ()),
+        ]
     except TargetError as error:
         raise ArgumentError(f"--arch: {error}") from None
+    if VULKAN in targets:
+        raise ArgumentError("--arch names NVIDIA GPUs. Only its own driver can compile for a Vulkan device.")
     return sorted({Target(*target.capability) for target in targets})
 
 

@@ -49,7 +49,7 @@ class Diagnosis:
         subjects = [(gpu.name, gpu.arch, gpu.index) for gpu in gpus]
         absent = [("no GPU", arch, None) for arch in archs or ([] if gpus else [_STAND_IN])]
         # With no GPU and no --arch, the stand-in only shows which assemblers work.
-        judged = list(bundles) if gpus or archs else []
+        judged = [bundle for bundle in bundles if bundle.ptx_targets] if gpus or archs else []
         return {
             "driver": driver_cuda,
             "devices": [self._device(*each, judged) for each in [*subjects, *absent]],
