@@ -145,7 +145,7 @@ CPU_MULTIPROCESSORS = Variable("PTXWHEEL_CPU_MULTIPROCESSORS", _count("multiproc
 CPU_THREADS = Variable("PTXWHEEL_CPU_THREADS", _count("threads", 999_999))
 """How many host threads it uses."""
 
-# A build's `-C` settings override these four.
+# A build's `-C` settings override these five.
 ARCHS = Variable("PTXWHEEL_ARCHS", parse_targets)
 """The targets to build, in place of arch_matrix.toml's."""
 BUILD_JOBS = Variable("PTXWHEEL_BUILD_JOBS", _count("jobs", 9999))
@@ -154,6 +154,8 @@ BUILD_CACHE = Variable("PTXWHEEL_BUILD_CACHE", _build_cache)
 """The folder of the build cache."""
 MAX_SIZE = Variable("PTXWHEEL_MAX_SIZE", parse_size)
 """The largest wheel that a build may make."""
+SPILL_REPORT = Variable("PTXWHEEL_SPILL_REPORT", _switch)
+"""Whether a build assembles every module, to report its registers and spills."""
 
 # Other tools define these.
 CXX = Variable("CXX", str)

@@ -50,6 +50,8 @@ def test_every_module_gives_right_results(monkeypatch, target):
 @pytest.mark.parametrize("target", MATRIX)
 def test_no_module_spills(monkeypatch, target):
     fattn = shipped(monkeypatch, target)
+    if not all(fattn.info(name).measured_on for name in fattn.modules):
+        pytest.skip("the kernels were built without the spill report: ./run-tests --all")
     spills = {
         name: each.spill_bytes for name in fattn.modules for each in fattn.info(name).functions.values()
     }

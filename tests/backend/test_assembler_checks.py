@@ -4,10 +4,11 @@ import subprocess
 
 import pytest
 
+from ptxwheel.bundle import read_wheel
 from ptxwheel.targets import PTX_RELEASES, format_version
 from ptxwheel_build.compile.toolchain import find_toolchain
 from ptxwheel_build.config.project import DEFAULT_TARGETS
-from tests.support.projects import assert_mentions
+from tests.support.projects import PYPROJECT, assert_mentions
 
 WGMMA = '__global__ void k() { asm volatile("wgmma.fence.sync.aligned;"); }'
 SPILLING = """
@@ -114,7 +115,30 @@ def test_constants_are_also_checked_switched_on(sample, capsys):
     assert "with every constant on: k spills" in capsys.readouterr().err
 
 
-def test_setmaxnreg_marks_a_module_whole_program(sample, capsys):
+def test_a_project_may_leave_the_spill_report_to_the_builds_that_ask(sample, assemblies, capsys, monkeypatch):
+    sample.kernel(SPILLING, "constants = { BUSY = true }")
+    sample.write({"pyproject.toml": f"{PYPROJECT}spill-report = false"})
+    (unmeasured,) = read_wheel(sample.hook("build_wheel"))
+    info, printed = unmeasured.info("8.0", "k"), capsys.readouterr()
+    assert (info.measured_on, *info.function("k")[2:5]) == ("", None, None, None)
+    assert assemblies == ["compute_80"] and "not measured" in printed.out + printed.err
+    monkeypatch.setenv("PTXWHEEL_SPILL_REPORT", "on")
+    measured = sample.bundle()
+    assert measured.info("8.0", "k").function("k").spill_bytes > 100
+    assert measured.ptx("8.0", "k") == unmeasured.ptx("8.0", "k")
+
+
+def test_invalid_ptx_fails_the_build_without_the_spill_report_too(sample):
+    assert_mentions(sample.kernel(WGMMA).error(**{"spill-report": "off"}), "not supported on .target")
+
+
+def test_only_the_oldest_and_newest_plain_targets_are_checked_unless_one_fails(sample, assemblies):
+    sample.kernel().bundle(archs="8.0 8.6 8.9 9.0 9.0a 12.0", **{"spill-report": "off"})
+    assert sorted(assemblies) == ["compute_120", "compute_80", "compute_90a"]
+
+
+@pytest.mark.parametrize("report", ["on", "off"])
+def test_setmaxnreg_marks_a_module_whole_program_and_has_it_measured(sample, capsys, report):
     sample.kernel("""
         __global__ void __launch_bounds__(384, 1) k(int* p) {
         #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -123,7 +147,8 @@ def test_setmaxnreg_marks_a_module_whole_program(sample, capsys):
           *p = 1;
         }
     """)
-    bundle = sample.bundle(archs="9.0;9.0a")
+    bundle = sample.bundle(archs="9.0;9.0a", **{"spill-report": report})
+    assert bundle.info("9.0a", "k").function("k").registers > 0
     assert [bundle.info(target, "k").whole_program for target in bundle.targets] == [False, True]
     assert "warning" not in capsys.readouterr().err
 

@@ -105,6 +105,7 @@ def test_toml_as_people_save_it(sample, save):
         ({"build_jobs": "2"}, ["Did you mean 'jobs'?"]),
         ({"build-cache": "off"}, ["-C build-cache:", "not a folder"]),
         ({"max-size": "2.5"}, ["-C max-size:", "whole bytes"]),
+        ({"spill-report": "maybe"}, ["-C spill-report:", "on, 1"]),
         ({"max-size": "big"}, ["-C max-size:", "3 MB"]),
     ],
 )
@@ -217,6 +218,7 @@ def test_two_spellings_of_archs_add_up(sample):
         ('package = "my-pkg"', ["'my-pkg' cannot be imported"]),
         ('pakage = "mypkg"', ["tool.ptxwheel.pakage: unknown key", "Did you mean 'package'?"]),
         ('package = "mypkg"\nmax_size = true', ["tool.ptxwheel.max-size", "not a size"]),
+        ('package = "mypkg"\nspill-report = "no"', ["tool.ptxwheel.spill-report", "true or false"]),
         ('package = "mypkg"\nkernels = "cuda"', ["no kernels in cuda/"]),
         ('package = "mypkg"\nkernels = "../cuda"', ["outside the project"]),
     ],

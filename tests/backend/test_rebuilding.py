@@ -180,7 +180,7 @@ def test_each_distinct_body_is_compiled_and_fully_assembled_once(sample, compile
     bundle = sample.bundle(archs="7.5 8.0 8.6 8.9 9.0")
     assert [stored(bundle, target=target) for target in bundle.targets] == [1, 1, 1, 2, 2]
     assert sorted(arch for _, arch in compiles) == ["75", "80", "89"]
-    assert sorted(assemblies) == [f"compute_{n}" for n in (75, 80, 86, 89, 90)] + ["sm_75", "sm_89"]
+    assert sorted(assemblies) == [f"compute_{n}" for n in (75, 86, 89, 90)] + ["sm_75", "sm_89"]
 
 
 def test_a_shared_compile_is_what_the_last_target_would_get_by_itself(sample, compiles):

@@ -94,6 +94,15 @@ def test_inspect_for_people(capsys):
     assert "whole-program" in listing and "VALUE=7" in listing and "spill bytes" in listing
 
 
+def test_inspect_invents_no_figure_that_the_build_did_not_measure(capsys, site):
+    info, *rest = toys.MODULES[1]
+    unmeasured = info.functions["put"]._replace(registers=None, spill_bytes=None, shared_bytes=None)
+    toys.install(site, [(info._replace(functions={"put": unmeasured}), *rest)], "8.0")
+    assert command(capsys, "inspect", "toy").output.count("not measured") == 3
+    (target,) = command(capsys, "inspect", "toy", "--json").data["kernels"][0]["targets"]
+    assert target["modules"][0]["functions"][0]["spill_bytes"] is None
+
+
 def test_inspect_dumps_ptx(capsys):
     dumped = command(
         capsys, "inspect", "toy", "--ptx", "store", "--target", "8.0", "--set", "VALUE=-3"

@@ -12,7 +12,7 @@ from tests.support.projects import Sample
 
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch, tmp_path):
-    for name in ("ARCHS", "BUILD_JOBS", "MAX_SIZE", "TARGET", "ASSEMBLER"):
+    for name in ("ARCHS", "BUILD_JOBS", "MAX_SIZE", "SPILL_REPORT", "TARGET", "ASSEMBLER"):
         monkeypatch.delenv(f"PTXWHEEL_{name}", raising=False)
     monkeypatch.delenv("SOURCE_DATE_EPOCH", raising=False)
     monkeypatch.setenv("PTXWHEEL_ALLOW_STALE", "0")

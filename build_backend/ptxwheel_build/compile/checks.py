@@ -5,11 +5,9 @@ from typing import NamedTuple
 
 from ptxwheel.bundle.manifest import Constant, FunctionInfo, ModuleInfo
 from ptxwheel.targets import Target, Version
-from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.modules import Made
 from ptxwheel_build.compile.names import source_names, source_parameters
 from ptxwheel_build.compile.ptxas import Assembly, PtxasCheck
-from ptxwheel_build.compile.toolchain import Toolchain
 from ptxwheel_build.config.kernel_spec import ModuleSpec
 from ptxwheel_build.errors import BuildError
 
@@ -41,17 +39,19 @@ def check_against_spec(spec: ModuleSpec, made: Made, target: Target, spec_file: 
 
 
 def check(
-    spec: ModuleSpec, made: Made, targets: list[Target], toolchain: Toolchain, cache: BuildCache
+    spec: ModuleSpec, made: Made, targets: list[Target], ptxas: PtxasCheck, spill_report: bool
 ) -> Checked:
-    """The quick check for every target, and a full assembly for the oldest, which allows the least."""
+    """The quick check, and for the report a full assembly on the oldest target, which allows the least."""
     body, oldest = made.body, targets[0]
-    ptxas = PtxasCheck(toolchain, cache, body, spec.options.assembler)
     used = {name: spec.constants[name] for name in sorted(body.placeholders)}
     defaults = {name: constant.default for name, constant in used.items()}
     all_on = {name: _switched_on(constant) for name, constant in used.items()}
     floors: dict[Target, Version] = ptxas.floors(targets, defaults)
-    plain = ptxas.assemble(floors[oldest], oldest, defaults)
-    busiest = plain if all_on == defaults else ptxas.assemble(floors[oldest], oldest, all_on)
+    # The loader needs the registers of a kernel that trades them, to tell whether it would hang.
+    is_measured = spill_report or body.needs_whole_program
+    plain = busiest = ptxas.assemble(floors[oldest], oldest, defaults) if is_measured else Assembly({}, [])
+    if spill_report and all_on != defaults:
+        busiest = ptxas.assemble(floors[oldest], oldest, all_on)
 
     troubles, more_troubles = _troubles(plain), _troubles(busiest)
     warnings = [f"on {oldest}: {text}" for text in troubles] + [
@@ -66,7 +66,7 @@ def check(
         constants={name: c._replace(used=name in used) for name, c in spec.constants.items()},
         exports=body.exports,
         functions=dict(_functions(made, plain)),
-        measured_on=str(oldest),
+        measured_on=str(oldest) if is_measured else "",
         int64_type=made.int64_type,
     )
     return Checked({target: info._replace(ptx_version=floor) for target, floor in floors.items()}, warnings)
@@ -88,11 +88,10 @@ def _troubles(assembly: Assembly) -> list[str]:
 def _functions(made: Made, assembly: Assembly) -> Iterator[tuple[str, FunctionInfo]]:
     body = made.body
     for symbol, name in source_names(body.signatures).items():
-        if symbol not in assembly.usage:
-            continue  # declared, and defined elsewhere
         parameters = body.signatures[symbol]
         declared = source_parameters(symbol, len(parameters), body.type_symbols.get(symbol), made.kernels)
-        info = FunctionInfo(symbol, parameters, *assembly.usage[symbol], source_parameters=declared)
+        usage = assembly.usage.get(symbol, (None, None, None))
+        info = FunctionInfo(symbol, parameters, *usage, source_parameters=declared)
         short_names = [short for short, instance in body.instances.items() if instance == symbol]
         yield from ((short, info._replace(source_name=name)) for short in short_names)
         if not short_names:

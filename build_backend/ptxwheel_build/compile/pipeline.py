@@ -20,6 +20,7 @@ from ptxwheel_build.compile.compiler import Compiler
 from ptxwheel_build.compile.modules import CudaSources, Made, PtxFile
 from ptxwheel_build.compile.nvcc import Nvcc
 from ptxwheel_build.compile.nvrtc import Nvrtc
+from ptxwheel_build.compile.ptxas import PtxasCheck
 from ptxwheel_build.compile.shaders import build_shaders
 from ptxwheel_build.compile.shortfalls import raise_failures, warn_of_unused_sources, warn_of_unused_templates
 from ptxwheel_build.compile.sources import SourceTree
@@ -125,9 +126,10 @@ class _Build:
         made = {id(unit): result for unit, result in results}
 
         def work(unit: Unit) -> Checked:
-            module = unit.module
+            spec, result = unit.module.spec, made[id(unit)]
+            ptxas = PtxasCheck(unit.module.maker.toolchain, self._cache, result.body, spec.options.assembler)
             with _failing_as("does not assemble "):
-                return check(module.spec, made[id(unit)], unit.targets, module.maker.toolchain, self._cache)
+                return check(spec, result, unit.targets, ptxas, self._project.spill_report)
 
         warnings = []
         for number, unit, checked in self._stage(work, [unit for unit, _ in results]):

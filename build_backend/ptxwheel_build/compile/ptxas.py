@@ -3,7 +3,7 @@
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -41,8 +41,11 @@ class PtxasCheck:
     body: Body
     options: Sequence[str]
 
-    def floors(self, targets: Iterable[Target], constants: Mapping[str, int]) -> dict[Target, Version]:
+    def floors(self, targets: Sequence[Target], constants: Mapping[str, int]) -> dict[Target, Version]:
         """For each target, the oldest `.version` under which the body passes the assembler's quick check."""
+        # What both the oldest and the newest plain target take, those between them take too.
+        plain = [target for target in targets if not target.suffix]
+        between = plain[1:-1]
         floors = {}
         needed = _OLDEST_VERSION
         for target in targets:
@@ -50,7 +53,10 @@ class PtxasCheck:
             newest = max(self.body.stamped_version, first_ptx_version(target), _OLDEST_VERSION)
             newest = min(newest, self.toolchain.newest_ptx_version)
             version = min(max(needed, first_ptx_version(target)), newest)
-            while True:
+            if between and target == between[0]:
+                last = min(max(needed, first_ptx_version(plain[-1])), self.toolchain.newest_ptx_version)
+                between = between if self._run(last, plain[-1], constants, plain[-1].compute)[0] else []
+            while target not in between:
                 passed, log = self._run(version, target, constants, target.compute)
                 if passed:
                     break

@@ -29,6 +29,8 @@ class Project:
     targets: tuple[Target, ...]
     kernels: tuple[KernelSpec, ...]
     max_size: int | None
+    spill_report: bool
+    """Whether every module is fully assembled, or only checked to be valid."""
     backend_path: tuple[str, ...]
     settings: BuildSettings
     name: str | None
@@ -57,7 +59,7 @@ def read_project(root: str | os.PathLike[str], config: ConfigSettings | None = N
     settings = read_settings(config)
     pyproject = _read_pyproject(root)
     ours = pyproject.table("tool").table("ptxwheel")
-    ours.allow_only("package", "kernels", "max-size")
+    ours.allow_only("package", "kernels", "max-size", "spill-report")
     package = ours.string("package")
     if package is None or not all(part.isidentifier() for part in package.split(".")):
         problem = "missing" if package is None else f"{package!r} cannot be imported"
@@ -68,6 +70,8 @@ def read_project(root: str | os.PathLike[str], config: ConfigSettings | None = N
         max_size = parse_size(ours.values["max-size"]) if "max-size" in ours.values else None
     except ValueError as error:
         raise ours.error("max-size", str(error)) from None
+    if not isinstance(spill_report := ours.values.get("spill-report", True), bool):
+        raise ours.error("spill-report", f"expected true or false without quotes, not {spill_report!r}.")
     targets = settings.archs or read_matrix(root / MATRIX_FILE)
     backend = pyproject.table("build-system").string("build-backend") or ""
     kernels = _read_kernels(root, ours)
@@ -85,6 +89,7 @@ def read_project(root: str | os.PathLike[str], config: ConfigSettings | None = N
         targets=targets,
         kernels=kernels,
         max_size=max_size if settings.max_size is None else settings.max_size,
+        spill_report=spill_report if settings.spill_report is None else settings.spill_report,
         backend_path=tuple(pyproject.table("build-system").strings("backend-path")),
         settings=settings,
         name=pyproject.table("project").string("name"),

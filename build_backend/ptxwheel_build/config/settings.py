@@ -19,6 +19,7 @@ _VARIABLES: dict[str, environment.Variable[Any]] = {
     "jobs": environment.BUILD_JOBS,
     "build-cache": environment.BUILD_CACHE,
     "max-size": environment.MAX_SIZE,
+    "spill-report": environment.SPILL_REPORT,
 }
 _SETUPTOOLS_SETTINGS = {"build-option", "global-option", "editable-mode", "quiet", "verbose"}
 _COMMON_MISTAKES = {
@@ -37,6 +38,7 @@ class BuildSettings:
     build_cache: Path | None
     """None for the user's cache folder."""
     max_size: int | None
+    spill_report: bool | None
     for_setuptools: dict[str, str | list[str]]
 
 
@@ -58,8 +60,14 @@ def read_settings(config: ConfigSettings | None) -> BuildSettings:
             others[key] = value
 
     ours = {name: _parsed(name, *each) for name, each in given.items()}
-    jobs = ours.get("jobs") or _default_jobs()
-    return BuildSettings(ours.get("archs"), jobs, ours.get("build-cache"), ours.get("max-size"), others)
+    return BuildSettings(
+        archs=ours.get("archs"),
+        jobs=ours.get("jobs") or _default_jobs(),
+        build_cache=ours.get("build-cache"),
+        max_size=ours.get("max-size"),
+        spill_report=ours.get("spill-report"),
+        for_setuptools=others,
+    )
 
 
 def _parsed(name: str, origin: str, values: list[str]) -> Any:

@@ -99,6 +99,8 @@ def _describe(bundle: Bundle) -> Iterator[str]:
         spilling = [info for info in modules if any(f.spill_bytes for f in info.functions.values())]
         elsewhere = sorted({info.measured_on for info in spilling} - {str(target)})
         note = f" (as assembled for {', '.join(elsewhere)})" if elsewhere else ""
-        yield f"  {target!s:<8}{len(modules):<9}{driver:<18}{len(spilling)}{note}"
+        is_measured = all(info.measured_on for info in modules)
+        spills = f"{len(spilling)}{note}" if is_measured else "not measured without -C spill-report=on"
+        yield f"  {target!s:<8}{len(modules):<9}{driver:<18}{spills}"
     if VULKAN in bundle.targets:
         yield f"  shaders for {VULKAN}: {len(bundle.modules(VULKAN))}"

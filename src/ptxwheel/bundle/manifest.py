@@ -46,13 +46,16 @@ class SourceParameter(NamedTuple):
 
 
 class FunctionInfo(NamedTuple):
-    """One kernel. The figures are the assembler's, with default constants; shared memory is static only."""
+    """One kernel. The figures are the assembler's, with default constants; shared memory is static only.
+
+    They are None where the build did not measure them.
+    """
 
     symbol: str
     parameters: tuple[Parameter, ...]
-    registers: int = 0
-    spill_bytes: int = 0
-    shared_bytes: int = 0
+    registers: int | None = 0
+    spill_bytes: int | None = 0
+    shared_bytes: int | None = 0
     source_parameters: tuple[SourceParameter, ...] = ()
     """One for each of `parameters`. Empty for a `.ptx` source, and in bundles that ptxwheel 0.1.0 wrote."""
     source_name: str = ""
@@ -94,7 +97,7 @@ class ModuleInfo(NamedTuple):
     """By source name."""
     ptx_bytes: int = 0
     measured_on: str = ""
-    """The target that the functions' registers and spills were measured for."""
+    """The target that the functions' registers and spills were measured for, or empty."""
     int64_type: str = "long long"
     """What `int64_t` stood for in the source. It was always `long long` in release 0.1.0."""
     constant_ids: Mapping[str, int] = {}

@@ -26,7 +26,8 @@ INDEX = {
     "manifests": {str: _SPAN},
 }
 _SOURCE_PARAMETERS = _Nullable([(str, str, _Nullable(str))])
-_FUNCTION = (str, [(str, int, int, int)], int, int, int, _SOURCE_PARAMETERS, _Nullable(str), _Nullable([int]))
+_FIGURES = (_Nullable(int),) * 3
+_FUNCTION = (str, [(str, int, int, int)], *_FIGURES, _SOURCE_PARAMETERS, _Nullable(str), _Nullable([int]))
 MODULE = {
     "name": str,
     "body": (int, int, int),

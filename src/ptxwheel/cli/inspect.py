@@ -14,6 +14,7 @@ from ptxwheel.loader.discovery import find_bundle, installed_bundles
 from ptxwheel.targets import VULKAN, Target, format_version, parse_target
 
 _DETAILS = "constants, signature"
+_UNMEASURED = "not measured"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -153,12 +154,13 @@ def _describe(bundle: Bundle, targets: tuple[Target, ...]) -> dict[str, Any]:
 def _target_row(target: dict[str, Any]) -> tuple[object, ...]:
     functions = [function for module in target["modules"] for function in module["functions"]]
     driver = target["oldest_driver"]
+    is_measured = all(function["registers"] is not None for function in functions)
     return (
         target["target"],
         len(target["modules"]),
         format_size(sum(module["ptx_bytes"] for module in target["modules"])),
-        max((function["registers"] for function in functions), default=0),
-        sum(function["spill_bytes"] > 0 for function in functions),
+        max((function["registers"] for function in functions), default=0) if is_measured else _UNMEASURED,
+        sum(function["spill_bytes"] > 0 for function in functions) if is_measured else _UNMEASURED,
         f"{driver['branch'] or '?'} (CUDA {driver['cuda']})",
     )
 
@@ -171,14 +173,16 @@ def _module_rows(module: dict[str, Any]) -> list[tuple[object, ...]]:
     notes = _defaults(module)
     if module["whole_program"]:
         notes.insert(0, "whole-program")
-    heading = (module["name"], format_size(module["ptx_bytes"]), "", "", "", module["measured_on"])
+    measured_on = module["measured_on"] or _UNMEASURED
+    heading = (module["name"], format_size(module["ptx_bytes"]), "", "", "", measured_on)
     return [(*heading, " ".join(notes))] + [
         (
             f"  {each['name']}",
             "",
-            each["registers"],
-            each["spill_bytes"],
-            each["shared_bytes"],
+            *(
+                "-" if each[key] is None else each[key]
+                for key in ("registers", "spill_bytes", "shared_bytes")
+            ),
             "",
             each["signature"],
         )

@@ -106,7 +106,7 @@ class Load:
 
     def _would_hang(self, cubin: bytes) -> bool:
         """An entry may have been cached unchecked. One as good as the build's needs no look at the PTX."""
-        built = {each.symbol: each.registers for each in self._source.functions()}
+        built = {each.symbol: each.registers or 0 for each in self._source.functions()}
         with suppress(UnreadableCubinError):
             if not traders_in(cubin, built):
                 return False

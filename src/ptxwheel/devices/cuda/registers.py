@@ -45,7 +45,7 @@ def _short_in_driver(loaded: driver.LoadedModule, info: ModuleInfo, needs: dict[
     """The driver keeps its code, so whether it ignored the instruction is judged by the build's own count."""
     short = {}
     for function in info.functions.values():
-        if needed := min(needs.get(function.symbol, 0), function.registers):
+        if needed := min(needs.get(function.symbol, 0), function.registers or 0):
             count = loaded.entry(function.symbol, (), 0).registers()
             if _is_too_few(count, needed):
                 short[function.symbol] = count
