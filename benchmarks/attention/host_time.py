@@ -1,9 +1,10 @@
-"""The host time of a split decode, bare and through the adapters. It needs torch, transformers and g++.
+"""The host time of attention, bare and through the adapters. It needs torch, transformers and g++.
 
 Calls run on the tests' fake driver as an H100, with the launch itself stubbed. The tensors are on the CPU and
 claim to be on GPU 0, so torch's own time to read and allocate them counts. The shape is Llama 3's. The peer
 is PyTorch's own attention on the CPU over one key, which is little but dispatch and allocation. Each figure
-is the least of the rounds, since other processes can only add to it.
+is the least of the rounds, since other processes can only add to it. Every call has tensors of its own, as a
+model's layers do, and a new length is one that the process has never seen.
 """
 
 import argparse
@@ -19,9 +20,12 @@ from pathlib import Path
 from benchmarks.measuring import report
 from tests.support.fake_driver import FakeDriver
 
-HEADS, KV_HEADS, HEAD_SIZE, KEYS = 32, 8, 128, 4096
-CALLS = 256
-PEER, MOST_OVER_REPEATED = "PyTorch", 1.5
+HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
+SHORTEST, LONGEST, CALLS = 4096, 12288, 256
+# Like torch's allocator for a GPU, malloc is to keep large blocks and not ask the system for each.
+CACHING_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+IDLE_CALLS = "cuTensorMapEncodeTiled", "cuTensorMapReplaceAddress", "cuMemsetD8Async"
+PEER, BOTH, MOST_OVER_REPEATED = "PyTorch", "Prefill, new queries and keys", 1.5
 
 
 def stub_the_driver():
@@ -31,6 +35,8 @@ def stub_the_driver():
     cuda.cuCtxSetCurrent(cuda.cuDevicePrimaryCtxRetain(0)[1])
     context = cuda.cuCtxGetId(None)
     cuda.cuCtxGetId = lambda _: context
+    device = cuda.cuCtxGetDevice()
+    cuda.cuCtxGetDevice = lambda: device
     success = context[:1]
     cuda.cuLaunchKernel = cuda.cuLaunchKernelEx = lambda *_: success
 
@@ -42,25 +48,28 @@ def claim_a_gpu(torch):
     torch._C._cuda_getCurrentRawStream = abs
 
 
-def cases(first_length):
-    """For each way of calling: the function, and the arguments of calls whose keys grow by one."""
+def cases(lengths):
+    """For each way of calling: the function, and the arguments of a call with each of the lengths."""
     import torch
     from transformers import AttentionInterface, AttentionMaskInterface
 
     import ptxwheel.torch
     from ptxwheel.transformers import NAME
 
-    lengths = range(first_length, first_length + CALLS)
     q = torch.empty(1, 1, HEADS, HEAD_SIZE, dtype=torch.bfloat16)
-    k, v = (torch.empty(1, lengths[-1], KV_HEADS, HEAD_SIZE, dtype=torch.bfloat16) for _ in range(2))
-    visible = torch.empty(1, 1, 1, lengths[-1], dtype=torch.bool)
+    k, v = (torch.empty(1, LONGEST, KV_HEADS, HEAD_SIZE, dtype=torch.bfloat16) for _ in range(2))
+    visible = torch.empty(1, 1, LONGEST, LONGEST, dtype=torch.bool)
+    prompt = torch.empty(1, LONGEST, HEADS, HEAD_SIZE, dtype=torch.bfloat16)
 
     def concatenated(cache, length):
         shape = 1, KV_HEADS, length, HEAD_SIZE
         return cache.view(-1)[: KV_HEADS * length * HEAD_SIZE].view(shape)
 
     sliced = [((q, k[:, :n], v[:, :n]), {"causal": True}) for n in lengths]
-    masked = [((q, k[:, :n], v[:, :n]), {"mask": visible[..., :n]}) for n in lengths]
+    masked = [((q, k[:, :n], v[:, :n]), {"mask": visible[..., :1, :n]}) for n in lengths]
+    chunks = [((prompt[:, :n], k, v), {"causal": True}) for n in lengths]
+    masked_chunks = [((prompt[:, :n], k, v), {"mask": visible[..., :n, :]}) for n in lengths]
+    prompts = [((prompt[:, :n], k[:, :n], v[:, :n]), {"causal": True}) for n in lengths]
     grown = [
         ((q.transpose(1, 2), concatenated(k, n), concatenated(v, n)), {"enable_gqa": True}) for n in lengths
     ]
@@ -75,10 +84,13 @@ def cases(first_length):
     fattn, tiny = ptxwheel.torch.kernel(0), torch.zeros(1, 1, 1, 8)
     return {
         PEER: (torch.nn.functional.scaled_dot_product_attention, [((tiny, tiny, tiny), {})] * CALLS),
-        "fattn": (fattn, sliced),
-        "fattn with a mask": (fattn, masked),
-        "ptxwheel.torch": (ptxwheel.torch.scaled_dot_product_attention, grown),
-        "ptxwheel.transformers": (AttentionInterface()[NAME], layered),
+        "Decode, new keys": (fattn, sliced),
+        "Decode with a mask, new keys": (fattn, masked),
+        "Prefill, new queries": (fattn, chunks),
+        "Prefill with a mask, new queries": (fattn, masked_chunks),
+        BOTH: (fattn, prompts),
+        "Decode through ptxwheel.torch": (ptxwheel.torch.scaled_dot_product_attention, grown),
+        "Decode through ptxwheel.transformers": (AttentionInterface()[NAME], layered),
     }
 
 
@@ -105,29 +117,38 @@ def measure(rounds):
     times = {}
     with torch.inference_mode():
         for number in range(rounds):
-            for name, (function, calls) in cases(KEYS + number * CALLS).items():
-                pair = microseconds(function, calls[:1] * CALLS), microseconds(function, calls)
+            first = SHORTEST + number * CALLS
+            repeated, new = cases([first] * CALLS), cases(range(first, first + CALLS))
+            for name in new:
+                pair = microseconds(*repeated[name]), microseconds(*new[name])
                 times.setdefault(name, []).append(pair)
     return {name: [min(column) for column in zip(*pairs, strict=True)] for name, pairs in times.items()}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=30)
+    most = (LONGEST - SHORTEST) // CALLS
+    parser.add_argument("--rounds", type=int, default=most, choices=range(1, most + 1), metavar="N")
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(FakeDriver(Path(folder), devices=["9.0"]).environ())  # only a new process loads it
+        os.environ.update(
+            FakeDriver(Path(folder), devices=["9.0"], idle=IDLE_CALLS).environ(), **CACHING_MALLOC
+        )
+        # Only a new process reads these.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             times = process.submit(measure, rounds).result()
     peer, _ = times.pop(PEER)
     print(f"In µs. PyTorch's own call takes {peer:.1f}.")
-    print("| Call | Repeated | ÷ PyTorch | Beyond fattn | New length | ÷ repeated |\n" + "|---" * 6 + "|")
+    print("| Call | Repeated | ÷ PyTorch | New length | ÷ repeated |\n" + "|---" * 5 + "|")
     for name, (repeated, new) in times.items():
-        figures = repeated, repeated / peer, repeated - times["fattn"][0], new, new / repeated
-        print("| {} | {:.1f} | {:.2f} | {:.1f} | {:.1f} | {:.2f} |".format(name, *figures))
-    worst = max(new / repeated for repeated, new in times.values())
+        figures = repeated, repeated / peer, new, new / repeated
+        print("| {} | {:.1f} | {:.2f} | {:.1f} | {:.2f} |".format(name, *figures))
+    worst = max(new / repeated for name, (repeated, new) in times.items() if name != BOTH)
     return report(
-        {f"A new length within {MOST_OVER_REPEATED} times a repeated call": worst <= MOST_OVER_REPEATED}
+        {
+            f"A new length of queries or keys within {MOST_OVER_REPEATED} times a repeated call": worst
+            <= MOST_OVER_REPEATED
+        }
     )
 
 

@@ -8,12 +8,13 @@ from ptxwheel.errors import ArgumentError, UnsupportedError
 from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.features import Element, Features
 from ptxwheel.fattn.check.formats import Format, Row
-from ptxwheel.fattn.check.layout import ArrayLayout
+from ptxwheel.fattn.check.layout import ArrayLayout, contiguous_view
 from ptxwheel.fattn.check.options import CallOptions
+from ptxwheel.fattn.check.queries import check_queries
 from ptxwheel.fattn.planning.architectures import Architecture
 from ptxwheel.fattn.planning.overrides import Choice
 from ptxwheel.fattn.planning.splits import choose_splits
-from ptxwheel.fattn.planning.summary import KeySummary
+from ptxwheel.fattn.planning.summary import KeySummary, QuerySummary
 from ptxwheel.fattn.planning.tiles import available_tiles
 from ptxwheel.hardware import nominal_device
 from ptxwheel.targets import parse_target
@@ -41,7 +42,7 @@ def plan(
     layouts = [*(ArrayLayout.contiguous(name, shape, "bfloat16") for name, shape in shapes.items()), *extra]
     call = Call({each.name: each for each in layouts}, CallOptions(**options), v_in_k)
     summary = KeySummary(keys, keys, v_in_k=v_in_k, raw_mask_is_shared=shared_mask)
-    return planner(target).plan(call, summary, choice)
+    return planner(target).plan(call, QuerySummary(queries, queries, queries), summary, choice)
 
 
 def gpus_for(target):
@@ -143,8 +144,10 @@ def test_a_block_that_is_alone_on_its_multiprocessor_takes_the_deepest_pipeline(
 def test_a_packed_batch_is_planned_for_a_sequence_that_is_most_of_it(longest, family):
     layouts = [ArrayLayout.contiguous(name, (4351, 32, 128), "bfloat16") for name in "qkv"]
     layouts += [ArrayLayout.contiguous(f"cu_seqlens_{name}", (257,), "int32") for name in "qk"]
-    call = Call({each.name: each for each in layouts}, CallOptions(max_seqlen_q=longest), False)
-    assert planner("9.0a").plan(call, KeySummary(32, 4352)).tile.family == family
+    call = Call({each.name: each for each in layouts}, CallOptions(), False)
+    queries = check_queries(call, contiguous_view((4351, 32, 128), "bfloat16"), None, longest)
+    summary = QuerySummary(queries.rows, queries.mean, queries.usual)
+    assert planner("9.0a").plan(call, summary, KeySummary(32, 4352)).tile.family == family
 
 
 def test_a_window_is_split_by_its_own_width():

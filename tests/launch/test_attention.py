@@ -70,6 +70,16 @@ def test_hopper_gets_tensor_maps_of_each_calls_own_arrays():
     assert streams_given_work() == {stream}
 
 
+@on_fake_driver(devices=["8.0"])
+def test_lengths_that_share_a_plan_launch_only_the_blocks_that_they_need():
+    seen, fattn, lengths = inside.watch_launches(), load_kernel("fattn"), (4097, 4352, 4200)
+    q, k, v = tensors(max(lengths), 70, heads=1, kv_heads=1)
+    for rows in lengths:
+        fattn(*map(InterfaceArray, (q[:, :rows], k, v)), num_splits=1)
+    (plan,) = fattn.plans
+    assert [each.grid[0] for each in seen] == [-(-rows // plan.tile.rows) for rows in lengths]
+
+
 @pytest.mark.parametrize("target", ["5.0", "8.0"])
 @on_fake_driver(devices=["9.0"])
 @pytest.mark.slow

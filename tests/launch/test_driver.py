@@ -222,6 +222,12 @@ def test_tensor_maps():
             "swizzle": 128,
         }
     assert len(inside.calls("cuTensorMapEncodeTiled")) == 1
+    for rows in (7, 7, 1000):
+        made = inside.read_tensor_map(tensor_map.at(4096, (128, 3, rows, 2, 256, 768, 768 * rows)))
+        assert (made["shape"][2], made["byte_strides"][2]) == (rows, 768 * rows)
+    assert [call["status"] for call in inside.calls("cuTensorMapEncodeTiled")].count(0) == 3
+    with pytest.raises(DriverError, match=r"byte_strides=\(-256, "):
+        tensor_map.at(4096, (128, 3, 7, 2, -256, 768, 768000))
     with pytest.raises(DriverError, match="tensor map at 0x1002 with shape"):
         tensor_map.at(4098)
     for wrong in ({"box": (128, 1, 1, 1)}, {"box": (64, 1, 257, 1)}, {"byte_strides": (256, 776, 776000)}):

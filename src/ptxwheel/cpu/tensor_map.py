@@ -20,6 +20,7 @@ class TensorMap:
     def __init__(
         self, shape: Sequence[int], byte_strides: Sequence[int], box: Sequence[int], dtype: str, swizzle: int
     ) -> None:
+        self._box, self._dtype, self._swizzle = box, dtype, swizzle
         code, swizzling, rank = element_type_code(dtype), swizzle_code(swizzle), len(shape)
         row_bytes = _ELEMENT_BYTES[code] * box[0] if box else 0
         rules = {
@@ -45,7 +46,10 @@ class TensorMap:
             rank - 1, _PTX_CODES.get(code, code), 0, swizzling, 0,
         )  # fmt: skip
 
-    def at(self, pointer: int) -> bytes:
+    def at(self, pointer: int, sizes: tuple[int, ...] | None = None) -> bytes:
+        if sizes:
+            rank = len(self._box)
+            return TensorMap(sizes[:rank], sizes[rank:], self._box, self._dtype, self._swizzle).at(pointer)
         if not pointer or pointer % 16:
             raise ArgumentError(f"A tensor map needs an address that is a multiple of 16, not {pointer:#x}.")
         return struct.pack("<Q", pointer) + self._fields

@@ -55,8 +55,11 @@ class Memory(Protocol):
 
 
 class TensorDescriptor(Protocol):
-    def at(self, pointer: int) -> bytes:
-        """The 128 bytes that a kernel takes for the tensor at this address."""
+    def at(self, pointer: int, sizes: tuple[int, ...] | None = None) -> bytes:
+        """The 128 bytes that a kernel takes for the tensor at this address.
+
+        `sizes` is `(*shape, *byte_strides)` of a tensor that differs in those from the map's own.
+        """
 
 
 class Scope(Protocol):

@@ -1,9 +1,12 @@
 """Descriptors for the tensor memory accelerator (TMA) of compute capability 9.0 and later."""
 
 import ctypes
+import functools
+import struct
 from collections.abc import Sequence
 from typing import Any
 
+from ptxwheel.driver import devices
 from ptxwheel.driver.api import c_function, cuda, failure, version
 from ptxwheel.driver.context import in_context
 from ptxwheel.errors import ArgumentError
@@ -21,11 +24,35 @@ _SMALL_TENSOR_BYTES = 128 << 10
 _FAULTY_BYTE, _FAULTY_BIT = divmod(85, 8)
 
 
+class _Descriptor:
+    """Memory for one encoded descriptor, and the driver's call that fills it.
+
+    The bindings would encode into storage of their own, which is aligned only by luck, and take far longer.
+    """
+
+    def __init__(self, kind: int, box: Sequence[int], swizzle: int) -> None:
+        storage, rank = bytearray(SIZE + _ALIGNMENT), len(box)
+        base = ctypes.addressof(ctypes.c_char.from_buffer(storage))
+        start = -base % _ALIGNMENT
+        self.handle, self.bytes = cuda().CUtensorMap(base + start), memoryview(storage)[start : start + SIZE]
+        self.sizes: Sequence[int] = ()  # that it holds
+        self.is_faulty = False
+        self.pointer, self.numbers = ctypes.c_void_p(), (ctypes.c_uint64 * (2 * rank))()
+        self.encode = functools.partial(
+            c_function("cuTensorMapEncodeTiled"),  # with no types to convert to, a call is quicker
+            ctypes.c_void_p(base + start), kind, rank, self.pointer,
+            ctypes.byref(self.numbers), ctypes.byref(self.numbers, 8 * rank),  # the shape and the strides
+            ctypes.byref((ctypes.c_uint32 * rank)(*(min(size, 2**32 - 1) for size in box))),
+            ctypes.byref((ctypes.c_uint32 * rank)(*[1] * rank)),
+            _NO_INTERLEAVE, swizzle, _L2_PROMOTION_128B, _ZERO_FILL,
+        )  # fmt: skip
+
+
 class TensorMap:
     """A tiled view of a tensor, which reads zeros out of bounds.
 
     `shape` and `box` go from the innermost dimension outwards. `byte_strides` has one entry fewer, as the
-    innermost dimension is dense. Only the address changes between calls, so make one per layout and keep it.
+    innermost dimension is dense. It is slow to make, so make one per box and keep it.
     """
 
     def __init__(
@@ -38,50 +65,64 @@ class TensorMap:
         dtype: str = "float16",
         swizzle: int = 128,
     ) -> None:
-        self._device = device
-        self._layout = f"shape={tuple(shape)}, byte_strides={tuple(byte_strides)}, box={tuple(box)}"
-        if not len(shape) == len(box) == len(byte_strides) + 1:
-            raise ArgumentError(f"A tensor map's box has as many sizes as its shape: {self._layout}.")
-        self._kind, self._rank = element_type_code(dtype), len(shape)
-        self._arguments = (
-            (ctypes.c_uint64 * len(shape))(*shape),
-            (ctypes.c_uint64 * len(shape))(*byte_strides),
-            (ctypes.c_uint32 * len(shape))(*(min(size, 2**32 - 1) for size in box)),
-            (ctypes.c_uint32 * len(shape))(*[1] * len(shape)),
-            *(_NO_INTERLEAVE, swizzle_code(swizzle), _L2_PROMOTION_128B, _ZERO_FILL),
+        self._device, self._sizes, self._box, self._rank = (
+            device,
+            (*shape, *byte_strides),
+            tuple(box),
+            len(box),
         )
-        strides = (_ELEMENT_BYTES[element_type_code(dtype)], *byte_strides)
-        span = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=False)) + strides[0]
-        self._clears_faulty_bit = span < _SMALL_TENSOR_BYTES and version() <= _LAST_FAULTY_DRIVER
-        self._idle: list[tuple[Any, memoryview]] = []  # one descriptor per thread at work
+        if not len(shape) == len(box) == len(byte_strides) + 1:
+            layout = f"shape={tuple(shape)}, byte_strides={tuple(byte_strides)}, box={tuple(box)}"
+            raise ArgumentError(f"A tensor map's box has as many sizes as its shape: {layout}.")
+        self._kind, self._swizzle = element_type_code(dtype), swizzle_code(swizzle)
+        self._pack_sizes = struct.Struct(f"{len(self._sizes)}Q").pack_into
+        self._element_bytes = _ELEMENT_BYTES[self._kind]
+        self._outer_axes = [(axis, len(box) + axis - 1) for axis in range(1, len(box))]  # places in `sizes`
+        self._driver_is_faulty = version() <= _LAST_FAULTY_DRIVER
+        # An encoding may depend on the kind of GPU. Among equals, whichever context is current will do.
+        self._gpus_are_alike = len({devices.device(each).arch for each in range(devices.device_count())}) == 1
+        self._idle: list[_Descriptor] = []  # one for each thread at work
 
-    def at(self, pointer: int) -> bytes:
-        """The descriptor of a tensor at this address, a multiple of 16, as a kernel takes it."""
+    def at(self, pointer: int, sizes: tuple[int, ...] | None = None) -> bytes:
+        """The descriptor of a tensor at this address, a multiple of 16, as a kernel takes it.
+
+        `sizes` is `(*shape, *byte_strides)` of a tensor that differs in those from the map's own.
+        """
         try:
-            slot = self._idle.pop()
+            descriptor = self._idle.pop()
         except IndexError:
-            slot = self._encode(pointer)
-        replace = cuda().cuTensorMapReplaceAddress
-        if replace(slot[0], pointer)[0]:
-            # The call needs a context, and a new thread has none.
-            self._check(in_context(self._device, replace, slot[0], pointer)[0], pointer)
-        if self._clears_faulty_bit:
-            slot[1][_FAULTY_BYTE] &= ~(1 << _FAULTY_BIT)
-        encoded = slot[1].tobytes()
-        self._idle.append(slot)
+            descriptor = _Descriptor(self._kind, self._box, self._swizzle)
+        sizes = sizes or self._sizes
+        # Each call needs a context, and a new thread has none.
+        if sizes == descriptor.sizes:
+            replace = cuda().cuTensorMapReplaceAddress
+            if replace(descriptor.handle, pointer)[0]:
+                self._check(in_context(self._device, replace, descriptor.handle, pointer)[0], pointer, sizes)
+        else:
+            try:
+                self._pack_sizes(descriptor.numbers, 0, *sizes)
+            except struct.error:
+                self._check(cuda().CUresult.CUDA_ERROR_INVALID_VALUE, pointer, sizes)
+            descriptor.pointer.value = pointer
+            if not (descriptor.sizes and self._gpus_are_alike) or descriptor.encode():
+                self._check(cuda().CUresult(in_context(self._device, descriptor.encode)), pointer, sizes)
+            descriptor.sizes = sizes
+            descriptor.is_faulty = self._driver_is_faulty and self._is_small(sizes)
+        if descriptor.is_faulty:
+            descriptor.bytes[_FAULTY_BYTE] &= ~(1 << _FAULTY_BIT)
+        encoded = descriptor.bytes.tobytes()
+        self._idle.append(descriptor)
         return encoded
 
-    def _encode(self, pointer: int) -> tuple[Any, memoryview]:
-        """The bindings would encode into storage of their own, which is aligned only by luck."""
-        address, number = ctypes.c_void_p, ctypes.c_int
-        encode = c_function("cuTensorMapEncodeTiled", address, number, number, *[address] * 5, *[number] * 4)
-        storage = bytearray(SIZE + _ALIGNMENT)
-        base = ctypes.addressof(ctypes.c_char.from_buffer(storage))
-        start = -base % _ALIGNMENT
-        arguments = (base + start, self._kind, self._rank, pointer, *self._arguments)
-        self._check(cuda().CUresult(in_context(self._device, encode, *arguments)), pointer)
-        return cuda().CUtensorMap(base + start), memoryview(storage)[start : start + SIZE]
+    def _is_small(self, sizes: Sequence[int]) -> bool:
+        span = sizes[0] * self._element_bytes
+        for size, stride in self._outer_axes:
+            span += (sizes[size] - 1) * sizes[stride]
+            if span >= _SMALL_TENSOR_BYTES:
+                return False
+        return span < _SMALL_TENSOR_BYTES
 
-    def _check(self, status: Any, pointer: int) -> None:
+    def _check(self, status: Any, pointer: int, sizes: Sequence[int]) -> None:
         if status:
-            raise failure(status, f"making a tensor map at {pointer:#x} with {self._layout}")
+            layout = f"shape={sizes[: self._rank]}, byte_strides={sizes[self._rank :]}, box={self._box}"
+            raise failure(status, f"making a tensor map at {pointer:#x} with {layout}")

@@ -125,6 +125,8 @@ class FlashAttention(Kernel):
                 out_view = optional.pop("out", None)
                 if block_table is not None:
                     optional_key += (k_view.shape,)  # a paged cache does not grow
+            if max_seqlen_q is not None:
+                max_seqlen_q = check_integer(max_seqlen_q, "max_seqlen_q", 0)
             if max_seqlen_k is not None:
                 max_seqlen_k = check_integer(max_seqlen_k, "max_seqlen_k", 0)
             if type(window) is list:
@@ -132,21 +134,22 @@ class FlashAttention(Kernel):
             if type(kv_format) is list:
                 kv_format = tuple(kv_format)
             options = (
-                scale, causal, window, softcap, max_seqlen_q, num_splits, return_lse, layout, out_layout,
-                dropout, kv_format,
+                scale, causal, window, softcap, num_splits, return_lse, layout, out_layout, dropout,
+                kv_format,
             )  # fmt: skip
 
-            # The key holds all that `Call` depends on, and so not the lengths or strides of k, v or a mask.
+            # The key holds all that `Call` depends on, and so no length or stride of q, k, v, out or a mask.
             # It holds the types of the numbers, as `typed` would, but without a call for each.
-            k_address, v_address = k_view.pointer, v_view.pointer
+            q_shape, k_address, v_address = q_view.shape, k_view.pointer, v_view.pointer
             try:
+                heads_axis = -2 if layout == "bshd" else -3
                 key: object = (
-                    scope.device, options, optional_key, q_view.shape, q_view.strides,
-                    q_view.dtype, k_view.dtype, v_view.dtype,
-                    k_view.shape[-2 if layout == "bshd" else -3], v_view.shape[-1],
+                    scope.device, options, optional_key, q_view.dtype, k_view.dtype, v_view.dtype,
+                    q_shape[0] if cu_seqlens_q is None else None, q_shape[heads_axis], q_shape[-1],
+                    k_view.shape[heads_axis], v_view.shape[-1],
                     q_view.pointer % VECTOR_BYTES, k_address % VECTOR_BYTES, v_address % VECTOR_BYTES,
-                    k_address == v_address, type(scale), type(causal), type(softcap), type(max_seqlen_q),
-                    type(num_splits), type(return_lse), type(dropout), window is None or typed(window),
+                    k_address == v_address, type(scale), type(causal), type(softcap), type(num_splits),
+                    type(return_lse), type(dropout), window is None or typed(window),
                 )  # fmt: skip
                 runner = self._runners.get(key)
             except (TypeError, IndexError):  # `Call` will name the unhashable option or the wrong shape
@@ -155,18 +158,21 @@ class FlashAttention(Kernel):
                 views = {"q": q_view, "k": k_view, "v": v_view, **(optional or {})}
                 layouts = layouts_of(views if out_view is None else {**views, "out": out_view})
                 call = Call(layouts, CallOptions(*options), k_address == v_address)
-                kernel = self.on(scope.device)
-                runner = Runner(kernel._functions, kernel.planner, call, self._choice)
-                remember(self._runners, key, runner)
+                runner = remember(self._runners, key, self.on(scope.device)._runner_for(call, self._choice))
 
             result, lse = runner.run(
-                scope, q_view, k_view, v_view, optional, out_view, max_seqlen_k, prepared_shape, scalars
-            )
+                scope, q_view, k_view, v_view, optional, out_view, max_seqlen_q, max_seqlen_k, prepared_shape,
+                scalars,
+            )  # fmt: skip
             if out is None:
                 out = scope.result(result)
             return out if lse is None else (out, scope.result(lse))
         finally:
             scope.close()
+
+    def _runner_for(self, call: Call, choice: Choice | None) -> Runner:
+        """What plans and launches a checked call on this object's device."""
+        return Runner(self._functions, self.planner, call, choice)
 
     def backward(
         self,

@@ -91,6 +91,7 @@ class FakeDriver:
     fail: Mapping[str, int] = field(
         default_factory=dict
     )  # the status that a call always gives: {"cuInit": 803}
+    idle: Sequence[str] = ()  # calls that succeed at once and do nothing, for timing their callers
     python: str = sys.executable  # for `run`: another environment's, to try other bindings
 
     @property
@@ -106,6 +107,7 @@ class FakeDriver:
             "CUDA_DISABLE_PTX_JIT": str(int(self.jit_disabled)),
             "FAKE_CUDA_DEVICES": " ".join(arch.replace(".", "") for arch in self.devices),
             "FAKE_CUDA_FAIL": " ".join(f"{name}={status}" for name, status in self.fail.items()),
+            "FAKE_CUDA_IDLE": "".join(f"{name} " for name in self.idle),
             "FAKE_CUDA_LOG": str(self.log),
             "FAKE_CUDA_PTXAS": "" if self.jit_missing else find_ptxas(),
             "FAKE_CUDA_REFUSED_CUBINS": str(self.refused_cubins),

@@ -9,6 +9,7 @@
 extern "C" int cuGetProcAddress_v2(const char* name, void** function, int, uint64_t, int* missing) {
   *function = entry_points().count(name) ? entry_points()[name] : nullptr;
   if (!strcmp(name, "cuGetProcAddress")) *function = (void*)cuGetProcAddress_v2;  // early 12.9 bindings ask
+  if (setting("FAKE_CUDA_IDLE").find(name + std::string(" ")) != std::string::npos) *function = (void*)+[] { return 0; };
   if (missing) *missing = !*function;
   return OK;
 }

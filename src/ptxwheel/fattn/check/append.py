@@ -124,9 +124,9 @@ class CacheOverlaps:
                 continue
             if name != "v_cache":
                 overlap.require_apart(views[cache], cache, views[name], name)
-            elif self._writes_v_as_part_of_k(views, scalars or Scalars()) or self._share_a_pool(views):
-                continue
-            elif overlap.overlap(views[cache], views[name]):
+            elif self._writes_v_as_part_of_k(views, scalars or Scalars()):
+                continue  # which depends on more than the distance
+            elif not self._share_a_pool(views) and overlap.overlap(views[cache], views[name]):
                 raise ArgumentError(
                     "k_cache and v_cache are the same memory, wholly or in part, so keys and values would "
                     "overwrite each other: give each its own. If V is K's first columns, pass those columns "

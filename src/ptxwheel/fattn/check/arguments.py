@@ -7,7 +7,7 @@ from ptxwheel import arrays
 from ptxwheel.arrays import ArrayView
 from ptxwheel.fattn.check.layout import VECTOR_BYTES, ArrayLayout
 
-# Every length of q has its own runner, so a server would otherwise collect them without end.
+# A server meets new batches and lengths without end, and would otherwise keep something for each.
 _MOST_REMEMBERED = 1024
 
 _Checked = TypeVar("_Checked")
@@ -18,13 +18,13 @@ NamedArrays = tuple[tuple[str, object], ...]
 def view_all(
     scope: arrays.Scope, given: Iterable[tuple[str, object]]
 ) -> tuple[dict[str, ArrayView], tuple[object, ...]]:
-    """The views of the arrays that are present, and a key for their layouts. A mask's shape is left out."""
+    """The views of the arrays that are present, and a key for their layouts, less those that vary."""
     views: dict[str, ArrayView] = {}
     key: tuple[object, ...] = ()
     for name, array in given:
         if array is not None:
             views[name] = view = scope.view(array, name, writable=name in {"out", "k_cache", "v_cache"})
-            if name in {"mask", "mask_classes"}:
+            if name in {"mask", "mask_classes", "out"}:
                 key += name, view.pointer % VECTOR_BYTES, view.dtype
             else:
                 key += name, view.pointer % VECTOR_BYTES, view.dtype, view.shape, view.strides

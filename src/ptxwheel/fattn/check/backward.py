@@ -11,10 +11,11 @@ from ptxwheel.fattn.check.keys import check_keys
 from ptxwheel.fattn.check.layout import ArrayLayout
 from ptxwheel.fattn.check.mask_layout import Mask, check_prepared_mask, check_raw_mask, fit_mask
 from ptxwheel.fattn.check.options import MAX_TRAINING_SIZE, CallOptions, check_flag, check_optional_count
+from ptxwheel.fattn.check.queries import check_queries
 
 ARRAY_OPTIONS = ("mask", "sinks", "alibi_slopes", "kv_lengths", "kv_starts", "cu_seqlens_q", "cu_seqlens_k")
-_CALL_OPTIONS = ("scale", "causal", "window", "softcap", "max_seqlen_q", "layout", "out_layout", "dropout")
-PLAIN_OPTIONS = (*_CALL_OPTIONS, "max_seqlen_k")
+_CALL_OPTIONS = ("scale", "causal", "window", "softcap", "layout", "out_layout", "dropout")
+PLAIN_OPTIONS = (*_CALL_OPTIONS, "max_seqlen_q", "max_seqlen_k")
 _IGNORED_OPTIONS = ("return_lse", "num_splits")
 _TAKEN_OPTIONS = frozenset((*ARRAY_OPTIONS, *PLAIN_OPTIONS, *_IGNORED_OPTIONS, "seed"))
 
@@ -49,7 +50,7 @@ def require_trainable_heads(qk_size: int, v_size: int) -> None:
 
 
 class BackwardCall(Call):
-    """A valid backward call. Unlike a forward one, it also fixes the shapes of k, v and the mask.
+    """A valid backward call. Unlike a forward one, it also fixes the shapes of q, k, v and the mask.
 
     `out`, `d_out` and the three gradients are [batch, length, heads, head size]. `lse` and `d_lse` are
     [batch, heads, length].
@@ -74,6 +75,8 @@ class BackwardCall(Call):
         # `Call` would take `out` for an array to write.
         inputs = {name: layout for name, layout in arrays.items() if name != "out"}
         super().__init__(inputs, given._replace(return_lse=True), v_starts_at_k=False)
+        longest = check_optional_count(options.get("max_seqlen_q"), "max_seqlen_q")
+        self.queries = check_queries(self, views["q"], None, longest)
         require_trainable_heads(self.qk_size, self.v_size)
         self._check_results(arrays)
         self._check_keys_and_mask(views, options.get("max_seqlen_k"), prepared_shape)
@@ -87,12 +90,14 @@ class BackwardCall(Call):
         )
 
     def _check_results(self, arrays: Mapping[str, ArrayLayout]) -> None:
+        out_shape, lse_shape = self.queries.out_shape, self.queries.lse_shape
+
         def like_out(name: str) -> ArrayLayout:
-            _require_result_shape(arrays[name].require_type(self.dtype, like="q"), self.out_shape, "output")
-            return arrays[name].with_heads_third(self._out_heads_first)
+            _require_result_shape(arrays[name].require_type(self.dtype, like="q"), out_shape, "output")
+            return arrays[name].with_heads_third(self.out_heads_first)
 
         def like_lse(name: str) -> ArrayLayout:
-            _require_result_shape(arrays[name].require_type("float32"), self.lse_shape, "log-sum-exp")
+            _require_result_shape(arrays[name].require_type("float32"), lse_shape, "log-sum-exp")
             return arrays[name].padded_to(3)
 
         self.out, self.d_out, self.lse = like_out("out"), like_out("d_out"), like_lse("lse")
@@ -103,15 +108,17 @@ class BackwardCall(Call):
     ) -> None:
         self.max_seqlen_k = check_optional_count(max_seqlen_k, "max_seqlen_k")
         self.keys = check_keys(self, views["k"], views["v"])
-        self.features = self.features._replace(strided=self.features.strided or self.keys.strided)
+        self.features = self.features._replace(strided=self.queries.strided or self.keys.strided)
         self.mask: Mask | None = None
-        self.max_queries, self.max_keys = self.q_rows, self.keys.capacity
+        self.max_queries, self.max_keys = self.queries.rows, self.keys.capacity
         if "mask" in views:
             if prepared_shape is None:
-                self.mask = check_raw_mask(views["mask"])
+                self.mask = check_raw_mask(views["mask"]).classify()
             else:
                 self.mask = check_prepared_mask(prepared_shape, views["mask"], views["mask_classes"], "mask")
-            self.max_queries, self.max_keys = fit_mask(self, self.mask, self.max_keys, self.max_seqlen_k)
+            self.max_queries, self.max_keys = fit_mask(
+                self, self.mask, self.queries, self.max_keys, self.max_seqlen_k
+            )
 
 
 def _require_result_shape(array: ArrayLayout, shape: tuple[int, ...] | None, result: str) -> None:

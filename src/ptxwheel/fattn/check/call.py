@@ -1,33 +1,30 @@
-"""Checks the part of an attention call that does not depend on how many keys there are."""
+"""Checks the part of an attention call that does not depend on how many queries and keys there are."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ptxwheel.errors import ArgumentError
 from ptxwheel.fattn.check import formats, options
 from ptxwheel.fattn.check.features import Element, Features
 from ptxwheel.fattn.check.layout import (
     FLOAT_TYPES,
-    MAX_COUNT,
     MAX_LENGTH,
     TENSOR_TYPES,
     ArrayLayout,
     check_paging,
     index_stride,
     require_at_most,
-    swap_middle,
 )
 from ptxwheel.fattn.check.options import CallOptions, check_dropout
 from ptxwheel.fattn.check.scalars import check_seed_array
-from ptxwheel.fattn.integers import ceil_div
 
 MASK_TYPES = ("bool", *FLOAT_TYPES)
 
 
 class Call:
-    """A valid call, apart from the lengths and strides of k, v and the mask, which may vary.
+    """A valid call, apart from the lengths and strides of q, k, v, `out` and the mask, which may vary.
 
     `arrays` holds the arguments by name. A prepared mask is two of them, "mask" and "mask_classes".
-    The attributes `q` and `out` are [batch, length, heads, head size], with a batch of 1 if q is packed.
+    `check_queries`, `check_keys` and `fit_mask` check what varies, so a runner calls them for each new size.
     """
 
     def __init__(self, arrays: Mapping[str, ArrayLayout], given: CallOptions, v_starts_at_k: bool) -> None:
@@ -39,12 +36,20 @@ class Call:
         self._check_layouts(given)
         self._check_tensors(*formats.check_kv_format(given.kv_format))
         self._check_sequences()
-        self._check_outputs(options.check_flag(given.return_lse, "return_lse"))
+        self.returns_lse = options.check_flag(given.return_lse, "return_lse")
+        if out := arrays.get("out"):
+            out.require_type(self.dtype, like="q")
         self._check_per_head_vectors()
         self._check_options(given)
         self.v_may_be_in_k = (
             v_starts_at_k and self.v_size < self.qk_size and self.k_row.format is self.v_row.format
         )
+
+    def require_query_shape(self, q: ArrayLayout) -> None:
+        q.require_shape(_axes(self.packed_q, self.heads_first), [None] * (3 if self.packed_q else 4))
+
+    def require_out_shape(self, out: ArrayLayout, shape: Sequence[int]) -> None:
+        out.require_shape(_axes(self.packed_q, self.out_heads_first), shape)
 
     def require_key_shapes(self, k: ArrayLayout, v: ArrayLayout, batch: int | None) -> None:
         axes = "pages, page size, heads, head size" if self.paged else _axes(self.packed_k, self.heads_first)
@@ -57,14 +62,14 @@ class Call:
         )
 
     def _check_layouts(self, given: CallOptions) -> None:
-        self.heads_first = self._out_heads_first = options.check_heads_first(given.layout, "layout")
+        self.heads_first = self.out_heads_first = options.check_heads_first(given.layout, "layout")
         if given.out_layout is not None:
-            self._out_heads_first = options.check_heads_first(given.out_layout, "out_layout")
+            self.out_heads_first = options.check_heads_first(given.out_layout, "out_layout")
         if self.heads_first and (self.packed_q or self.packed_k or self.paged):
             raise ArgumentError(
                 'layout="bhsd" is not for packed or paged tensors: transpose them and leave layout out.'
             )
-        if self._out_heads_first and self.packed_q:
+        if self.out_heads_first and self.packed_q:
             raise ArgumentError('out_layout="bhsd" is not for a packed q, whose result has no batch.')
 
     def _check_tensors(self, k_format: formats.Format, v_format: formats.Format) -> None:
@@ -72,8 +77,8 @@ class Call:
         self.dtype = q.require_type(*TENSOR_TYPES).dtype
         k_format = formats.format_of(k, k_format, self.dtype, "q")
         v_format = formats.format_of(v, v_format, self.dtype, "q")
-        q.require_shape(_axes(self.packed_q, self.heads_first), [None] * (3 if self.packed_q else 4))
-        self.q = q.with_heads_third(self.heads_first)
+        self.require_query_shape(q)
+        self.q_batch, _, self.heads, _ = q.with_heads_third(self.heads_first).shape  # 1 if q is packed
         self.k_row = formats.row_of_size(k_format, q.shape[-1], "q's head size")
         self.k_width = self.k_row.width
         self.require_key_shapes(k, v, None)
@@ -82,7 +87,7 @@ class Call:
         self.k_item_size, self.v_item_size = k.item_size, v.item_size
         self.kv_misalignment = k.misalignment | v.misalignment
 
-        self.heads, self.kv_heads = self.q.shape[2], k.shape[-3 if self.heads_first else -2]
+        self.kv_heads = k.shape[-3 if self.heads_first else -2]
         if self.heads and (not self.kv_heads or self.heads % self.kv_heads):
             raise ArgumentError(
                 f"q has {self.heads} heads and k has {self.kv_heads}: q's must be a multiple of k's. "
@@ -91,14 +96,10 @@ class Call:
         self.group = self.heads // max(self.kv_heads, 1)
         self.qk_size = options.check_head_size(q.shape[-1], "q's head size", options.MAX_QK_SIZE)
         self.v_size = options.check_head_size(self.v_row.size, "v's head size", options.MAX_V_SIZE)
-        self.q_rows = self.q.shape[1]
-        self.output_rows = self.q.shape[0] * self.q_rows * self.heads
-        require_at_most(self.q_rows, MAX_LENGTH, "q's length")
-        require_at_most(self.output_rows, MAX_COUNT // 2, "q's number of tokens times heads")
 
     def _check_sequences(self) -> None:
         given = self.arrays.get
-        self.batch = self.q.shape[0]
+        self.batch = self.q_batch
         self.index_strides = {"cu_seqlens_q": index_stride(given("cu_seqlens_q"), None, "batch + 1")}
         if self.packed_q:
             self.batch = self.arrays["cu_seqlens_q"].shape[0] - 1
@@ -114,18 +115,6 @@ class Call:
         # What k's first dimension must be, or None if it is free.
         self.kv_batch = None if indirect or self.packed_k or self.paged else self.batch
         self.paging = check_paging(given("block_table"), self.arrays["k"], None if indirect else self.batch)
-
-    def _check_outputs(self, return_lse: bool) -> None:
-        shape = (*self.q.shape[:3], self.v_size)
-        self.out_shape = swap_middle(shape) if self._out_heads_first else shape[self.packed_q :]
-        if out := self.arrays.get("out"):
-            out.require_type(self.dtype, like="q")
-            out.require_shape(_axes(self.packed_q, self._out_heads_first), self.out_shape).require_writable()
-        else:
-            out = ArrayLayout.contiguous("out", self.out_shape, self.dtype)
-        self.out = out.with_heads_third(self._out_heads_first)
-        self.lse = ArrayLayout.contiguous("lse", (self.q.shape[0], self.heads, self.q_rows), "float32")
-        self.lse_shape = self.lse.shape[self.packed_q :] if return_lse else None
 
     def _check_per_head_vectors(self) -> None:
         self.sinks, self.alibi_slopes = self.arrays.get("sinks"), self.arrays.get("alibi_slopes")
@@ -143,7 +132,6 @@ class Call:
         self.scoring = options.check_scoring(given.scale, given.softcap, self.qk_size)
         self.window_left, self.window_right = options.check_window(given.window, given.causal)
         self.forced_splits = options.check_optional_count(given.num_splits, "num_splits")
-        self.max_seqlen_q = options.check_optional_count(given.max_seqlen_q, "max_seqlen_q")
         self.dropout = check_dropout(given.dropout, max(self.qk_size, self.v_size), bool(self.quantised))
         if "seed" in self.arrays:
             check_seed_array(self.arrays["seed"])
@@ -154,7 +142,6 @@ class Call:
             alibi=self.alibi_slopes is not None,
             lower_bound=self.window_left < options.UNLIMITED or "kv_starts" in self.arrays,
             paged=self.paged,
-            strided=not self.q.has_vector_rows,
             dropout=self.dropout is not None,
             quantised=self.quantised,
         )
@@ -165,18 +152,6 @@ class Call:
         if mask and mask.dtype == "float16" and "mask_classes" in self.arrays:
             return Element.prepared
         return Element[mask.require_type(*MASK_TYPES).dtype] if mask else Element.none
-
-    @property
-    def mean_queries(self) -> int:
-        return ceil_div(self.q_rows, max(self.batch, 1)) if self.packed_q else self.q_rows
-
-    @property
-    def usual_queries(self) -> int:
-        """The length to plan for. It steers only speed, so a wrong estimate changes no result."""
-        longest = self.max_seqlen_q
-        if self.packed_q and longest is not None and 2 * longest >= self.q_rows:
-            return min(longest, self.q_rows)  # one long prefill among many decodes is most of the work
-        return self.mean_queries
 
 
 def _axes(packed: bool, heads_first: bool) -> str:

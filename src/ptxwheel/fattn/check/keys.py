@@ -3,14 +3,11 @@
 A cache that is sliced or concatenated brings new ones with every token, so this avoids loops and objects.
 """
 
-from dataclasses import dataclass
-
 from ptxwheel.arrays import ArrayView
 from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.layout import MAX_LENGTH, VECTOR_BYTES, ArrayLayout, Strides
 
 
-@dataclass(slots=True)
 class Keys:
     """k and v as [batch, rows, heads, head size]. The batch is the pages of a paged cache, or 1 if packed."""
 
@@ -55,23 +52,26 @@ def check_keys(call: Call, k: ArrayView, v: ArrayView) -> Keys:
     if heads < 2:
         k_head = v_head = size
     item, v_item = call.k_item_size, call.v_item_size
-    strides = (
+    keys = Keys()
+    keys.strides = strides = (
         k_batch * item, k_row * item, k_head * item, k_column * item,
         v_batch * v_item, v_row * v_item, v_head * v_item, v_column * v_item,
     )  # fmt: skip
+    keys.batch = keys.sequences = batch
+    keys.rows = keys.capacity = rows
+    if call.paging:
+        keys.sequences, keys.capacity = call.paging.sequences, call.paging.capacity
 
-    v_in_k = call.v_may_be_in_k and strides[:4] == strides[4:]
+    keys.v_in_k = call.v_may_be_in_k and strides[:4] == strides[4:]
     if not (batch and rows):
-        strided = False
+        keys.strided = False
     elif call.quantised:
         extents = batch, rows, heads
-        strided = not call.k_row.can_be_copied(k.pointer, extents, strides[:4]) or not (
-            v_in_k or call.v_row.can_be_copied(v.pointer, extents, strides[4:])
+        keys.strided = not call.k_row.can_be_copied(k.pointer, extents, strides[:4]) or not (
+            keys.v_in_k or call.v_row.can_be_copied(v.pointer, extents, strides[4:])
         )
     else:
         # The OR of the outer strides is misaligned if any one of them is.
         outer = (k_batch | k_row | k_head | v_batch | v_row | v_head) * item
-        strided = k_column != 1 or v_column != 1 or (outer | call.kv_misalignment) % VECTOR_BYTES != 0
-    paging = call.paging
-    sequences, capacity = (batch, rows) if paging is None else (paging.sequences, paging.capacity)
-    return Keys(strides, batch, rows, sequences, capacity, strided, v_in_k)
+        keys.strided = k_column != 1 or v_column != 1 or (outer | call.kv_misalignment) % VECTOR_BYTES != 0
+    return keys

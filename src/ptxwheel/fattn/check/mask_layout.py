@@ -1,7 +1,6 @@
 """Checks the shape and strides of a mask, raw or prepared. Like k's, they may be new in every call."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ptxwheel.arrays import ITEM_SIZES, ArrayView
 from ptxwheel.errors import ArgumentError
@@ -14,36 +13,52 @@ from ptxwheel.fattn.check.layout import (
     Strides,
     require_at_most,
 )
+from ptxwheel.fattn.check.queries import Queries
 from ptxwheel.fattn.prepared_mask import CELL, prepared_layout
 
 
-@dataclass(slots=True)
 class Mask:
     shape: tuple[int, ...]  # [batch, heads, queries, keys], as the caller sees it
-    stored_shape: tuple[int, ...]  # the same, but 1 in each expanded dimension
     strides: Strides  # 0 in each dimension that broadcasts
+    # `classify` adds the rest, which a call that reads the mask as it is does without.
+    stored_shape: tuple[int, ...]  # 1 in each expanded dimension
     class_strides: Strides
     cells: int
+
+    def classify(self) -> "Mask":
+        """Lay out one class for each cell of the mask."""
+        batch, heads, rows, columns = self.shape
+        if batch and heads and rows and columns:
+            by_batch, by_row, by_head, by_column = self.strides
+            batch, heads = batch if by_batch else 1, heads if by_head else 1
+            rows, columns = rows if by_row else 1, columns if by_column else 1
+        self.stored_shape = batch, heads, rows, columns
+        rows, columns = -(-rows // CELL), -(-columns // CELL)
+        self.class_strides = _dense_strides(batch, heads, rows, columns, 1 if columns > 1 else 0)
+        self.cells = batch * heads * rows * columns
+        return self
 
 
 def check_raw_mask(view: ArrayView) -> Mask:
     """The mask's type has been checked already."""
-    shape = batch, heads, rows, columns = _four_dimensions(view.shape)
-    strides = view.strides
-    by_batch, by_head, by_row, by_column = strides if len(strides) == 4 else (0, 0, 0, 0, *strides)[-4:]
+    shape, strides = view.shape, view.strides
+    if len(shape) != 4:
+        shape, strides = _four_dimensions(shape), (0, 0, 0, 0, *strides)[-4:]
+    batch, heads, rows, columns = shape
+    by_batch, by_head, by_row, by_column = strides
     item = ITEM_SIZES[view.dtype]
-    by_batch = by_batch * item if batch > 1 else 0
-    by_head = by_head * item if heads > 1 else 0
-    by_row = by_row * item if rows > 1 else 0
     by_column = by_column * item if columns > 1 else 0
-    require_at_most(abs(by_column), MAX_COUNT, "The stride in bytes between mask's keys")
-    stored = (
-        batch if by_batch else 1,
-        heads if by_head else 1,
-        rows if by_row else 1,
-        columns if by_column else 1,
+    if abs(by_column) > MAX_COUNT:
+        require_at_most(abs(by_column), MAX_COUNT, "The stride in bytes between mask's keys")
+    mask = Mask()
+    mask.shape = batch, heads, rows, columns
+    mask.strides = (
+        by_batch * item if batch > 1 else 0,
+        by_row * item if rows > 1 else 0,
+        by_head * item if heads > 1 else 0,
+        by_column,
     )
-    return _with_classes(shape, shape if 0 in shape else stored, (by_batch, by_row, by_head, by_column))
+    return mask
 
 
 def check_prepared_mask(given: Sequence[int], values: ArrayView, classes: ArrayView, name: str) -> Mask:
@@ -58,14 +73,18 @@ def check_prepared_mask(given: Sequence[int], values: ArrayView, classes: ArrayV
     _check_buffer(classes, name, ("uint8",), class_count, 1, shape)
     item = ITEM_SIZES[values.dtype]
     by_row = -(-columns // CELL) * CELL * item
-    by_column = item if columns > 1 else 0
-    return _with_classes(shape, shape, _dense_strides(batch, heads, rows, by_row, by_column))
+    mask = Mask()
+    mask.shape = shape
+    mask.strides = _dense_strides(batch, heads, rows, by_row, item if columns > 1 else 0)
+    return mask.classify()
 
 
-def fit_mask(call: Call, mask: Mask, capacity: int, max_seqlen_k: int | None) -> tuple[int, int]:
+def fit_mask(
+    call: Call, mask: Mask, given: Queries, capacity: int, max_seqlen_k: int | None
+) -> tuple[int, int]:
     """Check that the mask covers the call. Returns the most queries and keys that a sequence can have."""
     batch, heads, rows, columns = mask.shape
-    queries = call.q_rows
+    queries = given.rows
     if (batch == 1 or batch == call.batch) and (heads == 1 or heads == call.heads):
         if (rows == 1 or rows == queries) and (columns == 1 or columns == capacity):
             return queries, capacity
@@ -76,7 +95,7 @@ def fit_mask(call: Call, mask: Mask, capacity: int, max_seqlen_k: int | None) ->
     # Where only the device knows the lengths, a mask need only cover the longest that the caller names.
     wanted, fits, hint = [call.batch, call.heads], planes_fit, ""
     for size, full, longest, ragged, letter in (
-        (rows, queries, call.max_seqlen_q, call.packed_q, "q"),
+        (rows, queries, given.longest, call.packed_q, "q"),
         (columns, capacity, max_seqlen_k, call.packed_k or "kv_lengths" in call.arrays, "k"),
     ):
         wanted.append(min(full, longest) if ragged and longest is not None else full)
@@ -106,14 +125,6 @@ def _dense_strides(batch: int, heads: int, rows: int, by_row: int, by_column: in
         by_head if heads > 1 else 0,
         by_column,
     )
-
-
-def _with_classes(shape: tuple[int, ...], stored: tuple[int, ...], strides: Strides) -> Mask:
-    batch, heads, rows, columns = stored
-    rows, columns = -(-rows // CELL), -(-columns // CELL)
-    class_strides = _dense_strides(batch, heads, rows, columns, 1 if columns > 1 else 0)
-    cells = batch * heads * rows * columns
-    return Mask(shape, stored, strides, class_strides, cells)
 
 
 def _check_buffer(

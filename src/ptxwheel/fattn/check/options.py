@@ -33,13 +33,12 @@ class Dropout(NamedTuple):
 
 
 class CallOptions(NamedTuple):
-    """The arguments of a call that are not arrays and do not follow a cache's length, as they were given."""
+    """The arguments of a call that are not arrays and do not follow the lengths, as they were given."""
 
     scale: object = None
     causal: object = False
     window: object = None
     softcap: object = None
-    max_seqlen_q: object = None
     num_splits: object = None
     return_lse: object = False
     layout: object = "bshd"

@@ -25,7 +25,7 @@ from ptxwheel.fattn.launch.backward_parameters import GRADIENT_ADDRESSES, gradie
 from ptxwheel.fattn.launch.modules import Geometry, classifier_request
 from ptxwheel.fattn.launch.packing import dropout_block
 from ptxwheel.fattn.launch.parameters import Section
-from ptxwheel.fattn.launch.prepare_mask import Classifier
+from ptxwheel.fattn.launch.prepare_mask import Classifier, require_launchable
 from ptxwheel.fattn.planning.backward import ROWS_MODULE, BackwardPlan, plan_backward
 from ptxwheel.fattn.planning.backward_tile_choice import choose_tile
 from ptxwheel.fattn.planning.tiles import Exports
@@ -109,7 +109,9 @@ class _Runner:
         if call.returns_d_sinks:
             self._results["d_sinks"] = (call.heads,), "float32"
         self.plan = (
-            plan_backward(call, exports, kernel.properties) if call.output_rows and call.batch else None
+            plan_backward(call, exports, kernel.properties)
+            if call.queries.output_rows and call.batch
+            else None
         )
         if self.plan:
             self._load(exports, call, self.plan)
@@ -126,7 +128,9 @@ class _Runner:
         self._rows_geometry = Geometry(plan.rows_grid, (sizes["threads"], 1, 1), sizes["shared_bytes"])
         self._classifier = None
         if call.mask and plan.workspace.mask_classes:
-            self._classifier = Classifier(kernel, call.features.mask, call.mask)
+            require_launchable(call.mask)
+            self._classifier = Classifier(kernel, call.features.mask)
+            self._mask = call.mask
         self._problem_fields, self._gradient_fields = problem_fields(call, plan), gradient_fields(call, plan)
         self._offsets, self._workspace_bytes = {}, 0
         for name, size in plan.workspace._asdict().items():
@@ -155,7 +159,9 @@ class _Runner:
             + self._gradient_fields
         )
         if self._classifier:
-            self._classifier.run(stream, mask=addresses["mask"], classes=addresses["mask_classes"])
+            self._classifier.run(
+                self._mask, stream, source=addresses["mask"], classes=addresses["mask_classes"]
+            )
         self._kernel.compute_device.zero(addresses["extremes"], self.plan.workspace.extremes, stream)
         self._prepare(blocks + dropout, *self._rows_geometry, stream)
         self._main(blocks + dropout, *self._geometry, stream)

@@ -5,7 +5,7 @@ import math
 from ptxwheel.fattn.check.backward import BackwardCall
 from ptxwheel.fattn.check.layout import ArrayLayout
 from ptxwheel.fattn.launch import parameters
-from ptxwheel.fattn.launch.packing import call_fields
+from ptxwheel.fattn.launch.packing import CallFields
 from ptxwheel.fattn.launch.parameters import (
     ADDRESS,
     FLOAT32,
@@ -47,7 +47,7 @@ def problem_fields(call: BackwardCall, plan: BackwardPlan) -> bytes:
     return (
         parameters.KEYS.pack_in_order(*keys.strides, keys.rows, keys.batch, call.max_queries, call.max_keys)
         + parameters.MASK.pack_in_order(*(mask.strides + mask.class_strides if mask else 2 * NO_STRIDES))
-        + call_fields(call)
+        + CallFields(call).pack(call.queries, call.out.strides, parameters.lse_strides(call.lse))
         + parameters.SCHEDULE.pack(**schedule)
         + parameters.PROBLEM.padding
     )
@@ -68,7 +68,7 @@ def gradient_fields(call: BackwardCall, plan: BackwardPlan) -> bytes:
         dk_elements=math.prod(call.dk.shape),
         dv_elements=math.prod(call.dv.shape),
         kv_heads=call.kv_heads,
-        tokens=call.output_rows // call.heads,
+        tokens=call.queries.output_rows // call.heads,
         row_blocks=plan.row_blocks,
         sequence_blocks=plan.sequence_blocks,
         dq_copies=plan.dq_copies,

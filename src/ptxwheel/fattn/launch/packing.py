@@ -9,39 +9,49 @@ from ptxwheel.fattn.check.features import Element
 from ptxwheel.fattn.check.formats import SCALE_NAMES, Row, require_scales
 from ptxwheel.fattn.check.layout import Strides
 from ptxwheel.fattn.check.options import Dropout
+from ptxwheel.fattn.check.queries import Queries
 from ptxwheel.fattn.check.scalars import Scalars, check_seed_number
 from ptxwheel.fattn.launch import parameters
 
+_pack_call = parameters.packer(
+    *parameters.CALL_SECTIONS, packed=(parameters.VECTOR_STRIDES, parameters.SHAPES, parameters.OPTIONS)
+)
 
-def call_fields(call: Call) -> bytes:
-    """The fields of `Problem` that stay the same while a cache grows."""
-    slope_batch_stride, slope_head_stride = call.alibi_slopes.strides if call.alibi_slopes else (0, 0)
-    return parameters.CALL.pack(
-        q_strides=call.q.strides,
-        out_strides=call.out.strides,
-        lse_strides=parameters.lse_strides(call.lse),
-        sink_stride=call.sinks.strides[0] if call.sinks else 0,
-        slope_batch_stride=slope_batch_stride,
-        slope_head_stride=slope_head_stride,
-        **{f"{name}_stride": stride for name, stride in call.index_strides.items()},
-        output_rows=call.output_rows,
-        paging=parameters.paging_fields(call.paging),
-        batch=call.batch,
-        heads=call.heads,
-        group=call.group,
-        qk_size=call.qk_size,
-        v_size=call.v_size,
-        q_rows=call.q_rows,
-        window_left=call.window_left,
-        window_right=call.window_right,
-        sink_element=Element[call.sinks.dtype] if call.sinks else Element.none,
-        ragged_keys=call.ragged_keys,
-        clears_padding="out" not in call.arrays,
-        unit=call.scoring.unit,
-        log2_unit=call.scoring.unit * math.log2(math.e),
-        inverse_unit=1 / call.scoring.unit,
-        score_factor=call.scoring.factor,
-    )
+
+class CallFields:
+    """The fields of `Problem` between the mask's and the schedule. Most are packed once for all lengths."""
+
+    def __init__(self, call: Call) -> None:
+        slope_batch_stride, slope_head_stride = call.alibi_slopes.strides if call.alibi_slopes else (0, 0)
+        self._vector_strides = parameters.VECTOR_STRIDES.pack(
+            sink_stride=call.sinks.strides[0] if call.sinks else 0,
+            slope_batch_stride=slope_batch_stride,
+            slope_head_stride=slope_head_stride,
+            **{f"{name}_stride": stride for name, stride in call.index_strides.items()},
+        )
+        self._shapes = parameters.SHAPES.pack(
+            paging=parameters.paging_fields(call.paging),
+            batch=call.batch,
+            heads=call.heads,
+            group=call.group,
+            qk_size=call.qk_size,
+            v_size=call.v_size,
+        )
+        self._options = parameters.OPTIONS.pack(
+            window_left=call.window_left,
+            window_right=call.window_right,
+            sink_element=Element[call.sinks.dtype] if call.sinks else Element.none,
+            ragged_keys=call.ragged_keys,
+            clears_padding="out" not in call.arrays,
+            unit=call.scoring.unit,
+            log2_unit=call.scoring.unit * math.log2(math.e),
+            inverse_unit=1 / call.scoring.unit,
+            score_factor=call.scoring.factor,
+        )
+
+    def pack(self, queries: Queries, out_strides: Strides, lse_strides: Strides) -> bytes:
+        rest = self._vector_strides, queries.output_rows, self._shapes, queries.rows, self._options
+        return _pack_call(*queries.strides + out_strides + lse_strides + rest)
 
 
 def dropout_block(dropout: Dropout, views: Mapping[str, ArrayView], seed: int | None) -> bytes:

@@ -4,7 +4,7 @@ An address field that holds an argument is named after that argument.
 """
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 from ptxwheel.fattn.check.layout import ArrayLayout, Paging, Strides
@@ -47,6 +47,12 @@ class Section:
         return {name: place for place, name in enumerate(self.types)}
 
 
+def packer(*sections: Section, packed: Container[Section]) -> Callable[..., bytes]:
+    """Like `pack_in_order` for successive sections, but it takes each of `packed` as one `bytes`."""
+    kinds = (f"{each.size}s" if each in packed else "".join(each.types.values()) for each in sections)
+    return struct.Struct("<" + "".join(kinds)).pack
+
+
 class ParameterBlock:
     """The sections of one struct, in order. The struct has no gaps between its fields."""
 
@@ -74,21 +80,25 @@ OPTIONAL_ARRAYS = Section(
 )
 KEYS = Section((STRIDES, "k_strides v_strides"), (INT32, "kv_rows kv_batch max_queries max_keys"))
 MASK = Section((STRIDES, "mask_strides class_strides"))
-CALL = Section(
-    (STRIDES, "q_strides out_strides lse_strides"),
+QUERY_STRIDES = Section((STRIDES, "q_strides out_strides lse_strides"))
+VECTOR_STRIDES = Section(
     (INT64, "sink_stride slope_batch_stride slope_head_stride kv_lengths_stride kv_starts_stride"),
-    (INT64, "kv_batch_index_stride cu_seqlens_q_stride cu_seqlens_k_stride output_rows"),
-    (PAGING, "paging"),
-    (INT32, "batch heads group qk_size v_size q_rows window_left window_right sink_element"),
-    (INT32, "ragged_keys clears_padding"),
+    (INT64, "kv_batch_index_stride cu_seqlens_q_stride cu_seqlens_k_stride"),
+)
+OUTPUT_ROWS = Section((INT64, "output_rows"))
+SHAPES = Section((PAGING, "paging"), (INT32, "batch heads group qk_size v_size"))
+QUERY_ROWS = Section((INT32, "q_rows"))
+OPTIONS = Section(
+    (INT32, "window_left window_right sink_element ragged_keys clears_padding"),
     (FLOAT32, "unit log2_unit inverse_unit score_factor"),
 )
+CALL_SECTIONS = QUERY_STRIDES, VECTOR_STRIDES, OUTPUT_ROWS, SHAPES, QUERY_ROWS, OPTIONS
 SCHEDULE = Section(
     (DIVISOR, "packed_heads"),
     (INT32, "row_tiles splits key_ranges section_ranges work_items merge_teams"),
     (INT32, "tile_rows pairs_tiles tma_key_rows tma_output"),
 )
-PROBLEM = ParameterBlock("Problem", TENSORS, OPTIONAL_ARRAYS, KEYS, MASK, CALL, SCHEDULE)
+PROBLEM = ParameterBlock("Problem", TENSORS, OPTIONAL_ARRAYS, KEYS, MASK, *CALL_SECTIONS, SCHEDULE)
 
 # Dropout, in common/dropout.cuh.
 DROPOUT_FIELDS = Section((ADDRESS, "seed_array seed"), (UINT32, "threshold"), (FLOAT32, "keep_scale"))
@@ -107,9 +117,13 @@ RESULT_FIELDS = Section((STRIDES, "out_strides lse_strides"), (INT64, "element")
 RESULT = ParameterBlock("Result", RESULT_ADDRESSES, RESULT_FIELDS)
 
 # MaskSource, in prepare_mask.cu.
-MASK_SOURCE_ADDRESSES = Section((ADDRESS, "mask values classes"))
-MASK_SOURCE_FIELDS = Section((STRIDES, "strides"), (UINT32, "heads rows columns"), (INT32, "value_element"))
-MASK_SOURCE = ParameterBlock("MaskSource", MASK_SOURCE_ADDRESSES, MASK_SOURCE_FIELDS)
+MASK_SOURCE_FIELDS = Section(
+    (ADDRESS, "mask values classes"),
+    (STRIDES, "strides"),
+    (UINT32, "heads rows columns"),
+    (INT32, "value_element"),
+)
+MASK_SOURCE = ParameterBlock("MaskSource", MASK_SOURCE_FIELDS)
 
 # Append, in append.cu.
 APPEND_ADDRESSES = Section(

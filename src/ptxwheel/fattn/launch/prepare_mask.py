@@ -7,40 +7,40 @@ from ptxwheel.fattn.check.features import Element
 from ptxwheel.fattn.check.layout import MAX_COUNT, ArrayLayout, require_at_most
 from ptxwheel.fattn.check.mask_layout import Mask, check_prepared_mask, check_raw_mask
 from ptxwheel.fattn.check.overlap import overlap, require_apart
-from ptxwheel.fattn.launch.modules import Geometry, classifier_request
-from ptxwheel.fattn.launch.parameters import MASK_SOURCE, MASK_SOURCE_ADDRESSES, MASK_SOURCE_FIELDS
+from ptxwheel.fattn.launch.modules import classifier_request
+from ptxwheel.fattn.launch.parameters import MASK_SOURCE_FIELDS
 from ptxwheel.fattn.prepared_mask import CELL, PreparedMask, prepared_layout, prepared_types
 from ptxwheel.loader.kernel import Kernel
 
+_pack_source = MASK_SOURCE_FIELDS.pack_in_order
+
 
 class Classifier:
-    """The pass over masks of one type and layout."""
+    """The pass over masks of one type."""
 
-    def __init__(self, kernel: Kernel, element: Element, mask: Mask, values: Element = Element.none) -> None:
+    def __init__(self, kernel: Kernel, element: Element, values: Element = Element.none) -> None:
         """`values` is the type of the copy, if one is made."""
         name, constants = classifier_request(element)
-        _require_launchable(mask)
-        _, heads, rows, columns = mask.stored_shape
         sizes = kernel.info(name).exports
         self._launch = kernel.module(name, **constants).function(name).launch
-        self._geometry = Geometry((mask.cells, 1, 1), (sizes["threads"], 1, 1), sizes["shared_bytes"])
-        fields = MASK_SOURCE_FIELDS.pack(
-            strides=mask.strides, heads=heads, rows=rows, columns=columns, value_element=values
-        )
-        self._fields = fields + MASK_SOURCE.padding
+        self._block, self._shared_bytes = (sizes["threads"], 1, 1), sizes["shared_bytes"]
+        self._value_element = values
 
-    def run(self, stream: int, *, mask: int, classes: int, values: int = 0) -> None:
+    def run(self, mask: Mask, stream: int, *, source: int, classes: int, values: int = 0) -> None:
         """The keywords are addresses. Without `values`, the pass only classifies."""
-        addresses = MASK_SOURCE_ADDRESSES.pack(mask=mask, values=values, classes=classes)
-        self._launch(addresses + self._fields, *self._geometry, stream)
+        _, heads, rows, columns = mask.stored_shape
+        block = _pack_source(
+            source, values, classes, *mask.strides, heads, rows, columns, self._value_element
+        )
+        self._launch(block, (mask.cells, 1, 1), self._block, self._shared_bytes, stream)
 
 
 def prepare(kernel: Kernel, scope: arrays.Scope, given: object, out: PreparedMask | None) -> PreparedMask:
     view = scope.view(given, "mask")
     ArrayLayout.of(view, "mask").require_type(*MASK_TYPES)
-    mask = check_raw_mask(view)
+    mask = check_raw_mask(view).classify()
     types = prepared_types(view.dtype)
-    _require_launchable(mask)
+    require_launchable(mask)
     if out is None:
         values_shape, classes_shape = prepared_layout(mask.stored_shape)
         values, classes = scope.empty(values_shape, types[0]), scope.empty(classes_shape, "uint8")
@@ -61,14 +61,15 @@ def prepare(kernel: Kernel, scope: arrays.Scope, given: object, out: PreparedMas
         arrays.mark_as_written(out.classes)
     else:
         raise ArgumentTypeError(f"out must be an earlier result of prepare_mask, not {type(out).__name__}.")
-    classifier = Classifier(kernel, Element[view.dtype], mask, values=Element[values.dtype])
-    classifier.run(scope.stream, mask=view.pointer, classes=classes.pointer, values=values.pointer)
+    classifier = Classifier(kernel, Element[view.dtype], values=Element[values.dtype])
+    classifier.run(mask, scope.stream, source=view.pointer, classes=classes.pointer, values=values.pointer)
     if out is None:
         return PreparedMask(scope.result(values), scope.result(classes), mask.stored_shape)
     out.shape = mask.stored_shape
     return out
 
 
-def _require_launchable(mask: Mask) -> None:
-    require_at_most(mask.cells, MAX_COUNT, f"The number of {CELL} x {CELL} cells in mask")
-    require_at_most(max(mask.stored_shape[1:]), MAX_COUNT, "The longest dimension of mask")
+def require_launchable(mask: Mask) -> None:
+    if mask.cells > MAX_COUNT // CELL or not mask.cells:  # or else no dimension can be too long
+        require_at_most(mask.cells, MAX_COUNT, f"The number of {CELL} x {CELL} cells in mask")
+        require_at_most(max(mask.stored_shape[1:]), MAX_COUNT, "The longest dimension of mask")

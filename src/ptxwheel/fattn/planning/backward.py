@@ -76,7 +76,7 @@ def plan_backward(call: BackwardCall, exports: Exports, device: Device) -> Backw
     require_at_most(key_ranges * shares, MAX_COUNT // 2, "The number of key tiles times KV heads")
 
     sizes = exports[ROWS_MODULE]
-    rows = call.q_rows * call.group
+    rows = call.queries.rows * call.group
     sequence_blocks = ceil_div(rows, sizes["block_rows"])
     row_blocks = rows // sizes["block_rows"] + call.batch if call.packed_q else call.batch * sequence_blocks
     padded_rows = call.kv_heads * row_blocks * sizes["block_rows"]
@@ -106,15 +106,15 @@ def _divide_work(call: BackwardCall, tile: BackwardTile, device: Device) -> tupl
         keys = min(call.max_seqlen_k or ceil_div(keys, call.batch), keys)
         sequences = min(ceil_div(call.keys.rows, max(keys, 1)), call.batch)
     key_tiles = max(ceil_div(keys, tile.keys), 1)
-    queries = min(call.usual_queries, call.window_left + tile.keys + call.window_right)
+    queries = min(call.queries.usual, call.window_left + tile.keys + call.window_right)
     row_tiles = max(ceil_div(queries * call.group, tile.rows), 1)
     heads = max(sequences, 1) * call.kv_heads * tile.column_passes
-    triangular = _is_triangular(call) and 2 * call.usual_queries > keys
+    triangular = _is_triangular(call) and 2 * call.queries.usual > keys
     tile_flops = 2 * tile.rows * tile.keys * (3 * call.qk_size + 2 * call.v_size)
 
     def extra_bytes(shares: int, splits: int) -> int:
         dq_copies = shares - 1 if call.deterministic else 0
-        floats = dq_copies * call.output_rows * tile.dq_columns
+        floats = dq_copies * call.queries.output_rows * tile.dq_columns
         return _FLOAT_BYTES * (floats + _partial_rows(call, splits) * (call.qk_size + call.v_size))
 
     def time(shares: int, splits: int) -> float:
@@ -144,8 +144,8 @@ def _section_ranges(call: BackwardCall, tile: BackwardTile, shares: int, splits:
 
     Uneven tiles need two rounds of blocks in a section, or the last long one would end after all the others.
     """
-    row_bytes = (call.qk_size + call.v_size) * call.q.item_size + _FLOAT_BYTES * tile.dq_columns
-    range_bytes = ceil_div(max(call.usual_queries, 1) * call.group, splits) * row_bytes
+    row_bytes = (call.qk_size + call.v_size) * call.dq.item_size + _FLOAT_BYTES * tile.dq_columns
+    range_bytes = ceil_div(max(call.queries.usual, 1) * call.group, splits) * row_bytes
     least = ceil_div(2 * device.multiprocessors, max(shares, 1)) if _is_triangular(call) else 1
     return max(device.l2_bytes // architecture_of(device.arch).l2_copies // range_bytes, least)
 
@@ -174,8 +174,10 @@ def _workspace(
         dq_sums=padded_rows * dq_floats * _FLOAT_BYTES,
         dk_partials=_partial_rows(call, splits) * call.qk_size * _FLOAT_BYTES,
         dv_partials=_partial_rows(call, splits) * call.v_size * _FLOAT_BYTES,
-        d_out_copy=0 if call.d_out.has_vector_rows else call.output_rows * call.v_size * call.d_out.item_size,
-        sink_terms=call.output_rows * _FLOAT_BYTES if call.returns_d_sinks else 0,
+        d_out_copy=0
+        if call.d_out.has_vector_rows
+        else call.queries.output_rows * call.v_size * call.d_out.item_size,
+        sink_terms=call.queries.output_rows * _FLOAT_BYTES if call.returns_d_sinks else 0,
         mask_classes=call.mask.cells if call.mask and _classifying_pays(call, device) else 0,
     )
 
@@ -185,6 +187,6 @@ def _classifying_pays(call: BackwardCall, device: Device) -> bool:
     constants = architecture_of(device.arch)
     return (
         "mask_classes" not in call.arrays
-        and call.usual_queries >= constants.classify_from_queries
+        and call.queries.usual >= constants.classify_from_queries
         and call.max_keys >= constants.classify_from_keys
     )

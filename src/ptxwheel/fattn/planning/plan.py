@@ -11,7 +11,7 @@ from ptxwheel.fattn.check.options import UNLIMITED
 from ptxwheel.fattn.integers import ceil_div, round_up
 from ptxwheel.fattn.planning import tma
 from ptxwheel.fattn.planning.architectures import Architecture, architecture_of
-from ptxwheel.fattn.planning.summary import CallKind, KeySummary
+from ptxwheel.fattn.planning.summary import CallKind, KeySummary, QuerySummary
 from ptxwheel.fattn.planning.tiles import Tile
 
 TOTAL_FLOATS = 2  # beside a split's output row: its maximum score and its sum of weights
@@ -34,6 +34,8 @@ class Schedule(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """For a rounded number of queries. It serves fewer once `with_row_tiles` has cut its grid to size."""
+
     tile: Tile
     features: Features
     schedule: Schedule
@@ -47,6 +49,14 @@ class Plan(NamedTuple):
     unsplit_blocks: int
     key_tiles: int
 
+    def with_row_tiles(self, row_tiles: int) -> "Plan":
+        schedule, (blocks, passes, _) = self.schedule, self.grid
+        items = min(schedule.key_ranges * round_up(row_tiles, 1 + schedule.pairs_tiles), schedule.work_items)
+        return self._replace(
+            schedule=schedule._replace(row_tiles=row_tiles, work_items=items),
+            grid=(max(min(items // (1 + schedule.pairs_tiles), blocks), 1), passes, 1),
+        )
+
 
 class RowTiling(NamedTuple):
     """How the queries and heads of a call are cut into tiles."""
@@ -57,67 +67,76 @@ class RowTiling(NamedTuple):
     head_tiles: int
 
     @classmethod
-    def of(cls, call: Call, tile: Tile, packed_heads: int) -> "RowTiling":
+    def of(cls, call: Call, queries: QuerySummary, tile: Tile, packed_heads: int) -> "RowTiling":
         # TMA loads all the packed heads of a query at once, so no query can straddle two tiles.
         tile_rows = tile.rows // packed_heads * packed_heads if tile.family == "wgmma" else tile.rows
-        rows = call.q_rows * packed_heads
-        row_tiles = rows // tile_rows + call.batch if call.packed_q else ceil_div(rows, tile_rows)
+        row_tiles = count_row_tiles(call, queries.rows * packed_heads, tile_rows)
         return cls(packed_heads, tile_rows, row_tiles, call.heads // packed_heads)
 
 
-def tile_rows_of(call: Call, tile: Tile, constants: Architecture) -> RowTiling:
+def count_row_tiles(call: Call, rows: int, tile_rows: int) -> int:
+    return rows // tile_rows + call.batch if call.packed_q else -(-rows // tile_rows)
+
+
+def tile_rows_of(call: Call, queries: QuerySummary, tile: Tile, constants: Architecture) -> RowTiling:
     """The mma.sync tiles always pack a whole group of heads. On Hopper, packing must save tiles."""
     if tile.family != "wgmma":
-        return RowTiling.of(call, tile, call.group)
+        return RowTiling.of(call, queries, tile, call.group)
     counts = [count for count in range(1, min(call.group, tile.rows) + 1) if call.group % count == 0]
     return min(
-        (RowTiling.of(call, tile, count) for count in counts),
+        (RowTiling.of(call, queries, tile, count) for count in counts),
         key=lambda each: (
             each.row_tiles * each.head_tiles * (constants.least_packing_gain if each.packed_heads > 1 else 1)
         ),
     )
 
 
-def unsplit_blocks(call: Call, tile: Tile, tiling: RowTiling) -> int:
+def unsplit_blocks(call: Call, queries: QuerySummary, tile: Tile, tiling: RowTiling) -> int:
     """About how many blocks have rows to work on, if the keys are not split."""
-    row_tiles = call.batch * ceil_div(call.mean_queries * tiling.packed_heads, tiling.tile_rows)
+    row_tiles = call.batch * ceil_div(queries.mean * tiling.packed_heads, tiling.tile_rows)
     return max(1, row_tiles * tiling.head_tiles * ceil_div(call.v_size, tile.v_size))
 
 
-def visible_keys(call: Call, keys: KeySummary, tile: Tile) -> int:
+def visible_keys(call: Call, queries: QuerySummary, keys: KeySummary, tile: Tile) -> int:
     """The most keys that one work item sees."""
-    window = call.window_left + min(call.usual_queries, tile.rows) + call.window_right
+    window = call.window_left + min(queries.usual, tile.rows) + call.window_right
     return max(1, min(keys.usual, window))
 
 
-def features_of(call: Call, keys: KeySummary) -> Features:
-    return call.features._replace(strided=call.features.strided or keys.strided, v_in_k=keys.v_in_k)
+def features_of(call: Call, queries: QuerySummary, keys: KeySummary) -> Features:
+    return call.features._replace(strided=queries.strided or keys.strided, v_in_k=keys.v_in_k)
 
 
 def complete_plan(
-    call: Call, keys: KeySummary, tile: Tile, splits: int, device: Device, merge: Mapping[str, int]
+    call: Call,
+    queries: QuerySummary,
+    keys: KeySummary,
+    tile: Tile,
+    splits: int,
+    device: Device,
+    merge: Mapping[str, int],
 ) -> Plan:
     """`merge` holds the merge module's exports."""
     constants, is_hopper = architecture_of(device.arch), tile.family == "wgmma"
-    tiling = tile_rows_of(call, tile, constants)
+    tiling = tile_rows_of(call, queries, tile, constants)
     packed_heads, tile_rows, row_tiles, head_tiles = tiling
     key_ranges = splits * head_tiles * (1 if call.packed_q else call.batch)
-    pairs_tiles = is_hopper and splits == 1 and _pairing_pays(call, keys, tile, tiling, device)
+    pairs_tiles = is_hopper and splits == 1 and _pairing_pays(call, queries, keys, tile, tiling, device)
     work_items = key_ranges * round_up(row_tiles, 1 + pairs_tiles) if call.batch else 0
     require_at_most(work_items, MAX_COUNT // 2, "The number of tiles times splits")
     require_at_most(row_tiles * tile.rows, MAX_COUNT, "The number of rows in all tiles")
 
     range_bytes = ceil_div(max(keys.usual, 1), splits) * (call.k_row.nbytes + call.v_row.nbytes)
     kv_heads_in_l2 = max(device.l2_bytes // constants.l2_copies // range_bytes, 1)
-    merges = splits > 1 or not call.out.has_vector_rows
+    merges = splits > 1 or queries.out_strided
     # Each row gets enough teams, a power of two, to have all of its splits in flight at once.
     merge_teams = min(1 << (ceil_div(splits, merge["splits_in_flight"]) - 1).bit_length(), merge["teams"])
-    merge_blocks = ceil_div(call.output_rows, merge["teams"] // merge_teams)
+    merge_blocks = ceil_div(queries.output_rows(call), merge["teams"] // merge_teams)
     # With no work items, one block still has to clear the padding.
     blocks = max(min(work_items // (1 + pairs_tiles), device.multiprocessors) if is_hopper else work_items, 1)
     box_rows = tile.output_box_rows
     box_fits_heads = box_rows > 0 and max(box_rows, packed_heads) % min(box_rows, packed_heads) == 0
-    features = features_of(call, keys)
+    features = features_of(call, queries, keys)
     return Plan(
         tile=tile,
         features=features,
@@ -132,26 +151,24 @@ def complete_plan(
             tile_rows=tile_rows,
             pairs_tiles=pairs_tiles,
             tma_key_rows=tma.key_rows(call, tile) if is_hopper else 0,
-            tma_output=box_fits_heads and not merges and tma.suits_array(call.out),
+            tma_output=box_fits_heads and not merges and queries.out_suits_tma,
         ),
         grid=(blocks, ceil_div(call.v_size, tile.v_size), 1),
         merge_grid=(merge_blocks, ceil_div(call.v_size, merge["columns"]), 1) if merges else None,
-        partial_floats=splits * call.output_rows * (call.v_size + TOTAL_FLOATS) if merges else 0,
-        classifies_mask=_classifying_pays(call, keys, constants),
+        partial_floats=splits * queries.output_rows(call) * (call.v_size + TOTAL_FLOATS) if merges else 0,
+        classifies_mask=_classifying_pays(call, queries, keys, constants),
         counts_items=blocks < work_items
         and not pairs_tiles
         and (_is_irregular(call) or call.window_right < UNLIMITED),
-        kind=CallKind.of(call, keys, features),
-        unsplit_blocks=unsplit_blocks(call, tile, tiling),
-        key_tiles=ceil_div(visible_keys(call, keys, tile), tile.keys),
+        kind=CallKind.of(call, queries, keys, features),
+        unsplit_blocks=unsplit_blocks(call, queries, tile, tiling),
+        key_tiles=ceil_div(visible_keys(call, queries, keys, tile), tile.keys),
     )
 
 
-def _classifying_pays(call: Call, keys: KeySummary, constants: Architecture) -> bool:
+def _classifying_pays(call: Call, queries: QuerySummary, keys: KeySummary, constants: Architecture) -> bool:
     """The pass reads the whole mask once more, so it pays only in a long call, for a small or shared mask."""
-    long = (
-        call.usual_queries >= constants.classify_from_queries and keys.usual >= constants.classify_from_keys
-    )
+    long = queries.usual >= constants.classify_from_queries and keys.usual >= constants.classify_from_keys
     return long and (keys.raw_mask_is_shared or call.features.mask is Element.bool)
 
 
@@ -165,14 +182,16 @@ def _is_irregular(call: Call) -> bool:
     )
 
 
-def _pairing_pays(call: Call, keys: KeySummary, tile: Tile, tiling: RowTiling, device: Device) -> bool:
+def _pairing_pays(
+    call: Call, queries: QuerySummary, keys: KeySummary, tile: Tile, tiling: RowTiling, device: Device
+) -> bool:
     """Fixed pairs of long and short tiles need no counter, but leave some blocks idle in the last round."""
     key_ranges = call.batch * tiling.head_tiles
-    is_causal = call.window_right == 0 and call.q_rows <= keys.usual and not _is_irregular(call)
+    is_causal = call.window_right == 0 and queries.rows <= keys.usual and not _is_irregular(call)
     if not is_causal or key_ranges * tiling.row_tiles <= device.multiprocessors:
         return False
-    queries = tiling.tile_rows // tiling.packed_heads
-    pair_cost = (2 * keys.usual - call.q_rows + queries) / tile.keys
+    tile_queries = tiling.tile_rows // tiling.packed_heads
+    pair_cost = (2 * keys.usual - queries.rows + tile_queries) / tile.keys
     rounds = ceil_div(key_ranges * ceil_div(tiling.row_tiles, 2), device.multiprocessors)
     idle_rounds = rounds - key_ranges * tiling.row_tiles / 2 / device.multiprocessors
     return idle_rounds * pair_cost <= architecture_of(device.arch).counter_cost

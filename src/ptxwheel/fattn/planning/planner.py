@@ -17,7 +17,7 @@ from ptxwheel.fattn.planning.plan import (
     unsplit_blocks,
 )
 from ptxwheel.fattn.planning.splits import splits_for
-from ptxwheel.fattn.planning.summary import CallKind, KeySummary, options_of
+from ptxwheel.fattn.planning.summary import CallKind, KeySummary, QuerySummary, options_of
 from ptxwheel.fattn.planning.tile_choice import choose_tile, fullest_tile
 from ptxwheel.fattn.planning.tiles import Exports, Tile, at_best_depth, available_tiles
 
@@ -37,10 +37,10 @@ class Planner:
             self._tiles[heads] = available_tiles(self.exports, self.device, features, qk_size, v_size)
         return [tile for tile in self._tiles[heads] if tile.takes_mask or features.mask is Element.none]
 
-    def usable_tiles(self, call: Call, keys: KeySummary) -> list[Tile]:
+    def usable_tiles(self, call: Call, queries: QuerySummary, keys: KeySummary) -> list[Tile]:
         """Those of `tiles` that can also read this call's tensors."""
         tiles = self.tiles(call.features, call.qk_size, call.v_size)
-        return [tile for tile in tiles if tile.family != "wgmma" or tma.can_feed(call, keys, tile)]
+        return [tile for tile in tiles if tile.family != "wgmma" or tma.can_feed(call, queries, keys, tile)]
 
     def reachable_tiles(self, features: Features, qk_size: int, v_size: int) -> list[Tile]:
         """The tiles that `plan` may choose for these heads, whatever the lengths."""
@@ -54,20 +54,26 @@ class Planner:
                 reachable += filter(winner.choice_for().allows, tiles)
         return list(dict.fromkeys(reachable))
 
-    def plan(self, call: Call, keys: KeySummary, choice: Choice | None = None) -> Plan:
+    def plan(self, call: Call, queries: QuerySummary, keys: KeySummary, choice: Choice | None = None) -> Plan:
         """`choice` takes the place of the tuning table. Either is ignored if its tile cannot run the call."""
-        tiles = self.usable_tiles(call, keys)
-        choice = choice or self._tuned_choice(call, keys, tiles)
+        tiles = self.usable_tiles(call, queries, keys)
+        choice = choice or self._tuned_choice(call, queries, keys, tiles)
         chosen = [tile for tile in tiles if choice.allows(tile)] if choice else []
-        tile = choose_tile(call, keys, at_best_depth(*(chosen or tiles)), self._constants)
+        tile = choose_tile(call, queries, keys, at_best_depth(*(chosen or tiles)), self._constants)
         if forced := call.forced_splits or (choice.splits if choice and chosen else None):
             splits = max(1, min(forced, ceil_div(keys.most, tile.keys)))
         else:
-            splits = splits_for(call, keys, tile, self.device)
-        return complete_plan(call, keys, tile, splits, self.device, self.exports["merge"])
+            splits = splits_for(call, queries, keys, tile, self.device)
+        return complete_plan(call, queries, keys, tile, splits, self.device, self.exports["merge"])
 
-    def _tuned_choice(self, call: Call, keys: KeySummary, tiles: Sequence[Tile]) -> Choice | None:
-        winner = self._table and self._table.get(CallKind.of(call, keys, features_of(call, keys)))
+    def _tuned_choice(
+        self, call: Call, queries: QuerySummary, keys: KeySummary, tiles: Sequence[Tile]
+    ) -> Choice | None:
+        winner = self._table and self._table.get(
+            CallKind.of(call, queries, keys, features_of(call, queries, keys))
+        )
         if winner and (tile := next(filter(winner.choice_for().allows, tiles), None)):
-            return winner.choice_for(unsplit_blocks(call, tile, tile_rows_of(call, tile, self._constants)))
+            return winner.choice_for(
+                unsplit_blocks(call, queries, tile, tile_rows_of(call, queries, tile, self._constants))
+            )
         return None

@@ -10,27 +10,27 @@ from ptxwheel.fattn.planning.plan import (
     unsplit_blocks,
     visible_keys,
 )
-from ptxwheel.fattn.planning.summary import KeySummary
+from ptxwheel.fattn.planning.summary import KeySummary, QuerySummary
 from ptxwheel.fattn.planning.tiles import Tile
 
 _BLOCKS_PER_MULTIPROCESSOR = (0.25, 0.5, 1, 2, 3, 4, 6, 8)
 _PARTIAL_ITEM_SIZE = 4
 
 
-def splits_for(call: Call, keys: KeySummary, tile: Tile, device: Device) -> int:
+def splits_for(call: Call, queries: QuerySummary, keys: KeySummary, tile: Tile, device: Device) -> int:
     constants = architecture_of(device.arch)
-    visible, fill = visible_keys(call, keys, tile), 1.0
+    visible, fill = visible_keys(call, queries, keys, tile), 1.0
     if call.window_right < UNLIMITED and visible == keys.usual:
-        fill -= min(max(call.usual_queries - tile.rows, 0), visible) / visible / 2
+        fill -= min(max(queries.usual - tile.rows, 0), visible) / visible / 2
     if call.ragged_keys and call.batch > 1:
         fill /= 2  # the lengths are on the device, and a batch is seldom full
     tile_bytes = tile.keys * (call.k_row.nbytes + (0 if keys.v_in_k else call.v_row.nbytes))
     return choose_splits(
         constants,
-        work_items=unsplit_blocks(call, tile, tile_rows_of(call, tile, constants)),
+        work_items=unsplit_blocks(call, queries, tile, tile_rows_of(call, queries, tile, constants)),
         key_tiles=ceil_div(visible, tile.keys),
         fill=fill,
-        partial_tiles=call.output_rows * call.v_size * _PARTIAL_ITEM_SIZE / tile_bytes,
+        partial_tiles=queries.output_rows(call) * call.v_size * _PARTIAL_ITEM_SIZE / tile_bytes,
         multiprocessors=device.multiprocessors,
         residents=tile.residents,
     )

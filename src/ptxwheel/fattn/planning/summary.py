@@ -1,6 +1,6 @@
 """The little that the planner and a tuning table know about a call's lengths.
 
-Lengths are rounded, so that a growing cache keeps its plan for many tokens.
+Lengths are rounded, so that a growing cache keeps its plan for many tokens, and prompts share theirs.
 """
 
 import math
@@ -11,6 +11,21 @@ from ptxwheel.fattn.check.features import Features
 from ptxwheel.fattn.check.options import UNLIMITED
 
 _LEAST_STEP = 32
+
+
+class QuerySummary(NamedTuple):
+    """Each length is that of `Queries`, by `planned_queries`."""
+
+    rows: int
+    mean: int
+    usual: int
+    strided: bool = False
+    suits_tma: bool = True
+    out_strided: bool = False
+    out_suits_tma: bool = True
+
+    def output_rows(self, call: Call) -> int:
+        return call.q_batch * self.rows * call.heads
 
 
 class KeySummary(NamedTuple):
@@ -26,6 +41,14 @@ def planned_length(keys: int) -> int:
     """Round up to a multiple of 32, or by at most a sixteenth."""
     step = _LEAST_STEP if keys < 32 * _LEAST_STEP else 1 << keys.bit_length() - 5
     return -(-keys // step) * step
+
+
+def planned_queries(rows: int) -> int:
+    """Round up by at most a sixteenth. The few queries of a decode stay exact."""
+    if rows <= _LEAST_STEP:
+        return rows
+    step = 1 << rows.bit_length() - 5
+    return -(-rows // step) * step
 
 
 class CallKind(NamedTuple):
@@ -44,15 +67,14 @@ class CallKind(NamedTuple):
     keys: int
 
     @classmethod
-    def of(cls, call: Call, keys: KeySummary, features: Features) -> "CallKind":
-        queries = call.usual_queries
+    def of(cls, call: Call, queries: QuerySummary, keys: KeySummary, features: Features) -> "CallKind":
         return cls(
             *(call.dtype, call.qk_size, call.v_size, call.heads, call.kv_heads),
             options=options_of(features),
-            causal=call.window_right < UNLIMITED and queries > 1,  # a lone query sees the same either way
+            causal=call.window_right < UNLIMITED and queries.usual > 1,  # a lone query sees every key
             window=nearest_power_of_two(call.window_left + 1) if call.window_left < UNLIMITED else 0,
             batch=nearest_power_of_two(call.batch),
-            queries=nearest_power_of_two(queries),
+            queries=nearest_power_of_two(queries.usual),
             keys=nearest_power_of_two(keys.usual),
         )
 

@@ -4,18 +4,20 @@ import math
 
 from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.keys import Keys
-from ptxwheel.fattn.check.layout import ArrayLayout
-from ptxwheel.fattn.planning.summary import KeySummary
+from ptxwheel.fattn.check.layout import Strides
+from ptxwheel.fattn.planning.summary import KeySummary, QuerySummary
 from ptxwheel.fattn.planning.tiles import Tile
 
 _STRIDE_LIMIT = 2**40
 _ROW_STEP = 16  # pieces of a paged tile must keep the swizzle's alignment, and not be too many
 
 
-def suits_array(array: ArrayLayout) -> bool:
-    """Whether a tensor map can describe the array."""
-    axes = zip(array.shape, array.strides, strict=True)
-    return array.has_vector_rows and all(n == 1 or 0 < stride < _STRIDE_LIMIT for n, stride in axes)
+def suits_queries(call: Call, rows: int, strides: Strides) -> bool:
+    """Whether a tensor map can describe q or the output, given that its rows are whole vectors."""
+    by_batch, by_row, by_head, _ = strides
+    is_expanded = (not by_row and rows > 1) or (not by_head and call.heads > 1)
+    is_expanded = is_expanded or (not by_batch and call.q_batch > 1)
+    return not is_expanded and 0 <= by_batch | by_row | by_head < _STRIDE_LIMIT
 
 
 def suits_keys(call: Call, keys: Keys) -> bool:
@@ -32,5 +34,5 @@ def key_rows(call: Call, tile: Tile) -> int:
     return math.gcd(call.paging.page_size, tile.keys) if call.paging else tile.keys
 
 
-def can_feed(call: Call, keys: KeySummary, tile: Tile) -> bool:
-    return keys.suits_tma and suits_array(call.q) and key_rows(call, tile) % _ROW_STEP == 0
+def can_feed(call: Call, queries: QuerySummary, keys: KeySummary, tile: Tile) -> bool:
+    return keys.suits_tma and queries.suits_tma and key_rows(call, tile) % _ROW_STEP == 0
