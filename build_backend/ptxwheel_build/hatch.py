@@ -16,11 +16,13 @@ from ptxwheel_build.config.project import Project, read_project
 from ptxwheel_build.dist.archives import publish
 from ptxwheel_build.dist.bundle_files import registration, was_built_in_place, wheel_files
 from ptxwheel_build.dist.bundles import Release, build_bundles, print_report
+from ptxwheel_build.dist.extension_files import build_extensions, editable_paths
 from ptxwheel_build.dist.into_folder import build_in_place
 from ptxwheel_build.dist.sdist import needed_files
 from ptxwheel_build.dist.uv_cache import require_cache_keys
 from ptxwheel_build.dist.wheel import check_size, warn_unless_runtime_is_required
 from ptxwheel_build.errors import BuildError, exit_on_error
+from ptxwheel_build.extensions.inputs import extension_requirements
 
 
 class KernelHook(BuildHookInterface):  # type: ignore[misc]
@@ -31,7 +33,8 @@ class KernelHook(BuildHookInterface):  # type: ignore[misc]
         if self.target_name != "wheel":
             return []
         project = read_project(self.root)
-        return [*(NVCC_REQUIREMENTS if project.uses_nvcc else []), *slang_requirements(project)]
+        compilers = [*(NVCC_REQUIREMENTS if project.uses_nvcc else []), *slang_requirements(project)]
+        return list(dict.fromkeys([*compilers, *extension_requirements(project)]))
 
     @exit_on_error()
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
@@ -45,15 +48,21 @@ class KernelHook(BuildHookInterface):  # type: ignore[misc]
             return
         release = Release(self.metadata.core.raw_name, self.metadata.version)
         warn_unless_runtime_is_required(release.distribution, self.metadata.core.dependencies)
-        package_folder = _package_folder(project, files)
+        package_folder = (
+            _package_folder(project, files) if project.needs_package else project.root / project.package
+        )
         if version == "editable":
             folder = build_in_place(project, release, package_folder)
             added = registration(release.distribution, project.package, str(folder))
+            added |= editable_paths(project, release.distribution)
         else:
             require_cache_keys(project, self.directory)
-            bundles = build_bundles(project, release)
+            extensions = build_extensions(project, release)
+            bundles = build_bundles(project, release) | extensions.bundles
             print_report(bundles, "added to the wheel")
-            added = wheel_files(project, release.distribution, bundles)
+            added = wheel_files(project, release.distribution, bundles) | extensions.libraries
+            if extensions.libraries:
+                build_data.update(pure_python=False, tag=f"py3-none-{extensions.platform}")
         # Where it is not empty, hatchling reads the second list in place of the first.
         is_replaced = version == "editable" and build_data["force_include_editable"]
         build_data["force_include_editable" if is_replaced else "force_include"].update(self._on_disk(added))

@@ -11,18 +11,21 @@ from ptxwheel_build.dist import setuptools_bridge
 from ptxwheel_build.dist.archives import publish
 from ptxwheel_build.dist.bundle_files import registration, was_built_in_place, wheel_files
 from ptxwheel_build.dist.bundles import Release, build_bundles, format_size, print_report
+from ptxwheel_build.dist.extension_files import build_extensions, editable_paths
 from ptxwheel_build.dist.into_folder import build_in_place
 from ptxwheel_build.dist.sdist import complete_sdist
 from ptxwheel_build.dist.uv_cache import require_cache_keys
 from ptxwheel_build.dist.wheel import Wheel, check_size, warn_unless_runtime_is_required
 from ptxwheel_build.errors import BuildError, exit_on_error
+from ptxwheel_build.extensions.inputs import extension_requirements
 
 
 @exit_on_error()
 def get_requires_for_build_wheel(config_settings: ConfigSettings | None = None) -> list[str]:
     project = read_project(".", config_settings)
     compilers = [*(NVCC_REQUIREMENTS if project.uses_nvcc else []), *slang_requirements(project)]
-    return [*setuptools_bridge.call(project, "get_requires_for_build_wheel"), *compilers]
+    compilers += extension_requirements(project)
+    return [*setuptools_bridge.call(project, "get_requires_for_build_wheel"), *dict.fromkeys(compilers)]
 
 
 @exit_on_error()
@@ -53,10 +56,14 @@ def build_wheel(
     wheel.members = {
         name: item for name, item in wheel.members.items() if not was_built_in_place(name, item.data)
     }
-    if not any(name.startswith(project.package.replace(".", "/") + "/") for name in wheel.members):
+    inside = project.package.replace(".", "/") + "/"
+    if project.needs_package and not any(name.startswith(inside) for name in wheel.members):
         raise setuptools_bridge.missing_package(project)
-    bundles = build_bundles(project, Release(wheel.distribution, wheel.version))
-    wheel.add(wheel_files(project, wheel.distribution, bundles))
+    release = Release(wheel.distribution, wheel.version)
+    extensions = build_extensions(project, release)
+    bundles = build_bundles(project, release) | extensions.bundles
+    wheel.add(wheel_files(project, wheel.distribution, bundles) | extensions.libraries)
+    wheel.restrict_to(extensions.platform)
     data = wheel.to_bytes()
     print_report(bundles, f"{wheel.filename} takes {format_size(len(data))}")
     check_size(project, len(data))
@@ -81,6 +88,7 @@ def build_editable(
         project, Release(location.distribution, location.version), location.package_folder
     )
     wheel.add(registration(wheel.distribution, project.package, str(folder)))
+    wheel.add(editable_paths(project, wheel.distribution))
     publish(Path(wheel_directory, wheel.filename), wheel.to_bytes())
     return wheel.filename
 

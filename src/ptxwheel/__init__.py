@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         UnsupportedError,
     )
     from ptxwheel.fattn import FlashAttention
+    from ptxwheel.host.library import load_library
     from ptxwheel.launch.function import Function
     from ptxwheel.launch.module import Module
     from ptxwheel.loader.foreign import load_ptx
@@ -63,6 +64,7 @@ __all__ = [
     "UnsupportedError",
     "Warming",
     "load_kernel",
+    "load_library",
     "load_ptx",
 ]
 
@@ -73,6 +75,7 @@ _HOMES = {
     "Module": "launch.module",
     "Warming": "loader.warming",
     "load_kernel": "loader.kernel",
+    "load_library": "host.library",
     "load_ptx": "loader.foreign",
 } | {name: "errors" for name in __all__ if name.endswith("Error")}
 

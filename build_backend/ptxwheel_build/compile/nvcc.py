@@ -30,10 +30,10 @@ class Nvcc:
 
     def __init__(self) -> None:
         self.toolchain = find_nvcc_toolchain()
-        self._host_compiler = _find_host_compiler()
+        self.host_compiler = _find_host_compiler()
         # cl has no such option, and starts with its version when it is given none.
         asking = [] if os.name == "nt" else ["--version"]
-        host_version = _answer(self._host_compiler, *asking).partition("\n")[0]
+        host_version = _answer(self.host_compiler, *asking).partition("\n")[0]
         self.identity = repr((self.toolchain.identity, _FIXED_OPTIONS, host_version))
 
     def capabilities(self) -> list[Target]:
@@ -56,10 +56,10 @@ class Nvcc:
             # The stand-ins beside it would hide the host's real headers.
             shutil.copy(OWN_HEADERS / "ptxwheel.cuh", folder)
             include = (*request.include, folder, *self.toolchain.include, *request.libraries)
-            done = _execute(
+            done = execute(
                 [
                     *(str(self.toolchain.compiler), stage, f"-arch={request.target.compute}"),
-                    *(f"-ccbin={self._host_compiler}", *_FIXED_OPTIONS),
+                    *(f"-ccbin={self.host_compiler}", *_FIXED_OPTIONS),
                     *(["-rdc=true"] if request.relocatable else []),
                     *map(_escaped, request.options),
                     *(_escaped(f"-I{path}") for path in include),
@@ -111,7 +111,7 @@ def _find_host_compiler() -> str:
 
 def _answer(*command: str) -> str:
     """What a tool says about itself."""
-    done = _execute(list(command))
+    done = execute(list(command))
     if done.returncode or not done.stdout.strip():
         raise BuildError(
             f"`{' '.join(command)}` gave no answer (status {done.returncode}). Reinstall that program.\n"
@@ -120,11 +120,14 @@ def _answer(*command: str) -> str:
     return done.stdout
 
 
-def _execute(command: list[str]) -> subprocess.CompletedProcess[str]:
+def execute(
+    command: list[str], folder: Path | None = None, **variables: str
+) -> subprocess.CompletedProcess[str]:
     kept = {name: value for name, value in environment.everything().items() if name not in _IGNORED_VARIABLES}
     return subprocess.run(
         command,
-        env=kept | {"LC_ALL": "C"},
+        cwd=folder,
+        env=kept | {"LC_ALL": "C"} | variables,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -63,15 +63,14 @@ def reading_compiled(ptx: str) -> Iterator[PtxModule]:
         raise BuildError(f"Its PTX is malformed at {place}: {error}. Check its inline assembly.") from None
 
 
-def read_body(ptx: str) -> Body:
-    """Read what a compiler wrote."""
+def read_body(ptx: str, *, keeps_variables: bool = False) -> Body:
+    """Read what a compiler wrote. Host code may use a variable that no kernel does."""
     ptx = ptx.replace("\t// begin inline asm\n", "").replace("\t// end inline asm\n", "")
     with reading_compiled(ptx) as module:
         version, target = module.header()
         answers = read_answers(module)
-        removals = sorted(
-            _with_its_line(ptx, each) for each in (*_unneeded(module, answers), *_load_hints(module))
-        )
+        unneeded = () if keeps_variables else _unneeded(module, answers)
+        removals = sorted(_with_its_line(ptx, each) for each in (*unneeded, *_load_hints(module)))
         text = module.edited([Edit(0, target.end), *removals]).removeprefix("\n")
         return Body(
             text=_as_ascii(text),

@@ -114,7 +114,7 @@ def read_kernel(folder: str | os.PathLike[str], root: Path | None = None) -> Ker
     refuse_stray_keys(text, spec_file, (*_TOP_KEYS, *_SHARED_KEYS, *_MODULE_KEYS))
     modules = [module for table in top.tables("module") for module in _expand(table, top, folder)]
     files = [] if modules else [folder / name for name in module_files(folder)]
-    by_file = [_with_settings(ModuleSpec(file.stem, file), top) for file in files]
+    by_file = [with_settings(ModuleSpec(file.stem, file), top) for file in files]
     if not modules and not by_file:
         raise top.error(
             "module", "the kernel has no modules. Add a .cu or .slang file beside this file, or a [[module]]."
@@ -139,7 +139,7 @@ def _expand(table: Table, top: Table, folder: Path) -> Iterator[ModuleSpec]:
     table.allow_only(*_MODULE_KEYS, *_SHARED_KEYS)
     first, *linked = _sources(table, folder)
     base = ModuleSpec("", first, linked=tuple(linked), instantiate=_instances(table.table("instantiate")))
-    base = _with_settings(base, top, table)
+    base = with_settings(base, top, table)
     if base.is_ptx:
         _refuse_compiler_settings(table)
     if base.is_shader:
@@ -167,7 +167,7 @@ def _expand(table: Table, top: Table, folder: Path) -> Iterator[ModuleSpec]:
         yield replace(base, name=name, defines=defines)
 
 
-def _with_settings(module: ModuleSpec, *tables: Table) -> ModuleSpec:
+def with_settings(module: ModuleSpec, *tables: Table) -> ModuleSpec:
     """Add the keys that both the top level and a `[[module]]` may have. A later table wins."""
     compiler = next(filter(None, [_compiler(table) for table in reversed(tables)]), module.compiler)
     for table in tables:

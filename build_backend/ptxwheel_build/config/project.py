@@ -9,6 +9,7 @@ from ptxwheel.bundle.staleness import module_files
 from ptxwheel.errors import TargetError
 from ptxwheel.sizes import parse_size
 from ptxwheel.targets import VULKAN, Target, parse_targets
+from ptxwheel_build.config.extension_spec import ExtensionSpec, read_extensions
 from ptxwheel_build.config.kernel_spec import SPEC_FILE, KernelSpec, read_kernel
 from ptxwheel_build.config.near_misses import lookalikes, refuse_misnamed
 from ptxwheel_build.config.settings import BuildSettings, ConfigSettings, read_settings
@@ -28,6 +29,7 @@ class Project:
     """The import package that carries the bundles."""
     targets: tuple[Target, ...]
     kernels: tuple[KernelSpec, ...]
+    extensions: tuple[ExtensionSpec, ...]
     max_size: int | None
     spill_report: bool
     """Whether every module is fully assembled, or only checked to be valid."""
@@ -38,6 +40,16 @@ class Project:
     """As `[project]` states them, if it does."""
     is_built_by_setuptools: bool
     """True with our own backend, too."""
+
+    @property
+    def source_sets(self) -> tuple[KernelSpec, ...]:
+        """The kernels, and each extension in the form of one."""
+        return *self.kernels, *(each.as_kernel() for each in self.extensions)
+
+    @property
+    def needs_package(self) -> bool:
+        """False where `package` is only the name of an extension at the top of the wheel."""
+        return all(each.name != self.package for each in self.extensions)
 
     @property
     def uses_nvcc(self) -> bool:
@@ -59,8 +71,9 @@ def read_project(root: str | os.PathLike[str], config: ConfigSettings | None = N
     settings = read_settings(config)
     pyproject = _read_pyproject(root)
     ours = pyproject.table("tool").table("ptxwheel")
-    ours.allow_only("package", "kernels", "max-size", "spill-report")
-    package = ours.string("package")
+    ours.allow_only("package", "kernels", "max-size", "spill-report", "extension")
+    extensions = read_extensions(root, ours)
+    package = ours.string("package") or next((each.name.partition(".")[0] for each in extensions), None)
     if package is None or not all(part.isidentifier() for part in package.split(".")):
         problem = "missing" if package is None else f"{package!r} cannot be imported"
         raise ours.error(
@@ -74,10 +87,11 @@ def read_project(root: str | os.PathLike[str], config: ConfigSettings | None = N
         raise ours.error("spill-report", f"expected true or false without quotes, not {spill_report!r}.")
     targets = settings.archs or read_matrix(root / MATRIX_FILE)
     backend = pyproject.table("build-system").string("build-backend") or ""
-    kernels = _read_kernels(root, ours)
+    # Beside an extension, a folder of that name holds its sources, unless the project says otherwise.
+    kernels = _read_kernels(root, ours) if not extensions or _has_kernels(root, ours, extensions) else ()
     if targets is DEFAULT_TARGETS and any(m.is_shader for kernel in kernels for m in kernel.modules):
         targets = (VULKAN, *targets)
-    folders = [kernels[0].folder.parent, *(kernel.folder for kernel in kernels)]
+    folders = [*(kernel.folder.parent for kernel in kernels[:1]), *(kernel.folder for kernel in kernels)]
     refuse_misnamed(root / MATRIX_FILE, root, folders)
     for kernel in kernels:
         _check_inside(kernel, root)
@@ -88,6 +102,7 @@ def read_project(root: str | os.PathLike[str], config: ConfigSettings | None = N
         package=package,
         targets=targets,
         kernels=kernels,
+        extensions=extensions,
         max_size=max_size if settings.max_size is None else settings.max_size,
         spill_report=spill_report if settings.spill_report is None else settings.spill_report,
         backend_path=tuple(pyproject.table("build-system").strings("backend-path")),
@@ -127,6 +142,15 @@ def read_matrix(path: Path) -> tuple[Target, ...]:
         return parse_targets(matrix.values["targets"])
     except TargetError as error:
         raise matrix.error("targets", str(error)) from None
+
+
+def _has_kernels(root: Path, ours: Table, extensions: tuple[ExtensionSpec, ...]) -> bool:
+    folder = root / "kernels"
+    paths = (path for extension in extensions for path in (*extension.sources, *extension.include))
+    has_modules = any(module_files(child) or lookalikes(child, SPEC_FILE) for child in folder.glob("[!.]*"))
+    return "kernels" in ours.values or (
+        has_modules and not any(path.is_relative_to(folder) for path in paths)
+    )
 
 
 def _read_kernels(root: Path, ours: Table) -> tuple[KernelSpec, ...]:

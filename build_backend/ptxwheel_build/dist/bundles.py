@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ptxwheel.bundle import Bundle, packing
 from ptxwheel.bundle.reader import FORMAT
 from ptxwheel.bundle.staleness import file_digest, module_files
 from ptxwheel.bundle.wheel_paths import SUFFIX
-from ptxwheel.bundle.writer import write_bundle
+from ptxwheel.bundle.writer import ShippedModule, write_bundle
 from ptxwheel.targets import VULKAN, format_version, oldest_driver
 from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.pipeline import build_kernels
@@ -25,45 +25,63 @@ class Release(NamedTuple):
     version: str
 
 
-def build_bundles(project: Project, release: Release, in_place: Path | None = None) -> dict[str, bytes]:
-    """Each bundle by its file name. With `in_place`, their folder, they also record their sources."""
-    cache = BuildCache(project.settings.build_cache)
+class Packer:
+    """Writes bundles. At the end of a `with` block, it trims the build cache."""
 
-    def pack(bodies: list[packing.Body]) -> packing.Block:
+    def __init__(self, project: Project, release: Release) -> None:
+        self._project, self._release = project, release
+        self.cache = BuildCache(project.settings.build_cache)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cache.trim()
+        if self.cache.write_error:
+            warn(
+                f"cannot write to the build cache {self.cache.folder} ({self.cache.write_error}), so the "
+                "next build will compile again. Name another folder with PTXWHEEL_BUILD_CACHE."
+            )
+
+    def pack(
+        self, name: str, modules: list[ShippedModule], interface: str | None, record: dict[str, Any] | None
+    ) -> bytes:
+        return write_bundle(
+            modules,
+            kernel=name,
+            package=self._project.package,
+            distribution=self._release.distribution,
+            release=self._release.version,
+            interface=interface,
+            sources=record,
+            pack_blocks=self._blocks,
+        )
+
+    def _blocks(self, groups: list[list[packing.Body]]) -> list[packing.Block]:
+        with ThreadPoolExecutor(self._project.settings.jobs) as pool:
+            return list(pool.map(self._block, groups))
+
+    def _block(self, bodies: list[packing.Body]) -> packing.Block:
         def run() -> bytes:
             block = packing.pack_block(bodies)
             return json.dumps(block.spans).encode() + b"\n" + block.data
 
         inputs = ["block", FORMAT, packing.FILTER, [packing.digest(body) for body in bodies]]
-        spans, _, data = cache.get(inputs, run).partition(b"\n")
+        spans, _, data = self.cache.get(inputs, run).partition(b"\n")
         return packing.Block(data, json.loads(spans))
 
-    def pack_all(groups: list[list[packing.Body]]) -> list[packing.Block]:
-        with ThreadPoolExecutor(project.settings.jobs) as pool:
-            return list(pool.map(pack, groups))
 
+def build_bundles(project: Project, release: Release, in_place: Path | None = None) -> dict[str, bytes]:
+    """Each bundle by its file name. With `in_place`, their folder, they also record their sources."""
     # Taken first, so that an edit during the build shows as stale.
     records = {spec.name: _record(project, spec, in_place) for spec in project.kernels} if in_place else {}
     bundles = {}
-    for kernel in build_kernels(project, cache):
-        if record := records.get(kernel.spec.name):
-            record["files"].update(kernel.tree.digests)
-        bundles[kernel.spec.name + SUFFIX] = write_bundle(
-            kernel.modules,
-            kernel=kernel.spec.name,
-            package=project.package,
-            distribution=release.distribution,
-            release=release.version,
-            interface=kernel.spec.interface,
-            sources=record,
-            pack_blocks=pack_all,
-        )
-    cache.trim()
-    if cache.write_error:
-        warn(
-            f"cannot write to the build cache {cache.folder} ({cache.write_error}), so the next build will "
-            "compile again. Name another folder with PTXWHEEL_BUILD_CACHE."
-        )
+    with Packer(project, release) as packer:
+        for kernel in build_kernels(project, packer.cache) if project.kernels else ():
+            spec = kernel.spec
+            if record := records.get(spec.name):
+                record["files"].update(kernel.tree.digests)
+            bundles[spec.name + SUFFIX] = packer.pack(spec.name, kernel.modules, spec.interface, record)
     return bundles
 
 

@@ -29,6 +29,7 @@ def complete_sdist(project: Project, path: Path) -> bytes:
         name: member
         for name, member in members.items()
         if not (re.search(_LEFT_BY_TOOLS, name) or was_built_in_place(name, member.data))
+        and not any(f"/{name}".endswith(f"/{each.library_path}") for each in project.extensions)
     }
     members |= {name: with_lf(members[name]) for name in _WRITTEN_BY_SETUPTOOLS & members.keys()}
     chosen = sorted(members.keys() - {*_WRITTEN_BY_SETUPTOOLS, FILE_LIST})
@@ -52,7 +53,7 @@ def needed_files(project: Project) -> Iterator[str]:
         for name in [MATRIX_FILE, *(k.spec_file for k in project.kernels)]
         if (project.root / name).is_file()
     )
-    for kernel in project.kernels:
+    for kernel in project.source_sets:
         tree = SourceTree(project.root, kernel)
         for module in kernel.modules:
             tree.add(module)

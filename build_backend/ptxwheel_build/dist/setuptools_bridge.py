@@ -49,7 +49,7 @@ def locate_package(project: Project) -> PackageLocation:
         build_py = distribution.get_command_obj("build_py")
         build_py.ensure_finalized()
         folder = project.root / build_py.get_package_dir(project.package)
-    if not folder.is_dir():
+    if project.needs_package and not folder.is_dir():
         raise missing_package(project)
     return PackageLocation(distribution.get_name(), distribution.get_version(), folder)
 
@@ -88,10 +88,12 @@ def _restore_file_list(root: Path, egg_base: Path) -> None:
 def _kernels_are_no_packages(project: Project) -> Iterator[None]:
     """In a flat layout, setuptools takes kernels/ for a second package, and refuses to go on."""
     finder = _import("setuptools.discovery").FlatLayoutPackageFinder
-    folders = [folder for kernel in project.kernels for folder in (kernel.folder, *kernel.include)]
+    folders = [folder for kernel in project.source_sets for folder in (kernel.folder, *kernel.include)]
     names = {part for folder in folders for part in folder.relative_to(project.root).parts[:1]}
     names |= {path.name for path in project.root.glob("[!._]*/") if not any(path.rglob("*.py"))}
-    names.discard(project.package.partition(".")[0])
+    names -= {name.partition(".")[0] for name in (project.package, *(e.name for e in project.extensions))}
+    if not project.kernels:  # a package may hold an extension's sources
+        names = {name for name in names if not (project.root / name / "__init__.py").exists()}
     usual = finder.DEFAULT_EXCLUDE
     finder.DEFAULT_EXCLUDE = (*usual, *names, *(f"{name}.*" for name in names))
     try:

@@ -51,7 +51,7 @@ def _is_for_uvs_cache(root: Path, wheel_directory: Path) -> bool:
 
 def _inputs(project: Project) -> set[str]:
     names = {"pyproject.toml", MATRIX_FILE}
-    for kernel in project.kernels:
+    for kernel in project.source_sets:
         tree = SourceTree(project.root, kernel)
         for module in kernel.modules:
             tree.add(module)

@@ -39,6 +39,21 @@ class Wheel:
     def add(self, files: Mapping[str, bytes]) -> None:
         self.members.update({name: Member(data) for name, data in files.items()})
 
+    def restrict_to(self, platform: str) -> None:
+        """For a wheel with extensions, which every Python can load."""
+        if platform == "any":
+            return
+        start, *usual = self.filename.removesuffix(".whl").rsplit("-", 3)
+        if usual[-1] != "any":
+            raise BuildError(
+                "setuptools also built machine code, for one Python. Remove `ext_modules` from setup.py, or "
+                "delete that file: [[tool.ptxwheel.extension]] takes its place."
+            )
+        self.filename = f"{start}-py3-none-{platform}.whl"
+        about = self.members[f"{self._dist_info}/WHEEL"].data.replace(b"Purelib: true", b"Purelib: false")
+        tagged = re.sub(rb"(Tag: .*\n)+", f"Tag: py3-none-{platform}\n".encode(), about)
+        self.add({f"{self._dist_info}/WHEEL": tagged})
+
     def to_bytes(self) -> bytes:
         members = dict(self.members)
         about, record = f"{self._dist_info}/WHEEL", f"{self._dist_info}/RECORD"

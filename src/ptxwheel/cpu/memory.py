@@ -32,6 +32,16 @@ def region_of(
     return Region(pointer + below, pointer + above + item_size, writable, name)
 
 
+def region_of_array(array: Any, name: str) -> Region:
+    if getattr(array, "is_cpu", False):
+        size = array.element_size()
+        return region_of(array.data_ptr(), array.shape, [size * n for n in array.stride()], size, True, name)
+    if hasattr(array, "__array_interface__") and hasattr(array, "strides"):
+        pointer, read_only = array.__array_interface__["data"]
+        return region_of(pointer, array.shape, array.strides, array.itemsize, not read_only, name)
+    raise ArgumentTypeError(f"accessible takes NumPy arrays and CPU tensors, not {type(array).__name__}.")
+
+
 class Grant:
     """Regions that kernels may touch, until the grant is closed or dropped."""
 
@@ -76,20 +86,7 @@ def accessible(*arrays: Any) -> Iterator[None]:
     """Let kernels touch NumPy arrays or CPU tensors that reach them only as addresses, as in a struct."""
     grant = Grant()
     for number, array in enumerate(arrays, 1):
-        name = f"accessible array {number}"
-        if getattr(array, "is_cpu", False):
-            size = array.element_size()
-            region = region_of(
-                array.data_ptr(), array.shape, [size * n for n in array.stride()], size, True, name
-            )
-        elif hasattr(array, "__array_interface__") and hasattr(array, "strides"):
-            pointer, read_only = array.__array_interface__["data"]
-            region = region_of(pointer, array.shape, array.strides, array.itemsize, not read_only, name)
-        else:
-            raise ArgumentTypeError(
-                f"accessible takes NumPy arrays and CPU tensors, not {type(array).__name__}."
-            )
-        grant.add(region, array)
+        grant.add(region_of_array(array, f"accessible array {number}"), array)
     try:
         yield
     finally:

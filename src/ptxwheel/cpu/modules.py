@@ -11,11 +11,15 @@ from ptxwheel.cpu.decoder.program import StatementError
 from ptxwheel.cpu.library import KernelLimits, Problem, Request, core
 from ptxwheel.errors import ArgumentError, UnsupportedError
 from ptxwheel.hardware import CPU, Device, DeviceId, Dimensions
-from ptxwheel.targets import parse_target
+from ptxwheel.targets import Target, parse_target
 
 _MAX_GRID, _MAX_BLOCK, _MAX_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
 _MAX_CLUSTER = 16
 _THREADS_PER_MULTIPROCESSOR = {(7, 5): 1024, (8, 6): 1536, (8, 7): 1536, (8, 9): 1536, (12, 0): 1536}
+
+
+def threads_per_multiprocessor(arch: Target) -> int:
+    return _THREADS_PER_MULTIPROCESSOR.get(arch.capability, 2048)
 
 
 class LoadedModule:
@@ -39,7 +43,8 @@ class LoadedModule:
     def entry(self, symbol: str, offsets: Sequence[int], size: int) -> "EntryPoint":
         return EntryPoint(self, symbol)
 
-    def write(self, symbol: str, data: bytes, stream: int) -> None:
+    def variable(self, symbol: str) -> tuple[int, int]:
+        """Its address and size."""
         size = ctypes.c_uint64()
         address = core().find_variable(self.handle, symbol.encode(), size)
         if not address:
@@ -47,26 +52,30 @@ class LoadedModule:
                 f"The module has no variable {symbol!r}. Declare it __constant__ or __device__, "
                 "outside any namespace, and use it in a kernel."
             )
-        if len(data) != size.value:
+        return address, size.value
+
+    def write(self, symbol: str, data: bytes, stream: int) -> None:
+        address, size = self.variable(symbol)
+        if len(data) != size:
             raise ArgumentError(
-                f"{symbol} has {size.value} bytes and the value {len(data)}: match its type and size."
+                f"{symbol} has {size} bytes and the value {len(data)}: match its type and size."
             )
         ctypes.memmove(address, data, len(data))
 
 
 class EntryPoint:
     def __init__(self, module: LoadedModule, symbol: str) -> None:
-        self._module, self._symbol, self._limits = module, symbol, KernelLimits()
-        self._handle = core().find_kernel(module.handle, symbol.encode(), self._limits)
+        self._module, self._symbol, self.limits = module, symbol, KernelLimits()
+        self._handle = core().find_kernel(module.handle, symbol.encode(), self.limits)
         if not self._handle:
             raise ArgumentError(f"The module has no kernel {symbol!r}.")
 
     def resident_blocks(self, threads: int, shared: int) -> int:
         """By threads and shared memory. Only an assembler knows the registers, which may allow fewer."""
-        device, shared = self._module.properties, shared + self._limits.static_shared
-        if threads > (self._limits.most_threads or _MAX_THREADS) or shared > device.shared_per_block:
+        device, shared = self._module.properties, shared + self.limits.static_shared
+        if threads > (self.limits.most_threads or _MAX_THREADS) or shared > device.shared_per_block:
             return 0
-        by_threads = _THREADS_PER_MULTIPROCESSOR.get(device.arch.capability, 2048) // (-(-threads // 32) * 32)
+        by_threads = threads_per_multiprocessor(device.arch) // (-(-threads // 32) * 32)
         return min(by_threads, device.blocks_that_fit(shared), 32)
 
     def launch(
@@ -81,11 +90,11 @@ class EntryPoint:
         dependent: bool = False,
     ) -> None:
         """The kernel before has always finished, so a dependent launch is an ordinary one."""
-        device, required = self._module.properties, tuple(self._limits.required_cluster)
+        device, required = self._module.properties, tuple(self.limits.required_cluster)
         blocks = tuple(cluster or (required if any(required) else (1, 1, 1)))
         if math.prod(blocks) > 1 and device.arch.major < 9:
             raise UnsupportedError('Clusters need compute capability 9.0 or later: pass arch="9.0".')
-        if fault := self._broken_limit(grid, block, shared, blocks, cooperative):
+        if fault := self.broken_limit(grid, block, shared, blocks, cooperative):
             raise ArgumentError(
                 f"launching {self._symbol} with grid={grid}, block={block}, shared={shared}: {fault}"
             )
@@ -103,10 +112,10 @@ class EntryPoint:
         )
         launching.run(self._symbol, self._module.handle, self._handle, self._module.image, request)
 
-    def _broken_limit(
+    def broken_limit(
         self, grid: Dimensions, block: Dimensions, shared: int, cluster: tuple[int, ...], cooperative: bool
     ) -> str | None:
-        device, limits = self._module.properties, self._limits
+        device, limits = self._module.properties, self.limits
         room, threads = (
             device.shared_per_block - limits.static_shared,
             min(limits.most_threads or _MAX_THREADS, _MAX_THREADS),

@@ -13,6 +13,7 @@ from ptxwheel.targets import Target, parse_target
 
 if TYPE_CHECKING:
     from ptxwheel.bundle import Bundle
+    from ptxwheel.devices.host_code import HostDriver
     from ptxwheel.devices.interface import ComputeDevice
 
 USUAL_CPU_ARCH = Target(8, 0)
@@ -68,6 +69,20 @@ def default_devices() -> Sequence[ComputeDevice]:
     from ptxwheel.devices.cuda import CudaDevice
 
     return CudaDevice.all_present()
+
+
+def open_host_driver() -> HostDriver:
+    """CUDA's driver on the default kind of device, for an extension's host code. Nothing is started."""
+    kind = environment.DEVICE.read()
+    if kind == CPU:
+        from ptxwheel.devices.cpu.host_driver import emulated_driver
+
+        return emulated_driver(_capability(environment.CPU_ARCH.read() or USUAL_CPU_ARCH))
+    if kind not in (None, "cuda"):
+        raise ArgumentError(f"An extension needs CUDA or the CPU device, and PTXWHEEL_DEVICE is {kind}.")
+    from ptxwheel.devices.cuda.host_driver import NvidiaDriver
+
+    return NvidiaDriver()
 
 
 def diagnose(

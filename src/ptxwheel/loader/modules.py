@@ -23,10 +23,14 @@ def open_module(source: ModuleSource, device: ComputeDevice) -> Module:
     """Load a module now, unless it is large and would have to be assembled."""
     info = source.info
     is_large = len(info.functions) >= _FEWEST_FUNCTIONS and info.ptx_bytes >= _FEWEST_PTX_BYTES
-    return LargeModule(source, device) if is_large and not device.is_cached(source) else _load(source, device)
+    return (
+        LargeModule(source, device)
+        if is_large and not device.is_cached(source)
+        else load_module(source, device)
+    )
 
 
-def _load(source: ModuleSource, device: ComputeDevice) -> Module:
+def load_module(source: ModuleSource, device: ComputeDevice) -> Module:
     started = time.perf_counter()
     program = device.program(source)
     seconds = time.perf_counter() - started
@@ -83,7 +87,7 @@ class LargeModule(Module):
         try:
             with forks.postponed(), self._locks.setdefault(symbol, threading.Lock()):
                 if symbol not in self._parts:
-                    self._parts[symbol] = _load(self._source.of_function(symbol), self._device)
+                    self._parts[symbol] = load_module(self._source.of_function(symbol), self._device)
         except NeedsWholeModuleError:
             return self.whole()
         return self._parts[symbol]

@@ -1,0 +1,94 @@
+"""`load_library`, and the ctypes that an extension's library needs to be a Python module."""
+
+import ctypes
+import functools
+import importlib.util
+import struct
+import sys
+from typing import Any
+
+from ptxwheel.errors import ArgumentError, ArgumentTypeError, KernelNotFoundError
+
+_GUARDED = "ptxwheel_guarded_"
+_STACK_BYTES = 1024  # what the guard in the runtime's x86_64.S passes on
+_MOD_EXEC, _MOD_GIL = 2, 4
+
+
+def load_library(name: str) -> ctypes.CDLL:
+    """An extension's `extern "C"` functions, by its `name` in pyproject.toml.
+
+    A call releases the GIL, and raises whatever C++ threw or a kernel did wrong.
+    """
+    library = open_library(locate(name))
+    importlib.import_module(name)  # which refuses an editable install that is stale
+    return library
+
+
+def locate(name: str) -> str:
+    if not isinstance(name, str):
+        raise ArgumentTypeError(f'An extension is named by a str, such as "mypkg._C", not {name!r}.')
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ModuleNotFoundError, ValueError):
+        spec = None
+    if spec is None or not (spec.origin or "").endswith(".so"):
+        raise KernelNotFoundError(
+            f"No installed package has an extension {name!r}. Give the `name` of a "
+            "[[tool.ptxwheel.extension]]. In a source checkout, `pip install -e .` builds it."
+        )
+    return str(spec.origin)
+
+
+@functools.cache
+def open_library(path: str) -> ctypes.CDLL:
+    library = _Library(path)
+    if not hasattr(ctypes.CDLL(path), "ptxwheel_identity"):
+        raise KernelNotFoundError(f"ptxwheel did not build {path}. Load it with ctypes.CDLL.")
+    return library
+
+
+class _Function(ctypes._CFuncPtr):  # type: ignore[misc, name-defined]
+    # The guard releases the GIL itself. With this flag, ctypes looks for the exception that it sets.
+    _flags_ = ctypes._FUNCFLAG_CDECL | ctypes._FUNCFLAG_PYTHONAPI  # type: ignore[attr-defined]
+    _restype_ = ctypes.c_int
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "argtypes" and sum(map(_stack_bytes, value or ())) > _STACK_BYTES:
+            raise ArgumentError(
+                f"The arguments of {self.__name__} take over {_STACK_BYTES} bytes. Pass a struct by pointer."
+            )
+        super().__setattr__(name, value)
+
+
+def _stack_bytes(kind: Any) -> int:
+    is_record = isinstance(kind, type) and issubclass(kind, ctypes.Structure | ctypes.Union)
+    return -(-ctypes.sizeof(kind) // 16) * 16 if is_record else 8
+
+
+class _Library(ctypes.CDLL):
+    def __getitem__(self, name: str) -> Any:
+        try:
+            function = _Function((_GUARDED + name, self))
+        except AttributeError:
+            raise AttributeError(
+                f'{self._name} exports no function {name}. Declare it `extern "C"`, and not `static`.'
+            ) from None
+        function.__name__ = name
+        return function
+
+
+def module_definition(name: str, fill: int) -> "ctypes.Array[ctypes.c_char]":
+    """A PyModuleDef for this build of Python, followed by its slots and name. `fill` is its exec function."""
+    header, fields = object.__basicsize__, struct.Struct("PnP PPnPPPPP")
+    slots = struct.pack("iP", _MOD_EXEC, fill)
+    if sys.version_info >= (3, 13):
+        slots += struct.pack("iP", _MOD_GIL, 1)  # it does not need the GIL
+    slots += struct.pack("iP", 0, 0)
+    tail = slots + name.encode() + b"\0"
+    definition = ctypes.create_string_buffer(header + fields.size + len(tail))
+    at = ctypes.addressof(definition) + header + fields.size
+    fields.pack_into(definition, header, 0, 0, 0, at + len(slots), 0, 0, 0, at, 0, 0, 0)
+    ctypes.memmove(at, tail, len(tail))
+    # Any static object's header marks this one as never to be freed. PyModuleDef_Init then sets its type.
+    ctypes.memmove(definition, id(None), header - ctypes.sizeof(ctypes.c_void_p))
+    return definition
