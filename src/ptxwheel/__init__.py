@@ -92,6 +92,7 @@ _SUBMODULES = (
     "fattn",
     "flash_attn",
     "targets",
+    "vulkan",
 )
 
 

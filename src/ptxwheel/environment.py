@@ -113,7 +113,15 @@ def _build_cache(text: str) -> Path:
     return parse_folder(text)
 
 
-DEVICE = Variable("PTXWHEEL_DEVICE", _one_of("cpu", "cuda", hint=" CUDA_VISIBLE_DEVICES chooses among GPUs."))
+def _device(text: str) -> str:
+    kind, _, number = text.lower().partition(":")
+    if kind == "vulkan" and number.isdecimal():
+        return text.lower()
+    hint = " vulkan:N names one of Vulkan's devices, and CUDA_VISIBLE_DEVICES chooses among CUDA's."
+    return _one_of("cpu", "cuda", "vulkan", hint=hint)(text)
+
+
+DEVICE = Variable("PTXWHEEL_DEVICE", _device)
 """The kind of device to use where a program names none."""
 TARGET = Variable("PTXWHEEL_TARGET", parse_target)
 """The shipped target to load, in place of the best one."""

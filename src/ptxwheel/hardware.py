@@ -1,16 +1,22 @@
 """Facts about GPUs that every device shares: their limits, and how tensor maps number types and swizzles."""
 
 from dataclasses import dataclass
-from typing import Final, Literal
+from typing import Final
 
 from ptxwheel.errors import ArgumentError
 from ptxwheel.targets import Target, Version
 
 CPU: Final = "cpu"
-DeviceId = int | Literal["cpu"]
-"""A GPU's index, or "cpu"."""
+DeviceId = int | str
+"""An NVIDIA GPU's index, "cpu", or a name like "vulkan:0"."""
 
 Dimensions = tuple[int, int, int]
+
+
+def is_vulkan(device: object) -> bool:
+    """Whether it is "vulkan" or a name like "vulkan:0"."""
+    kind, colon, number = str(device).partition(":")
+    return kind == "vulkan" and (number.isdecimal() or not colon)
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,11 @@ class Target:
         return f"sm_{self.major}{self.minor}{self.suffix}"
 
     @property
+    def machine_name(self) -> str:
+        """What code for it is called in logs and in the cache."""
+        return self.sm if self.format == "ptx" else "vulkan"
+
+    @property
     def compute(self) -> str:
         return f"compute_{self.major}{self.minor}{self.suffix}"
 

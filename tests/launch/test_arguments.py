@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ptxwheel
-from ptxwheel.devices.cpu.scope import numpy_type
+from ptxwheel.devices.host_arrays import numpy_type
 from ptxwheel.launch.arguments import encode
 from ptxwheel.ptx.signatures import Parameter
 from tests.support.fake_driver import inside, on_fake_driver

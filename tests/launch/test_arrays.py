@@ -8,8 +8,8 @@ import pytest
 from cuda.bindings import driver as cu
 
 from ptxwheel import arrays, driver
-from ptxwheel.devices.cpu.scope import numpy_type
 from ptxwheel.devices.cuda import dlpack
+from ptxwheel.devices.host_arrays import numpy_type
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from tests.support import stand_ins
 from tests.support.fake_driver import SYNCHRONIZING, inside, on_fake_driver

@@ -7,7 +7,8 @@ import numpy as np
 
 from ptxwheel import driver, load_kernel
 from ptxwheel.arrays import ITEM_SIZES, DeviceArray
-from ptxwheel.devices.cpu.scope import HostScope, numpy_type
+from ptxwheel.devices.cpu.scope import HostScope
+from ptxwheel.devices.host_arrays import numpy_type
 from ptxwheel.driver.api import call, cuda
 from ptxwheel.driver.context import in_context
 

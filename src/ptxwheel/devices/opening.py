@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ptxwheel import environment
-from ptxwheel.errors import ArgumentError, ArgumentTypeError, NoDeviceError
-from ptxwheel.hardware import CPU, DeviceId
-from ptxwheel.targets import Target, parse_target
+from ptxwheel.errors import ArgumentError, ArgumentTypeError, NoDeviceError, TargetError
+from ptxwheel.hardware import CPU, DeviceId, is_vulkan
+from ptxwheel.targets import VULKAN, Target, parse_target
 
 if TYPE_CHECKING:
     from ptxwheel.bundle import Bundle
@@ -27,7 +27,15 @@ def open_device(
     `usual_arch` is what the CPU device acts as unless it is told. If there is no GPU, the error quotes `call`
     with other arguments in place of its {}.
     """
-    if str(device) == CPU or (device is None and arch is None and default_takes_host_arrays()):
+    if device is None and arch is None and default_takes_host_arrays():
+        device = environment.DEVICE.read()
+    if is_vulkan(device):
+        if arch is not None:
+            raise ArgumentError(
+                "arch= is a CUDA compute capability, and does not apply to Vulkan: leave it out."
+            )
+        return device_at(str(device), VULKAN)
+    if str(device) == CPU:
         return device_at(
             CPU, _capability((environment.CPU_ARCH.read() or usual_arch) if arch is None else arch)
         )
@@ -57,6 +65,10 @@ def device_at(place: DeviceId | None, arch: Target) -> ComputeDevice:
         from ptxwheel.devices.cpu import EmulatedDevice
 
         return EmulatedDevice.acting_as(arch)
+    if isinstance(place, str):
+        from ptxwheel.devices.vulkan import VulkanDevice
+
+        return VulkanDevice.named(place)
     from ptxwheel.devices.cuda import CudaDevice
 
     return CudaDevice(place, arch)
@@ -95,7 +107,7 @@ def diagnose(
 
 
 def default_takes_host_arrays() -> bool:
-    return environment.DEVICE.read() == CPU
+    return environment.DEVICE.read() not in (None, "cuda")
 
 
 def default_settings() -> object:
@@ -104,7 +116,11 @@ def default_settings() -> object:
 
 
 def _capability(arch: object) -> Target:
-    return Target(*parse_target(arch).capability)
+    if (target := parse_target(arch)).format != "ptx":
+        raise TargetError(
+            f'{target} is no compute capability. Only its driver compiles for it: use device="vulkan".'
+        )
+    return Target(*target.capability)
 
 
 def _gpu_index(device: Any) -> int | None:
@@ -112,7 +128,7 @@ def _gpu_index(device: Any) -> int | None:
     kind, colon, number = str(device).partition(":")
     if kind == "cuda" and (number.isdecimal() or not colon):
         return int(number) if colon else None
-    message = f'device must be a GPU\'s index, a name like "cuda:1", or "cpu", not {device!r}.'
+    message = f'device must be a GPU\'s index, a name like "cuda:1" or "vulkan:0", or "cpu", not {device!r}.'
     if isinstance(device, bool) or not hasattr(device, "__index__"):
         raise (ArgumentError if isinstance(device, str) else ArgumentTypeError)(message)
     if (index := operator.index(device)) < 0:

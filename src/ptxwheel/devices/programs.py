@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, cast
 
 from ptxwheel import ptx
-from ptxwheel.bundle import FunctionInfo, ModuleInfo
+from ptxwheel.bundle import Bundle, FunctionInfo, ModuleInfo
 from ptxwheel.cache import Settings, Slot
 from ptxwheel.cache.keys import code_digest, make_key
 from ptxwheel.targets import Target
@@ -76,19 +76,22 @@ class ModuleSource:
 
         return without_dead_code(text)
 
+    def spirv(self) -> bytes:
+        return cast(Bundle, self.shipped).spirv(self.target, self.info.name)
+
     def slot(self, machine: Target, of_device: Mapping[str, object]) -> Slot:
         """Its place in the cache. `of_device` must hold all that decides the bytes, besides `text`."""
         content = {"ptx": self.info.digest, "constants": self.constants, **of_device}
         if self._symbol:
             content["kernel"] = self._symbol
-        if self._symbol or self.constants:
+        if (self._symbol or self.constants) and self.target.format == "ptx":
             content["edited_by"] = code_digest(ptx)
         return Slot(
             Settings.from_environment(),
             distribution=self.shipped.distribution,
             release=self.shipped.release,
             module=self.info.name,
-            machine=machine.sm,
+            machine=machine.machine_name,
             key=make_key(**content),
         )
 

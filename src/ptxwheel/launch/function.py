@@ -5,7 +5,7 @@ import math
 import operator
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 from ptxwheel.bundle import FunctionInfo
 from ptxwheel.bundle.manifest import SourceParameter
@@ -13,7 +13,7 @@ from ptxwheel.devices import ComputeDevice, DeviceId, Dimensions, LoadedCode
 from ptxwheel.devices.interface import Launchable
 from ptxwheel.devices.torch_tensors import mark_as_written
 from ptxwheel.devices.views import stream_handle
-from ptxwheel.errors import ArgumentError, ArgumentTypeError
+from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ptxwheel.launch import arguments
 from ptxwheel.ptx.signatures import block_size
 
@@ -51,7 +51,7 @@ class Function:
         self,
         *args: object,
         grid: int | Sequence[int],
-        block: int | Sequence[int],
+        block: int | Sequence[int] | None = None,
         shared: int = 0,
         stream: object = None,
         cooperative: bool = False,
@@ -61,16 +61,24 @@ class Function:
         """Launch on the arrays' device, and on `stream` or else the first array's current stream.
 
         `grid`, `block` and `cluster` are one to three sizes, and `shared` is bytes of dynamic shared memory.
-        An empty grid launches nothing. A kernel that synchronises its whole grid needs `cooperative`.
+        A shader has its own `block`. An empty grid launches nothing.
+        A kernel that synchronises its whole grid needs `cooperative`.
         `dependent` lets a kernel that uses `griddepcontrol.wait` start before the previous one has ended.
         """
-        self._call(args, _shape(grid, block, shared, cluster), stream, cooperative, dependent, exactly=False)
+        self._call(
+            args,
+            _shape(grid, self._block(block), shared, cluster),
+            stream,
+            cooperative,
+            dependent,
+            exactly=False,
+        )
 
     def checked(
         self,
         *args: object,
         grid: int | Sequence[int],
-        block: int | Sequence[int],
+        block: int | Sequence[int] | None = None,
         shared: int = 0,
         stream: object = None,
         cooperative: bool = False,
@@ -85,7 +93,7 @@ class Function:
                 RuntimeWarning,
                 stacklevel=2,
             )
-        shape = _shape(grid, block, shared, cluster)
+        shape = _shape(grid, self._block(block), shared, cluster)
         self._call(args, shape, stream, cooperative, dependent, exactly=True)
 
     def launch(
@@ -116,6 +124,23 @@ class Function:
         """How many blocks of this size one multiprocessor holds at once; 0 if it cannot hold one."""
         threads = min(math.prod(_dimensions(block, "block", 1)), _LARGEST_SIZE)
         return self._entry(self._device.id).resident_blocks(threads, _size(shared, "shared", 0))
+
+    def statistics(self) -> dict[str, float]:
+        """What a Vulkan driver reports of a shader's machine code, such as its registers and spills."""
+        if not self.info.workgroup[0]:
+            raise UnsupportedError(
+                f"{self.name} is not a shader: `ptxwheel inspect` has the figures for PTX."
+            )
+        report: dict[str, float] = cast(Any, self._entry(self._device.id)).statistics()
+        return report
+
+    def _block(self, given: int | Sequence[int] | None) -> int | Sequence[int]:
+        own = self.info.workgroup
+        if given is None and not own[0]:
+            raise ArgumentTypeError(f"{self.name} needs block=, the threads of one block")
+        if given is not None and own[0] and _dimensions(given, "block", 1) != own:
+            raise ArgumentError(f"{self.name} is a shader with workgroups of {own}: leave out block={given}")
+        return own if given is None else given
 
     def _call(
         self,

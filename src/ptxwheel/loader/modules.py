@@ -23,21 +23,19 @@ def open_module(source: ModuleSource, device: ComputeDevice) -> Module:
     """Load a module now, unless it is large and would have to be assembled."""
     info = source.info
     is_large = len(info.functions) >= _FEWEST_FUNCTIONS and info.ptx_bytes >= _FEWEST_PTX_BYTES
-    return (
-        LargeModule(source, device)
-        if is_large and not device.is_cached(source)
-        else load_module(source, device)
-    )
+    if is_large and source.target.format == "ptx" and not device.is_cached(source):
+        return LargeModule(source, device)
+    return load_module(source, device)
 
 
 def load_module(source: ModuleSource, device: ComputeDevice) -> Module:
     started = time.perf_counter()
     program = device.program(source)
     seconds = time.perf_counter() - started
-    machine = Target(*device.arch.capability, source.target.suffix)
+    machine = Target(*device.arch.capability, source.target.suffix, device.arch.format)
     log.info(
         "loaded %s for %s: origin %s, assembler %s, %.1f ms",
-        *(source, machine.sm, program.origin, program.made_by, seconds * 1e3),
+        *(source, machine.machine_name, program.origin, program.made_by, seconds * 1e3),
         extra={
             "kernel": source.shipped.kernel,
             "kernel_module": source.info.name,

@@ -10,7 +10,8 @@ from ptxwheel import cpu, environment, ptx
 from ptxwheel.cache import Entry, Settings, Slot
 from ptxwheel.cache.keys import code_digest
 from ptxwheel.cpu import decoder
-from ptxwheel.devices.cpu.scope import HostScope, numpy_type
+from ptxwheel.devices.cpu.scope import HostScope
+from ptxwheel.devices.host_arrays import numpy_type
 from ptxwheel.devices.programs import ModuleSource, Program
 from ptxwheel.errors import ArgumentError, AssemblyError, UnsupportedError
 from ptxwheel.hardware import CPU, DeviceId

@@ -13,7 +13,7 @@ from ptxwheel.devices.cuda.loading import Load
 from ptxwheel.devices.programs import ModuleSource, Program
 from ptxwheel.devices.views import ArrayView, contiguous_strides, stream_handle
 from ptxwheel.errors import ArgumentError
-from ptxwheel.hardware import CPU, Device, DeviceId, nominal_device
+from ptxwheel.hardware import Device, DeviceId, nominal_device
 from ptxwheel.targets import Target, Version
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class CudaDevice(driver.Gpu):
         return {"arch": str(self.arch)} if self.place is None else {"device": self.place}
 
     def at(self, place: DeviceId | None = None) -> Self:
-        if place == CPU:
+        if isinstance(place, str):
             raise ArgumentError(f"This was not loaded for device {place!r}: use `kernel.on(device)`.")
         return self.present(self.place if place is None else place)
 
