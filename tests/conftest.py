@@ -8,7 +8,7 @@ from tests.support.shared_core import share_core
 # The tests already use every core, and their matrices are small.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-pytest_plugins = ["tests.support.gpu_session", "tests.support.untested"]
+pytest_plugins = ["tests.support.gpu_session", "tests.support.on_vulkan", "tests.support.untested"]
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,4 +1,4 @@
-"""Each test that takes one of these fixtures runs on the CPU device, and under `-m gpu` on each target."""
+"""A test that takes one of these fixtures runs on the CPU device and Vulkan, and with `-m gpu` on a GPU."""
 
 import zlib
 
@@ -29,7 +29,9 @@ def counts():
 
 
 @pytest.fixture(
-    params=[on_machine("cpu", each) for each in CPU_TARGETS] + [on_machine("gpu", each) for each in MATRIX]
+    params=[on_machine("cpu", each) for each in CPU_TARGETS]
+    + [on_machine("vulkan", "")]
+    + [on_machine("gpu", each) for each in MATRIX]
 )
 def attention(request, monkeypatch):
     """One target, with the planner's own choices."""
@@ -37,7 +39,7 @@ def attention(request, monkeypatch):
 
 
 @pytest.fixture(
-    params=[on_machine("cpu", "older"), on_machine("cpu", "newer")]
+    params=[on_machine("cpu", "older"), on_machine("cpu", "newer"), on_machine("vulkan", "")]
     + [on_machine("gpu", each) for each in MATRIX]
 )
 def sampled(request, monkeypatch):
@@ -51,6 +53,7 @@ def sampled(request, monkeypatch):
 
 @pytest.fixture(
     params=[on_machine("cpu", *each) for each in CPU_FAMILIES]
+    + [on_machine("vulkan", "", name) for name in ("decode", "prefill", "matrix")]
     + [on_machine("gpu", target, name) for target in MATRIX for name in families_of(target)]
 )
 def family(request, monkeypatch):

@@ -8,6 +8,8 @@ from tests.support.gradient_reference import assert_right_gradients, check_backw
 from tests.support.machines import CPU_TARGETS, MATRIX, load_attention, on_machine
 from tests.support.reference import BFLOAT16, FLOAT16
 
+pytestmark = pytest.mark.ptx_only
+
 DOCUMENTS = np.arange(150)[:, None] // 70 == np.arange(150) // 70
 OPTIONS = {
     "causal": {"causal": True},

@@ -7,7 +7,7 @@ from tests.support.attention_inputs import boundaries, ints, normal, packed, qkv
 from tests.support.gradient_reference import check_backward
 from tests.support.reference import BFLOAT16, FLOAT16
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.ptx_only, pytest.mark.slow]
 
 HEADS = [(8, 8), (40, 64), (64, 64), (96, 96), (128, 128), (64, 128), (192, 128), (160, 160), (256, 256)]
 

@@ -8,6 +8,8 @@ from tests.support.attention_inputs import boundaries, ints, normal, packed, pag
 from tests.support.philox import dropout_factors, philox
 from tests.support.reference import BFLOAT16, FLOAT16, check
 
+pytestmark = pytest.mark.ptx_only
+
 
 def test_the_generator_is_philox():
     """The known answers that its authors publish with Random123."""

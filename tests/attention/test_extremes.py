@@ -87,6 +87,7 @@ def test_many_small_weights_add_up(family):
     assert lse.item() == pytest.approx(18 + np.log1p(tail), abs=1e-4)
 
 
+@pytest.mark.ptx_only
 def test_small_weights_survive_dropout(attention):
     out = attention(*long_tail(8000), scale=1.0, num_splits=1, dropout=0.5, seed=1)
     kept = dropout_factors(0.5, 1, 0, 1, 1, 8000)[0, 0, 1:].sum()

@@ -111,6 +111,7 @@ def test_a_wrong_packed_sequence(family, splits, name):
 
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("name", PACKED)
+@pytest.mark.ptx_only
 def test_the_gradients_of_a_wrong_packed_sequence(sampled, name, deterministic):
     q, k, v = (each[0] for each in qkv(1, 10, 10))
     options, wrong_queries, wrong_keys, right = packed_case(name)
@@ -126,6 +127,7 @@ def test_the_gradients_of_a_wrong_packed_sequence(sampled, name, deterministic):
         np.testing.assert_allclose(actual[right], expected[0], atol=2e-3)
 
 
+@pytest.mark.ptx_only
 def test_the_gradients_of_a_sequence_that_overflows_its_cache(attention):
     q, k, v = qkv(2, 20, 150)
     options = {"kv_lengths": ints(151, 150), "sinks": np.float32([0, 1])}
@@ -168,6 +170,7 @@ def test_boundaries_that_are_out_of_order_in_a_large_batch(hopper):
 
 @pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
 @pytest.mark.parametrize("wrong", OUT_OF_ORDER, ids=str)
+@pytest.mark.ptx_only
 def test_the_gradients_under_boundaries_that_are_out_of_order(sampled, name, wrong):
     q, k, v = (each[0] for each in qkv(1, 40, 40))
     options = {"cu_seqlens_q": ints(0, 10, 20, 40), "cu_seqlens_k": ints(0, 10, 20, 40), name: ints(*wrong)}

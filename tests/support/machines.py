@@ -1,4 +1,4 @@
-"""The targets that tests run on, on the CPU device and on a GPU."""
+"""The targets that tests run on, on the CPU device, on Vulkan and on a GPU."""
 
 import tomllib
 from pathlib import Path
@@ -9,6 +9,7 @@ from ptxwheel import driver
 from ptxwheel.targets import parse_target
 from tests.support.on_cpu import cpu_attention
 from tests.support.on_gpu import GpuAttention
+from tests.support.on_vulkan import vulkan_attention
 
 _LISTED = tomllib.loads((Path(__file__).parents[2] / "arch_matrix.toml").read_text())["targets"]
 MATRIX = [each for each in _LISTED if parse_target(each).format == "ptx"]
@@ -28,12 +29,15 @@ def families_of(target):
 
 
 def on_machine(machine, *case):
-    marks = [pytest.mark.gpu] if machine == "gpu" else []
-    return pytest.param((machine, *case), id="-".join((machine, *case)), marks=marks)
+    marks = [] if machine == "cpu" else [getattr(pytest.mark, machine)]
+    name = "-".join(filter(None, (machine, *case)))
+    return pytest.param((machine, *case), id=name, marks=marks)
 
 
 def load_attention(monkeypatch, machine, target):
     monkeypatch.setenv("PTXWHEEL_TUNING", "off")
+    if machine == "vulkan":
+        return vulkan_attention(monkeypatch)
     if machine == "cpu":
         # So few that even small cases give each persistent block several work items.
         return cpu_attention(monkeypatch, target, multiprocessors=3)

@@ -23,6 +23,7 @@ from ptxwheel.fattn.planning.tiles import FAMILIES
 from ptxwheel.fattn.prepared_mask import PreparedMask
 from ptxwheel.fattn.warm import Workload
 from ptxwheel.loader.kernel import Kernel, Request
+from ptxwheel.targets import VULKAN
 
 if TYPE_CHECKING:
     from ptxwheel.fattn.keywords import BackwardOptions, WarmOptions
@@ -40,7 +41,13 @@ class FlashAttention(Kernel):
         self._runners: dict[object, Runner] = {}
         self._appenders: dict[object, Appender] = {}
         self._mergers: dict[object, Merger] = {}
-        self._functions = Functions(self)
+        if self.arch == VULKAN:
+            from ptxwheel.fattn.vulkan.functions import ShaderFunctions
+
+            self._functions: Functions = (shaders := ShaderFunctions(self))
+            self.scope_for = shaders.scope_for
+        else:
+            self._functions = Functions(self)
         self._choice: Choice | None = None
 
     def __call__(
@@ -174,6 +181,9 @@ class FlashAttention(Kernel):
         """What plans and launches a checked call on this object's device."""
         return Runner(self._functions, self.planner, call, choice)
 
+    def _functions_on(self, device: object) -> Functions:
+        return self.on(device)._functions
+
     def backward(
         self,
         d_out: Any,
@@ -205,6 +215,7 @@ class FlashAttention(Kernel):
     def _backward(self) -> "BackwardPass":
         from ptxwheel.fattn.launch.backward import BackwardPass  # inference need not import it
 
+        self.planner.require_backward()
         return BackwardPass(self, self.planner.exports)
 
     def prepare_mask(
@@ -217,7 +228,7 @@ class FlashAttention(Kernel):
         a type that its values can hold.
         """
         with self.scope_for(mask, "mask", stream) as scope:
-            return prepare(self.on(scope.device), scope, mask, out)
+            return prepare(self._functions_on(scope.device), scope, mask, out)
 
     def append(
         self,
@@ -273,7 +284,9 @@ class FlashAttention(Kernel):
                 key = appender = None
             if appender is None:
                 call = AppendCall(layouts_of(views), *options)
-                appender = remember(self._appenders, key, Appender(self.on(scope.device), call, views))
+                appender = remember(
+                    self._appenders, key, Appender(self._functions_on(scope.device), call, views)
+                )
             return appender.run(scope, views, q, scalars)
 
     def merge(
@@ -286,7 +299,7 @@ class FlashAttention(Kernel):
         """
         from ptxwheel.fattn.launch import merge  # most programs need not import it
 
-        return merge.run(self, self._mergers, outs, lses, layout, stream)
+        return merge.run(self, self._functions_on, self._mergers, outs, lses, layout, stream)
 
     def override(
         self,
@@ -324,7 +337,7 @@ class FlashAttention(Kernel):
 
     @functools.cached_property
     def planner(self) -> Planner:
-        return Planner(self.bundle.exports(self._target), self.properties, table_files.load_table(self))
+        return self._functions.planner(table_files.load_table(self))
 
     def reload_tuning(self) -> None:
         """Read the tuning tables again. They are otherwise read once, at the first call."""

@@ -76,6 +76,7 @@ class Workload:
                 tiles = planner.reachable_tiles(features, qk_size, v_size)
                 yield from (attention_request(tile, features) for tile in tiles)
                 if options.check_flag(self.backward, "backward"):
+                    planner.require_backward()
                     # Inference need not import it.
                     from ptxwheel.fattn.launch.backward import backward_requests
 

@@ -25,7 +25,7 @@ from ptxwheel.vulkan.memory import Allocation, Heap
 __all__ = ["VulkanArray", "VulkanDevice", "asarray"]
 
 _TIMINGS = 3
-_opened: dict[int, "VulkanDevice"] = {}
+_opened: dict[adapters.Adapter, "VulkanDevice"] = {}
 
 
 class VulkanDevice:
@@ -55,9 +55,9 @@ class VulkanDevice:
         _, colon, number = str(name).partition(":")
         with api.opening:
             adapter = adapters.choose(adapters.all_adapters(), int(number) if colon else None)
-            if adapter.index not in _opened:
-                _opened[adapter.index] = VulkanDevice(adapter)
-            return _opened[adapter.index]
+            if adapter not in _opened:
+                _opened[adapter] = VulkanDevice(adapter)
+            return _opened[adapter]
 
     def __str__(self) -> str:
         return str(self.adapter)

@@ -86,7 +86,7 @@ class Loader:
             self._loaded.setdefault(bare, LoadedShader(self, image.shader, pipelines, saved))
         if store_in:
             store_in.store(Entry(bare + self._loaded[bare].saved, _MADE_BY, api.VERSION))
-        return Program(bare, "jit" if store_in else "cache", _MADE_BY, is_cubin=False)
+        return Program(bare, "jit" if store_in else "cache", _MADE_BY, self, is_cubin=False)
 
     def _slot(self, source: ModuleSource) -> Slot:
         adapter = self.adapter

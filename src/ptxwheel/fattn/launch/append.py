@@ -8,7 +8,7 @@ from ptxwheel.fattn.check.append import AppendCall, CacheOverlaps
 from ptxwheel.fattn.check.features import Element
 from ptxwheel.fattn.check.layout import MAX_COUNT, ArrayLayout
 from ptxwheel.fattn.check.scalars import Scalars
-from ptxwheel.fattn.launch.modules import Geometry, append_request
+from ptxwheel.fattn.launch.modules import Functions, Geometry, append_request
 from ptxwheel.fattn.launch.packing import scales_block
 from ptxwheel.fattn.launch.parameters import (
     APPEND,
@@ -17,7 +17,6 @@ from ptxwheel.fattn.launch.parameters import (
     NO_STRIDES,
     paging_fields,
 )
-from ptxwheel.loader.kernel import Kernel
 
 _PLACES = APPEND_ADDRESSES.places
 _MAX_GRID_Y = 65535
@@ -26,12 +25,12 @@ _MAX_GRID_Y = 65535
 class Appender:
     """Runs one checked call, for arrays at any addresses."""
 
-    def __init__(self, kernel: Kernel, call: AppendCall, views: Mapping[str, ArrayView]) -> None:
+    def __init__(self, functions: Functions, call: AppendCall, views: Mapping[str, ArrayView]) -> None:
         self._call, self._overlaps = call, CacheOverlaps(call, views)
-        name, constants = append_request(call.dtype, call.quantised)
-        self._launch = kernel.module(name, **constants).function("append").launch
+        name, _ = request = append_request(call.dtype, call.quantised)
+        self._launch = functions.launcher_of(request, "append")
         grid = (call.batch * call.tokens, max(1, min(call.kv_heads + call.heads, _MAX_GRID_Y)), 1)
-        self._geometry = Geometry(grid, block=(kernel.info(name).exports["threads"], 1, 1))
+        self._geometry = Geometry(grid, block=(functions.exports(name)["threads"], 1, 1))
         self._fields = _fields(call) + APPEND.padding
 
     def run(
@@ -49,9 +48,9 @@ class Appender:
         addresses[_PLACES["new_lengths"]] = lengths.pointer
         rotated = scope.empty(call.q.shape, call.dtype) if call.q else None
         addresses[_PLACES["rotated_q"]] = rotated.pointer if rotated else 0
-        self._launch(
-            APPEND_ADDRESSES.pack_in_order(*addresses) + self._fields + scales, *self._geometry, scope.stream
-        )
+        if call.batch:
+            block = APPEND_ADDRESSES.pack_in_order(*addresses) + self._fields + scales
+            self._launch(block, *self._geometry, scope.stream)
         return scope.result(rotated) if rotated else q, scope.result(lengths)
 
 

@@ -30,7 +30,7 @@ from ptxwheel.fattn.planning.plan import Plan, count_row_tiles
 from ptxwheel.fattn.planning.planner import Planner
 from ptxwheel.fattn.planning.summary import KeySummary, QuerySummary, planned_length, planned_queries
 from ptxwheel.fattn.planning.tiles import smallest_tile_for
-from ptxwheel.loader.kernel import Kernel, Request
+from ptxwheel.loader.kernel import Request
 
 _pack_tensors = parameters.TENSORS.pack_in_order
 _pack_optional = parameters.OPTIONAL_ARRAYS.pack_in_order
@@ -52,8 +52,8 @@ class _Grid(NamedTuple):
 class _Launch:
     """A plan with its modules loaded. The workspace holds partial results, the counter, then mask classes."""
 
-    def __init__(self, kernel: Kernel, plan: Plan, launchers: Launchers, sizes: Mapping[str, int]) -> None:
-        """`sizes` holds the merge module's exports."""
+    def __init__(self, functions: Functions, plan: Plan, launchers: Launchers) -> None:
+        sizes = functions.exports("merge")
         self.plan, tile = plan, plan.tile
         self.attend, self.merge = launchers
         self.block, self.shared_bytes = (tile.threads, 1, 1), tile.shared_bytes
@@ -61,8 +61,10 @@ class _Launch:
         self.merge_shared_bytes = sizes["shared_bytes"]
         self.packed_heads, self.tile_rows = plan.schedule.packed_heads, plan.schedule.tile_rows
         self.grids: dict[int, _Grid] = {}  # by the number of row tiles
-        self.tensor_maps = TensorMaps(kernel.compute_device, plan) if tile.family == "wgmma" else None
-        self.classifier = Classifier(kernel, plan.features.mask) if plan.classifies_mask else None
+        self.tensor_maps = (
+            TensorMaps(functions.kernel.compute_device, plan) if tile.family == "wgmma" else None
+        )
+        self.classifier = Classifier(functions, plan.features.mask) if plan.classifies_mask else None
         self.counts_items = plan.counts_items
         self.counter_offset = plan.partial_floats * _FLOAT_BYTES
         self.classes_offset = self.counter_offset + plan.counts_items * _COUNTER_BYTES
@@ -279,7 +281,7 @@ class Runner:
         queries, *keys = summaries
         plan = self._planner.plan(self._call, QuerySummary(*queries), KeySummary(*keys), self._choice)
         launchers = self._functions.load(plan, self._decode_requests(plan))
-        launch = _Launch(self._kernel, plan, launchers, self._planner.exports["merge"])
+        launch = _Launch(self._functions, plan, launchers)
         return remember(self._launches, summaries, launch)
 
     def _decode_requests(self, plan: Plan) -> Iterator[Request]:

@@ -1,15 +1,16 @@
 """Launches the kernel that joins results over disjoint keys."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ptxwheel import arrays
 from ptxwheel.arrays import ArrayView
+from ptxwheel.devices import DeviceId
 from ptxwheel.fattn.check.arguments import layouts_of, remember
 from ptxwheel.fattn.check.features import Element
 from ptxwheel.fattn.check.merge import MergeCall, Result, check_parts
 from ptxwheel.fattn.check.options import check_heads_first
 from ptxwheel.fattn.integers import ceil_div
-from ptxwheel.fattn.launch.modules import Geometry, merge_results_request
+from ptxwheel.fattn.launch.modules import Functions, Geometry, merge_results_request
 from ptxwheel.fattn.launch.parameters import (
     RESULT,
     RESULT_ADDRESSES,
@@ -26,11 +27,11 @@ class Merger:
     Where the parts are too many for one launch, the first of them are merged in fp32 and become one part.
     """
 
-    def __init__(self, kernel: Kernel, call: MergeCall) -> None:
-        name, constants = merge_results_request()
-        sizes = kernel.info(name).exports
+    def __init__(self, functions: Functions, call: MergeCall) -> None:
+        name, _ = request = merge_results_request()
+        sizes = functions.exports(name)
         self._call, self._most_parts = call, sizes["most_parts"]
-        self._launch = kernel.module(name, **constants).function(name).launch
+        self._launch = functions.launcher_of(request, name)
         self._geometry = Geometry((ceil_div(call.rows, sizes["block_rows"]), 1, 1), (sizes["threads"], 1, 1))
         self._dtype = call.parts[0].out.dtype
         self._part_fields = [self._fields(part) for part in call.parts]
@@ -53,7 +54,8 @@ class Merger:
             merged = RESULT_ADDRESSES.pack_in_order(out.pointer, lse.pointer) + self._new_fields[dtype]
             header = RESULTS_HEADER.pack_in_order(*call.shape[1:], call.rows, len(taken), 0)
             unused = bytes(RESULT.size * (self._most_parts - len(taken)))
-            self._launch(b"".join([header, merged, *taken, unused]), *self._geometry, scope.stream)
+            if call.rows:
+                self._launch(b"".join([header, merged, *taken, unused]), *self._geometry, scope.stream)
             if parts:
                 parts.insert(0, merged)
         return scope.result(out), scope.result(lse)
@@ -68,6 +70,7 @@ class Merger:
 
 def run(
     kernel: Kernel,
+    functions_on: Callable[[DeviceId], Functions],
     remembered: dict[object, Merger],
     outs: Sequence[object],
     lses: Sequence[object],
@@ -86,5 +89,5 @@ def run(
         merger = remembered.get(key)
         if merger is None:
             call = MergeCall(list(map(Result, layouts[: len(outs)], layouts[len(outs) :])), layout)
-            merger = remember(remembered, key, Merger(kernel.on(scope.device), call))
+            merger = remember(remembered, key, Merger(functions_on(scope.device), call))
         return merger.run(scope, list(views.values()))

@@ -1,18 +1,21 @@
 """The module and the JIT-time constants behind each kernel, and the kernels that are loaded for a plan."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from ptxwheel.devices import Dimensions
 from ptxwheel.fattn.check.features import Element, Features
 from ptxwheel.fattn.check.formats import Row
+from ptxwheel.fattn.planning.overrides import Table
 from ptxwheel.fattn.planning.plan import Plan
+from ptxwheel.fattn.planning.planner import Planner
 from ptxwheel.fattn.planning.tiles import Tile
+from ptxwheel.launch.module import Module
 from ptxwheel.loader.kernel import Kernel, Request
 
 
 def attention_request(tile: Tile, features: Features) -> Request:
-    return tile.module, {**features.constants(), "SLOTS": tile.slots}
+    return tile.module, {**features.constants(), "SLOTS": tile.slots, **dict(tile.constants)}
 
 
 def merge_request(dtype: str) -> Request:
@@ -48,21 +51,35 @@ class Launchers(NamedTuple):
 
 
 class Functions:
-    """The loaded kernels behind each plan, which every call on one device shares."""
+    """Loads the kernels of one device, and gives the functions that launch them."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self._loaded: dict[object, Launchers] = {}
+        self._loaded: dict[object, list[Module]] = {}
+
+    def planner(self, table: Table) -> Planner:
+        return Planner(self.kernel.bundle.exports(self.kernel.target), self.kernel.properties, table)
+
+    def exports(self, module: str) -> Mapping[str, int]:
+        return self.kernel.info(module).exports
+
+    def launcher(self, module: Module, function: str, plan: Plan | None = None) -> Callable[..., None]:
+        """It takes the arguments of `Function.launch`. `plan` is given with the attention kernel."""
+        return module.function(function).launcher()
+
+    def launcher_of(self, request: Request, function: str) -> Callable[..., None]:
+        name, constants = request
+        return self.launcher(self.kernel.module(name, **constants), function)
 
     def load(self, plan: Plan, needed_next: Iterable[Request]) -> Launchers:
         """Assemble the plan's modules side by side, and `needed_next` too if that makes the caller wait."""
         merges = plan.merge_grid is not None
-        key = plan.tile.module, plan.tile.slots, plan.features, merges, plan.classifies_mask
+        key = plan.tile, plan.features, merges, plan.classifies_mask
         if key not in self._loaded:
             requests = [attention_request(plan.tile, plan.features)]
             requests += [merge_request(plan.features.dtype)] if merges else []
             requests += [classifier_request(plan.features.mask)] if plan.classifies_mask else []
-            modules = self.kernel.assemble(requests, expected=needed_next).wait()
-            merge = modules[1].function("merge").launcher() if merges else None
-            self._loaded[key] = Launchers(modules[0].function("attention").launcher(), merge)
-        return self._loaded[key]
+            self._loaded[key] = self.kernel.assemble(requests, expected=needed_next).wait()
+        modules = self._loaded[key]
+        merge = self.launcher(modules[1], "merge") if merges else None
+        return Launchers(self.launcher(modules[0], "attention", plan), merge)

@@ -1,16 +1,16 @@
 """The pass that classifies a mask's cells, and copies its values if the mask is being prepared."""
 
 from ptxwheel import arrays
+from ptxwheel.devices.views import is_host_array
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.fattn.check.call import MASK_TYPES
 from ptxwheel.fattn.check.features import Element
 from ptxwheel.fattn.check.layout import MAX_COUNT, ArrayLayout, require_at_most
 from ptxwheel.fattn.check.mask_layout import Mask, check_prepared_mask, check_raw_mask
 from ptxwheel.fattn.check.overlap import overlap, require_apart
-from ptxwheel.fattn.launch.modules import classifier_request
+from ptxwheel.fattn.launch.modules import Functions, classifier_request
 from ptxwheel.fattn.launch.parameters import MASK_SOURCE_FIELDS
 from ptxwheel.fattn.prepared_mask import CELL, PreparedMask, prepared_layout, prepared_types
-from ptxwheel.loader.kernel import Kernel
 
 _pack_source = MASK_SOURCE_FIELDS.pack_in_order
 
@@ -18,11 +18,11 @@ _pack_source = MASK_SOURCE_FIELDS.pack_in_order
 class Classifier:
     """The pass over masks of one type."""
 
-    def __init__(self, kernel: Kernel, element: Element, values: Element = Element.none) -> None:
+    def __init__(self, functions: Functions, element: Element, values: Element = Element.none) -> None:
         """`values` is the type of the copy, if one is made."""
-        name, constants = classifier_request(element)
-        sizes = kernel.info(name).exports
-        self._launch = kernel.module(name, **constants).function(name).launch
+        name, _ = request = classifier_request(element)
+        sizes = functions.exports(name)
+        self._launch = functions.launcher_of(request, name)
         self._block, self._shared_bytes = (sizes["threads"], 1, 1), sizes["shared_bytes"]
         self._value_element = values
 
@@ -32,10 +32,13 @@ class Classifier:
         block = _pack_source(
             source, values, classes, *mask.strides, heads, rows, columns, self._value_element
         )
-        self._launch(block, (mask.cells, 1, 1), self._block, self._shared_bytes, stream)
+        if mask.cells:
+            self._launch(block, (mask.cells, 1, 1), self._block, self._shared_bytes, stream)
 
 
-def prepare(kernel: Kernel, scope: arrays.Scope, given: object, out: PreparedMask | None) -> PreparedMask:
+def prepare(
+    functions: Functions, scope: arrays.Scope, given: object, out: PreparedMask | None
+) -> PreparedMask:
     view = scope.view(given, "mask")
     ArrayLayout.of(view, "mask").require_type(*MASK_TYPES)
     mask = check_raw_mask(view).classify()
@@ -45,8 +48,8 @@ def prepare(kernel: Kernel, scope: arrays.Scope, given: object, out: PreparedMas
         values_shape, classes_shape = prepared_layout(mask.stored_shape)
         values, classes = scope.empty(values_shape, types[0]), scope.empty(classes_shape, "uint8")
     elif isinstance(out, PreparedMask):
-        # Not asked for as writable: the buffers are ours, even in a library whose arrays are immutable.
-        values, classes = scope.view(out.values, "out"), scope.view(out.classes, "out")
+        # On a GPU the buffers are ours to write, even in a library whose arrays are immutable.
+        values, classes = (scope.view(each, "out", is_host_array(each)) for each in (out.values, out.classes))
         check_prepared_mask(mask.stored_shape, values, classes, "out")
         if values.dtype not in types:
             raise ArgumentTypeError(
@@ -61,7 +64,7 @@ def prepare(kernel: Kernel, scope: arrays.Scope, given: object, out: PreparedMas
         arrays.mark_as_written(out.classes)
     else:
         raise ArgumentTypeError(f"out must be an earlier result of prepare_mask, not {type(out).__name__}.")
-    classifier = Classifier(kernel, Element[view.dtype], values=Element[values.dtype])
+    classifier = Classifier(functions, Element[view.dtype], values=Element[values.dtype])
     classifier.run(mask, scope.stream, source=view.pointer, classes=classes.pointer, values=values.pointer)
     if out is None:
         return PreparedMask(scope.result(values), scope.result(classes), mask.stored_shape)

@@ -1,6 +1,8 @@
 """Makes a checked call's plan: its tile, then its splits, unless an override or a tuning table gives them."""
 
+import copy
 from collections.abc import Sequence
+from typing import Self
 
 from ptxwheel.devices import Device
 from ptxwheel.fattn.check.call import Call
@@ -45,9 +47,7 @@ class Planner:
     def reachable_tiles(self, features: Features, qk_size: int, v_size: int) -> list[Tile]:
         """The tiles that `plan` may choose for these heads, whatever the lengths."""
         tiles = self.tiles(features, qk_size, v_size)
-        reachable = [tile for tile in at_best_depth(*tiles) if tile.family != "prefill"]
-        if prefill := [tile for tile in at_best_depth(*tiles) if tile.family == "prefill"]:
-            reachable.append(fullest_tile(prefill, features, self._constants))
+        reachable = self._usual_tiles(tiles, features)
         wanted = features.dtype, qk_size, v_size, options_of(features)
         for kind, winner in self._table.items():
             if (kind.dtype, kind.qk_size, kind.v_size, kind.options) == wanted:
@@ -59,12 +59,36 @@ class Planner:
         tiles = self.usable_tiles(call, queries, keys)
         choice = choice or self._tuned_choice(call, queries, keys, tiles)
         chosen = [tile for tile in tiles if choice.allows(tile)] if choice else []
-        tile = choose_tile(call, queries, keys, at_best_depth(*(chosen or tiles)), self._constants)
-        if forced := call.forced_splits or (choice.splits if choice and chosen else None):
-            splits = max(1, min(forced, ceil_div(keys.most, tile.keys)))
-        else:
-            splits = splits_for(call, queries, keys, tile, self.device)
+        tile = self._choose_tile(call, queries, keys, chosen or tiles)
+        asked = call.forced_splits or (choice.splits if choice and chosen else None)
+        forced = max(1, min(asked, ceil_div(keys.most, tile.keys))) if asked else 0
+        splits = self._choose_splits(call, queries, keys, tile, forced)
         return complete_plan(call, queries, keys, tile, splits, self.device, self.exports["merge"])
+
+    def untuned(self) -> Self:
+        twin = copy.copy(self)
+        twin._table = {}
+        return twin
+
+    def require_backward(self) -> None:
+        """Raises UnsupportedError on a kind of device that has no backward pass."""
+
+    def _usual_tiles(self, tiles: Sequence[Tile], features: Features) -> list[Tile]:
+        """Those that `_choose_tile` may choose."""
+        usual = [tile for tile in at_best_depth(*tiles) if tile.family != "prefill"]
+        if prefill := [tile for tile in at_best_depth(*tiles) if tile.family == "prefill"]:
+            usual.append(fullest_tile(prefill, features, self._constants))
+        return usual
+
+    def _choose_tile(
+        self, call: Call, queries: QuerySummary, keys: KeySummary, tiles: Sequence[Tile]
+    ) -> Tile:
+        return choose_tile(call, queries, keys, at_best_depth(*tiles), self._constants)
+
+    def _choose_splits(
+        self, call: Call, queries: QuerySummary, keys: KeySummary, tile: Tile, forced: int
+    ) -> int:
+        return forced or splits_for(call, queries, keys, tile, self.device)
 
     def _tuned_choice(
         self, call: Call, queries: QuerySummary, keys: KeySummary, tiles: Sequence[Tile]

@@ -14,7 +14,7 @@ from ptxwheel.fattn.planning.architectures import architecture_of
 Exports = Mapping[str, Mapping[str, int]]
 """Each module's exported sizes, by its name."""
 
-FAMILIES = ("simt", "decode", "prefill", "wgmma")
+FAMILIES = ("simt", "decode", "prefill", "wgmma", "matrix")
 _TYPE_LABELS = {"float16": "f16", "bfloat16": "bf16"}
 _MOST_REGISTERS = 256  # of one thread
 
@@ -33,6 +33,7 @@ class Tile(NamedTuple):
     slots: int = 2  # the depth of the pipeline of K and V tiles
     output_box_rows: int = 0  # of a TMA store, or 0 if the module has none
     takes_mask: bool = True
+    constants: tuple[tuple[str, int], ...] = ()  # that give a shader this shape
 
     @property
     def resident_warps(self) -> int:

@@ -10,7 +10,6 @@ from ptxwheel.devices import ComputeDevice
 from ptxwheel.devices.views import byte_count
 from ptxwheel.fattn.check.layout import contiguous_view
 from ptxwheel.fattn.interface import FlashAttention
-from ptxwheel.fattn.planning.planner import Planner
 from ptxwheel.targets import parse_target
 
 
@@ -69,7 +68,7 @@ class Bench:
         self.scope = BenchScope(self.device)
         self.fattn = FlashAttention(kernel.bundle, kernel.arch, kernel.device, parse_target(kernel.target))
         self.fattn.compute_device = self.device
-        self.fattn.planner = Planner(kernel.planner.exports, kernel.properties)
+        self.fattn.planner = kernel.planner.untuned()
         self.fattn.scope_for = lambda *_: self.scope
 
     def upload(self, values: Any, dtype: str | None = None) -> ArrayView:
