@@ -1,6 +1,6 @@
 """The one SPIR-V parser: a module's entry points, parameters, specialization constants and workgroup memory.
 
-It reads the declarations, which end where the first function begins, and no code.
+`SpirvModule` reads only the declarations, which end where the first function begins.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ _HEADER_WORDS = 5
 _ADDRESS_BYTES = 8
 
 
-class _Op(IntEnum):
+class Op(IntEnum):
     Undef = 1
     Name = 5
     MemberName = 6
@@ -45,8 +45,12 @@ class _Op(IntEnum):
     SpecConstantComposite = 51
     SpecConstantOp = 52
     Function = 54
+    FunctionParameter = 55
     FunctionEnd = 56
+    FunctionCall = 57
     Variable = 59
+    Load = 61
+    Store = 62
     Decorate = 71
     MemberDecorate = 72
     CompositeExtract = 81
@@ -123,6 +127,8 @@ class EntryPoint(NamedTuple):
     workgroup: tuple[int, int, int] | None
     """None unless it is fixed when the module is compiled."""
     push_constants: tuple[PushConstant, ...]
+    block: int
+    """The id of the variable that holds them, or 0."""
     descriptors: tuple[str, ...]
     """The names of the resources that it needs bound."""
 
@@ -151,11 +157,12 @@ class SpirvModule:
         self._local_sizes: dict[int, tuple[int, ...]] = {}
         self._entries: list[tuple[str, int, int, tuple[int, ...]]] = []
         self.capabilities: tuple[int, ...] = ()
-        words = _words(code)
-        self.version = words[1] >> 16 & 0xFF, words[1] >> 8 & 0xFF
-        with _errors_as_malformed():
-            for op, operands in _declarations(words):
+        with errors_as_malformed():
+            for op, operands in instructions(code):
+                if op == Op.Function:
+                    break
                 self._declare(op, operands)
+            self.version = code[6], code[5]
             self.constants = tuple(self._spec_constants())
             self.entry_points = tuple(self._entry_point(*entry) for entry in self._entries)
 
@@ -168,7 +175,7 @@ class SpirvModule:
         values = constants or {}
         given = {each.id: values[each.name] for each in self.constants if each.name in values}
         needs = []
-        with _errors_as_malformed():
+        with errors_as_malformed():
             for name, _, _, interface in self._entries:
                 if entry in (None, name):
                     size = 0
@@ -181,22 +188,22 @@ class SpirvModule:
         return max(needs)
 
     def _declare(self, op: int, operands: tuple[int, ...]) -> None:
-        if op == _Op.Capability:
+        if op == Op.Capability:
             self.capabilities = tuple(sorted({*self.capabilities, operands[0]}))
-        elif op in (_Op.Name, _Op.MemberName):
-            count = 1 if op == _Op.Name else 2
+        elif op in (Op.Name, Op.MemberName):
+            count = 1 if op == Op.Name else 2
             self._names[operands[:count]] = _string(operands[count:])[0]
-        elif op in (_Op.Decorate, _Op.MemberDecorate):
-            count = 2 if op == _Op.Decorate else 3
+        elif op in (Op.Decorate, Op.MemberDecorate):
+            count = 2 if op == Op.Decorate else 3
             self._decorations[operands[:count]] = operands[count] if len(operands) > count else 1
-        elif op == _Op.EntryPoint:
+        elif op == Op.EntryPoint:
             name, interface = _string(operands[2:])
             self._entries.append((name, operands[0], operands[1], interface))
-        elif op == _Op.ExecutionMode and operands[1] == _LOCAL_SIZE:
+        elif op == Op.ExecutionMode and operands[1] == _LOCAL_SIZE:
             self._local_sizes[operands[0]] = operands[2:]
-        elif _Op.TypeVoid <= op <= _Op.TypePointer:
+        elif Op.TypeVoid <= op <= Op.TypePointer:
             self._definitions[operands[0]] = _Definition(op, 0, operands[1:])
-        elif _Op.ConstantTrue <= op <= _Op.SpecConstantOp or op in (_Op.Variable, _Op.Undef):
+        elif Op.ConstantTrue <= op <= Op.SpecConstantOp or op in (Op.Variable, Op.Undef):
             self._definitions[operands[1]] = _Definition(op, operands[0], operands[2:])
 
     def _spec_constants(self) -> Iterator[SpecConstant]:
@@ -207,7 +214,7 @@ class SpirvModule:
                 yield SpecConstant(name, number, self._spelling(definition.type), default)
 
     def _entry_point(self, name: str, model: int, function: int, interface: tuple[int, ...]) -> EntryPoint:
-        blocks = [self._pointee(variable) for variable in self._variables(interface, _PUSH_CONSTANT)]
+        blocks = list(self._variables(interface, _PUSH_CONSTANT))
         if len(blocks) > 1:
             raise BundleError(
                 f"The entry point {name} has {len(blocks)} blocks of push constants, and Vulkan allows one. "
@@ -217,25 +224,22 @@ class SpirvModule:
             self._names.get((variable,)) or self._names.get((self._pointee(variable),)) or f"%{variable}"
             for variable in self._variables(interface, *_BOUND_BY_DESCRIPTORS)
         )
-        members = tuple(self._push_constants(blocks[0])) if blocks else ()
-        return EntryPoint(
-            name, _STAGES.get(model, "non-compute"), self._workgroup(function), members, descriptors
-        )
+        members = tuple(self._push_constants(self._pointee(blocks[0]))) if blocks else ()
+        stage, block = _STAGES.get(model, "non-compute"), blocks[0] if blocks else 0
+        return EntryPoint(name, stage, self._workgroup(function), members, block, descriptors)
 
     def _workgroup(self, function: int) -> tuple[int, int, int] | None:
         sizes = self._local_sizes.get(function)
         for result, (op, _, parts) in self._definitions.items():
-            if op != _Op.Variable and self._decorations.get((result, _Decoration.BuiltIn)) == _WORKGROUP_SIZE:
-                sizes = (
-                    tuple(self._value(part, {}) for part in parts) if op == _Op.ConstantComposite else None
-                )
+            if op != Op.Variable and self._decorations.get((result, _Decoration.BuiltIn)) == _WORKGROUP_SIZE:
+                sizes = tuple(self._value(part, {}) for part in parts) if op == Op.ConstantComposite else None
         return (sizes[0], sizes[1], sizes[2]) if sizes else None
 
     def _variables(self, interface: tuple[int, ...], *storage_classes: int) -> Iterator[int]:
         """Before SPIR-V 1.4 an entry point lists only its inputs and outputs, so all others count as used."""
         for result, (op, _, operands) in self._definitions.items():
             is_used = result in interface or self.version < (1, 4)
-            if op == _Op.Variable and operands[0] in storage_classes and is_used:
+            if op == Op.Variable and operands[0] in storage_classes and is_used:
                 yield result
 
     def _pointee(self, variable: int) -> int:
@@ -245,9 +249,9 @@ class SpirvModule:
         for index, member in enumerate(self._definitions[block].operands):
             op, _, operands = self._definitions[member]
             kind: Literal["integer", "float", "struct"] = "struct"
-            if op in (_Op.TypeInt, _Op.TypePointer):
+            if op in (Op.TypeInt, Op.TypePointer):
                 kind = "integer"
-            elif op == _Op.TypeFloat and len(operands) == 1:
+            elif op == Op.TypeFloat and len(operands) == 1:
                 kind = "float"
             yield PushConstant(
                 kind,
@@ -255,26 +259,26 @@ class SpirvModule:
                 self._decorations[block, index, _Decoration.Offset],
                 self._names.get((block, index), ""),
                 self._spelling(member),
-                self._element(operands[1]) if op == _Op.TypePointer else None,
+                self._element(operands[1]) if op == Op.TypePointer else None,
             )
 
     def _as_laid_out(self, type_: int, member: tuple[int, int]) -> _Extent:
         """By the offsets and strides that the module states. A struct ends in padding, as in C."""
         op, _, operands = self._definitions[type_]
-        if op == _Op.TypeStruct:
+        if op == Op.TypeStruct:
             parts = [self._as_laid_out(part, (type_, index)) for index, part in enumerate(operands)]
             ends = (
                 self._decorations[type_, i, _Decoration.Offset] + part.size for i, part in enumerate(parts)
             )
             alignment = max((part.alignment for part in parts), default=1)
             return _Extent(_round_up(max(ends, default=0), alignment), alignment)
-        if op not in (_Op.TypeArray, _Op.TypeMatrix, _Op.TypeVector):
+        if op not in (Op.TypeArray, Op.TypeMatrix, Op.TypeVector):
             return _Extent(self._scalar_bytes(type_), self._scalar_bytes(type_))
         part, count = self._as_laid_out(operands[0], member), operands[1]
         stride = part.size
-        if op == _Op.TypeArray:
+        if op == Op.TypeArray:
             count, stride = self._length(type_, {}), self._decorations[type_, _Decoration.ArrayStride]
-        elif op == _Op.TypeMatrix:
+        elif op == Op.TypeMatrix:
             stride = self._decorations[*member, _Decoration.MatrixStride]
             if (*member, _Decoration.RowMajor) in self._decorations:
                 count = self._definitions[operands[0]].operands[1]
@@ -282,24 +286,24 @@ class SpirvModule:
 
     def _in_workgroup(self, type_: int, given: Mapping[int, int]) -> _Extent:
         op, _, operands = self._definitions[type_]
-        if op == _Op.TypeStruct:
+        if op == Op.TypeStruct:
             size, alignment = 0, 1
             for part in (self._in_workgroup(each, given) for each in operands):
                 size, alignment = _round_up(size, part.alignment) + part.size, max(alignment, part.alignment)
             return _Extent(_round_up(size, alignment), alignment)
-        if op not in (_Op.TypeArray, _Op.TypeMatrix, _Op.TypeVector):
+        if op not in (Op.TypeArray, Op.TypeMatrix, Op.TypeVector):
             return _Extent(self._scalar_bytes(type_), self._scalar_bytes(type_))
         part = self._in_workgroup(operands[0], given)
-        count = self._length(type_, given) if op == _Op.TypeArray else operands[1]
-        if op == _Op.TypeVector:
+        count = self._length(type_, given) if op == Op.TypeArray else operands[1]
+        if op == Op.TypeVector:
             return _Extent(count * part.size, _round_up(count, 2) * part.size)
         return _Extent(count * _round_up(part.size, part.alignment), part.alignment)
 
     def _scalar_bytes(self, type_: int) -> int:
         op, _, operands = self._definitions[type_]
-        if op in (_Op.TypeInt, _Op.TypeFloat):
+        if op in (Op.TypeInt, Op.TypeFloat):
             return operands[0] // 8
-        return {_Op.TypeBool.value: 4, _Op.TypePointer.value: _ADDRESS_BYTES}[op]
+        return {Op.TypeBool.value: 4, Op.TypePointer.value: _ADDRESS_BYTES}[op]
 
     def _length(self, array: int, given: Mapping[int, int]) -> int:
         constant = self._definitions[array].operands[1]
@@ -318,19 +322,19 @@ class SpirvModule:
         """The bits of a scalar constant, as an unsigned integer. `given` holds values by SpecId."""
         op, _, operands = self._definitions[constant]
         value = given.get(self._decorations.get((constant, _Decoration.SpecId), -1))
-        if op in (_Op.ConstantTrue, _Op.ConstantFalse, _Op.SpecConstantTrue, _Op.SpecConstantFalse):
-            return int(op in (_Op.ConstantTrue, _Op.SpecConstantTrue) if value is None else value != 0)
-        if op == _Op.SpecConstantOp:
+        if op in (Op.ConstantTrue, Op.ConstantFalse, Op.SpecConstantTrue, Op.SpecConstantFalse):
+            return int(op in (Op.ConstantTrue, Op.SpecConstantTrue) if value is None else value != 0)
+        if op == Op.SpecConstantOp:
             value = self._computed(operands[0], operands[1:], given)
         elif value is None:
             value = sum(word << 32 * place for place, word in enumerate(operands))
         return value & (1 << self._bits(constant)) - 1
 
     def _computed(self, op: int, operands: tuple[int, ...], given: Mapping[int, int]) -> int:
-        if op == _Op.CompositeExtract:
+        if op == Op.CompositeExtract:
             part, *indices = operands
             for index in indices:
-                if self._definitions[part].op not in (_Op.ConstantComposite, _Op.SpecConstantComposite):
+                if self._definitions[part].op not in (Op.ConstantComposite, Op.SpecConstantComposite):
                     raise ValueError("the length of an array is computed from whole vectors")
                 part = self._definitions[part].operands[index]
             return self._value(part, given)
@@ -341,56 +345,52 @@ class SpirvModule:
     def _spelling(self, type_: int) -> str:
         """Integers are spelt as in C, which is what the checks of a launch's arguments know."""
         op, _, operands = self._definitions[type_]
-        if op == _Op.TypeInt:
+        if op == Op.TypeInt:
             return ("unsigned " if not operands[1] else "signed " * (operands[0] == 8)) + _INTEGERS[
                 operands[0]
             ]
-        if op == _Op.TypeFloat:
+        if op == Op.TypeFloat:
             return _FLOATS[operands][0]
-        if op == _Op.TypePointer:
+        if op == Op.TypePointer:
             return f"{self._spelling(operands[1])}*"
-        if op in (_Op.TypeVector, _Op.TypeMatrix):
+        if op in (Op.TypeVector, Op.TypeMatrix):
             part = self._spelling(operands[0]).replace("unsigned ", "u").removeprefix("signed ")
-            return f"{part}{'x' * (op == _Op.TypeMatrix)}{operands[1]}"
-        if op in (_Op.TypeArray, _Op.TypeRuntimeArray):
+            return f"{part}{'x' * (op == Op.TypeMatrix)}{operands[1]}"
+        if op in (Op.TypeArray, Op.TypeRuntimeArray):
             return f"{self._spelling(operands[0])}[]"
-        if op == _Op.TypeStruct:
+        if op == Op.TypeStruct:
             name = self._names.get((type_,), "struct")
             return next((name.removesuffix(end) for end in _LAYOUT_SUFFIXES if name.endswith(end)), name)
-        return "bool" if op == _Op.TypeBool else "void"
+        return "bool" if op == Op.TypeBool else "void"
 
     def _element(self, type_: int) -> str | None:
         """GLSL points to a block whose one member is an array with no length."""
         op, _, operands = self._definitions[type_]
-        if op == _Op.TypeInt:
+        if op == Op.TypeInt and operands != (8, 1):  # a signed byte may be a bool
             return f"{'' if operands[1] else 'u'}int{operands[0]}"
-        if op == _Op.TypeFloat:
+        if op == Op.TypeFloat:
             return _FLOATS[operands][1]
-        is_buffer = op == _Op.TypeStruct and [self._definitions[m].op for m in operands] == [
-            _Op.TypeRuntimeArray
+        is_buffer = op == Op.TypeStruct and [self._definitions[m].op for m in operands] == [
+            Op.TypeRuntimeArray
         ]
-        has_parts = op in (_Op.TypeVector, _Op.TypeMatrix, _Op.TypeArray, _Op.TypeRuntimeArray)
+        has_parts = op in (Op.TypeVector, Op.TypeMatrix, Op.TypeArray, Op.TypeRuntimeArray)
         return self._element(operands[0]) if is_buffer or has_parts else None
 
 
-def _words(code: bytes) -> tuple[int, ...]:
-    if len(code) % 4 or len(code) < 4 * _HEADER_WORDS or code[:4] != _MAGIC.to_bytes(4, "little"):
+def instructions(code: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """The opcode and operands of each."""
+    if len(code) < 4 * _HEADER_WORDS or code[:4] != _MAGIC.to_bytes(4, "little"):
         raise BundleError("This is not little-endian binary SPIR-V. Text must first go through spirv-as.")
-    return struct.unpack(f"<{len(code) // 4}I", code)
-
-
-def _declarations(words: tuple[int, ...]) -> Iterator[tuple[int, tuple[int, ...]]]:
+    words = struct.unpack_from(f"<{len(code) // 4}I", code)
+    if len(code) % 4 or words[-1] != 1 << 16 | Op.FunctionEnd:
+        raise ValueError("it is cut short")
     start = _HEADER_WORDS
     while start < len(words):
         count, op = divmod(words[start], 1 << 16)
-        if op == _Op.Function:
-            break
         if not 0 < count <= len(words) - start:
             raise ValueError("an instruction has the wrong length")
         yield op, words[start + 1 : start + count]
         start += count
-    if words[-1] != 1 << 16 | _Op.FunctionEnd:
-        raise ValueError("it is cut short")
 
 
 def _string(words: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
@@ -408,7 +408,7 @@ def _round_up(size: int, alignment: int) -> int:
 
 
 @contextlib.contextmanager
-def _errors_as_malformed() -> Iterator[None]:
+def errors_as_malformed() -> Iterator[None]:
     try:
         yield
     except ArgumentError:

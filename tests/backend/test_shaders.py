@@ -16,6 +16,7 @@ from ptxwheel.bundle import Bundle, Constant, read_bundle, read_wheel
 from ptxwheel.bundle.staleness import check_fresh
 from ptxwheel.cli import main
 from ptxwheel.errors import BundleError, TargetError
+from ptxwheel.launch.arguments import may_write
 from ptxwheel.spirv import SpirvModule
 from ptxwheel.targets import VULKAN, parse_target, parse_targets
 from ptxwheel_build.__main__ import main as build_in_place
@@ -147,8 +148,41 @@ def test_parameters_are_laid_out_as_in_c(project):
     assert " ".join(each.kind for each in function.parameters) == kinds
     assert function.source_parameters[:8] == (
         ("n", "int", None), ("x", "half4*", "float16"), ("h", "half", None), ("inner", "Inner", None),
-        ("u", "unsigned int", None), ("f", "float3", None), ("p", "Inner*", None), ("big", "long", None),
+        ("u", "unsigned int", None), ("f", "float3", None), ("p", "const Inner*", None),
+        ("big", "long", None),
     )  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("body", "written"),
+    [
+        ("a[0] = max(b[0], b[1]) + int(c != nullptr);", "a"),
+        ("put(a + 1, get(b + c[0]));", "a"),
+        ("int* p = a; if (c[0] > 0) p = b; *p = 1;", "ab"),
+        ("for (int* p = a; p != b; p++) *p = c[0];", "a"),
+        ("InterlockedAdd(a[0], b[0]);", "a"),
+        ("*(float*)(uint64_t(b) + 4) = a[0];", "b"),
+        ("int* all[2] = {a, b}; *all[c[0]] = 1;", "ab"),
+        ("int* p; choose(p, c); *p = a[0];", "c"),
+        ("*next(b) = a[0];", "b"),
+        ("*(int**)a = b;", "ab"),  # a later launch could write through it
+    ],
+)
+def test_a_pointer_that_is_only_read_is_const(project, body, written):
+    lead = """
+        [noinline] void put(int* p, int value) { *p = value; }
+        [noinline] int get(int* p) { return *p; }
+        [noinline] void choose(out int* p, int* q) { p = q; }
+        [noinline] int* next(int* p) { return p + 1; }
+    """
+    source = shader(body, "uniform int* a, uniform int* b, uniform int* c", lead)
+    function = project.write({SOURCE: source}).bundle().info(VULKAN, "k").function("k")
+    assert "".join(each.name for each in function.source_parameters if may_write(each)) == written
+
+
+def test_slangs_standard_modules_can_be_imported(project):
+    toml = MODULE + 'options = ["-experimental-feature"]'
+    assert project.write({SOURCE: shader(lead="import slang.neural;"), TOML: toml}).bundle().targets
 
 
 def test_constants_and_the_workgroup_memory_that_they_size(project):
@@ -295,7 +329,7 @@ def test_damaged_spirv_is_refused(project):
 
 def test_slang_is_asked_for_only_when_it_is_needed(project, monkeypatch):
     extras = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert slang.REQUIREMENT in extras["slang"]
+    assert slang.REQUIREMENT in extras["slang"] and slang.REQUIREMENT in (CHECKOUT / "run-tests").read_text()
     assert requirements(project.kernel(), monkeypatch) == [slang.REQUIREMENT]
     assert requirements(project, monkeypatch, archs="8.0") == []
     monkeypatch.setattr(slang, "find_slang", lambda: None)
@@ -316,6 +350,7 @@ def test_where_slang_has_no_wheel_the_target_is_left_out(project, monkeypatch, c
     assert requirements(project.kernel(), monkeypatch) == []
     assert project.bundle().targets == parse_targets("8.0")
     assert_mentions(capsys.readouterr().err, "vulkan1.2 is left out", machine)
+    assert_mentions(project.write({"kernels/k/k.cu": None}).error(), "Nothing can be built", machine)
 
 
 def test_inspect_shows_shaders(project, capsys):

@@ -53,7 +53,7 @@ FILES = {
     "README.md": "Größe\n\nSecond paragraph.\n",
     "licenses/a.txt": "One.\n",
     "licenses/B.txt": b"Two.\r\n",
-    "arch_matrix.toml": 'targets = ["6.1", "8.0", "9.0a"]',
+    "arch_matrix.toml": 'targets = ["6.1", "8.0", "9.0a", "vulkan1.2"]',
     "src/mypkg/inner/__init__.py": "",
     "kernels/longs/longs.cu": (
         "#include <cstdint>\n#include <cuda_bf16.h>\n#include <cuda_fp16.h>\n"
@@ -70,6 +70,9 @@ FILES = {
         name = "lines"
         source = "lines.cu"
         options = "-lineinfo"
+        [[module]]
+        source = "größe.slang"
+        options = "-O2"
     """,
     "kernels/paths/größe.cu": """
         #include <ptx/缓存.h>
@@ -77,6 +80,14 @@ FILES = {
         __device__ int helper(int);
         extern "C" __global__ void k(int64_t* p, size_t n) { *p = helper(checked(n)) + calls++; }
     """,
+    "kernels/paths/größe.slang": """
+        import "shaders/缓存";
+        [SpecializationConstant] const int N = 4;
+        groupshared float tile[N * 32];
+        [shader("compute")] [numthreads(32, 1, 1)]
+        void k(uniform float* x, uint i : SV_GroupIndex) { tile[i] = twice(x[i]); x[i] = tile[i ^ 1]; }
+    """,
+    "common/shaders/缓存.slang": b"public float twice(float x) {\r\n  return 2 * exp(x);\r\n}\r\n",
     "kernels/paths/helper.cu": b"__device__ int helper(int x) {\r\n  return 2 * x;\r\n}\r\n",
     "kernels/paths/lines.cu": """
         #define CCCL_ENABLE_ASSERTIONS

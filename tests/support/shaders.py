@@ -4,6 +4,7 @@ import struct
 
 import pytest
 
+from ptxwheel.spirv import Op, instructions
 from ptxwheel_build.compile.slang import find_slang
 
 needs_slang = pytest.mark.skipif(find_slang() is None, reason="slangpy is not installed")
@@ -13,18 +14,9 @@ def shader(body="x[0] = 1;", parameters="uniform int* x", lead="", name="k", thr
     return f'{lead}\n[shader("compute")] [numthreads({threads})]\nvoid {name}({parameters}) {{\n{body}\n}}\n'
 
 
-def instructions(code):
-    """Each instruction as (opcode, *operands)."""
-    words = struct.unpack(f"<{len(code) // 4}I", code)[5:]
-    while words:
-        count, opcode = divmod(words[0], 1 << 16)
-        yield opcode, *words[1:count]
-        words = words[count:]
-
-
 def integers(bundle, module="k"):
-    """The values of a shader's OpConstant instructions."""
-    return {each[3] for each in instructions(bundle.spirv("vulkan1.2", module)) if each[0] == 43}
+    """The values of a shader's constants."""
+    return {each[2] for op, each in instructions(bundle.spirv("vulkan1.2", module)) if op == Op.Constant}
 
 
 def assembled(*declarations, version=(1, 5), model=5, interface=(), local_size=(8, 4, 2)):

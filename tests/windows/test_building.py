@@ -79,7 +79,10 @@ def _contents(archive):
 
 def _all_ptx(wheel):
     return [
-        b.ptx(target, name) for b in read_wheel(wheel) for target in b.targets for name in b.modules(target)
+        b.ptx(target, name)
+        for b in read_wheel(wheel)
+        for target in b.ptx_targets
+        for name in b.modules(target)
     ]
 
 

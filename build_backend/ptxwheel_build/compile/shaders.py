@@ -11,10 +11,11 @@ from ptxwheel.bundle.manifest import Constant, FunctionInfo, ModuleInfo, SourceP
 from ptxwheel.bundle.writer import ShippedModule
 from ptxwheel.errors import Error
 from ptxwheel.ptx.signatures import Parameter
-from ptxwheel.spirv import EntryPoint, SpecConstant, SpirvModule
+from ptxwheel.spirv import EntryPoint, PushConstant, SpecConstant, SpirvModule, errors_as_malformed
 from ptxwheel.targets import VULKAN, format_version
 from ptxwheel_build.compile import slang
 from ptxwheel_build.compile.cache import BuildCache
+from ptxwheel_build.compile.shader_writes import written_members
 from ptxwheel_build.compile.sources import Reach, stray_error
 from ptxwheel_build.compile.units import ModuleBuild
 from ptxwheel_build.config.kernel_spec import ModuleSpec
@@ -53,8 +54,11 @@ def build_shaders(project: Project, modules: Sequence[ModuleBuild], cache: Build
             raise BuildError(
                 'slangpy is not installed. For a build with no isolation, install "ptxwheel[slang]".'
             )
+        reason = f"the Slang compiler has no wheel for {machine}"
+        if len(modules) == sum(len(kernel.modules) for kernel in project.kernels):
+            raise BuildError(f"Nothing can be built, because {reason}. Build the wheel on another machine.")
         # The .spv modules go too, since a target with half its modules would fail only when it is used.
-        warn(f"the target {VULKAN} is left out, because the Slang compiler has no wheel for {machine}.")
+        warn(f"the target {VULKAN} is left out, because {reason}.")
         return
     reaches = {}
     for module in modules:
@@ -144,12 +148,13 @@ def _make(
     else:
         compiled = slang.Compiled(tree.binary(module.source), "", [])
     try:
-        return _Shader(compiled, _describe(spec, SpirvModule(compiled.code)), was_cached)
+        return _Shader(compiled, _describe(spec, compiled.code), was_cached)
     except Error as error:
         raise BuildError(f"cannot be shipped. {error}") from None
 
 
-def _describe(spec: ModuleSpec, spirv: SpirvModule) -> ModuleInfo:
+def _describe(spec: ModuleSpec, code: bytes) -> ModuleInfo:
+    spirv = SpirvModule(code)
     if spirv.version > _NEWEST_SPIRV:
         raise BuildError(
             f"It is SPIR-V {format_version(spirv.version)}, and Vulkan 1.2 reads up to "
@@ -171,7 +176,7 @@ def _describe(spec: ModuleSpec, spirv: SpirvModule) -> ModuleInfo:
         ptx_version=spirv.version,
         constants=constants,
         functions={
-            entry.name: _function(entry, spirv.workgroup_bytes(defaults, entry.name))
+            entry.name: _function(entry, code, spirv.workgroup_bytes(defaults, entry.name))
             for entry in spirv.entry_points
         },
         int64_type="long",
@@ -192,7 +197,7 @@ def _constant(declared: SpecConstant, stated: Constant | None) -> Constant:
     return constant._replace(choices=constant.choices or (0, 1))
 
 
-def _function(entry: EntryPoint, shared_bytes: int) -> FunctionInfo:
+def _function(entry: EntryPoint, code: bytes, shared_bytes: int) -> FunctionInfo:
     if entry.stage != "compute":
         raise BuildError(f"{entry.name} is a {entry.stage} shader, and only compute shaders run. Remove it.")
     if entry.descriptors:
@@ -212,7 +217,10 @@ def _function(entry: EntryPoint, shared_bytes: int) -> FunctionInfo:
             f"The parameters of {entry.name} take {size} bytes, and push constants hold "
             f"{_MOST_PUSH_CONSTANT_BYTES}. Put some in a struct, and pass a pointer to it."
         )
-    members = tuple(sorted(members, key=lambda each: each.offset))
+    with errors_as_malformed():
+        written = written_members(code, entry.block)
+    marked = (each if written >> index & 1 else _as_read_only(each) for index, each in enumerate(members))
+    members = tuple(sorted(marked, key=lambda each: each.offset))
     return FunctionInfo(
         entry.name,
         tuple(Parameter(each.kind, each.size, each.alignment, each.offset) for each in members),
@@ -220,3 +228,7 @@ def _function(entry: EntryPoint, shared_bytes: int) -> FunctionInfo:
         source_parameters=tuple(SourceParameter(each.name, each.type, each.element) for each in members),
         workgroup=entry.workgroup,
     )
+
+
+def _as_read_only(member: PushConstant) -> PushConstant:
+    return member._replace(type=f"const {member.type}") if member.type.count("*") == 1 else member

@@ -71,7 +71,11 @@ class Slang:
             result = json.loads(done.stdout.splitlines()[-1])
             log = result["log"].replace("\r\n", "\n").strip()
             if not result["failed"]:
-                files = [_named_from(folder, name) for name in result["files"]]
+                own = self._library.parent.resolve()  # with Slang's standard modules
+                paths = ((folder / name).resolve() for name in result["files"])
+                files = [
+                    _named_from(folder.resolve(), path) for path in paths if not path.is_relative_to(own)
+                ]
                 return Compiled(output.read_bytes(), log, files)
         if _NO_ENTRY_POINT in log:
             raise BuildError(
@@ -80,8 +84,7 @@ class Slang:
         raise BuildError(f"{log}\n{errors}".strip())
 
 
-def _named_from(folder: Path, name: str) -> str:
-    path, root = (folder / name).resolve(), folder.resolve()
+def _named_from(root: Path, path: Path) -> str:
     return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
 
 
