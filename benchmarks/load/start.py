@@ -24,7 +24,9 @@ def main():
     repeats = parser.parse_args().repeats
     commands = [[sys.executable, "-c", program] for program in PROGRAMS]
     with tempfile.TemporaryDirectory() as cache:
-        os.environ["PTXWHEEL_CACHE_DIR"] = cache
+        os.environ.pop("PTXWHEEL_CACHE_DIR", None)
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["XDG_CACHE_HOME"] = cache
         subprocess.check_call(commands[-1])  # fills the cache
         rounds = [
             [processor_seconds(subprocess.check_call, each) for each in commands] for _ in range(repeats)

@@ -1,9 +1,9 @@
 """Facts about GPUs that every device shares: their limits, and how tensor maps number types and swizzles."""
 
-from dataclasses import dataclass
 from typing import Final
 
 from ptxwheel.errors import ArgumentError
+from ptxwheel.records import Record
 from ptxwheel.targets import Target, Version
 
 CPU: Final = "cpu"
@@ -19,8 +19,7 @@ def is_vulkan(device: object) -> bool:
     return kind == "vulkan" and (number.isdecimal() or not colon)
 
 
-@dataclass(frozen=True)
-class Device:
+class Device(Record):
     """A device's name and limits. `index` is -1 where it is no GPU of this machine."""
 
     index: int

@@ -1,10 +1,11 @@
 """Targets: how they are spelt, which GPUs each runs on, and which CUDA release first knows each."""
 
+import functools
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from ptxwheel.errors import TargetError
+from ptxwheel.records import Record
 
 Version = tuple[int, int]
 """A PTX ISA version or a CUDA release, as (major, minor)."""
@@ -48,8 +49,8 @@ _LONGEST_SPELLING = 100
 _SPELLING_HELP = 'Write a compute capability such as "8.0", "9.0a", "10.0f", "sm_80" or 120.'
 
 
-@dataclass(frozen=True, order=True, slots=True)
-class Target:
+@functools.total_ordering
+class Target(Record):
     """A compute capability and a suffix. "a" runs only on it, "f" on its family, and "" on all later GPUs."""
 
     major: int
@@ -57,6 +58,9 @@ class Target:
     suffix: str = ""
     format: str = "ptx"
     """The kind of portable code that is shipped for it."""
+
+    def __lt__(self, other: "Target") -> bool:
+        return self.values() < other.values() if isinstance(other, Target) else NotImplemented
 
     def __str__(self) -> str:
         return f"{'vulkan' if self.format == 'spirv' else ''}{self.major}.{self.minor}{self.suffix}"

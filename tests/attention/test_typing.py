@@ -1,6 +1,5 @@
 """An editor or a type checker knows attention's methods and their keywords."""
 
-import dataclasses
 import inspect
 import subprocess
 import sys
@@ -40,7 +39,7 @@ def test_mypy_knows_the_class_and_rejects_misspellings(tmp_path, monkeypatch):
 
 
 def test_the_declared_keywords_are_those_that_the_methods_take():
-    assert set(WarmOptions.__annotations__) == {field.name for field in dataclasses.fields(Workload)}
+    assert set(WarmOptions.__annotations__) == set(Workload._fields)
     forward = set(inspect.signature(FlashAttention.__call__).parameters)
     own = set(inspect.signature(FlashAttention.backward).parameters)
     inference_only = {"block_table", "kv_batch_index", "kv_format", "k_scale", "v_scale"}

@@ -6,10 +6,12 @@ import os
 import tomllib
 from pathlib import Path
 
+import platformdirs
 import pytest
 from packaging.requirements import Requirement
 
 import ptxwheel
+from ptxwheel.cache import Settings
 from tests.support.loading import load
 from tests.support.processes import load_afresh, run_python
 
@@ -43,6 +45,57 @@ def test_a_hit_imports_no_compiler_and_unpacks_no_ptx():
     assert not {"cuda.bindings.nvjitlink", "ptxwheel.assemblers", "ptxwheel.bundle.packing"} & set(
         result.imported
     )
+
+
+START = """
+import json, sys
+before = set(sys.modules)
+import ptxwheel
+origin = ptxwheel.load_kernel("fattn", arch="8.0").module("merge").origin
+print(json.dumps([origin, sorted(set(sys.modules) - before)]))
+"""
+# Each takes a millisecond or more. Their users import them where they are needed.
+SLOW_MODULES = {
+    "argparse", "ast", "concurrent", "copy", "ctypes", "cuda", "dataclasses", "difflib", "importlib.metadata",
+    "inspect", "logging", "lzma", "numpy", "platformdirs", "shutil", "subprocess", "tempfile", "textwrap",
+}  # fmt: skip
+UNNEEDED_PARTS = (
+    "assemblers", "bundle.packing", "cache.upkeep", "cpu", "devices.cpu", "devices.vulkan", "driver.api",
+    "fattn.launch", "fattn.planning", "host", "launch.function", "ptx.module", "vulkan",
+)  # fmt: skip
+MOST_OWN_MODULES = 52
+
+
+def test_a_cached_start_imports_only_what_it_needs(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "PTXWHEEL_CACHE_DIR"}
+    environment["XDG_CACHE_HOME"] = str(tmp_path)
+    _, (origin, imported) = (json.loads(run_python(START, env=environment)) for _ in range(2))
+    own = [name for name in imported if name.startswith("ptxwheel.")]
+    assert origin == "cache"
+    assert not SLOW_MODULES & set(imported)
+    assert not {f"ptxwheel.{part}" for part in UNNEEDED_PARTS} & set(own)
+    assert len(own) <= MOST_OWN_MODULES, own
+
+
+@pytest.mark.parametrize("variables", [{}, {"XDG_CACHE_HOME": "/some/where/"}, {"XDG_CACHE_HOME": " "}])
+def test_the_usual_cache_is_where_platformdirs_puts_it(monkeypatch, tmp_path, variables):
+    for name in ("PTXWHEEL_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in ({"HOME": str(tmp_path)} | variables).items():
+        monkeypatch.setenv(name, value)
+    assert Settings.from_environment().root == platformdirs.user_cache_path("ptxwheel")
+
+
+def test_a_warning_is_shown_by_a_program_that_never_imported_logging():
+    program = """
+import sys
+from ptxwheel.logs import log
+sys.stderr = sys.stdout
+log.info("hidden")
+print("logging" in sys.modules)
+log.warning("%s", "shown")
+"""
+    assert run_python(program).split() == ["False", "shown"]
 
 
 def test_every_public_name_exists():

@@ -4,7 +4,6 @@ The system releases a lock when its holder dies. Waits poll, since a blocking lo
 """
 
 import errno
-import logging
 import os
 import sys
 import time
@@ -12,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-log = logging.getLogger("ptxwheel")
+from ptxwheel.logs import log
 
 _FIRST_PAUSE_SECONDS = 0.002
 _LONGEST_PAUSE_SECONDS = 0.05

@@ -2,16 +2,12 @@
 
 import hashlib
 import os
-import re
 from pathlib import Path
-
-FOLDER = re.compile(r"[\w-]{1,24}-[\w.-]{1,20}-[0-9a-f]{8}", re.ASCII)
-ENTRY = re.compile(r"[\w-]{1,40}-sm_\d+[af]?-[0-9a-f]{32}\.ptxcubin", re.ASCII)
-LEFTOVER = re.compile(ENTRY.pattern + r"\.(lock|[0-9a-f]{8}\.(tmp|dll|dll\.[0-9a-f]{8}\.tmp))", re.ASCII)
 
 
 def _plain(text: str, length: int, also: str = "") -> str:
-    return re.sub(rf"[^\w{also}-]", "_", text, flags=re.ASCII)[:length] or "_"
+    kept = (c if (c.isascii() and c.isalnum()) or c in f"-{also}" else "_" for c in text[:length])
+    return "".join(kept) or "_"
 
 
 def folder_name(distribution: str, release: str, user: int | None = None) -> str:

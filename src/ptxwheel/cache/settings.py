@@ -1,5 +1,7 @@
 """Reads the cache's folders and limits from the environment."""
 
+import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
@@ -19,7 +21,11 @@ _Value = TypeVar("_Value")
 def _root() -> Path:
     if chosen := environment.CACHE_DIR.read():
         return chosen
-    import platformdirs  # slow to import
+    # Importing platformdirs would add a quarter to a cached start, and on Linux its answer is this one.
+    usual = environment.XDG_CACHE_HOME.text() or os.path.join(environment.HOME.text(), ".cache")
+    if sys.platform == "linux" and os.path.isabs(usual):
+        return Path(os.path.abspath(usual), "ptxwheel")
+    import platformdirs
 
     return environment.parse_folder(platformdirs.user_cache_dir("ptxwheel"))
 

@@ -1,7 +1,9 @@
-"""Reads and stores the entry of one key, and waits for another process that is making it."""
+"""Reads and stores the entry of one key, and waits for another process that is making it.
+
+What only a miss needs is imported at the miss.
+"""
 
 import functools
-import logging
 import os
 import stat
 import time
@@ -9,13 +11,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
-from ptxwheel.bundle.atomic import write_atomically
-from ptxwheel.cache import names, privacy, upkeep
+from ptxwheel.cache import names, privacy
 from ptxwheel.cache.entry import LARGEST_BYTES, DamagedEntryError, Entry, decode, encode
-from ptxwheel.cache.locks import locked
 from ptxwheel.cache.settings import Settings
-
-log = logging.getLogger("ptxwheel")
+from ptxwheel.logs import log
 
 # An entry's modification time is its last use, to within this long, so that most hits only read.
 USE_RESOLUTION_SECONDS = 600
@@ -43,6 +42,8 @@ def _identity(path: Path) -> tuple[int, int, int] | None:
 
 def publish(path: Path, data: bytes) -> None:
     """Write a file into a release's folder atomically. It needs no fsync, as its checksum shows damage."""
+    from ptxwheel.bundle.atomic import write_atomically
+
     privacy.make_private_folder(path.parent)
     # Some mounts ignore modes or squash owners, and such an entry would never be read.
     check = functools.partial(privacy.require_private, path)
@@ -114,6 +115,8 @@ class Slot:
 
     def turn(self) -> AbstractContextManager[None]:
         """Wait, for a bounded time, until no other process is filling the slot or one has filled it."""
+        from ptxwheel.cache.locks import locked
+
         path = self.path
         if path is None:
             return nullcontext()
@@ -126,6 +129,8 @@ class Slot:
 
     def store(self, entry: Entry) -> bool:
         """Publish the entry and trim the cache to its limit; return whether it was published."""
+        from ptxwheel.cache import upkeep
+
         if self.path is None:
             return False
         root = self.path.parent.parent

@@ -5,6 +5,7 @@ of ours and lies directly in a folder that is named like one of ours. Links are 
 """
 
 import os
+import re
 import stat
 import time
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ptxwheel.cache import names, privacy
+from ptxwheel.cache import privacy
+
+# What `names` makes. Nothing else is ever counted or removed.
+_FOLDER = re.compile(r"[\w-]{1,24}-[\w.-]{1,20}-[0-9a-f]{8}", re.ASCII)
+_ENTRY = re.compile(r"[\w-]{1,40}-sm_\d+[af]?-[0-9a-f]{32}\.ptxcubin", re.ASCII)
+_LEFTOVER = re.compile(_ENTRY.pattern + r"\.(lock|[0-9a-f]{8}\.(tmp|dll|dll\.[0-9a-f]{8}\.tmp))", re.ASCII)
 
 # A lock or a temporary file of this age was left by a process that was killed.
 ABANDONED_SECONDS = 3600
@@ -54,7 +60,7 @@ def _children(folder: Path, failures: list[str]) -> list[os.DirEntry[str]]:
 
 
 def _is_release_folder(child: os.DirEntry[str]) -> bool:
-    if not (names.FOLDER.fullmatch(child.name) and child.is_dir(follow_symlinks=False)):
+    if not (_FOLDER.fullmatch(child.name) and child.is_dir(follow_symlinks=False)):
         return False
     # In a shared root, each user looks after their own folders, and root after everyone's.
     return privacy.user_id() == 0 or not privacy.is_another_users(Path(child), child.stat())
@@ -69,8 +75,8 @@ def scan(root: Path) -> Listing:
                 folders.append(Path(child))
     for folder in folders:
         for child in _children(folder, failures):
-            is_entry = bool(names.ENTRY.fullmatch(child.name))
-            if is_entry or names.LEFTOVER.fullmatch(child.name):
+            is_entry = bool(_ENTRY.fullmatch(child.name))
+            if is_entry or _LEFTOVER.fullmatch(child.name):
                 with _noting_failures(failures):
                     status = child.stat(follow_symlinks=False)
                     if stat.S_ISREG(status.st_mode):

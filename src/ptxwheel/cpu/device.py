@@ -1,7 +1,6 @@
 """The CPU device's memory, modules and tensor maps."""
 
 import ctypes
-import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Self
 
@@ -9,14 +8,14 @@ from ptxwheel import environment
 from ptxwheel.cpu import memory
 from ptxwheel.cpu.tensor_map import TensorMap
 from ptxwheel.hardware import CPU, Device, DeviceId, nominal_device
+from ptxwheel.records import Record
 from ptxwheel.targets import Target
 
 if TYPE_CHECKING:
     from ptxwheel.cpu.modules import LoadedModule
 
 
-@dataclasses.dataclass(frozen=True)
-class CpuDevice:
+class CpuDevice(Record):
     """It has no streams: each operation is complete when it returns."""
 
     properties: Device
@@ -27,9 +26,7 @@ class CpuDevice:
         """With the limits of a typical GPU of that compute capability."""
         typical = nominal_device(Target(*arch.capability))
         count = environment.CPU_MULTIPROCESSORS.read() or typical.multiprocessors
-        return cls(
-            dataclasses.replace(typical, name=f"CPU device as {typical.arch.sm}", multiprocessors=count)
-        )
+        return cls(typical.replace(name=f"CPU device as {typical.arch.sm}", multiprocessors=count))
 
     def load(self, image: bytes, options: Iterable[str] = ()) -> "LoadedModule":
         """Takes PTX or the decoder's image. An assembler's options mean nothing here."""

@@ -1,8 +1,5 @@
 """What a device is asked to load, and what it makes of that."""
 
-from __future__ import annotations
-
-import copy
 import functools
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, cast
@@ -58,6 +55,8 @@ class ModuleSource:
 
     def of_function(self, symbol: str) -> Self:
         """One `__global__` function alone. Its `text` may raise NeedsWholeModuleError."""
+        import copy
+
         part = copy.copy(self)
         part._symbol = symbol
         return part
@@ -99,7 +98,7 @@ class ModuleSource:
         return self.shipped.ptx(self.target, self.info.name, self.constants)
 
     @functools.cached_property
-    def _isolator(self) -> Isolator:
+    def _isolator(self) -> "Isolator":
         from ptxwheel.ptx.isolation import Isolator
 
         return Isolator(self._unpacked())
@@ -116,10 +115,10 @@ class Program(NamedTuple):
     is_cubin: bool = True
     options: tuple[str, ...] = ()
 
-    def on(self, device: ComputeDevice) -> LoadedCode:
+    def on(self, device: "ComputeDevice") -> "LoadedCode":
         """Code is never unloaded, so calling `load_kernel` in a loop must not load copies."""
         key = self.identity, self.image, self.options, device.id, device.properties
         return _loaded.get(key) or _loaded.setdefault(key, device.load(self.image, self.options))
 
 
-_loaded: dict[Hashable, LoadedCode] = {}
+_loaded: "dict[Hashable, LoadedCode]" = {}

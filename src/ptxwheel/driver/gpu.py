@@ -2,11 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ptxwheel.driver import devices, memory
-from ptxwheel.driver.api import call, cuda
-from ptxwheel.driver.context import in_context
-from ptxwheel.driver.modules import LoadedModule, load_module
-from ptxwheel.driver.tensor_map import TensorMap
+from ptxwheel import driver  # which imports its parts as they are used
 from ptxwheel.hardware import Device
 
 
@@ -20,23 +16,25 @@ class Gpu:
 
     @property
     def properties(self) -> Device:
-        return devices.device(self.id)
+        return driver.device(self.id)
 
-    def load(self, image: bytes, options: Iterable[str] = ()) -> LoadedModule:
-        return load_module(image, self.id, options)
+    def load(self, image: bytes, options: Iterable[str] = ()) -> "driver.LoadedModule":
+        return driver.load_module(image, self.id, options)
 
-    def allocate(self, nbytes: int, stream: int = 0) -> memory.Allocation:
-        return memory.Allocation(nbytes, self.id, stream)
+    def allocate(self, nbytes: int, stream: int = 0) -> "driver.Allocation":
+        return driver.Allocation(nbytes, self.id, stream)
 
     def zero(self, pointer: int, nbytes: int, stream: int = 0) -> None:
-        memory.zero(pointer, nbytes, self.id, stream)
+        driver.zero(pointer, nbytes, self.id, stream)
 
     def write(self, pointer: int, data: bytes) -> None:
         """Copy bytes to the GPU, after the work on the default stream."""
-        in_context(self.id, call, cuda().cuMemcpyHtoD, pointer, data, len(data))
+        from ptxwheel.driver import memory
+
+        memory.write(pointer, data, self.id)
 
     def read(self, pointer: int, nbytes: int) -> bytes:
-        return memory.read(pointer, nbytes, self.id)
+        return driver.read(pointer, nbytes, self.id)
 
     def tensor_map(
         self,
@@ -46,5 +44,5 @@ class Gpu:
         *,
         dtype: str = "float16",
         swizzle: int = 128,
-    ) -> TensorMap:
-        return TensorMap(self.id, shape, byte_strides, box, dtype=dtype, swizzle=swizzle)
+    ) -> "driver.TensorMap":
+        return driver.TensorMap(self.id, shape, byte_strides, box, dtype=dtype, swizzle=swizzle)

@@ -119,6 +119,10 @@ def copy(destination: int, source: int, nbytes: int, device: int, stream: int) -
         in_context(device, call, cuda().cuMemcpyDtoDAsync, destination, source, nbytes, stream)
 
 
+def write(pointer: int, data: bytes, device: int) -> None:
+    in_context(device, call, cuda().cuMemcpyHtoD, pointer, data, len(data))
+
+
 def read(pointer: int, nbytes: int, device: int) -> bytes:
     """Copy device memory to the host. This waits for the work on the default stream."""
     buffer = bytearray(nbytes)

@@ -1,35 +1,34 @@
-"""The object that `load_kernel("fattn")` returns."""
+"""The object that `load_kernel("fattn")` returns.
+
+Only what a repeated call runs is imported here. The rest is imported by the first call that needs it, so that
+a start pays for nothing else.
+"""
 
 import functools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
-from ptxwheel.fattn import table_files
-from ptxwheel.fattn.check.append import AppendCall
-from ptxwheel.fattn.check.arguments import NamedArrays, layouts_of, remember, typed, view_all
-from ptxwheel.fattn.check.call import Call
-from ptxwheel.fattn.check.layout import VECTOR_BYTES
-from ptxwheel.fattn.check.options import CallOptions, check_integer
+from ptxwheel.fattn.check.arguments import NamedArrays, remember, typed, view_all
 from ptxwheel.fattn.check.scalars import split_scalars
-from ptxwheel.fattn.launch.append import Appender
-from ptxwheel.fattn.launch.attention import Runner
-from ptxwheel.fattn.launch.modules import Functions
-from ptxwheel.fattn.launch.prepare_mask import prepare
-from ptxwheel.fattn.planning.overrides import Choice
-from ptxwheel.fattn.planning.plan import Plan
-from ptxwheel.fattn.planning.planner import Planner
-from ptxwheel.fattn.planning.tiles import FAMILIES
+from ptxwheel.fattn.check.values import check_integer
+from ptxwheel.fattn.integers import VECTOR_BYTES
 from ptxwheel.fattn.prepared_mask import PreparedMask
-from ptxwheel.fattn.warm import Workload
 from ptxwheel.loader.kernel import Kernel, Request
 from ptxwheel.targets import VULKAN
 
 if TYPE_CHECKING:
+    from ptxwheel.fattn.check.call import Call
     from ptxwheel.fattn.keywords import BackwardOptions, WarmOptions
+    from ptxwheel.fattn.launch.append import Appender
+    from ptxwheel.fattn.launch.attention import Runner
     from ptxwheel.fattn.launch.backward import BackwardPass
     from ptxwheel.fattn.launch.merge import Merger
+    from ptxwheel.fattn.launch.modules import Functions
     from ptxwheel.fattn.planning.backward import BackwardPlan
+    from ptxwheel.fattn.planning.overrides import Choice
+    from ptxwheel.fattn.planning.plan import Plan
+    from ptxwheel.fattn.planning.planner import Planner
     from ptxwheel.loader.warming import Warming
 
 
@@ -44,10 +43,8 @@ class FlashAttention(Kernel):
         if self.arch == VULKAN:
             from ptxwheel.fattn.vulkan.functions import ShaderFunctions
 
-            self._functions: Functions = (shaders := ShaderFunctions(self))
+            self._functions = shaders = ShaderFunctions(self)
             self.scope_for = shaders.scope_for
-        else:
-            self._functions = Functions(self)
         self._choice: Choice | None = None
 
     def __call__(
@@ -162,6 +159,10 @@ class FlashAttention(Kernel):
             except (TypeError, IndexError):  # `Call` will name the unhashable option or the wrong shape
                 key = runner = None
             if runner is None:
+                from ptxwheel.fattn.check.call import Call
+                from ptxwheel.fattn.check.layout import layouts_of
+                from ptxwheel.fattn.check.options import CallOptions
+
                 views = {"q": q_view, "k": k_view, "v": v_view, **(optional or {})}
                 layouts = layouts_of(views if out_view is None else {**views, "out": out_view})
                 call = Call(layouts, CallOptions(*options), k_address == v_address)
@@ -177,12 +178,20 @@ class FlashAttention(Kernel):
         finally:
             scope.close()
 
-    def _runner_for(self, call: Call, choice: Choice | None) -> Runner:
+    def _runner_for(self, call: "Call", choice: "Choice | None") -> "Runner":
         """What plans and launches a checked call on this object's device."""
+        from ptxwheel.fattn.launch.attention import Runner
+
         return Runner(self._functions, self.planner, call, choice)
 
-    def _functions_on(self, device: object) -> Functions:
+    def _functions_on(self, device: object) -> "Functions":
         return self.on(device)._functions
+
+    @functools.cached_property
+    def _functions(self) -> "Functions":
+        from ptxwheel.fattn.launch.modules import Functions
+
+        return Functions(self)
 
     def backward(
         self,
@@ -213,7 +222,7 @@ class FlashAttention(Kernel):
 
     @functools.cached_property
     def _backward(self) -> "BackwardPass":
-        from ptxwheel.fattn.launch.backward import BackwardPass  # inference need not import it
+        from ptxwheel.fattn.launch.backward import BackwardPass
 
         self.planner.require_backward()
         return BackwardPass(self, self.planner.exports)
@@ -227,6 +236,8 @@ class FlashAttention(Kernel):
         `out` is an earlier result to refill in place, with a mask of any shape that is no larger, and of
         a type that its values can hold.
         """
+        from ptxwheel.fattn.launch.prepare_mask import prepare
+
         with self.scope_for(mask, "mask", stream) as scope:
             return prepare(self._functions_on(scope.device), scope, mask, out)
 
@@ -283,6 +294,10 @@ class FlashAttention(Kernel):
             except TypeError:  # an unhashable option, which `AppendCall` explains
                 key = appender = None
             if appender is None:
+                from ptxwheel.fattn.check.append import AppendCall
+                from ptxwheel.fattn.check.layout import layouts_of
+                from ptxwheel.fattn.launch.append import Appender
+
                 call = AppendCall(layouts_of(views), *options)
                 appender = remember(
                     self._appenders, key, Appender(self._functions_on(scope.device), call, views)
@@ -297,7 +312,7 @@ class FlashAttention(Kernel):
         A row whose log-sum-exp is infinite saw no key, and adds nothing. The result has the first
         output's type. Give sinks to only one of the calls that make the parts.
         """
-        from ptxwheel.fattn.launch import merge  # most programs need not import it
+        from ptxwheel.fattn.launch import merge
 
         return merge.run(self, self._functions_on, self._mergers, outs, lses, layout, stream)
 
@@ -314,6 +329,9 @@ class FlashAttention(Kernel):
 
         This is for tests and experiments. With no arguments, the planner decides everything again.
         """
+        from ptxwheel.fattn.planning.overrides import Choice
+        from ptxwheel.fattn.planning.tiles import FAMILIES
+
         if family not in (None, *FAMILIES):
             raise ArgumentError(f"family must be one of {', '.join(FAMILIES)}, not {family!r}.")
         if module is not None:
@@ -326,7 +344,7 @@ class FlashAttention(Kernel):
         self._runners.clear()
 
     @property
-    def plans(self) -> list[Plan]:
+    def plans(self) -> "list[Plan]":
         """The plans of recent calls through this object. Their fields may change between releases."""
         return [plan for runner in list(self._runners.values()) for plan in runner.plans]
 
@@ -336,7 +354,9 @@ class FlashAttention(Kernel):
         return self._backward.plans
 
     @functools.cached_property
-    def planner(self) -> Planner:
+    def planner(self) -> "Planner":
+        from ptxwheel.fattn import table_files
+
         return self._functions.planner(table_files.load_table(self))
 
     def reload_tuning(self) -> None:
@@ -355,4 +375,6 @@ class FlashAttention(Kernel):
         """What `warm(dtype="bfloat16", head_size=128, ...)` loads; `Workload` lists the options."""
         if module_names:
             return super().modules_for(*module_names, **options)
+        from ptxwheel.fattn.warm import Workload
+
         return list(Workload.named(options).requests(self.planner))

@@ -1,7 +1,6 @@
 """The prepared form of an explicit mask."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from ptxwheel.fattn.integers import ceil_div
@@ -10,16 +9,17 @@ CELL = 64  # MASK_CELL in common/elements.cuh
 _SLACK = 128  # values after the last row, since the widest tile may reach past it
 
 
-@dataclass(eq=False)
 class PreparedMask:
     """What `prepare_mask` returns: biases, and a class for each cell of 64 x 64. Both are flat.
 
     The biases have the mask's own type, or float16 if it was boolean.
     """
 
-    values: Any
-    classes: Any
-    shape: tuple[int, ...]
+    def __init__(self, values: Any, classes: Any, shape: tuple[int, ...]) -> None:
+        self.values, self.classes, self.shape = values, classes, shape
+
+    def __repr__(self) -> str:
+        return f"PreparedMask(values={self.values!r}, classes={self.classes!r}, shape={self.shape!r})"
 
 
 PreparedMask.__module__ = "ptxwheel.fattn"  # pickles name it, and outlive any layout of ours

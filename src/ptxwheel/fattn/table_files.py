@@ -4,7 +4,6 @@ An entry only chooses among tiles that can run the call, so one from another rel
 """
 
 import json
-import logging
 import os
 import re
 import stat
@@ -18,8 +17,7 @@ from ptxwheel.cache.locks import locked
 from ptxwheel.fattn.planning.overrides import Winner
 from ptxwheel.fattn.planning.summary import CallKind
 from ptxwheel.loader.kernel import Kernel
-
-log = logging.getLogger("ptxwheel")
+from ptxwheel.logs import log
 
 _LOCK_SECONDS = 60
 

@@ -1,8 +1,6 @@
 """Turns a model's description into every module that its calls could load, whatever their shapes."""
 
-import difflib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from ptxwheel.errors import ArgumentError
@@ -11,6 +9,7 @@ from ptxwheel.fattn.check.call import MASK_TYPES
 from ptxwheel.fattn.check.features import Element, Features
 from ptxwheel.fattn.check.layout import TENSOR_TYPES
 from ptxwheel.fattn.check.options import check_dropout
+from ptxwheel.fattn.check.values import check_flag
 from ptxwheel.fattn.launch.modules import (
     append_request,
     attention_request,
@@ -20,6 +19,7 @@ from ptxwheel.fattn.launch.modules import (
 )
 from ptxwheel.fattn.planning.planner import Planner
 from ptxwheel.loader.kernel import Request
+from ptxwheel.records import Record
 
 _OTHER_SPELLINGS = {
     "half": "float16", "fp16": "float16", "f16": "float16", "bf16": "bfloat16",
@@ -27,8 +27,7 @@ _OTHER_SPELLINGS = {
 }  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Workload:
+class Workload(Record):
     """The options of `FlashAttention.warm`. `dtype`, `head_size` and `mask` may each be a list."""
 
     dtype: object = TENSOR_TYPES
@@ -51,9 +50,11 @@ class Workload:
 
     @classmethod
     def named(cls, given: Mapping[str, object], command: str = "warm") -> Self:
-        known = [field.name for field in fields(cls)]
+        known = cls._fields
         for name in given:
             if name not in known:
+                import difflib
+
                 hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1))
                 raise ArgumentError(
                     f"{command} has no option {name!r}.{hint} Its options: {', '.join(known)}."
@@ -75,7 +76,7 @@ class Workload:
             for features in self.features(dtype, qk_size, v_size):
                 tiles = planner.reachable_tiles(features, qk_size, v_size)
                 yield from (attention_request(tile, features) for tile in tiles)
-                if options.check_flag(self.backward, "backward"):
+                if check_flag(self.backward, "backward"):
                     planner.require_backward()
                     # Inference need not import it.
                     from ptxwheel.fattn.launch.backward import backward_requests
@@ -83,7 +84,7 @@ class Workload:
                     yield from backward_requests(planner.exports, planner.device, features, qk_size, v_size)
             yield merge_request(dtype)
             yield append_request(dtype, self.quantised(qk_size, v_size))
-        if options.check_flag(self.merge, "merge"):
+        if check_flag(self.merge, "merge"):
             yield merge_results_request()
         for mask in self.masks():
             if mask is Element.prepared:
@@ -112,7 +113,7 @@ class Workload:
     def features(self, dtype: str, qk_size: int, v_size: int) -> Iterator[Features]:
         """Every set of JIT-time constants that calls on these heads could have."""
         flags = {
-            name: options.check_flag(getattr(self, name), name)
+            name: check_flag(getattr(self, name), name)
             for name in ("sinks", "alibi", "left_padding", "paged", "strided")
         }
         left, _ = options.check_window(self.window, self.causal)

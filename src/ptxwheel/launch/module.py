@@ -1,13 +1,14 @@
 """One assembled module of a kernel."""
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ptxwheel.bundle import ModuleInfo
 from ptxwheel.devices import ComputeDevice, LoadedCode
 from ptxwheel.devices.programs import Program
-from ptxwheel.devices.views import stream_handle
 from ptxwheel.errors import ArgumentTypeError
-from ptxwheel.launch.function import Function
+
+if TYPE_CHECKING:
+    from ptxwheel.launch.function import Function
 
 
 class Module:
@@ -40,9 +41,11 @@ class Module:
         """Hand the module to the driver now, by default for its own device. Raises DriverError if refused."""
         return self._program.on(self._device.at(device))
 
-    def function(self, name: str) -> Function:
+    def function(self, name: str) -> "Function":
         """A kernel, by its name in the source, such as `scale<float, 4>`, or by its symbol."""
         if name not in self._functions:
+            from ptxwheel.launch.function import Function  # warming needs no launcher
+
             self._functions.setdefault(
                 name, Function(name, self.info.function(name), self._device, self.load)
             )
@@ -50,6 +53,8 @@ class Module:
 
     def write(self, name: str, value: Any, stream: object = None) -> None:
         """Set a `__constant__` or `__device__` variable from bytes, or from a NumPy or ctypes object."""
+        from ptxwheel.devices.views import stream_handle
+
         try:
             data = value.tobytes() if hasattr(value, "__array_interface__") else memoryview(value).tobytes()
         except TypeError:

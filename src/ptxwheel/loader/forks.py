@@ -4,7 +4,8 @@ A child has only the thread that forked. Whatever another thread held at that mo
 mutex, an import lock, a cache lock) would stay held in the child for ever.
 """
 
-import logging  # noqa: F401  Its fork hook takes a lock that loads need, so it must register before ours.
+import functools
+import importlib
 import os
 import threading
 from collections.abc import Iterator
@@ -29,6 +30,8 @@ class _ForkGate:
             self._changed.wait_for(lambda: not self._forks)
             self._loads += 1
         try:
+            if threading.active_count() > 1:  # or else nobody can fork meanwhile
+                precede_logging()
             yield
         finally:
             with self._changed:
@@ -46,8 +49,18 @@ class _ForkGate:
             self._changed.notify_all()
 
 
+def _register() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_gate.close, after_in_parent=_gate.open, after_in_child=_gate.reset)
+
+
+@functools.cache
+def precede_logging() -> None:
+    """Logging's fork hook takes a lock that loads need, so ours must run first by registering later."""
+    importlib.import_module("logging")
+    _register()
+
+
 _gate = _ForkGate()
 postponed = _gate.postponed
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_gate.close, after_in_parent=_gate.open, after_in_child=_gate.reset)
+_register()

@@ -1,18 +1,19 @@
 """Has a device load a module: whole, or if it is large, only the functions that a program asks for."""
 
-import logging
 import threading
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ptxwheel.devices import ComputeDevice, LoadedCode
 from ptxwheel.devices.programs import ModuleSource, NeedsWholeModuleError, Program
-from ptxwheel.launch.function import Function
 from ptxwheel.launch.module import Module
 from ptxwheel.loader import forks
+from ptxwheel.logs import log
 from ptxwheel.targets import Target
 
-log = logging.getLogger("ptxwheel")
+if TYPE_CHECKING:
+    from ptxwheel.launch.function import Function
+
 
 # Below these, assembling the whole module takes little longer than one function, and serves them all.
 _FEWEST_FUNCTIONS = 4
@@ -71,7 +72,7 @@ class LargeModule(Module):
     def load(self, device: Any = None) -> LoadedCode:
         return self.whole().load(device)
 
-    def function(self, name: str) -> Function:
+    def function(self, name: str) -> "Function":
         if name not in self._functions:
             symbol = self.info.function(name).symbol
             part = self._parts.get(symbol) or self._parts.get("") or self._part(symbol)

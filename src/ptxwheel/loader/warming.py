@@ -6,7 +6,6 @@ work, and a forked child would wait for its futures for ever.
 
 from __future__ import annotations
 
-import logging
 import os
 import threading
 import time
@@ -15,10 +14,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from ptxwheel.loader import forks
+from ptxwheel.logs import log
+
 if TYPE_CHECKING:
     from ptxwheel.launch.module import Module
 
-log = logging.getLogger("ptxwheel")
 
 # An assembler takes a few hundred MB, and every process of a job on one machine may be warming.
 _MOST_THREADS = 16
@@ -55,6 +56,8 @@ class Warming:
         self._outlives_program = (
             not threading.main_thread().is_alive() and not threading.current_thread().daemon
         )
+        if background:
+            forks.precede_logging()  # before the caller can fork
         try:
             # No thread can start at a container's limit, nor, in some Pythons, once the main one has ended.
             with suppress(RuntimeError):

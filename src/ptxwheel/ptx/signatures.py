@@ -1,7 +1,5 @@
 """The parameter lists of a module's kernels."""
 
-from __future__ import annotations
-
 import math
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -28,7 +26,7 @@ class Parameter(NamedTuple):
     offset: int
 
 
-def signatures(module: PtxModule) -> dict[str, tuple[Parameter, ...]]:
+def signatures(module: "PtxModule") -> dict[str, tuple[Parameter, ...]]:
     """Map the symbol of each kernel that has a body to its parameters."""
     return {
         function.name: _parameters(module, function) for function in module.functions if function.is_kernel
@@ -40,7 +38,7 @@ def block_size(parameters: tuple[Parameter, ...]) -> int:
     return parameters[-1].offset + parameters[-1].size if parameters else 0
 
 
-def _parameters(module: PtxModule, kernel: Function) -> tuple[Parameter, ...]:
+def _parameters(module: "PtxModule", kernel: "Function") -> tuple[Parameter, ...]:
     parameters = []
     end = 0
     for declared in kernel.parameters:

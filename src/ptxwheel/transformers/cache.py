@@ -8,7 +8,7 @@ from transformers import cache_utils
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ptxwheel.fattn.check.formats import SCALE_NAMES, Format, check_kv_format
-from ptxwheel.fattn.check.options import check_integer
+from ptxwheel.fattn.check.values import check_integer
 from ptxwheel.transformers.attention import of_one_type
 from ptxwheel.transformers.cache_codec import Codec
 from ptxwheel.transformers.cache_layers import FixedLayer, GrowingLayer, QuantisedLayer

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
-import textwrap
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, cast
@@ -15,13 +13,13 @@ from ptxwheel.cache import Entry
 from ptxwheel.devices.cuda.registers import UnreadableCubinError, traders_in, why_it_would_hang
 from ptxwheel.devices.programs import ModuleSource, Program
 from ptxwheel.errors import AssemblyError, DriverError
+from ptxwheel.logs import log
 from ptxwheel.targets import Target
 
 if TYPE_CHECKING:
     from ptxwheel.assemblers import Assembler, Job
     from ptxwheel.devices.cuda import CudaDevice
 
-log = logging.getLogger("ptxwheel")
 
 _LINKERS = ("culink", "nvjitlink")
 
@@ -80,6 +78,8 @@ class Load:
         # The driver's own code cannot be cached, so other processes are not made to wait for it.
         if self._forced in (None, "driver") and (made := self._from_first(assemblers.candidates("driver"))):
             return made
+        import textwrap
+
         tried = f"PTXWHEEL_ASSEMBLER={self._forced} cannot" if self._forced else "No assembler can"
         reasons = "".join(f"\n- {textwrap.indent(failure, '  ').lstrip()}" for failure in self._failures)
         raise AssemblyError(f"{tried} load {self}:{reasons}\n`ptxwheel doctor` reports on the whole setup.")

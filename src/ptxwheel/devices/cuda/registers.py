@@ -27,7 +27,7 @@ def _needed_by(ptx: str) -> dict[str, int]:
     return needed_at_entry(PtxModule(ptx))
 
 
-def why_it_would_hang(code: bytes | driver.LoadedModule, info: ModuleInfo, ptx: str) -> str | None:
+def why_it_would_hang(code: "bytes | driver.LoadedModule", info: ModuleInfo, ptx: str) -> str | None:
     """`code` is a cubin, or a module that the driver has compiled itself."""
     needs = _needed_by(ptx)
     try:
@@ -41,7 +41,9 @@ def why_it_would_hang(code: bytes | driver.LoadedModule, info: ModuleInfo, ptx: 
     return None
 
 
-def _short_in_driver(loaded: driver.LoadedModule, info: ModuleInfo, needs: dict[str, int]) -> dict[str, int]:
+def _short_in_driver(
+    loaded: "driver.LoadedModule", info: ModuleInfo, needs: dict[str, int]
+) -> dict[str, int]:
     """The driver keeps its code, so whether it ignored the instruction is judged by the build's own count."""
     short = {}
     for function in info.functions.values():

@@ -16,8 +16,8 @@ from ptxwheel.fattn.check.layout import (
     index_stride,
     require_at_most,
 )
-from ptxwheel.fattn.check.options import check_flag
 from ptxwheel.fattn.check.scalars import Scalars
+from ptxwheel.fattn.check.values import check_flag
 
 _AXES = "batch, length, heads, head size"
 _TENSORS = "k_cache", "v_cache", "k", "v"

@@ -1,11 +1,12 @@
 """Reads a call's array arguments, and makes the key under which its checked form is remembered."""
 
-from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, TypeVar
 
-from ptxwheel import arrays
-from ptxwheel.arrays import ArrayView
-from ptxwheel.fattn.check.layout import VECTOR_BYTES, ArrayLayout
+from ptxwheel.fattn.integers import VECTOR_BYTES
+
+if TYPE_CHECKING:
+    from ptxwheel.arrays import ArrayView, Scope
 
 # A server meets new batches and lengths without end, and would otherwise keep something for each.
 _MOST_REMEMBERED = 1024
@@ -16,8 +17,8 @@ NamedArrays = tuple[tuple[str, object], ...]
 
 
 def view_all(
-    scope: arrays.Scope, given: Iterable[tuple[str, object]]
-) -> tuple[dict[str, ArrayView], tuple[object, ...]]:
+    scope: "Scope", given: Iterable[tuple[str, object]]
+) -> "tuple[dict[str, ArrayView], tuple[object, ...]]":
     """The views of the arrays that are present, and a key for their layouts, less those that vary."""
     views: dict[str, ArrayView] = {}
     key: tuple[object, ...] = ()
@@ -36,10 +37,6 @@ def typed(option: object) -> object:
     if isinstance(option, (tuple, list)):
         return *option, *map(type, option)
     return option, type(option)
-
-
-def layouts_of(views: Mapping[str, ArrayView]) -> dict[str, ArrayLayout]:
-    return {name: ArrayLayout.of(view, name) for name, view in views.items()}
 
 
 def remember(memory: dict[object, _Checked], key: object, value: _Checked) -> _Checked:

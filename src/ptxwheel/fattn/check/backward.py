@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 from ptxwheel.arrays import ArrayView
 from ptxwheel.errors import ArgumentError, UnsupportedError
-from ptxwheel.fattn.check.arguments import layouts_of
 from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.keys import check_keys
-from ptxwheel.fattn.check.layout import ArrayLayout
+from ptxwheel.fattn.check.layout import ArrayLayout, layouts_of
 from ptxwheel.fattn.check.mask_layout import Mask, check_prepared_mask, check_raw_mask, fit_mask
-from ptxwheel.fattn.check.options import MAX_TRAINING_SIZE, CallOptions, check_flag, check_optional_count
+from ptxwheel.fattn.check.options import MAX_TRAINING_SIZE, CallOptions
 from ptxwheel.fattn.check.queries import check_queries
+from ptxwheel.fattn.check.values import check_flag, check_optional_count
 
 ARRAY_OPTIONS = ("mask", "sinks", "alibi_slopes", "kv_lengths", "kv_starts", "cu_seqlens_q", "cu_seqlens_k")
 _CALL_OPTIONS = ("scale", "causal", "window", "softcap", "layout", "out_layout", "dropout")

@@ -16,6 +16,7 @@ from ptxwheel.fattn.check.layout import (
 )
 from ptxwheel.fattn.check.options import CallOptions, check_dropout
 from ptxwheel.fattn.check.scalars import check_seed_array
+from ptxwheel.fattn.check.values import check_flag, check_optional_count
 
 MASK_TYPES = ("bool", *FLOAT_TYPES)
 
@@ -36,7 +37,7 @@ class Call:
         self._check_layouts(given)
         self._check_tensors(*formats.check_kv_format(given.kv_format))
         self._check_sequences()
-        self.returns_lse = options.check_flag(given.return_lse, "return_lse")
+        self.returns_lse = check_flag(given.return_lse, "return_lse")
         if out := arrays.get("out"):
             out.require_type(self.dtype, like="q")
         self._check_per_head_vectors()
@@ -131,7 +132,7 @@ class Call:
     def _check_options(self, given: CallOptions) -> None:
         self.scoring = options.check_scoring(given.scale, given.softcap, self.qk_size)
         self.window_left, self.window_right = options.check_window(given.window, given.causal)
-        self.forced_splits = options.check_optional_count(given.num_splits, "num_splits")
+        self.forced_splits = check_optional_count(given.num_splits, "num_splits")
         self.dropout = check_dropout(given.dropout, max(self.qk_size, self.v_size), bool(self.quantised))
         if "seed" in self.arrays:
             check_seed_array(self.arrays["seed"])

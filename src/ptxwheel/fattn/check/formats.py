@@ -6,8 +6,8 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
-from ptxwheel.fattn.check.layout import VECTOR_BYTES, ArrayLayout, Strides
-from ptxwheel.fattn.integers import ceil_div
+from ptxwheel.fattn.check.layout import ArrayLayout, Strides
+from ptxwheel.fattn.integers import VECTOR_BYTES, ceil_div
 
 BLOCK_VALUES = 32
 FP8_TYPE = "float8_e4m3fn"

@@ -5,7 +5,8 @@ A cache that is sliced or concatenated brings new ones with every token, so this
 
 from ptxwheel.arrays import ArrayView
 from ptxwheel.fattn.check.call import Call
-from ptxwheel.fattn.check.layout import MAX_LENGTH, VECTOR_BYTES, ArrayLayout, Strides
+from ptxwheel.fattn.check.layout import MAX_LENGTH, ArrayLayout, Strides
+from ptxwheel.fattn.integers import VECTOR_BYTES
 
 
 class Keys:

@@ -1,15 +1,15 @@
 """An array without its address, and the checks that all array arguments share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from ptxwheel.arrays import ITEM_SIZES, ArrayView, contiguous_strides
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.fattn.check.overlap import overlaps_itself
+from ptxwheel.fattn.integers import VECTOR_BYTES
 
 TENSOR_TYPES = ("float16", "bfloat16")
 FLOAT_TYPES = (*TENSOR_TYPES, "float32")
-VECTOR_BYTES = 16
 
 # Positions and their differences stay within an int32.
 MAX_LENGTH = 2**30 - 1024
@@ -99,6 +99,10 @@ class Paging(NamedTuple):
     pages: int
     sequences: int  # the table's rows
     capacity: int  # the most keys that one sequence can have
+
+
+def layouts_of(views: Mapping[str, ArrayView]) -> dict[str, ArrayLayout]:
+    return {name: ArrayLayout.of(view, name) for name, view in views.items()}
 
 
 def swap_middle(four: Sequence[_Item]) -> tuple[_Item, ...]:

@@ -5,15 +5,9 @@ from collections.abc import Sequence
 from ptxwheel.arrays import ITEM_SIZES, ArrayView
 from ptxwheel.errors import ArgumentError
 from ptxwheel.fattn.check.call import Call
-from ptxwheel.fattn.check.layout import (
-    FLOAT_TYPES,
-    MAX_COUNT,
-    VECTOR_BYTES,
-    ArrayLayout,
-    Strides,
-    require_at_most,
-)
+from ptxwheel.fattn.check.layout import FLOAT_TYPES, MAX_COUNT, ArrayLayout, Strides, require_at_most
 from ptxwheel.fattn.check.queries import Queries
+from ptxwheel.fattn.integers import VECTOR_BYTES
 from ptxwheel.fattn.prepared_mask import CELL, prepared_layout
 
 

@@ -1,11 +1,10 @@
 """Checks a call's plain Python options."""
 
-import math
-import numbers
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ptxwheel.fattn.check.features import ScoreForm
+from ptxwheel.fattn.check.values import check_flag, check_integer, check_real
 
 UNLIMITED = 2**30
 MAX_QK_SIZE, MAX_V_SIZE = 576, 512
@@ -13,7 +12,6 @@ MAX_TRAINING_SIZE = 256  # of a head, with dropout or in the backward pass
 
 # Within this range, dividing a bias by the scale or the cap stays far from the ends of fp32.
 _SMALLEST_UNIT, _LARGEST_UNIT = 2.0**-20, 2.0**20
-_LARGEST_NUMBER = 1e30
 _RANDOM_BITS = 16  # for each weight, under dropout
 
 
@@ -103,36 +101,3 @@ def check_head_size(size: object, name: str, largest: int) -> int:
         remedy = "pad it with zeros and pass scale=" if 0 < checked < largest else "no kernel takes it"
         raise ArgumentError(f"{name} is {size} and must be a multiple of 8, up to {largest}: {remedy}.")
     return checked
-
-
-def check_flag(value: Any, name: str) -> bool:
-    is_numpy_bool = type(value).__module__ == "numpy" and type(value).__name__.startswith("bool")
-    if not (is_numpy_bool or (isinstance(value, int) and value in (0, 1))):
-        raise ArgumentTypeError(f"{name} must be True or False, not {value!r}.")
-    return bool(value)
-
-
-def check_integer(value: object, name: str, least: int) -> int:
-    if type(value) is int and value >= least:
-        return value
-    if not isinstance(value, numbers.Integral):
-        raise ArgumentTypeError(f"{name} must be a Python int, not {type(value).__name__}.")
-    if int(value) < least:
-        raise ArgumentError(f"{name} must be {least} or more, not {value}.")
-    return int(value)
-
-
-def check_optional_count(value: object, name: str) -> int | None:
-    return None if value is None else check_integer(value, name, 0)
-
-
-def check_real(value: object, name: str) -> float:
-    if not isinstance(value, numbers.Real):
-        raise ArgumentTypeError(f"{name} must be a Python number or None, not {type(value).__name__}.")
-    try:
-        number = float(value)
-    except OverflowError:
-        number = math.inf
-    if not abs(number) <= _LARGEST_NUMBER:
-        raise ArgumentError(f"{name} must be finite and no larger than {_LARGEST_NUMBER:g}, not {number}.")
-    return number

@@ -5,15 +5,8 @@ Every prompt brings new ones, so this avoids loops and objects.
 
 from ptxwheel.arrays import ArrayView
 from ptxwheel.fattn.check.call import Call
-from ptxwheel.fattn.check.layout import (
-    MAX_COUNT,
-    MAX_LENGTH,
-    VECTOR_BYTES,
-    ArrayLayout,
-    Strides,
-    require_at_most,
-)
-from ptxwheel.fattn.integers import ceil_div
+from ptxwheel.fattn.check.layout import MAX_COUNT, MAX_LENGTH, ArrayLayout, Strides, require_at_most
+from ptxwheel.fattn.integers import VECTOR_BYTES, ceil_div
 
 _ITEM_BYTES, _LSE_BYTES = 2, 4
 _MOST_OUTPUT_ROWS = MAX_COUNT // 2

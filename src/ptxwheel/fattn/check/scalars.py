@@ -1,12 +1,14 @@
 """The seed and the scales. Each is a Python number or a device array, and may be new in every call."""
 
 import numbers
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.fattn.check.arguments import NamedArrays
-from ptxwheel.fattn.check.layout import ArrayLayout
-from ptxwheel.fattn.check.options import check_real
+from ptxwheel.fattn.check.values import check_real
+
+if TYPE_CHECKING:
+    from ptxwheel.fattn.check.layout import ArrayLayout
 
 
 class Scalars(NamedTuple):
@@ -39,7 +41,7 @@ def split_seed(seed: object) -> tuple[int | None, object]:
     return None, seed
 
 
-def check_seed_array(seed: ArrayLayout) -> None:
+def check_seed_array(seed: "ArrayLayout") -> None:
     seed.require_type("int64", "uint64")
     if any(size != 1 for size in seed.shape):
         raise ArgumentError(f"seed has shape {list(seed.shape)} and must have one element.")

@@ -17,9 +17,8 @@ from ptxwheel.fattn.check.backward import (
     require_trainable_heads,
 )
 from ptxwheel.fattn.check.features import Element, Features
-from ptxwheel.fattn.check.layout import VECTOR_BYTES
 from ptxwheel.fattn.check.scalars import split_seed
-from ptxwheel.fattn.integers import round_up
+from ptxwheel.fattn.integers import VECTOR_BYTES, round_up
 from ptxwheel.fattn.launch import parameters
 from ptxwheel.fattn.launch.backward_parameters import GRADIENT_ADDRESSES, gradient_fields, problem_fields
 from ptxwheel.fattn.launch.modules import Geometry, classifier_request

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from ptxwheel import arrays
 from ptxwheel.arrays import ArrayView
 from ptxwheel.devices import DeviceId
-from ptxwheel.fattn.check.arguments import layouts_of, remember
+from ptxwheel.fattn.check.arguments import remember
 from ptxwheel.fattn.check.features import Element
+from ptxwheel.fattn.check.layout import layouts_of
 from ptxwheel.fattn.check.merge import MergeCall, Result, check_parts
 from ptxwheel.fattn.check.options import check_heads_first
 from ptxwheel.fattn.integers import ceil_div

@@ -4,8 +4,8 @@ from ptxwheel.devices import ComputeDevice
 from ptxwheel.devices.interface import TensorDescriptor
 from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.keys import Keys
-from ptxwheel.fattn.check.layout import VECTOR_BYTES
 from ptxwheel.fattn.check.queries import Queries
+from ptxwheel.fattn.integers import VECTOR_BYTES
 from ptxwheel.fattn.planning.plan import Plan
 
 _PANEL_COLUMNS = 64  # as in common/swizzle.cuh

@@ -12,7 +12,7 @@ from ptxwheel.arrays import ITEM_SIZES, ArrayView
 from ptxwheel.fattn.check.features import Element
 from ptxwheel.fattn.check.formats import SCALE_NAMES, Format, Row
 from ptxwheel.fattn.check.layout import contiguous_view
-from ptxwheel.fattn.check.options import check_integer
+from ptxwheel.fattn.check.values import check_integer
 from ptxwheel.fattn.integers import ceil_div, round_up
 from ptxwheel.fattn.tuning.bench import Bench, as_bits
 from ptxwheel.fattn.tuning.model import Model, Shape

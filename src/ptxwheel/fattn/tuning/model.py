@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ptxwheel.errors import ArgumentError
-from ptxwheel.fattn.check import options
 from ptxwheel.fattn.check.features import Element
 from ptxwheel.fattn.check.formats import Row
 from ptxwheel.fattn.check.layout import MAX_LENGTH, require_at_most
+from ptxwheel.fattn.check.values import check_flag, check_integer
 from ptxwheel.fattn.planning.summary import nearest_power_of_two
 from ptxwheel.fattn.warm import Workload, listed
 
@@ -59,15 +59,15 @@ class Model(Workload):
 
     def shapes(self) -> Iterator[Shape]:
         """Checks every option before it gives the first shape."""
-        heads = options.check_integer(self.heads, "heads", 1)
-        kv_heads = heads if self.kv_heads is None else options.check_integer(self.kv_heads, "kv_heads", 1)
+        heads = check_integer(self.heads, "heads", 1)
+        kv_heads = heads if self.kv_heads is None else check_integer(self.kv_heads, "kv_heads", 1)
         if heads % kv_heads:
             raise ArgumentError(f"heads is {heads} and must be a multiple of kv_heads, which is {kv_heads}.")
-        require_at_most(options.check_integer(self.page_size, "page_size", 1), MAX_LENGTH, "page_size")
+        require_at_most(check_integer(self.page_size, "page_size", 1), MAX_LENGTH, "page_size")
         lengths = dict.fromkeys(self._lengths())
         for dtype, qk_size, v_size in self.head_types():
             v_in_k = qk_size == _LATENT_HEAD_SIZE if self.v_in_k is None else self.v_in_k
-            v_in_k = options.check_flag(v_in_k, "v_in_k") and self.v_can_be_in_k(qk_size, v_size)
+            v_in_k = check_flag(v_in_k, "v_in_k") and self.v_can_be_in_k(qk_size, v_size)
             quantised = self.quantised(qk_size, v_size)
             masks = (each.mask for each in self.features(dtype, qk_size, v_size) if each.mask in self.masks())
             for mask in dict.fromkeys(masks):
@@ -78,7 +78,7 @@ class Model(Workload):
 
     def _lengths(self) -> Iterator[tuple[int, int, int]]:
         """The batch, queries and keys of each decode, and then of each prefill."""
-        context = options.check_integer(self.context, "context", 1)
+        context = check_integer(self.context, "context", 1)
         require_at_most(context, MAX_LENGTH // 2, "context")
         context = nearest_power_of_two(context)
         for queries in _counts(self.queries, "queries"):
@@ -91,7 +91,7 @@ class Model(Workload):
 
 def _counts(value: object, name: str) -> list[int]:
     """A count of 0 stands for none."""
-    return [count for each in listed(value) if (count := options.check_integer(each, name, 0))]
+    return [count for each in listed(value) if (count := check_integer(each, name, 0))]
 
 
 def _powers_of_two(first: int, last: int) -> list[int]:
