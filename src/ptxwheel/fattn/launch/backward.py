@@ -21,7 +21,7 @@ from ptxwheel.fattn.check.scalars import split_seed
 from ptxwheel.fattn.integers import VECTOR_BYTES, round_up
 from ptxwheel.fattn.launch import parameters
 from ptxwheel.fattn.launch.backward_parameters import GRADIENT_ADDRESSES, gradient_fields, problem_fields
-from ptxwheel.fattn.launch.modules import Geometry, classifier_request
+from ptxwheel.fattn.launch.modules import Functions, Geometry, classifier_request
 from ptxwheel.fattn.launch.packing import dropout_block
 from ptxwheel.fattn.launch.parameters import Section
 from ptxwheel.fattn.launch.prepare_mask import Classifier, require_launchable
@@ -128,7 +128,7 @@ class _Runner:
         self._classifier = None
         if call.mask and plan.workspace.mask_classes:
             require_launchable(call.mask)
-            self._classifier = Classifier(kernel, call.features.mask)
+            self._classifier = Classifier(Functions(kernel), call.features.mask)
             self._mask = call.mask
         self._problem_fields, self._gradient_fields = problem_fields(call, plan), gradient_fields(call, plan)
         self._offsets, self._workspace_bytes = {}, 0
