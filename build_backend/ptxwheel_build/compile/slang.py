@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ptxwheel import environment
 from ptxwheel_build.errors import BuildError
 
 REQUIREMENT = "slangpy==0.43.1"
@@ -60,7 +61,7 @@ class Slang:
         """Paths start at `folder`. Raises BuildError with the compiler's messages."""
         script = Path(os.path.abspath(__file__)).with_name("slang_process.py")
         # A driver may crash on invalid SPIR-V, which Slang sometimes writes and by default does not check.
-        variables = {**os.environ, "SLANG_RUN_SPIRV_VALIDATION": "1"}
+        variables = {**environment.everything(), "SLANG_RUN_SPIRV_VALIDATION": "1"}
         with tempfile.TemporaryDirectory(prefix="ptxwheel-") as scratch:
             output = Path(scratch, "shader.spv")
             command = [sys.executable, "-I", "-S", str(script), str(self._library), str(output), *arguments]

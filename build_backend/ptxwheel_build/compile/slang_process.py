@@ -7,6 +7,7 @@ its own, since the library is not for threads, may crash, and must not remember 
 import ctypes
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 _BLOB_POINTER, _BLOB_SIZE = 3, 4  # places in ISlangBlob's table of methods
@@ -19,6 +20,9 @@ def _contents(blob: ctypes.c_void_p) -> bytes:
 
 
 def _compile(library: str, output: str, arguments: list[str]) -> dict[str, Any]:
+    # Slang asks for its optimiser by name alone, and Windows does not look for that beside the library.
+    for optimiser in Path(library).parent.glob("slang-glslang.dll"):
+        ctypes.CDLL(str(optimiser))
     slang = ctypes.CDLL(library)
     slang.spCreateSession.restype = slang.spCreateCompileRequest.restype = ctypes.c_void_p
     slang.spGetDiagnosticOutput.restype = slang.spGetDependencyFilePath.restype = ctypes.c_char_p
