@@ -135,6 +135,10 @@ TUNING = Variable("PTXWHEEL_TUNING", _switch)
 """Whether attention reads tuning tables."""
 FALLBACK = Variable("PTXWHEEL_FALLBACK", _one_of("warn", "error"))
 """What an adapter does when it needs PyTorch's own attention."""
+FLASH_ATTN = Variable("PTXWHEEL_FLASH_ATTN", _one_of("2", "3", "4"))
+"""The newest version of flash-attn that `ptxwheel run` offers."""
+SDPA = Variable("PTXWHEEL_SDPA", _switch)
+"""Whether `ptxwheel run` also serves torch's own attention functions."""
 
 # The cache never fails a load, so it turns the errors of these four into warnings.
 CACHE_DIR = Variable("PTXWHEEL_CACHE_DIR", parse_folder)
@@ -175,4 +179,5 @@ UV = Variable("UV", str)
 PYTHONPATH = Variable("PYTHONPATH", str)
 HOME = Variable("HOME", str)
 XDG_CACHE_HOME = Variable("XDG_CACHE_HOME", str)
+LOCAL_KERNELS = Variable("LOCAL_KERNELS", str)
 CUDA_CACHE_PATH = Variable("CUDA_CACHE_PATH", str)

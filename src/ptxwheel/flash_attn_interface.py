@@ -1,7 +1,7 @@
 """FlashAttention-3's functions, with its arguments, defaults, shapes and meaning.
 
-An argument that would change the result, and that the kernels cannot honour, raises UnsupportedError.
-Those that only steer FlashAttention-3's speed are ignored: `pack_gqa`, `sm_margin`, `scheduler_metadata`.
+The arguments that only steer FlashAttention-3's speed are ignored: `pack_gqa`, `sm_margin` and
+`scheduler_metadata`. `sinks`, which is `[heads]`, comes from SGLang's build.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from ptxwheel.errors import ArgumentError
 from ptxwheel.flash_attn.aliases import FLASH_ATTN_3_VERSION as __version__  # noqa: F401
 from ptxwheel.flash_attn.arguments import (
     CACHE_NAMES,
@@ -19,13 +19,14 @@ from ptxwheel.flash_attn.arguments import (
     scoring,
     sequences,
     unpack,
-    update_cache,
-    use_keys,
     write_gradients,
     write_into,
 )
-from ptxwheel.torch.calls import merge, require_tensors
-from ptxwheel.torch.compatibility import attention_of_any_head_size, number
+from ptxwheel.flash_attn.kv_cache import update_cache
+from ptxwheel.flash_attn.later_versions import attend, scales
+from ptxwheel.flash_attn.later_versions import combine as flash_attn_combine
+from ptxwheel.flash_attn.pieces import cut_into_pieces
+from ptxwheel.torch.calls import require_tensors
 
 __all__ = [
     "flash_attn_combine",
@@ -36,15 +37,6 @@ __all__ = [
     "get_scheduler_metadata",
 ]
 
-_REMEDIES = {
-    "attention_chunk": "give each chunk as a sequence of its own, or pass a mask to ptxwheel.torch.attention",
-    "cu_seqlens_k_new": "append the same number of tokens to each sequence",
-    "q_descale": "pass q in fp16 or bf16, with its scale applied",
-    "rotary_seqlens": "rotate q and k before the call",
-    "seqlens_rotary": "rotate q and k before the call",
-    "sequed_q": "pack only the queries that are used",
-    "seqused_q": "pack only the queries that are used",
-}
 _CACHE_NAMES = {**CACHE_NAMES, "block_table": "page_table"}
 _FORWARD_NAMES = {**USED_KEYS_NAMES, "block_table": "page_table", "kv_batch_index": "kv_batch_idx"}
 _BACKWARD_NAMES = {**NAMES, "kv_lengths": "sequed_k"}
@@ -68,12 +60,16 @@ def flash_attn_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    sinks: Tensor | None = None,
 ) -> Any:
     """Attention on `[batch, length, heads, head size]`. `return_attn_probs` adds the log-sum-exp."""
-    _refuse(attention_chunk, q_descale=q_descale)
     options = scoring(softmax_scale, causal, window_size, softcap)
-    options.update(_scales(k, v, qv, k_descale, v_descale), deterministic=bool(deterministic))
-    return _attend(q, k, v, qv, num_splits, return_attn_probs, options)
+    options.update(scales(k, v, qv, q_descale, k_descale, v_descale))
+    options.update(sinks=sinks, deterministic=bool(deterministic))
+    return attend(
+        q, k, v, options, qv=qv, q_descale=q_descale, chunk=attention_chunk, splits=num_splits,
+        return_lse=return_attn_probs,
+    )  # fmt: skip
 
 
 def flash_attn_qkvpacked_func(
@@ -92,7 +88,6 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`qkv` is `[batch, length, 3, heads, size]`, or `[batch, length, heads, size]` with `num_heads_q`."""
-    _refuse(attention_chunk, q_descale=q_descale)
     require_tensors(qkv=qkv)
     if qkv.dim() == 4 and num_heads_q is not None:
         kv_heads, odd = divmod(qkv.shape[2] - num_heads_q, 2)
@@ -101,9 +96,10 @@ def flash_attn_qkvpacked_func(
         q, k, v = qkv.split([num_heads_q, kv_heads, kv_heads], dim=2)
     else:
         q, k, v = unpack(qkv, "qkv", "batch, length")
-    options = scoring(softmax_scale, causal, window_size, softcap)
-    options.update(_scales(k, v, None, k_descale, v_descale), deterministic=bool(deterministic))
-    return _attend(q, k, v, None, 1, return_attn_probs, options)
+    return flash_attn_func(
+        q, k, v, softmax_scale, causal, None, q_descale, k_descale, v_descale, window_size, attention_chunk,
+        softcap, deterministic=deterministic, return_attn_probs=return_attn_probs,
+    )  # fmt: skip
 
 
 def flash_attn_varlen_func(
@@ -130,15 +126,17 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    sinks: Tensor | None = None,
 ) -> Any:
     """Attention on sequences packed as `[total, heads, head size]`."""
-    _refuse(attention_chunk, q_descale=q_descale, seqused_q=seqused_q)
     options = scoring(softmax_scale, causal, window_size, softcap)
     options.update(sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), kv_lengths=seqused_k)
-    options.update(_scales(k, v, qv, k_descale, v_descale), deterministic=bool(deterministic))
-    options["names"] = USED_KEYS_NAMES
-    k, v = use_keys(q, k, v, options)
-    return _attend(q, k, v, qv, num_splits, return_attn_probs, options)
+    options.update(scales(k, v, qv, q_descale, k_descale, v_descale))
+    options.update(sinks=sinks, deterministic=bool(deterministic), names=USED_KEYS_NAMES)
+    return attend(
+        q, k, v, options, qv=qv, q_descale=q_descale, used_queries=seqused_q, chunk=attention_chunk,
+        splits=num_splits, return_lse=return_attn_probs,
+    )  # fmt: skip
 
 
 def flash_attn_with_kvcache(
@@ -172,12 +170,9 @@ def flash_attn_with_kvcache(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
+    sinks: Tensor | None = None,
 ) -> Any:
     """Write `k` and `v`, rotated, into the caches at `cache_seqlens`, then attend to the caches."""
-    _refuse(
-        attention_chunk, q_descale=q_descale, cu_seqlens_k_new=cu_seqlens_k_new, rotary_seqlens=rotary_seqlens
-    )
-    _refuse_packed_rotation(cu_seqlens_q, rotary_cos)
     options = scoring(softmax_scale, causal, window_size, softcap)
     options.update(sequences(cu_seqlens_q, None, max_seqlen_q, None), names=_CACHE_NAMES)
     options.update(
@@ -186,25 +181,16 @@ def flash_attn_with_kvcache(
         kv_batch_index=cache_batch_idx,
         block_table=page_table,
     )
-    options.update(_scales(k_cache, v_cache, qv, k_descale, v_descale))
-    q, k, v = update_cache(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, rotary_interleaved, options)
-    result = _attend(q, k, v, qv, num_splits, return_softmax_lse, options)
+    options.update(scales(k_cache, v_cache, qv, q_descale, k_descale, v_descale), sinks=sinks)
+    q, k, v = update_cache(
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, rotary_interleaved, options,
+        starts_new=cu_seqlens_k_new, rotary_lengths=rotary_seqlens, has_chunks=bool(attention_chunk),
+    )  # fmt: skip
+    result = attend(
+        q, k, v, options, qv=qv, q_descale=q_descale, chunk=attention_chunk, splits=num_splits,
+        return_lse=return_softmax_lse,
+    )  # fmt: skip
     return (*result, result[1].new_empty(0), result[1].new_empty(0)) if return_softmax_lse else result
-
-
-def flash_attn_combine(
-    out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
-) -> tuple[Tensor, Tensor]:
-    """Join results over disjoint keys: `[parts, batch, length, heads, size]`, and the same less the size."""
-    require_tensors(out_partial=out_partial, lse_partial=lse_partial)
-    if out_partial.dim() < 4 or lse_partial.shape != out_partial.shape[:-1]:
-        raise ArgumentError(
-            f"out_partial has shape {list(out_partial.shape)} and lse_partial {list(lse_partial.shape)}: "
-            "they must be [parts, batch, length, heads, head size] and [parts, batch, length, heads]"
-        )
-    joined, lse = merge(out_partial.unbind(), lse_partial.mT.unbind())
-    joined = joined.to(out_dtype or (joined if out is None else out).dtype)
-    return joined if out is None else write_into(out, joined, "out"), lse.mT
 
 
 def get_scheduler_metadata(*arguments: Any, **options: Any) -> Tensor:
@@ -249,11 +235,6 @@ def _flash_attn_forward(
     sm_margin: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Every form in one. Returns the output, the log-sum-exp, and two empty tensors for the splits' parts."""
-    _refuse(
-        attention_chunk, q_descale=q_descale,
-        seqused_q=seqused_q, cu_seqlens_k_new=cu_seqlens_k_new, seqlens_rotary=seqlens_rotary,
-    )  # fmt: skip
-    _refuse_packed_rotation(cu_seqlens_q, rotary_cos)
     if softmax_scale is None and qv is not None:  # unlike the public functions, this one does not count qv
         softmax_scale = q.shape[-1] ** -0.5
     options = scoring(softmax_scale, causal, (window_size_left, window_size_right), softcap)
@@ -261,15 +242,18 @@ def _flash_attn_forward(
     options.update(
         kv_lengths=seqused_k, kv_starts=leftpad_k, kv_batch_index=kv_batch_idx, block_table=page_table
     )
-    options.update(_scales(k, v, qv, k_descale, v_descale))
+    options.update(scales(k, v, qv, q_descale, k_descale, v_descale))
     if cu_seqlens_k is None:
         q, k, v = update_cache(
-            q, k, v, k_new, v_new, rotary_cos, rotary_sin, rotary_interleaved, options, ("k_new", "v_new")
-        )
+            q, k, v, k_new, v_new, rotary_cos, rotary_sin, rotary_interleaved, options, ("k_new", "v_new"),
+            starts_new=cu_seqlens_k_new, rotary_lengths=seqlens_rotary, has_chunks=bool(attention_chunk),
+        )  # fmt: skip
     elif k_new is not None or v_new is not None or rotary_cos is not None:
         raise ArgumentError("new keys go into a cache with a row or pages for each sequence, not packed keys")
-    k, v = use_keys(q, k, v, options)
-    out, lse = _attend(q, k, v, qv, num_splits, True, options)
+    out, lse = attend(
+        q, k, v, options, qv=qv, q_descale=q_descale, used_queries=seqused_q, chunk=attention_chunk,
+        splits=num_splits, return_lse=True,
+    )  # fmt: skip
     return out if out_ is None else write_into(out_, out, "out_"), lse, lse.new_empty(0), lse.new_empty(0)
 
 
@@ -298,49 +282,17 @@ def _flash_attn_backward(
     sm_margin: int = 0,
 ) -> Tensor:
     """Writes dq, dk and dv, given the results of `_flash_attn_forward`."""
-    _refuse(0, sequed_q=sequed_q)
     options = scoring(softmax_scale, is_causal, (window_size_left, window_size_right), softcap)
     options.update(sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
     options.update(kv_lengths=sequed_k, deterministic=bool(deterministic), names=_BACKWARD_NAMES)
-    return write_gradients((dq, dk, dv), dout, (q, k, v, out, softmax_lse), options)
-
-
-def _refuse(attention_chunk: int, **others: Tensor | None) -> None:
-    given = [name for name, value in others.items() if value is not None]
-    given += ["attention_chunk"] if attention_chunk else []
-    if given:
-        raise UnsupportedError(f"ptxwheel has no {given[0]}: {_REMEDIES[given[0]]}")
-
-
-def _refuse_packed_rotation(cu_seqlens_q: Tensor | None, rotary_cos: Tensor | None) -> None:
-    if cu_seqlens_q is not None and rotary_cos is not None:
-        raise UnsupportedError("ptxwheel cannot rotate packed queries: rotate q and k before the call")
-
-
-def _scales(k: Tensor, v: Tensor, qv: Tensor | None, *descales: Tensor | None) -> dict[str, Any]:
-    """fattn's scales for those of k and v that are fp8. As in FlashAttention-3, a missing one is 1."""
-    scales = {}
-    for name, cache, descale in zip("kv", (k, v), descales, strict=True):
-        if getattr(cache, "dtype", None) is torch.float8_e4m3fn:
-            scales[f"{name}_scale"] = 1.0 if descale is None else descale
-        elif descale is not None:
-            raise UnsupportedError(f"{name}_descale is only for a {name} in float8_e4m3fn: leave it out")
-    if scales and qv is not None:
-        raise UnsupportedError("ptxwheel takes no qv with an fp8 cache: convert k and v to q's type")
-    return scales
-
-
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, splits: Any, return_lse: bool, options: dict[str, Any]
-) -> Any:
-    require_tensors(q=q, k=k, v=v)
-    if qv is not None:  # the scores are q·k + qv·v, which is one product over both
-        require_tensors(qv=qv)
-        if qv.dtype != q.dtype:
-            raise ArgumentTypeError(f"qv is {qv.dtype} and must be {q.dtype}, like q: cast it")
-        if qv.shape != (shape := (*q.shape[:-1], v.shape[-1])):
-            raise ArgumentError(f"qv has shape {list(qv.shape)} and must be {list(shape)}, like the result")
-        q, k = torch.cat([q, qv], dim=-1), torch.cat([k, v], dim=-1)
-        v = k[..., -v.shape[-1] :]
-    splits = max(number(splits, "num_splits"), 0) or None
-    return attention_of_any_head_size(q, k, v, num_splits=splits, return_lse=bool(return_lse), **options)
+    if sequed_q is None:
+        return write_gradients((dq, dk, dv), dout, (q, k, v, out, softmax_lse), options)[3]
+    require_tensors(dout=dout, q=q, k=k, v=v, out=out, softmax_lse=softmax_lse)
+    pieces = cut_into_pieces(q, k, v, sequed_q, 0, True, options)
+    if cu_seqlens_q is None:
+        dout, out, softmax_lse = dout.flatten(0, 1), out.flatten(0, 1), softmax_lse.transpose(0, 1).flatten(1)
+    *found, empty = write_gradients((None,) * 3, dout, (*pieces, out, softmax_lse), options)
+    for name, target, tensor, gradient in zip("qkv", (dq, dk, dv), (q, k, v), found, strict=True):
+        if target is not None:
+            write_into(target.detach(), gradient.view(tensor.shape), f"d{name}")
+    return empty

@@ -77,9 +77,7 @@ def test_combining_parts_of_which_one_is_empty(device):
     assert_close(lse.mT, attend(q, k, v)[1])
 
 
-@pytest.mark.parametrize(
-    "name", ["q_descale", "k_descale", "attention_chunk", "cu_seqlens_k_new", "rotary_seqlens"]
-)
+@pytest.mark.parametrize("name", ["q_descale", "k_descale"])
 def test_what_cannot_be_honoured_is_refused_before_the_cache_changes(device, name):
     q, cache = random(1, 2, 2, 32), torch.zeros(1, 8, 2, 32, dtype=torch.float16)
     with pytest.raises(UnsupportedError, match=name):
@@ -126,3 +124,143 @@ def test_an_fp8_cache_under_a_16_bit_query(device):
     assert_close(out, attend(q / 8, caches[0], values[1])[0])
     with pytest.raises(UnsupportedError, match="no qv with an fp8 cache"):
         fa3.flash_attn_func(q, *caches, qv=q)
+
+
+def chunked(q, k, v, chunk, causal=False):
+    """One sequence. Each query is given only the keys of its own chunk, and is left out if it has none."""
+    rows = []
+    for row, position in enumerate(range(len(k) - len(q), len(k))):
+        first = max(position // chunk * chunk, 0)
+        keys = slice(first, max(position + 1 if causal else (position // chunk + 1) * chunk, 0))
+        rows.append(attend(q[row : row + 1], k[keys], v[keys]))
+    return torch.cat([out for out, _ in rows]), torch.cat([lse for _, lse in rows], -1)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "chunk"), [(7, 12, 5), (9, 4, 3), (1, 11, 4), (3, 3, 1), (4, 6, 99)]
+)
+@pytest.mark.parametrize("causal", [False, True])
+def test_chunks_with_and_without_gradients(device, queries, keys, chunk, causal):
+    tensors = learned(2, queries, 4, 32), learned(2, keys, 2, 32), learned(2, keys, 2, 32)
+    parts = [chunked(*each, chunk, causal) for each in zip(*tensors, strict=True)]
+    expected = [torch.stack(each) for each in zip(*parts, strict=True)]
+    for mode in (torch.no_grad, torch.enable_grad):
+        with mode():
+            found = fa3.flash_attn_func(
+                *tensors, causal=causal, attention_chunk=chunk, return_attn_probs=True
+            )
+        assert_close(found[0], expected[0])
+        assert_close(found[1], expected[1])
+    assert_same_gradients(found, expected, tensors)
+
+
+def test_chunks_of_a_paged_cache_count_from_the_end_of_its_padding(device):
+    q, (k, v), table = random(1, 3, 2, 32), random(2, 4, 4, 2, 32), int32([[3, 0, 2]])
+    out = fa3.flash_attn_with_kvcache(
+        q, k, v, cache_seqlens=11, cache_leftpad=int32([2]), page_table=table, attention_chunk=4, causal=True
+    )
+    assert_close(out[0], chunked(q[0], *[x[table[0]].flatten(0, 1)[2:11] for x in (k, v)], 4, True)[0])
+
+
+def test_unused_queries_give_zeros_and_shift_the_diagonal(device):
+    q, k, v = tensors = learned(9, 2, 32), learned(12, 2, 32), learned(12, 2, 32)
+    given = int32([0, 4, 9]), int32([0, 5, 12]), 5, 7, int32([2, 5]), int32([4, 7])
+    out = fa3.flash_attn_varlen_func(q, k, v, *given, causal=True)
+    parts = attend(q[:2], k[:4], v[:4], causal=True)[0], attend(q[4:], k[5:], v[5:], causal=True)[0]
+    expected = torch.cat([parts[0], torch.zeros(2, 2, 32), parts[1]])
+    assert_close(out, expected)
+    assert_same_gradients(out, expected, tensors)
+
+
+def test_the_private_functions_take_unused_queries_in_a_batch(device):
+    tensors, d_out, used = [learned(1, 5, 2, 32) for _ in range(3)], random(1, 5, 2, 32), int32([3])
+    out, lse, *_ = fa3._flash_attn_forward(*tensors, seqused_q=used, causal=True)
+    dq, dk, dv = found = torch.empty(3, 1, 5, 2, 32, dtype=torch.float16)
+    fa3._flash_attn_backward(d_out, *tensors, out, lse, sequed_q=used, dq=dq, dk=dk, dv=dv, is_causal=True)
+    expected = attend(tensors[0][:, :3], *tensors[1:], causal=True)[0]
+    assert_close(found, torch.stack(torch.autograd.grad(expected, tensors, d_out[:, :3].double())))
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [{"seqused_q": [5, 2]}, {"seqused_q": [-1, 2]}, {"seqused_k": [-1, 3]}, {"max_seqlen_q": 2}],
+    ids=str,
+)
+def test_a_wrong_length_spoils_only_its_own_sequence(device, wrong):
+    q, k, v = learned(3, 6, 2, 32)
+    options = {"max_seqlen_q": 4, "max_seqlen_k": 4, "attention_chunk": 1}
+    options |= {name: int32(value) if isinstance(value, list) else value for name, value in wrong.items()}
+    out = fa3.flash_attn_varlen_func(q, k, v, int32([0, 4, 6]), int32([0, 3, 6]), **options)
+    assert out[:4].isnan().all()
+    assert_close(out[4:], chunked(q[4:], k[3:], v[3:], 1)[0])
+
+
+@pytest.mark.parametrize("from_lengths", [False, True])
+def test_ragged_appends_with_rotation(device, from_lengths):
+    (q, k, v), caches, starts = random(3, 5, 2, 32), random(2, 3, 8, 2, 32), int32([0, 3, 3, 4])
+    angles, lengths, rows, before = torch.rand(12, 8), int32([2, 5, 7]), int32([2, 0, 1]), caches.clone()
+    tables, first = (angles.cos().half(), angles.sin().half()), lengths if from_lengths else int32([9, 0, 1])
+    out = fa3.flash_attn_with_kvcache(
+        q, *caches, k, v, None, *tables, lengths, rows, cu_seqlens_q=starts, cu_seqlens_k_new=starts,
+        max_seqlen_q=3, rotary_seqlens=None if from_lengths else first, causal=True,
+    )  # fmt: skip
+    for sequence, new in ((0, slice(0, 3)), (2, slice(3, 4))):
+        count, cache = new.stop - new.start, before[:, rows[sequence]]
+        positions, end = first[sequence] + torch.arange(count), lengths[sequence] + count
+        cache[:, end - count : end] = torch.stack([rotate(k[new], *tables, positions, True), v[new]])
+        expected = attend(rotate(q[new], *tables, positions, True), *cache[:, :end], causal=True)
+        assert_close(out[new], expected[0])
+    assert_close(caches, before)  # so the last token, which is in no sequence, was not written
+
+
+def test_a_ragged_append_that_overflows_writes_nothing_of_that_sequence(device):
+    (q, k, v), caches, starts = random(3, 4, 2, 32), random(2, 2, 8, 2, 32), int32([0, 3, 4])
+    before = caches.clone()
+    out = fa3.flash_attn_with_kvcache(
+        q, *caches, k, v, cache_seqlens=int32([6, 0]), cu_seqlens_q=starts, cu_seqlens_k_new=starts
+    )
+    assert out[:3].isnan().all()
+    assert torch.equal(caches[:, 0], before[:, 0])
+    assert_close(out[3], v[3])
+
+
+def test_arguments_that_sglang_passes(device):
+    q, (k, v), sinks = random(2, 4, 32), random(2, 2, 6, 2, 32), random(4)
+    out = fa3.flash_attn_with_kvcache(
+        q, k, v, cache_seqlens=int32([6, 6]), cu_seqlens_q=int32([0, 1, 2]), max_seqlen_q=1,
+        cu_seqlens_k_new=int32([0, 6, 12]), rotary_seqlens=int32([6, 6]), attention_chunk=None, sinks=sinks,
+    )  # fmt: skip
+    assert_close(out, attend(q[:, None], k, v, sinks=sinks)[0][:, 0])
+
+
+def test_fp8_queries_and_new_keys(device):
+    fp8 = torch.float8_e4m3fn
+    q, (k, v), caches = (
+        random(2, 1, 4, 32, dtype=fp8),
+        random(2, 2, 1, 2, 32, dtype=fp8),
+        random(2, 2, 9, 2, 32),
+    )
+    caches, scales = caches.to(fp8), 0.5 + torch.rand(3, 2, 2)
+    descales = dict(zip(("q_descale", "k_descale", "v_descale"), scales, strict=True))
+    out = fa3.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=8, **descales)
+    assert out.dtype == torch.bfloat16
+    assert torch.equal(caches[:, :, 8:].float(), torch.stack([k.float(), v.float()]))
+    real_q = q.float() * scales[0].repeat_interleave(2, 1)[:, None, :, None]
+    real_k, real_v = caches.float() * scales[1:, :, None, :, None]
+    assert_close(out, attend(real_q, real_k, real_v)[0])
+    out = fa3.flash_attn_func(q, *caches, attention_chunk=6, **descales)
+    assert_close(out, attend(real_q, real_k[:, 6:], real_v[:, 6:])[0])
+
+
+def test_pieces_and_ragged_appends_compile_whole(device):
+    (q, k, v), caches, starts = random(3, 5, 2, 32), random(2, 2, 8, 2, 32), int32([0, 3, 5])
+
+    def step(k_cache, v_cache, lengths):
+        return fa3.flash_attn_with_kvcache(
+            q, k_cache, v_cache, k, v, cache_seqlens=lengths, cu_seqlens_q=starts, cu_seqlens_k_new=starts,
+            max_seqlen_q=3, attention_chunk=4, causal=True,
+        )  # fmt: skip
+
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    inputs = [[each.clone() for each in caches] for _ in range(2)]
+    assert torch.equal(compiled(*inputs[0], int32([2, 5])), step(*inputs[1], int32([2, 5])))

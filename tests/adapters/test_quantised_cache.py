@@ -334,6 +334,7 @@ def test_the_stored_bytes_cannot_be_taken_for_numbers(device):
     cache = QuantisedCache(transformers.LlamaConfig(num_hidden_layers=2))
     new = torch.randn(1, 1, 3, 32).half()
     keys, _ = cache.update(new, new, 0)
+    assert cache.layers[0].keys.shape == new.shape
     for use in (
         lambda: keys.transpose(2, 3), lambda: keys[0], lambda: keys * 2, lambda: new @ keys,
         lambda: torch.cat([keys, new]), lambda: keys.to(torch.float32), lambda: cache.layers[0].keys + 1,

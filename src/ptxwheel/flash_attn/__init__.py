@@ -2,7 +2,7 @@
 
     from ptxwheel.flash_attn import flash_attn_func  # was: from flash_attn import flash_attn_func
 
-Or call `install()`, after which `import flash_attn` gives this package.
+Or call `install()`, after which `import flash_attn` gives this package's functions.
 """
 
 from ptxwheel.flash_attn.aliases import FLASH_ATTN_VERSION as __version__  # noqa: F401

@@ -1,7 +1,24 @@
 """flash-attn's helpers that take the padding out of a batch and put it back. Gradients flow through them."""
 
+import sys
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from ptxwheel.flash_attn import missing
+
+
+def __getattr__(name: str) -> Any:
+    """Libraries take einops' functions from here, since flash-attn's module imports them."""
+    if name not in ("rearrange", "repeat"):
+        raise missing.attribute_error("flash_attn.bert_padding", name, sys._getframe(1))
+    try:
+        import einops
+    except ModuleNotFoundError:
+        message = f"{name} is einops', which flash-attn installs and ptxwheel does not: pip install einops"
+        raise ModuleNotFoundError(message, name="einops") from None
+    return getattr(einops, name)
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:

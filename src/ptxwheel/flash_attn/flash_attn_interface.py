@@ -3,26 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ptxwheel.errors import ArgumentError
-from ptxwheel.flash_attn.arguments import (
-    CACHE_NAMES,
-    NAMES,
-    USED_KEYS_NAMES,
-    scoring,
-    sequences,
-    unpack,
-    update_cache,
-    use_keys,
-    write_gradients,
-)
-from ptxwheel.flash_attn.probabilities import signed_weights
-from ptxwheel.torch.attention_ops.arguments import new_seed
-from ptxwheel.torch.calls import require_tensors
+from ptxwheel.flash_attn import extension
+from ptxwheel.flash_attn.arguments import NAMES, scoring, sequences, unpack
+from ptxwheel.flash_attn.extension import attend, cached_keys
+from ptxwheel.flash_attn.kv_cache import update_cache
 from ptxwheel.torch.compatibility import attention_of_any_head_size, number
 
+flash_attn_gpu = extension
 USE_TRITON_ROCM = False
 
 _ONE_PACKING_NAMES = {
@@ -49,7 +38,7 @@ def flash_attn_func(
 ) -> Any:
     """Attention on `[batch, length, heads, head size]`. `causal` aligns to the bottom right."""
     options = scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
+    return attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
 
 
 def flash_attn_kvpacked_func(
@@ -67,7 +56,7 @@ def flash_attn_kvpacked_func(
     """`flash_attn_func` with `kv` as `[batch, length, 2, heads, head size]`."""
     k, v = unpack(kv, "kv", "batch, length")
     options = scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
+    return attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
 
 
 def flash_attn_qkvpacked_func(
@@ -84,7 +73,7 @@ def flash_attn_qkvpacked_func(
     """`flash_attn_func` with `qkv` as `[batch, length, 3, heads, head size]`."""
     q, k, v = unpack(qkv, "qkv", "batch, length")
     options = scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
+    return attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
 
 
 def flash_attn_varlen_func(
@@ -108,7 +97,7 @@ def flash_attn_varlen_func(
     """Attention on sequences packed as `[total, heads, head size]`. With `block_table`, k and v are pages."""
     options = scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options.update(sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), block_table=block_table)
-    return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
+    return attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -131,7 +120,7 @@ def flash_attn_varlen_kvpacked_func(
     k, v = unpack(kv, "kv", "total")
     options = scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options.update(sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
-    return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
+    return attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -152,7 +141,7 @@ def flash_attn_varlen_qkvpacked_func(
     options = scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
     longest = number(max_seqlen, "max_seqlen")
     options.update(sequences(cu_seqlens, cu_seqlens, longest, longest), names=_ONE_PACKING_NAMES)
-    return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
+    return attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
 
 
 def flash_attn_with_kvcache(
@@ -181,14 +170,7 @@ def flash_attn_with_kvcache(
     `cache_seqlens` itself is left as it is.
     """
     options = scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options.update(
-        kv_lengths=cache_seqlens,
-        kv_starts=cache_leftpad,
-        kv_batch_index=cache_batch_idx,
-        block_table=block_table,
-        num_splits=number(num_splits, "num_splits") or None,
-        names=CACHE_NAMES,
-    )
+    options.update(cached_keys(cache_seqlens, cache_batch_idx, cache_leftpad, block_table, num_splits))
     tensors = update_cache(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, rotary_interleaved, options)
     return attention_of_any_head_size(*tensors, return_lse=return_softmax_lse, **options)
 
@@ -207,8 +189,10 @@ def _flash_attn_forward(
     return_softmax: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """What ring attention and diffusers call: (output, log-sum-exp, S_dmask, generator state)."""
-    options = scoring(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
-    return _forward_with_state(q, k, v, dropout_p, return_softmax, options)
+    return extension.fwd(
+        q, k, v, None, alibi_slopes, dropout_p, softmax_scale, causal, window_size_left, window_size_right,
+        softcap, return_softmax,
+    )  # fmt: skip
 
 
 def _flash_attn_varlen_forward(
@@ -234,17 +218,11 @@ def _flash_attn_varlen_forward(
     num_splits: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`_flash_attn_forward` on packed sequences, whose keys run from `leftpad_k` up to `seqused_k`."""
-    options = scoring(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
-    options.update(sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
-    options.update(
-        block_table=block_table,
-        kv_starts=leftpad_k,
-        kv_lengths=seqused_k,
-        num_splits=num_splits or None,
-        names=USED_KEYS_NAMES,
-    )
-    k, v = use_keys(q, k, v, options, drops=bool(dropout_p))
-    return _forward_with_state(q, k, v, dropout_p, return_softmax, options)
+    return extension.varlen_fwd(
+        q, k, v, None, cu_seqlens_q, cu_seqlens_k, seqused_k, leftpad_k, block_table, alibi_slopes,
+        max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale, zero_tensors, causal, window_size_left,
+        window_size_right, softcap, return_softmax, None, num_splits,
+    )  # fmt: skip
 
 
 def _flash_attn_backward(
@@ -268,9 +246,10 @@ def _flash_attn_backward(
     rng_state: Tensor | None = None,
 ) -> Tensor:
     """Writes dq, dk and dv. As ring attention needs, `out` and `softmax_lse` may cover more keys than k."""
-    options = scoring(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
-    options.update(_same_dropout(dropout_p, rng_state), deterministic=bool(deterministic))
-    return write_gradients((dq, dk, dv), dout, (q, k, v, out, softmax_lse), options)
+    return extension.bwd(
+        dout, q, k, v, out, softmax_lse, dq, dk, dv, alibi_slopes, dropout_p, softmax_scale, causal,
+        window_size_left, window_size_right, softcap, deterministic, None, rng_state,
+    )[3]  # fmt: skip
 
 
 def _flash_attn_varlen_backward(
@@ -299,10 +278,11 @@ def _flash_attn_varlen_backward(
     zero_tensors: bool = False,
 ) -> Tensor:
     """`_flash_attn_backward` on packed sequences."""
-    options = scoring(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
-    options.update(sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
-    options.update(_same_dropout(dropout_p, rng_state), deterministic=bool(deterministic))
-    return write_gradients((dq, dk, dv), dout, (q, k, v, out, softmax_lse), options)
+    return extension.varlen_bwd(
+        dout, q, k, v, out, softmax_lse, dq, dk, dv, cu_seqlens_q, cu_seqlens_k, alibi_slopes, max_seqlen_q,
+        max_seqlen_k, dropout_p, softmax_scale, zero_tensors, causal, window_size_left, window_size_right,
+        softcap, deterministic, None, rng_state,
+    )[3]  # fmt: skip
 
 
 def _get_block_size_n(device: Any, head_dim: int, is_dropout: bool, is_causal: bool) -> int:
@@ -315,38 +295,3 @@ _wrapped_flash_attn_forward = _flash_attn_forward
 _wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
 _wrapped_flash_attn_backward = _flash_attn_backward
 _wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
-
-
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, dropout_p: Any, deterministic: Any, probs: bool, options: dict[str, Any]
-) -> Any:
-    require_tensors(q=q, k=k, v=v)
-    if dropout_p:
-        options.update(dropout=number(dropout_p, "dropout_p"), seed=new_seed(q))
-    if deterministic:
-        options["deterministic"] = True
-    if not probs:
-        return attention_of_any_head_size(q, k, v, **options)
-    out, lse = attention_of_any_head_size(q, k, v, **options, return_lse=True)
-    # Without dropout, flash-attn's third result is empty too.
-    return out, lse, signed_weights(q, k, options) if dropout_p else q.new_empty(0)
-
-
-def _forward_with_state(
-    q: Tensor, k: Tensor, v: Tensor, dropout_p: Any, probs: bool, options: dict[str, Any]
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The generator's state is the seed, which `_attend` leaves in `options`, and an offset of 0."""
-    options["return_lse"] = True
-    out, lse = _attend(q, k, v, dropout_p, False, False, options)
-    if not dropout_p:
-        return out, lse, q.new_empty(0), q.new_zeros(2, dtype=torch.int64)
-    state = torch.nn.functional.pad(options["seed"], (0, 1))
-    return out, lse, signed_weights(q, k, options) if probs else q.new_empty(0), state
-
-
-def _same_dropout(dropout_p: Any, state: Tensor | None) -> dict[str, Any]:
-    if not dropout_p:
-        return {}
-    if state is None:
-        raise ArgumentError("with dropout_p, rng_state must be the fourth result of the forward function")
-    return {"dropout": number(dropout_p, "dropout_p"), "seed": state[:1]}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ptxwheel.errors import ArgumentError
-from ptxwheel.flash_attn.ops.triton.rotary import apply_rotary
+from ptxwheel.flash_attn.ops.triton.rotary import apply_rotary, changed_in_place, rotate_in_place
 
 
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
@@ -70,18 +70,20 @@ def apply_rotary_emb_qkv_(
             f"qkv has shape {list(qkv.shape)}, and must be [batch, length, 3, heads, head size], "
             "or [batch, length, num_heads_q + 2 * kv heads, head size] with num_heads_q given"
         )
-    apply_rotary_emb(qkv[:, :, q_part], cos, sin, interleaved, True, seqlen_offsets)
-    cos, sin = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
-    apply_rotary_emb(qkv[:, :, k_part], cos, sin, interleaved, True, seqlen_offsets)
-    return qkv
+    for_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
+
+    def rotate(target: Tensor) -> None:
+        rotate_in_place(target[:, :, q_part], cos, sin, seqlen_offsets, interleaved)
+        rotate_in_place(target[:, :, k_part], *for_k, seqlen_offsets, interleaved)
+
+    return changed_in_place(qkv, rotate)
 
 
 def apply_rotary_emb_kv_(
     kv: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, seqlen_offsets: int | Tensor = 0
 ) -> Tensor:
     """Rotate k in place, within `[batch, length, 2, heads, size]`."""
-    apply_rotary_emb(kv[:, :, 0], cos, sin, interleaved, True, seqlen_offsets)
-    return kv
+    return changed_in_place(kv, lambda x: rotate_in_place(x[:, :, 0], cos, sin, seqlen_offsets, interleaved))
 
 
 class RotaryEmbedding(torch.nn.Module):  # type: ignore[misc]

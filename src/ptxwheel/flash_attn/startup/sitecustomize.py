@@ -22,4 +22,7 @@ if __name__ == "sitecustomize":
     finally:
         # A command may also start interpreters that have nothing to do with attention.
         if importlib.util.find_spec("ptxwheel") is not None:
-            importlib.import_module("ptxwheel.flash_attn").install()
+            settings = importlib.import_module("ptxwheel.environment")
+            importlib.import_module("ptxwheel.flash_attn").install(
+                up_to=int(settings.FLASH_ATTN.read() or 4), sdpa=bool(settings.SDPA.read())
+            )
