@@ -45,6 +45,9 @@ API(cuDeviceGetName, (char* name, int size, int device), snprintf(name, size, "F
 API(cuDeviceGetAttribute, (int* value, int attribute, int device),
   int arch = arch_of(device);
   switch (attribute) {
+    case 1: *value = 1024; break;                      // threads per block
+    case 10: *value = 32; break;                       // the warp
+    case 39: *value = 2048; break;                     // threads per multiprocessor
     case 8: *value = 48 * 1024; break;                 // shared memory per block
     case 16: *value = arch >= 90 ? 132 : 108; break;   // multiprocessors
     case 38: *value = (arch >= 90 ? 50 : 40) << 20; break;  // L2
@@ -173,7 +176,9 @@ API(cuFuncGetAttribute, (int* value, int attribute, Function* function),
     case 1: *value = info.static_shared; break;
     case 4: *value = info.registers; break;
     case 5: *value = function->ptx_arch; break;
+    case 6: *value = arch_of(current().device); break;
     case 8: *value = function->max_dynamic; break;
+    case 2: case 3: case 7: case 9 ... 15: *value = 0; break;
     default: throw INVALID_VALUE;
   })
 API(cuFuncSetAttribute, (Function* function, int attribute, int value),
@@ -378,3 +383,14 @@ API(cuTensorMapEncodeTiled, (TensorMap* map, int type, uint32_t rank, uint64_t a
   require(box[0] * made.item_size % 16 == 0 && (!swizzle || box[0] * made.item_size <= made.swizzle));
   memcpy(memset(map, 0, 128), &made, sizeof made))
 API(cuTensorMapReplaceAddress, (TensorMap* map, uint64_t address), check_map(map, address); require(map->rank); map->address = address)
+
+// What only an extension's runtime calls. It finds functions by their symbols, which carry a version.
+
+API(cuDeviceTotalMem, (size_t* bytes, int device), arch_of(device); *bytes = size_t(40) << 30)
+API(cuDeviceGetUuid, (char* uuid, int device), arch_of(device); memset(uuid, device, 16))
+API(cuMemsetD8, (char* pointer, unsigned char value, size_t size), use(nullptr); memory_at(pointer, size); memset(pointer, value, size))
+
+#define VERSIONED(name) extern "C" decltype(name) name##_v2 __attribute__((alias(#name)));
+VERSIONED(cuDeviceGetUuid) VERSIONED(cuDevicePrimaryCtxReset) VERSIONED(cuDeviceTotalMem) VERSIONED(cuEventDestroy)
+VERSIONED(cuMemAlloc) VERSIONED(cuMemFree) VERSIONED(cuMemcpyDtoDAsync) VERSIONED(cuMemcpyDtoH) VERSIONED(cuMemcpyHtoD)
+VERSIONED(cuMemcpyHtoDAsync) VERSIONED(cuMemsetD8) VERSIONED(cuStreamBeginCapture) VERSIONED(cuStreamDestroy)

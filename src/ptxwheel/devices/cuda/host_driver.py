@@ -15,7 +15,7 @@ from ptxwheel.devices.host_code import Callback
 from ptxwheel.devices.interface import LoadedCode
 from ptxwheel.driver.api import call, cuda
 from ptxwheel.driver.context import context_id
-from ptxwheel.errors import DriverError
+from ptxwheel.errors import DriverError, NoDeviceError
 
 # By the prefix of its functions: a library's file, its wheel, and the file's version in CUDA 12 and in 13.
 _LIBRARIES = {
@@ -38,7 +38,11 @@ class NvidiaDriver:
         return CudaDevice.present(index)
 
     def function_named(self, name: str, address_of: Callable[[Callback], int]) -> int:
-        cuda()
+        try:
+            cuda()
+        except NoDeviceError as error:
+            error.args = (f"{error}\nTo run with no GPU, slowly, set PTXWHEEL_DEVICE=cpu.",)
+            raise
         prefix = next((each for each in _LIBRARIES if name.startswith(each)), None)
         library = _library(prefix, name) if prefix else ctypes.CDLL("libcuda.so.1")
         try:
