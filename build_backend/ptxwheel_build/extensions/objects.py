@@ -149,7 +149,7 @@ class SourceCompiler:
             whole_program=body.needs_whole_program,
             assembler_options=self._assembler_options,
             functions={
-                symbol: FunctionInfo(symbol, parameters, *usage.get(symbol, ()))
+                symbol: FunctionInfo(symbol, parameters, *usage.get(symbol, (None, None, None)))
                 for symbol, parameters in body.signatures.items()
             },
             measured_on=str(oldest) if usage else "",

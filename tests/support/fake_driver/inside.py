@@ -38,6 +38,11 @@ def set_busy(busy):
     _library().fake_set_busy(int(busy))
 
 
+def set_quiet(quiet):
+    """While it is quiet, calls are checked as usual, but no fault is injected and no success is logged."""
+    _library().fake_set_quiet(int(quiet))
+
+
 class Launch(NamedTuple):
     function: str
     image: bytes  # the cubin or PTX that was loaded

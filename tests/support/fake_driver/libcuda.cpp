@@ -14,6 +14,7 @@ extern "C" int cuGetProcAddress_v2(const char* name, void** function, int, uint6
   return OK;
 }
 extern "C" void fake_on_launch(void (*hook)(const Launch*)) { state.hook = hook; }
+extern "C" void fake_set_quiet(int quiet) { state.quiet = quiet; }
 extern "C" void fake_set_busy(int busy) { state.busy = busy; }
 extern "C" void fake_adopt(char* pointer, size_t size, int device) {
   std::lock_guard lock(state.mutex);

@@ -49,7 +49,7 @@ struct State {
   std::set<Stream*> streams;
   std::map<std::string, int> call_counts;
   int refused_cubins = 0;
-  bool busy = false;
+  bool busy = false, quiet = false;
   void (*hook)(const Launch*) = nullptr;
 };
 inline State& state = *new State;
@@ -58,8 +58,8 @@ inline thread_local int capture_mode = 0;  // 2 is relaxed
 inline thread_local std::string details;
 
 inline void require(bool condition, Status otherwise = INVALID_VALUE) { if (!condition) throw otherwise; }
-inline void note(const std::string& key, uint64_t value) { details += ",\"" + key + "\":" + std::to_string(value); }
-inline void note(const std::string& key, const std::string& value) { details += ",\"" + key + "\":\"" + value + "\""; }
+inline void note(const std::string& key, uint64_t value) { if (!state.quiet) details += ",\"" + key + "\":" + std::to_string(value); }
+inline void note(const std::string& key, const std::string& value) { if (!state.quiet) details += ",\"" + key + "\":\"" + value + "\""; }
 
 template <class T> T* publish(T value) { return static_cast<T*>(*state.handles.insert(new T(std::move(value))).first); }
 template <class T> T& live(T* handle) { require(state.handles.count(handle), INVALID_HANDLE); return *handle; }
@@ -124,6 +124,7 @@ inline int run_call(const std::string& name, const std::function<void()>& body) 
   details.clear();
   int status = OK;
   try {
+    if (state.quiet) return body(), OK;
     std::string faults = setting("FAKE_CUDA_FAIL");
     if (size_t at = faults.find(name + "="); at != faults.npos) throw Status(atoi(&faults[at + name.size() + 1]));
     require(name == "cuInit" || name == "cuDriverGetVersion" || state.started_by == getpid(), NOT_INITIALIZED);

@@ -20,6 +20,7 @@ from ptxwheel.ptx.signatures import block_size
 _MOST_THREADS, _STATIC_SHARED, _REGISTERS, _PTX_VERSION, _BINARY_VERSION = 0, 1, 4, 5, 6
 _DYNAMIC_SHARED, _CARVEOUT, _CLUSTER_IS_REQUIRED, _CLUSTER, _LARGE_CLUSTERS = 8, 9, 10, (11, 12, 13), 14
 _LAST_ATTRIBUTE = 15
+_UNKNOWN_REGISTERS = 32  # few enough to limit no occupancy, as in `resident_blocks`
 _USUAL_SHARED, _PORTABLE_CLUSTER, _LARGEST_CLUSTER = 48 << 10, 8, 16
 
 _CONFIG = struct.Struct("7I P P I")  # CUlaunchConfig
@@ -49,7 +50,7 @@ class Kernels:
         attributes = {
             _MOST_THREADS: min(limits.most_threads or 1024, 1024),
             _STATIC_SHARED: limits.static_shared,
-            _REGISTERS: info.registers,
+            _REGISTERS: info.registers or _UNKNOWN_REGISTERS,
             **dict.fromkeys([_PTX_VERSION, _BINARY_VERSION], 10 * major + minor),
             _DYNAMIC_SHARED: _USUAL_SHARED - limits.static_shared,
             _CARVEOUT: -1,

@@ -1,0 +1,1 @@
+"""Extensions with host code."""
