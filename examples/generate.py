@@ -4,6 +4,7 @@ pip install torch transformers
 python examples/generate.py "Why is the sky blue?"
 python examples/generate.py "Why is the sky blue?" --kv-format q8_0
 
+PTXWHEEL_DEVICE=vulkan runs attention on any other GPU.
 With no GPU, PTXWHEEL_DEVICE=cpu runs the same kernels on the CPU device.
 """
 
@@ -107,9 +108,9 @@ def main() -> None:
     if formats and len(formats) > 2:
         parser.error("--kv-format takes one format, or one for K and one for V")
     try:
-        on_cpu = ptxwheel.load_kernel("fattn").device == "cpu"
+        on_cpu = ptxwheel.load_kernel("fattn").compute_device.takes_host_arrays
     except ptxwheel.NoDeviceError:
-        parser.exit(1, "This example needs an NVIDIA GPU, or PTXWHEEL_DEVICE=cpu for the CPU device.\n")
+        parser.exit(1, "This example needs an NVIDIA GPU, PTXWHEEL_DEVICE=vulkan or PTXWHEEL_DEVICE=cpu.\n")
     if not on_cpu and not torch.cuda.is_available():
         parser.exit(
             1, "This example needs a CUDA build of torch, or PTXWHEEL_DEVICE=cpu for the CPU device.\n"

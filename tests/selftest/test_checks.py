@@ -6,9 +6,10 @@ import pytest
 
 from ptxwheel import load_kernel
 from ptxwheel.fattn.check.formats import Format
-from ptxwheel.selftest import FAMILIES, quantised, reference
+from ptxwheel.selftest import families_for, quantised, reference
 from ptxwheel.selftest.checks import checks_of
 from ptxwheel.selftest.trial import Trial
+from ptxwheel.targets import Target
 from tests.support import quantised_caches as caches
 from tests.support import reference as tests_reference
 
@@ -82,12 +83,12 @@ def test_a_wrong_result_fails_its_check(monkeypatch, family, method, which):
 
     monkeypatch.setattr(type(kernel), method, spoilt)
     with pytest.raises(reference.WrongResultError, match=r"^1 of \d+ values"):
-        checks_of(family)[0].run(Trial(kernel, "float16"))
+        checks_of(family, Target(9, 0))[0].run(Trial(kernel, "float16"))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", families_for(Target(9, 0)))
 def test_every_check_passes_on_the_cpu_device(family):
-    for number, check in enumerate(checks_of(family)):
+    for number, check in enumerate(checks_of(family, Target(9, 0))):
         kernel = load_kernel("fattn", device="cpu", arch="7.0" if check.family == "simt" else "9.0")
         dtype = reference.TYPES[number % 2]
         kernel.override(family=check.family)

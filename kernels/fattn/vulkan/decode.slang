@@ -74,7 +74,7 @@ void attention(uniform Problem* problem, uniform uint first_group, uint group: S
   barrier();
 
   KeyWalk tile = KeyWalk();
-  for (; !tile.is_done(); tile.advance()) {
+  if (!tile.is_done()) do {
     compute_scores(k, tile.first_key);
     barrier();
     softmax.take_tile(tile);
@@ -82,7 +82,7 @@ void attention(uniform Problem* problem, uniform uint first_group, uint group: S
       if (owns_keys()) shared_weights[score_index(first_own_key() + i, own_row())] = weights[i];
     barrier();
     add_values(v, tile.first_key);
-  }
+  } while (tile.advance());
   softmax.finish(tile);
   add_up_groups_and_store();
 }

@@ -89,13 +89,13 @@ void attention(uniform Problem* problem, uniform uint first_group, uint group: S
   stage_queries();
 
   KeyWalk tile = KeyWalk();
-  for (; !tile.is_done(); tile.advance()) {
+  if (!tile.is_done()) do {
     compute_scores(k, tile.first_key);
     barrier();
     softmax.take_tile(tile);
     share_weights();
     add_values(v, tile.first_key);
-  }
+  } while (tile.advance());
   softmax.finish(tile, GAIN);
   store_outputs();
 }

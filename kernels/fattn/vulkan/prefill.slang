@@ -69,13 +69,13 @@ void attention(uniform Problem* problem, uniform uint first_group, uint group: S
   stage_queries();
 
   KeyWalk tile = KeyWalk();
-  for (; !tile.is_done(); tile.advance()) {
+  if (!tile.is_done()) do {
     compute_scores(k, tile.first_key);
     barrier();
     softmax.take_tile(tile);
     [unroll] for (int i = 0; i < OWN_KEYS; ++i) scores[score_index(first_own_key() + i, own_row())] = weights[i];
     add_values(v, tile.first_key);
-  }
+  } while (tile.advance());
   softmax.finish(tile);
   store_outputs();
 }

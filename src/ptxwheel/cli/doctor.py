@@ -1,4 +1,4 @@
-"""Check the driver, GPUs, assemblers and cache, and give a remedy for each problem."""
+"""Check the drivers, GPUs, assemblers and cache, and give a remedy for each problem."""
 
 import argparse
 import platform
@@ -17,7 +17,14 @@ from ptxwheel.loader.discovery import find_bundle, installed_kernels
 from ptxwheel.targets import Target
 
 _PACKAGES = ("cuda-bindings", "torch", "triton")
-_VARIABLE_PREFIXES = ("PTXWHEEL_", "CUDA_VISIBLE_DEVICES", "CUDA_DISABLE_", "CUDA_FORCE_", "CUDA_CACHE_")
+_VARIABLE_PREFIXES = (
+    "PTXWHEEL_",
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_DISABLE_",
+    "CUDA_FORCE_",
+    "CUDA_CACHE_",
+    "VK_",
+)
 
 
 def _version_of(distribution: str) -> str | None:
@@ -59,6 +66,7 @@ class _Checkup:
                 for bundle in bundles
             ],
             "devices": devices["devices"],
+            "vulkan": devices["vulkan"],
             "cache": self._cache(),
             "problems": self._problems,
         }
@@ -114,7 +122,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Report:
     data = _Checkup(arguments.arch).run()
-    sections = [_setup(data), *_devices(data["devices"]), cache.render(data["cache"]), _problems(data)]
+    sections = [
+        _setup(data),
+        *_devices(data["devices"]),
+        _vulkan(data["vulkan"]),
+        cache.render(data["cache"]),
+        _problems(data),
+    ]
     return Report(data, "\n\n".join(sections), SUCCEEDED if data["ok"] else FAILED)
 
 
@@ -164,6 +178,25 @@ def _devices(devices: list[dict[str, Any]]) -> list[str]:
         name = "With no GPU" if device["index"] is None else f"GPU {device['index']}: {device['name']}"
         titles.setdefault(_findings(device), []).append(f"{name}, compute capability {device['arch']}")
     return ["\n".join([*names, findings]) for findings, names in titles.items()]
+
+
+def _vulkan(vulkan: dict[str, Any]) -> str:
+    lines = []
+    for each in vulkan["devices"]:
+        lines.append("{id}: {name}, {kind}, Vulkan {vulkan}, {driver}".format(**each).rstrip(", "))
+        if each["reason"]:
+            lines.append(f"  not usable: {each['reason']}")
+            continue
+        lines.append(
+            f"  usable; {each['shared_bytes'] >> 10} KiB of shared memory; "
+            f"subgroups of {' or '.join(map(str, each['subgroup_sizes']))}; "
+            f"matrices: {', '.join(each['matrix_shapes']) or 'none'}; "
+            f"host arrays are {'imported' if each['imports_host_memory'] else 'copied'}"
+        )
+        lines += [f"  {quirk}" for quirk in each["quirks"]]
+    if vulkan["default"]:
+        return "\n".join([*lines, f"With PTXWHEEL_DEVICE={vulkan['default']}, programs run on Vulkan."])
+    return "\n".join(lines) or vulkan["reason"]
 
 
 def _problems(data: dict[str, Any]) -> str:

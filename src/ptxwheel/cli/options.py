@@ -42,6 +42,10 @@ def add_arch(parser: argparse.ArgumentParser, purpose: str, positional: str | No
     )
 
 
+def device(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
 def add_set(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help=purpose)
 

@@ -8,13 +8,15 @@ from typing import Any
 
 import ptxwheel
 from ptxwheel import environment
+from ptxwheel.cli import options
 from ptxwheel.cli.report import FAILED, SUCCEEDED, Report, counted, table
 from ptxwheel.devices import CPU
 from ptxwheel.devices.opening import open_device
 from ptxwheel.errors import ArgumentError, NoDeviceError, TargetError, UnsupportedError
+from ptxwheel.hardware import is_vulkan
 from ptxwheel.loader.kernel import Kernel, load_kernel
 from ptxwheel.progress import Progress
-from ptxwheel.selftest import FAMILIES
+from ptxwheel.selftest import FAMILIES, families_for
 from ptxwheel.selftest.supervisor import GOOD_OUTCOMES, check_family
 from ptxwheel.targets import Target, format_version
 
@@ -28,7 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "families", nargs="*", metavar="FAMILY", help=f"{', '.join(FAMILIES)}; by default all"
     )
-    parser.add_argument("--device", help="a GPU's index, or cpu; by default the GPU if there is one")
+    parser.add_argument(
+        "--device",
+        type=options.device,
+        help="a GPU's index, vulkan, vulkan:N or cpu; by default a GPU if there is one",
+    )
     parser.add_argument("--arch", help="use the CPU device, acting as this compute capability (default: 9.0)")
     parser.add_argument("--quick", action="store_true", help="one call for each family and type")
     parser.add_argument(
@@ -44,7 +50,7 @@ def run(arguments: argparse.Namespace) -> Report:
     _check_arguments(arguments)
     kernel, no_gpu = _place(arguments.device, arguments.arch)
     data = {**_describe_software(), "device": _describe_device(kernel, no_gpu)}
-    chosen = list(dict.fromkeys(arguments.families or FAMILIES))
+    chosen = list(dict.fromkeys(arguments.families or families_for(kernel.arch)))
     progress, families = Progress(len(chosen), quiet=arguments.json), []
     with kernel.compute_device.prepared():
         try:
@@ -76,15 +82,18 @@ def _check_arguments(arguments: argparse.Namespace) -> None:
         )
 
 
-def _place(device: str | None, arch: str | None) -> tuple[Kernel, str | None]:
+def _place(device: int | str | None, arch: str | None) -> tuple[Kernel, str | None]:
     """The kernel on the device to test, and why there is no GPU if that is the reason for the CPU device."""
     no_gpu = None
     if device is None and arch is None and not environment.DEVICE.read():
         try:
             open_device()
         except NoDeviceError as error:
-            device, no_gpu = CPU, str(error).splitlines()[0].rstrip(".")
-    named = CPU if arch is not None else int(device) if device and device.isdecimal() else device
+            try:
+                device = open_device("vulkan").id
+            except NoDeviceError:
+                device, no_gpu = CPU, str(error).splitlines()[0].rstrip(".")
+    named = CPU if arch is not None else device
     try:
         opened = open_device(named, arch, usual_arch=_RUNS_EVERY_FAMILY)
     except TargetError as error:
@@ -135,6 +144,8 @@ def render(data: dict[str, Any], verbose: bool) -> str:
 def _heading(data: dict[str, Any]) -> str:
     device = data["device"]
     lines = [f"ptxwheel {data['ptxwheel']}, Python {data['python']}, {data['platform']}"]
+    if is_vulkan(device["id"]):
+        return "\n".join([*lines, f"{device['id']}: {device['name']}, Vulkan {device['driver']}"])
     if device["driver"]:
         capability = f"compute capability {device['arch']}, driver for CUDA {device['driver']}"
         return "\n".join([*lines, f"GPU {device['id']}: {device['name']}, {capability}"])
@@ -195,5 +206,6 @@ def _verdict(data: dict[str, Any]) -> str:
         )
     if not data["ok"]:
         return "Nothing was checked."
-    where = "the CPU device" if not data["device"]["driver"] else "the GPU"
+    device = data["device"]["id"]
+    where = "the CPU device" if device == CPU else device if is_vulkan(device) else "the GPU"
     return f"{counted(outcomes.count('passed'), 'family', 'families')} passed on {where}."

@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("kernel", nargs="?", default="fattn", choices=["fattn"], help="the kernel to tune")
     options.add_set(parser, "describe the model, as for warm, and give heads and kv_heads too")
-    parser.add_argument("--device", help="a GPU's index, or cpu (default: the current GPU)")
+    parser.add_argument(
+        "--device",
+        type=options.device,
+        help="a GPU's index, vulkan, vulkan:N or cpu (default: the current GPU)",
+    )
     parser.add_argument("--arch", help="the compute capability that the CPU device acts as")
     parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
 
@@ -54,7 +58,7 @@ def run(arguments: argparse.Namespace) -> Report:
 
 
 def _load(arguments: argparse.Namespace) -> Any:
-    device = int(arguments.device) if (arguments.device or "").isdecimal() else arguments.device
+    device = arguments.device
     if arguments.arch and device != CPU:
         raise ArgumentError("tune measures a GPU of this machine, so --arch goes only with --device cpu.")
     try:

@@ -28,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_package(parser)
     options.add_arch(parser, "warm for these in place of this machine's GPUs", positional="names")
-    parser.add_argument("--device", type=int, help="warm for this GPU alone")
+    parser.add_argument(
+        "--device", type=options.device, help="warm for this device alone: an index, vulkan or vulkan:N"
+    )
     options.add_set(parser, "an option of the kernel, or a constant; repeat a name to warm each value")
     parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
 
@@ -96,7 +98,7 @@ def _warm(kernel: Kernel, requests: list[Request], progress: Progress, done: int
         while outcomes is None:
             with contextlib.suppress(TimeoutError):
                 outcomes = warming.outcomes(_REDRAW_SECONDS)
-            progress.show(done + warming.finished, kernel.arch.sm)
+            progress.show(done + warming.finished, kernel.arch.machine_name)
     finally:
         warming.cancel()
     return [

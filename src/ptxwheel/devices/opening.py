@@ -50,9 +50,11 @@ def open_device(
     try:
         return CudaDevice.present(_gpu_index("cuda" if device is None else device))
     except NoDeviceError as error:
-        on_cpu, absent = ((call or "{}").replace("{}", each) for each in ('device="cpu"', 'arch="9.0"'))
+        keywords = 'device="vulkan"', 'device="cpu"', 'arch="9.0"'
+        on_vulkan, on_cpu, absent = ((call or "{}").replace("{}", each) for each in keywords)
         error.args = (
-            f"{error}\nTo run with no GPU, slowly, use the CPU device: {on_cpu}, or PTXWHEEL_DEVICE=cpu. "
+            f"{error}\nFor a GPU from Intel, AMD or Apple, use {on_vulkan}, or PTXWHEEL_DEVICE=vulkan. "
+            f"To run with no GPU, slowly, use the CPU device: {on_cpu}, or PTXWHEEL_DEVICE=cpu. "
             f"To assemble or inspect with no GPU, name an architecture: {absent}. "
             "`ptxwheel doctor` reports on the whole setup.",
         )
@@ -102,8 +104,16 @@ def diagnose(
 ) -> dict[str, Any]:
     """What `ptxwheel doctor` reports on the devices. `note(severity, message, remedy)` takes each problem."""
     from ptxwheel.devices.cuda.diagnosis import Diagnosis
+    from ptxwheel.devices.vulkan import diagnosis
 
-    return Diagnosis(note, forced).run(archs, bundles)
+    try:
+        named = environment.DEVICE.read()
+    except ArgumentError as error:
+        note("error", error)
+        named = None
+    vulkan = diagnosis.diagnose(named if is_vulkan(named) else None, note)
+    needs_cuda = not (archs or is_vulkan(named) or (vulkan["default"] and named != "cuda"))
+    return Diagnosis(note, forced).run(archs, bundles, needs_cuda) | {"vulkan": vulkan}
 
 
 def default_takes_host_arrays() -> bool:

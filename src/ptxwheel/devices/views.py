@@ -69,6 +69,7 @@ def host_array_error(name: str, where: str) -> ArgumentError:
     message = f"{name} is in {where} memory, not on an NVIDIA GPU: move it there first"
     if where == "host":
         message += ', or run on the CPU device with PTXWHEEL_DEVICE=cpu or load_kernel(..., device="cpu")'
+        message += ", or on Vulkan with PTXWHEEL_DEVICE=vulkan"
     return ArgumentError(message)
 
 

@@ -4,9 +4,10 @@ import functools
 
 import numpy as np
 
-from ptxwheel.selftest import backward, quantised, reference
+from ptxwheel.selftest import backward, families_for, quantised, reference
 from ptxwheel.selftest.reference import Array, last_place, rounded
 from ptxwheel.selftest.trial import BATCH, KV_HEADS, PAGE_SIZE, Check, Trial, bias_of, causal_bias
+from ptxwheel.targets import Target
 
 
 def _up_to(lengths: Array, keys: int) -> Array:
@@ -119,10 +120,10 @@ _ATTENTION = (
 )
 
 
-def checks_of(family: str) -> list[Check]:
+def checks_of(family: str, arch: Target) -> list[Check]:
     """The most usual call comes first."""
     if family in _OTHERS:
-        return _OTHERS[family]
+        return [each for each in _OTHERS[family] if each.family in (None, *families_for(arch))]
     queries = {"decode": 3, "simt": 37}.get(family, 141)
     return [
         Check(

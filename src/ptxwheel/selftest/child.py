@@ -21,7 +21,7 @@ from ptxwheel.selftest.checks import checks_of
 from ptxwheel.selftest.reference import TYPES, WrongResultError
 from ptxwheel.selftest.supervisor import Job, append_event
 from ptxwheel.selftest.trial import Check, Trial
-from ptxwheel.targets import parse_target
+from ptxwheel.targets import VULKAN, parse_target
 
 
 class _LoadRecorder(logging.Handler):
@@ -60,6 +60,8 @@ def _choose(kernels: list[FlashAttention], check: Check, dtype: str) -> FlashAtt
     for kernel in kernels:
         if check.suits(kernel, dtype):
             return kernel
+    if kernels[0].arch == VULKAN:
+        raise UnsupportedError("this device has no such tile")
     where = (
         f"target {kernels[0].target}"
         if environment.TARGET.read()
@@ -97,9 +99,14 @@ def main(job: Job, events: Path) -> None:
     log.addHandler(_LoadRecorder(events))
 
     kernels = _kernels(job)
-    for check, dtype in itertools.product(checks_of(job.family)[: 1 if job.quick else None], TYPES):
+    checks = checks_of(job.family, kernels[0].arch)
+    for check, dtype in itertools.product(checks[: 1 if job.quick else None], TYPES):
+        if check.family == "matrix" and dtype != "float16":
+            continue
         subject = {"name": check.name, "dtype": dtype}
         try:
+            if job.family == "backward":
+                kernels[0].planner.require_backward()
             kernel = _choose(kernels, check, dtype)
         except UnsupportedError as error:
             append_event(events, "check", **subject, outcome="skipped", message=str(error))

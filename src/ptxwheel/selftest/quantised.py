@@ -73,5 +73,6 @@ CHECKS = [
     _check("decode", Format.fp8, Format.q8_0, 3, 256),
     _check("prefill", Format.q4_0, Format.q8_0, 77, 128),
     _check("prefill", Format.fp8, Format.fp8, 77, 64),
+    _check("matrix", Format.q8_0, Format.fp8, 77, 128),
     _check("simt", Format.q4_0, Format.fp8, 3, 64),
 ]

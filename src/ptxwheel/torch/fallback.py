@@ -12,7 +12,7 @@ from ptxwheel.errors import UnsupportedError
 from ptxwheel.fattn.check.options import MAX_QK_SIZE, MAX_TRAINING_SIZE, MAX_V_SIZE
 from ptxwheel.torch import modes
 from ptxwheel.torch.calls import HALF_TYPES
-from ptxwheel.torch.loaded_kernels import has_kernels
+from ptxwheel.torch.loaded_kernels import has_kernels, is_on_vulkan
 
 # Not the name in torch.nn.functional, which a program may have pointed at our function.
 pytorch_attention = getattr(
@@ -64,6 +64,8 @@ def why_not_backward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> st
     """As `why_not_kernels`, for the backward pass of a call whose forward pass the kernels cover."""
     if mask is not None and mask.requires_grad:
         return "the mask requires a gradient, and the kernels have none for it"
+    if is_on_vulkan(q):
+        return "Vulkan has no backward pass"
     if _has_large_heads(q, v):
         return f"the kernels' backward pass takes head sizes up to {MAX_TRAINING_SIZE}"
     return None
@@ -89,6 +91,8 @@ def why_not_kernels(tensors: Sequence[Tensor], dropout: float) -> str | None:
     q, _, v = tensors[:3]
     if reason := why_not_kernels_for(q):
         return reason
+    if dropout and is_on_vulkan(q):
+        return "Vulkan has no dropout"
     if dropout and _has_large_heads(q, v):
         return f"the kernels' dropout takes head sizes up to {MAX_TRAINING_SIZE}"
     if q.dim() and v.dim() and not (0 < q.shape[-1] <= MAX_QK_SIZE and 0 < v.shape[-1] <= MAX_V_SIZE):
@@ -100,7 +104,9 @@ def why_not_kernels_for(tensor: Tensor) -> str | None:
     """The same for one tensor's device and element type."""
     if not has_kernels(tensor):
         if tensor.is_cpu:
-            return "the tensors are in host memory. Move them to a GPU, or set PTXWHEEL_DEVICE=cpu for tests"
+            return (
+                "the tensors are in host memory. Move them to a GPU, or set PTXWHEEL_DEVICE to vulkan or cpu"
+            )
         return f"the tensors are on {tensor.device.type}, which is not an NVIDIA GPU"
     if tensor.dtype not in HALF_TYPES:
         return (

@@ -9,12 +9,17 @@ from torch import Tensor
 from ptxwheel import environment
 from ptxwheel.devices.opening import default_settings, default_takes_host_arrays
 from ptxwheel.devices.views import host_array_error
+from ptxwheel.hardware import is_vulkan
 from ptxwheel.loader.kernel import load_kernel
 
 
 def has_kernels(tensor: Tensor) -> bool:
-    """Whether kernels can run where a tensor is: on an NVIDIA GPU, or on the CPU device if that is chosen."""
+    """Whether kernels can run where a tensor is: on an NVIDIA GPU, or on a chosen device for host arrays."""
     return not torch.version.hip if tensor.is_cuda else bool(tensor.is_cpu and default_takes_host_arrays())
+
+
+def is_on_vulkan(tensor: Tensor) -> bool:
+    return bool(tensor.is_cpu and is_vulkan(environment.DEVICE.read()))
 
 
 class LoadedKernels:
@@ -30,7 +35,9 @@ class LoadedKernels:
         """The kernel for a device, named as for `load_kernel`."""
         loaded = self._load(device=device)
         if loaded.compute_device.takes_host_arrays:
-            return self._on_host.setdefault((loaded.properties, environment.TARGET.read()), loaded)
+            return self._on_host.setdefault(
+                (loaded.device, loaded.properties, environment.TARGET.read()), loaded
+            )
         return self.on_gpus.setdefault(loaded.properties.index, loaded)
 
     def for_tensor(self, tensor: Tensor, name: str) -> Any:

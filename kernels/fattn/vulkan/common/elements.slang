@@ -1,10 +1,15 @@
 // Reading and writing the element types of tensors and masks.
 //
-// Memory is touched only in aligned 32-bit words, and all arithmetic is fp32, so no driver needs 8-bit or
+// Memory is touched only in aligned 32-bit words, and all arithmetic is fp32, so no GPU needs 8-bit or
 // 16-bit types. Vulkan may assume that no float is infinite or NaN, so tests for those look at the bits.
 #pragma once
 
 static const int THREADS = 128;  // the most that every device allows
+
+// A software driver reads memory twice as fast in 16-bit types, which a GPU would gain nothing from.
+#ifndef FOR_CPU
+#define FOR_CPU 0
+#endif
 
 [SpecializationConstant] const bool BFLOAT = false;
 
@@ -33,7 +38,11 @@ bool is_nan(float x) { return magnitude_bits(x) > INFINITY_BITS; }
 uint bit_in_word(Address address) { return 8 * (uint(address) & 3); }
 uint word_around(Address address) { return *(uint*)(address & ~3ull); }
 uint load_byte(Address address) { return word_around(address) >> bit_in_word(address) & 0xFF; }
+#if FOR_CPU
+uint load_short(Address address) { return *(uint16_t*)address; }
+#else
 uint load_short(Address address) { return word_around(address) >> bit_in_word(address) & 0xFFFF; }
+#endif
 int load_index(Address vector, int64_t stride, int i) { return *(int*)(vector + i * stride); }
 
 // The rest of the word may be another thread's.
@@ -54,7 +63,12 @@ void store_pair(Address address, int64_t stride, uint pair) {
 }
 
 float2 unpack(uint pair, bool is_bf16 = BFLOAT) {
-  return is_bf16 ? asfloat(uint2(pair << 16, pair & 0xFFFF0000)) : unpackHalf2x16ToFloat(pair);
+  if (is_bf16) return asfloat(uint2(pair << 16, pair & 0xFFFF0000));
+#if FOR_CPU
+  return float2(bit_cast<half>(uint16_t(pair)), bit_cast<half>(uint16_t(pair >> 16)));
+#else
+  return unpackHalf2x16ToFloat(pair);
+#endif
 }
 
 uint without_low_bits(uint bits, uint count) { return bits + (1u << count - 1) - 1 + (bits >> count & 1) >> count; }

@@ -70,10 +70,15 @@ uint2 load_eight_bytes(Address row, int64_t stride, int first, bool is_aligned) 
     return words;
   }
   const Address address = row + uint(first);
+#if FOR_CPU
+  const uint4 shorts = *(uint16_t4*)address;
+  return shorts.xz | shorts.yw << 16;
+#else
   if (is_aligned) return *(uint2*)address;
   const uint2 words = *(uint2*)(address & ~3ull);
   if (bit_in_word(address) == 0) return words;
   return words >> 16 | uint2(words.y, word_around(address + 6)) << 16;
+#endif
 }
 
 float4 bytes_of(uint word) { return float4(uint4(word) >> uint4(0, 8, 16, 24) & 0xFF); }
@@ -87,6 +92,13 @@ float4 from_e4m3(uint word) {
 
 // An fp8 row's scale is left to the caller.
 Chunk load_chunk(int format, Address row, int64_t stride, int chunk) {
+#if FOR_CPU
+  if (format == PLAIN && !STRIDED) {
+    let shorts = (uint16_t4*)(row + uint(16 * chunk));
+    if (BFLOAT) return Chunk(asfloat(uint4(shorts[0]) << 16), asfloat(uint4(shorts[1]) << 16));
+    return Chunk(float4(bit_cast<half4>(shorts[0])), float4(bit_cast<half4>(shorts[1])));
+  }
+#endif
   if (format == PLAIN) return unpack_chunk(load_plain_chunk(row, stride, chunk));
   if (format == FP8) {
     const uint2 bytes = load_eight_bytes(row, stride, 8 * chunk, true);

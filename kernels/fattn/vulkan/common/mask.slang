@@ -22,9 +22,12 @@ struct KeyWalk {
 
   bool is_done() { return first_key >= item.key_end; }
 
-  [mutating] void advance() {
+  // Returns whether there is another tile. Test at the loop's end: lavapipe runs a body once more after a
+  // test at its start has failed, with no thread active, and still makes some of its loads.
+  [mutating] bool advance() {
     first_key += KEYS;
     skip_hidden();
+    return !is_done();
   }
 
   [mutating] void skip_hidden() {

@@ -37,19 +37,23 @@ Row row_of(int tile_row) {
 struct Cache {
   Address start;
   int64_t page_stride, row_stride, column_stride;
+  Address table;
+  Paging paging;
 
   __init(Address tensor, Strides strides) {
     start = tensor + strides.offset(PAGED ? 0 : item.kv_batch, item.kv_offset, item.kv_head);
     page_stride = strides.batch;
     row_stride = strides.row;
     column_stride = strides.column;
+    table = p.block_table;
+    paging = p.paging;
   }
 
   // What lies outside a sequence may be NaN, so a key there is read as the nearest inside, with no weight.
   Address row(int key) {
     const int nearest = clamp(key, item.key_begin, item.key_end - 1);
     int row = nearest;
-    const int page = PAGED ? p.paging.page_of(p.block_table, item.kv_batch, nearest, row) : 0;
+    const int page = PAGED ? paging.page_of(table, item.kv_batch, nearest, row) : 0;
     return start + uint(page) * page_stride + uint(row) * row_stride;
   }
 }

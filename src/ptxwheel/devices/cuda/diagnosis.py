@@ -43,9 +43,9 @@ class Diagnosis:
         except Error as error:
             note("error", error)
 
-    def run(self, archs: Sequence[Target], bundles: Sequence[Bundle]) -> dict[str, Any]:
+    def run(self, archs: Sequence[Target], bundles: Sequence[Bundle], needs_gpu: bool) -> dict[str, Any]:
         """Reports on this machine's GPUs, and on absent ones of `archs`."""
-        driver_cuda, gpus = self._hardware(is_needed=not archs)
+        driver_cuda, gpus = self._hardware(is_needed=needs_gpu)
         subjects = [(gpu.name, gpu.arch, gpu.index) for gpu in gpus]
         absent = [("no GPU", arch, None) for arch in archs or ([] if gpus else [_STAND_IN])]
         # With no GPU and no --arch, the stand-in only shows which assemblers work.

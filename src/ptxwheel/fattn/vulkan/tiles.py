@@ -29,11 +29,11 @@ class Vendor(NamedTuple):
 
     sums: int = 32  # of the output, for each thread
     scores: int = 8  # likewise, on the baseline
-    decode_parts: int = 4  # threads that read one key together
 
 
 _VENDORS = {"AMD": Vendor(sums=64, scores=16), "NVIDIA": Vendor(sums=64, scores=16)}
-_ON_A_CPU = Vendor(sums=64, scores=16, decode_parts=1)
+_ON_A_CPU = Vendor(sums=64, scores=16)
+_FOR_CPU_NEEDS = {"shaderFloat16", "shaderInt16", "storageBuffer16BitAccess"}
 
 
 class Matrices(NamedTuple):
@@ -88,6 +88,8 @@ def available_tiles(adapter: Adapter, matrices: Matrices | None, qk_size: int, v
         constants = {"ROWS": shape.rows, "KEYS": shape.keys, "K_HEAD": qk_size, "V_HEAD": v_size}
         constants |= {"SLAB_CHUNKS": shape.slab_chunks} if shape.slab_chunks else {"PARTS": shape.parts}
         module = shape.family
+        if module == "decode" and adapter.kind == SOFTWARE and adapter.features >= _FOR_CPU_NEEDS:
+            module = "decode_for_cpu"
         if matrices and shape.family == "matrix":
             module, constants["SUBGROUP_SIZE"] = matrices.module("matrix"), matrices.subgroup_size
         sizes = shape.rows, shape.keys, v_size, THREADS, shape.shared_bytes(qk_size)
@@ -99,8 +101,7 @@ def available_tiles(adapter: Adapter, matrices: Matrices | None, qk_size: int, v
 def _shapes(vendor: Vendor, matrices: Matrices | None, v_size: int) -> Iterator[_Shape]:
     """Among those with as many rows, the better come first."""
     for rows in (1, 2, 4, 8):
-        keys = 128 if rows <= 2 else 64
-        yield _Shape("decode", rows, max(keys, THREADS // vendor.decode_parts), parts=vendor.decode_parts)
+        yield _Shape("decode", rows, 128 if rows <= 2 else 64, parts=4)
     slabs = (16, 8) if ceil_div(v_size, 64) % 2 == 0 else (8,)
     for rows in (16, 32, 64):
         for keys in (64, 32):
