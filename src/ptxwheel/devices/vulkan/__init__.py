@@ -25,6 +25,7 @@ from ptxwheel.vulkan.memory import Allocation, Heap
 __all__ = ["VulkanArray", "VulkanDevice", "asarray"]
 
 _TIMINGS = 3
+_USUAL_L2_BYTES = {True: 32 << 20, False: 2 << 20}  # on a card, and elsewhere; Vulkan does not say
 _opened: dict[adapters.Adapter, "VulkanDevice"] = {}
 
 
@@ -42,8 +43,8 @@ class VulkanDevice:
         self.streams = Streams(context, self.heap)
         self._loader = Loader(context, self.streams, self.place)
         self.scope = functools.partial(VulkanScope, self.heap, self.streams, self.place)
-        shared = adapter.shared_bytes
-        self.properties = Device(-1, adapter.name, VULKAN, adapter.multiprocessors, shared, shared, 0)
+        shared, l2 = adapter.shared_bytes, _USUAL_L2_BYTES[adapter.kind == adapters.DISCRETE]
+        self.properties = Device(-1, adapter.name, VULKAN, adapter.multiprocessors, shared, shared, l2)
 
     @staticmethod
     def named(name: object) -> "VulkanDevice":

@@ -1,7 +1,6 @@
 """Chooses a Vulkan call's tile and splits."""
 
 import functools
-import logging
 from collections.abc import Callable, Sequence
 
 from ptxwheel.errors import UnsupportedError
@@ -15,10 +14,9 @@ from ptxwheel.fattn.planning.summary import KeySummary, QuerySummary
 from ptxwheel.fattn.planning.tiles import Tile, smallest_tile_for
 from ptxwheel.fattn.vulkan.tiles import EXPORTS, Matrices, available_tiles, matrices_of
 from ptxwheel.hardware import Device
+from ptxwheel.logs import log
 from ptxwheel.vulkan.adapters import Adapter
 from ptxwheel.vulkan.quirks import Quirk, quirks_of
-
-log = logging.getLogger("ptxwheel")
 
 _WORKGROUPS_TO_FILL = 4  # a multiprocessor
 _FEWEST_TILES_IN_A_SPLIT = 2
