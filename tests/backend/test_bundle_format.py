@@ -1,3 +1,4 @@
+import itertools
 import json
 import lzma
 import zlib
@@ -7,13 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ptxwheel import load_kernel
-from ptxwheel.bundle import Bundle, Constant, FunctionInfo, ModuleInfo, compact, packing, read_bundle
+from ptxwheel.bundle import Bundle, Constant, FunctionInfo, ModuleInfo, compact, packing, parts, read_bundle
 from ptxwheel.bundle import reader as format_
 from ptxwheel.bundle.atomic import write_atomically
 from ptxwheel.bundle.writer import ShippedModule, write_bundle
 from ptxwheel.errors import ArgumentError, BundleError
 from ptxwheel.ptx.signatures import Parameter
 from ptxwheel.targets import Target
+from tests.support import toys
 from tests.support.frozen_bundle import frozen
 from tests.support.projects import CHECKOUT
 from tests.support.strategies import seeded, targets
@@ -46,7 +48,8 @@ infos = st.builds(
     constant_ids=st.dictionaries(names, counts, max_size=2),
 )
 bodies = st.lists(
-    st.sampled_from([*"ac \n{};019\0\5", "%r", "%rd", "%f", "$L__BB0_", "999999999"]), max_size=30
+    st.sampled_from([*"ac \n{};019_%\0\5õ", "%r", "%rd", "%f", "%b", "$L__BB", "$L__BB0_", "99999"]),
+    max_size=30,
 )
 entries = st.builds(ShippedModule, targets(), infos, bodies.map("".join), st.sampled_from("xy"))
 
@@ -154,10 +157,10 @@ def test_a_body_is_stored_once_and_a_load_unpacks_one_block(monkeypatch):
     assert len(data) < len(written(modules)) + 400
 
     unpacked = []
-    real = packing.unpack_body
-    monkeypatch.setattr(packing, "unpack_body", lambda *place: unpacked.append(place[1:]) or real(*place))
+    real = packing.unpack
+    monkeypatch.setattr(packing, "unpack", lambda *place: unpacked.append(real(*place)) or unpacked[-1])
     assert Bundle(data, "").ptx(HOPPER, "b").endswith(bodies["b"])
-    assert unpacked == [(0, len(compact.encode(bodies["b"])))]
+    assert [(b"a49;" in block, b"b49;" in block) for block in unpacked] == [(False, True)]
 
 
 def test_a_real_module_takes_far_less_room_than_under_xz_alone():
@@ -173,17 +176,45 @@ def test_a_real_module_takes_far_less_room_than_under_xz_alone():
     "numbers", ["", "[]", "[[0],[]]", "[[1],[1]]", "[[0,0],[1,1]]", "[[0],[1e99]]", "[[0],[9999999999]]", "7"]
 )
 def test_damaged_numbers_of_a_compact_module(monkeypatch, numbers):
-    data = written([ShippedModule(AMPERE, ModuleInfo("m", "", (7, 0)), "%r1", "x")])
+    digest = packing.digest(packing.with_header("%r1", (7, 0), AMPERE))
+    record = ModuleInfo("m", digest, (7, 0)).to_json() | {"body": [0, 0, 1], "compact": True}
+    bundle = Bundle(forged(record, {"blocks": [[0, 0]]}), "")
 
     def store(kind):
         stored = f"%r\5\0[{'[[],[]],' * 4}{kind},[[],[]]]"
-        monkeypatch.setattr(packing, "unpack_body", lambda *_: stored.encode())
+        monkeypatch.setattr(packing, "unpack", lambda *_: stored.encode())
 
     store("[[0],[1]]")
-    assert Bundle(data, "").ptx(AMPERE, "m").endswith("%r1")
+    assert bundle.ptx(AMPERE, "m").endswith("%r1")
     store(numbers)
     with pytest.raises(BundleError, match="damaged"):
-        Bundle(data, "").ptx(AMPERE, "m")
+        bundle.ptx(AMPERE, "m")
+
+
+def test_any_changed_byte_of_an_unpacked_block_is_an_error_or_changes_nothing(monkeypatch):
+    """A load stops unpacking before xz's own checksum."""
+    switched = ".reg .pred %p<2>; setp.eq.s32 %p1, PTXWHEEL_CONSTANT_ON, 0; @%p1 bra END; trap; END:"
+    module = toys.module("m", toys.storing(1, switched), constants={"ON": Constant(0, (0, 1))})
+    bundle, real = Bundle(toys.bundle_bytes([module], "8.0"), ""), packing.unpack
+
+    def read():
+        return [bundle.live_ptx(AMPERE, bundle.info(AMPERE, "m"), {"ON": on}, "") for on in (0, 1)]
+
+    sound, refused = read(), 0
+    assert ["trap" in text for text in sound] == [False, True]
+    for place, change in itertools.product(range(600), (1, 0x80, 0xFF)):
+
+        def damaged(*arguments, place=place, change=change):
+            block = bytearray(real(*arguments))
+            block[place % len(block)] ^= change
+            return bytes(block)
+
+        monkeypatch.setattr(packing, "unpack", damaged)
+        try:
+            assert read() == sound
+        except BundleError:
+            refused += 1
+    assert refused > 1700
 
 
 def test_a_wheel_of_the_first_release_still_loads(tmp_path, monkeypatch):
@@ -228,13 +259,35 @@ def test_an_atomic_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_pat
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 
 
-def test_the_compact_form_is_the_documented_one():
-    body = "@%p7 add.s32 %r12, %r10, %r12; bra $L__BB0_3; mov.u32 %r0, %r10;"
-    stored = (
-        "@%p\1 add.s32 %r\5, %r\5, %r\5; bra $L__BB0_\6; mov.u32 %r0, %r\5;\0"
-        "[[[0],[7]],[[],[]],[[],[]],[[],[]],[[0,0,2,2],[12,-2]],[[0],[3]]]"
+def test_each_stored_form_is_the_documented_one():
+    body = "@%p7 add.s32 %r12, %r10, %r12;\nbra $L__BB2_3;\n@%p7 add.s32 %r0, %r10, %r010;\nbra $L__BB2_3;"
+    lines = b"@%p\xf5 add.s32 %r\xf8, %r\xf8, %r\xf8;\nbra $L__BB\xfb_\xfc;\n"
+    lines += b"@%p\xf5 add.s32 %r\xf8, %r\xf8, %r010;\xff"
+    predicates, words = [b"\0\1", b"\x0e"], [b"\0\0\2\0\3", b"\x18\3\x13"]
+    labels = [b"\0\1", b"\4", b"\0\1", b"\6"]
+    part = b"\xff".join([b"", b"[]", b"\0\1\2\1", *predicates, *[b""] * 4, *words, *[b""] * 4, *labels])
+    assert parts.encode([parts.Part(body.encode())]) == [lines, part]
+    assert parts.Decoder(lines + part).part(len(lines), len(part)).original() == body
+
+    in_format_2 = (
+        "@%p\1 add.s32 %r\5, %r\5, %r\5;\0[[[0],[7]],[[],[]],[[],[]],[[],[]],[[0,0,2],[12,-2]],[[],[]]]"
     )
-    assert (compact.encode(body), compact.decode(stored)) == (stored, body)
+    assert compact.decode(in_format_2) == body.partition("\n")[0]
+
+
+def test_a_templates_instances_take_little_more_room_than_one():
+    def instance(number):
+        name = f"_Z9normaliseILi{number}EEvPKf"
+        steps = (f"ld.param.u32 %r{n * 7 % 999}, [{name}_param_0]; $L__BB{number}_{n}:\n" for n in range(999))
+        return f".entry {name}(.param .u32 {name}_param_0)\n{{\n{''.join(steps)}}}\n"
+
+    def size(count):
+        body = "".join(map(instance, range(count)))
+        data = written([ShippedModule(AMPERE, ModuleInfo("m", "", (7, 0)), body)])
+        assert Bundle(data, "").ptx(AMPERE, "m").endswith(body)
+        return len(data)
+
+    assert size(41) - size(1) < 40 * 50
 
 
 @pytest.mark.parametrize(("stored", "symbol"), [("long", "l"), ("long long", "x"), (None, "x")])

@@ -14,8 +14,12 @@ import pytest
 
 import ptxwheel
 from ptxwheel import load_kernel, load_ptx
-from ptxwheel.bundle import Constant
+from ptxwheel.bundle import Bundle, Constant
+from ptxwheel.devices.programs import ModuleSource
+from ptxwheel.ptx import cuts, dead_code
+from ptxwheel.ptx.constants import put_constants
 from ptxwheel.ptx.dead_code import without_dead_code
+from ptxwheel.ptx.module import PtxModule
 from tests.support import toys
 from tests.support.cubins import machine_code
 from tests.support.loading import load
@@ -217,11 +221,12 @@ def test_exactly_the_marks_that_are_left_are_stored(run):
     assert set(np.flatnonzero(run(text)[0])) == marks_left(cut)
 
 
-def random_flow(seed):
+def random_flow(seed, starts_from_constants=False):
     """Writes, guarded writes, forward branches and loops, over a few registers of which most are known."""
     generator = random.Random(seed)
     choose, blocks = generator.choice, 24
-    lines = [f"mov.u32 %r{n}, {choose('01')}; setp.eq.u32 %p{n}, %r{n}, 0;" for n in (1, 2, 3)]
+    firsts = {n: f"PTXWHEEL_CONSTANT_C{n}" if starts_from_constants else choose("01") for n in (1, 2, 3)}
+    lines = [f"mov.u32 %r{n}, {first}; setp.eq.u32 %p{n}, %r{n}, 0;" for n, first in firsts.items()]
     for block in range(blocks):
         lines.append(f"$L__BB0_{block}: mark {block};")
         for _ in range(choose([0, 1, 2])):
@@ -264,6 +269,67 @@ def test_random_control_flow_runs_the_same_after_the_cut(run):
         removed += len(marks_left(text) - marks_left(cut))
         assert np.array_equal(run(cut), run(text)), f"seed {seed}"
     assert removed > SEEDS
+
+
+def shipped(text, **constants):
+    """The text of a module for any constants, from a bundle."""
+    module = toys.module("m", text.split("\n", 2)[2], constants=constants, ptx_version=(7, 0))
+    bundle = Bundle(toys.bundle_bytes([module], "8.0"), "")
+    (target,) = bundle.targets
+    return lambda **values: ModuleSource(bundle, target, bundle.info(target, "m"), values).text()
+
+
+def test_what_a_build_finds_holds_for_every_combination_of_constants(run, monkeypatch):
+    choices = {"C1": (0, 1), "C2": (2, 0, 1), "C3": (1, 0)}
+    removed = at_load = 0
+    for seed in range(SEEDS // 3):
+        text = random_flow(seed, starts_from_constants=True)
+        cut = shipped(text, **{name: Constant(each[0], each) for name, each in choices.items()})
+        for combination in itertools.product(*choices.values()):
+            values = dict(zip(choices, combination, strict=True))
+            whole = put_constants(text, values)
+            at_load += len(marks_left(whole) - marks_left(without_dead_code(whole)))
+            with monkeypatch.context() as patch:
+                patch.delattr(PtxModule, "__init__")  # a load parses nothing
+                live = cut(**values)
+            removed += len(marks_left(whole) - marks_left(live))
+            assert live.count("\n") == whole.count("\n")
+            assert np.array_equal(run(live), run(whole)), f"seed {seed}, {values}"
+    assert removed > 0.9 * at_load > 10 * SEEDS
+
+
+def test_a_stored_jump_table_becomes_a_jump(run):
+    jump = "T: .branchtargets A, B; brx.idx %r1, T; A: mark 1; ret; B: mark 2;"
+    cut = shipped(program(f"mov.s32 %r1, PTXWHEEL_CONSTANT_N; {jump}"), N=Constant(0, (0, 1)))
+    for n in (0, 1):
+        assert "brx" not in cut(N=n) and marks_left(cut(N=n)) == {n + 1}
+        assert np.flatnonzero(run(cut(N=n))[0]).tolist() == [n + 1] and assembled(cut(N=n))
+
+
+@pytest.mark.parametrize("value", [0, 1, 7])
+def test_a_constant_with_no_list_of_choices_is_cut_for_any_value(value):
+    code = "setp.ne.s32 %p1, PTXWHEEL_CONSTANT_N, 7; @%p1 bra A; mark 1; A: mark 2;"
+    assert marks_left(shipped(program(code), N=Constant(0))(N=value)) == ({1, 2} if value == 7 else {2})
+
+
+def test_too_many_combinations_are_left_to_the_load():
+    flags = {f"F{n}": Constant(0, (0, 1)) for n in range(24)}
+    sums = "".join(
+        f"shl.b32 %r{n + 101}, PTXWHEEL_CONSTANT_F{n}, {n}; add.s32 %r{n + 2}, %r{n + 1}, %r{n + 101};"
+        for n in range(24)
+    )
+    cut = shipped(program(f"{OFF} {sums} setp.eq.s32 %p1, %r25, 0; @%p1 bra A; mark 1; A: mark 2;"), **flags)
+    assert (marks_left(cut()), marks_left(cut(F9=1))) == ({2}, {1, 2})
+
+
+def test_what_a_faulty_analysis_stored_is_ignored_once_it_is_mended(monkeypatch):
+    text = program(f"mov.s32 %r1, PTXWHEEL_CONSTANT_ON; {IF_ON}")
+    with monkeypatch.context() as patch:
+        patch.setattr(dead_code, "may_go", lambda *_: 0)
+        cut = shipped(text, ON=Constant(0, (0, 1)))
+    assert "bra" not in cut()
+    monkeypatch.setattr(cuts, "ANALYSIS", cuts.ANALYSIS + 1)
+    assert "bra" in cut() and marks_left(cut()) == {2}
 
 
 def test_the_work_grows_no_faster_than_the_text():

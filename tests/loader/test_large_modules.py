@@ -8,6 +8,8 @@ import pytest
 import ptxwheel
 from ptxwheel import load_kernel
 from ptxwheel.bundle import Constant, FunctionInfo, ModuleInfo
+from ptxwheel.bundle.parts import Decoder
+from ptxwheel.devices.programs import ModuleSource
 from ptxwheel.ptx.isolation import Isolator
 from ptxwheel.ptx.module import PtxModule
 from tests.support import toys
@@ -110,9 +112,27 @@ def test_a_misspelt_kernel_assembles_nothing(ptxas):
     assert ptxas.assemblies == 0
 
 
-def test_line_numbers_stay():
-    lines = Isolator(BODY).isolate("calls").splitlines()
-    assert all(line in ("", shipped) for line, shipped in zip(lines, BODY.splitlines(), strict=False))
+def alone(symbol):
+    """From the bundle."""
+    bundle = load_kernel("toy", arch="8.0").bundle
+    source = ModuleSource(bundle, bundle.targets[0], bundle.info("8.0", "large"), {})
+    return source.of_function(symbol).text().split("\n", 2)[2]
+
+
+def test_one_kernel_is_decoded_alone_and_nothing_is_parsed(monkeypatch):
+    decoded, real = [], Decoder.part
+    monkeypatch.setattr(Decoder, "part", lambda *place: decoded.append(real(*place)) or decoded[-1])
+    monkeypatch.delattr(PtxModule, "__init__")
+    assert re.findall(r"\.entry (\w+)", alone("calls")) == ["calls"]
+    assert [re.findall(rb"\.entry (\w+)", part.text) for part in decoded if b".entry" in part.text] == [
+        [b"calls"]
+    ]
+
+
+@pytest.mark.parametrize("isolate", [alone, Isolator(BODY).isolate], ids=["by the build", "by the load"])
+def test_line_numbers_stay(isolate):
+    lines = [line.rstrip() for line in isolate("calls").splitlines()]
+    assert all(line in ("", whole.rstrip()) for line, whole in zip(lines, BODY.splitlines(), strict=False))
     assert ".visible .entry calls(.param .u64 destination)" in lines
 
 

@@ -1,9 +1,11 @@
 """Has the assembler check a module's PTX, and describes the result for the manifest."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ptxwheel.bundle.manifest import Constant, FunctionInfo, ModuleInfo
+from ptxwheel.bundle.outline import choices_of
 from ptxwheel.targets import Target, Version
 from ptxwheel_build.compile.modules import Made
 from ptxwheel_build.compile.names import source_names, source_parameters
@@ -38,20 +40,25 @@ def check_against_spec(spec: ModuleSpec, made: Made, target: Target, spec_file: 
         )
 
 
+def used_constants(spec: ModuleSpec, made: Made) -> dict[str, Constant]:
+    return {name: spec.constants[name] for name in sorted(made.body.placeholders)}
+
+
 def check(
     spec: ModuleSpec, made: Made, targets: list[Target], ptxas: PtxasCheck, spill_report: bool
 ) -> Checked:
     """The quick check, and for the report a full assembly on the oldest target, which allows the least."""
     body, oldest = made.body, targets[0]
-    used = {name: spec.constants[name] for name in sorted(body.placeholders)}
+    used = used_constants(spec, made)
     defaults = {name: constant.default for name, constant in used.items()}
     all_on = {name: _switched_on(constant) for name, constant in used.items()}
     floors: dict[Target, Version] = ptxas.floors(targets, defaults)
     # The loader needs the registers of a kernel that trades them, to tell whether it would hang.
     is_measured = spill_report or body.needs_whole_program
-    plain = busiest = ptxas.assemble(floors[oldest], oldest, defaults) if is_measured else Assembly({}, [])
+    assemble = functools.partial(ptxas.assemble, floors[oldest], oldest, choices=choices_of(used))
+    plain = busiest = assemble(defaults) if is_measured else Assembly({}, [])
     if spill_report and all_on != defaults:
-        busiest = ptxas.assemble(floors[oldest], oldest, all_on)
+        busiest = assemble(all_on)
 
     troubles, more_troubles = _troubles(plain), _troubles(busiest)
     warnings = [f"on {oldest}: {text}" for text in troubles] + [

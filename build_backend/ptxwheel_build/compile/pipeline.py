@@ -11,15 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from ptxwheel.bundle.outline import choices_of
 from ptxwheel.bundle.writer import ShippedModule
 from ptxwheel.errors import Error
 from ptxwheel.targets import VULKAN, Target, parse_targets
 from ptxwheel_build.compile.cache import BuildCache
-from ptxwheel_build.compile.checks import Checked, check, check_against_spec
+from ptxwheel_build.compile.checks import Checked, check, check_against_spec, used_constants
 from ptxwheel_build.compile.compiler import Compiler
 from ptxwheel_build.compile.modules import CudaSources, Made, PtxFile
 from ptxwheel_build.compile.nvcc import Nvcc
 from ptxwheel_build.compile.nvrtc import Nvrtc
+from ptxwheel_build.compile.outlines import cached_outline
 from ptxwheel_build.compile.ptxas import PtxasCheck
 from ptxwheel_build.compile.shaders import build_shaders
 from ptxwheel_build.compile.shortfalls import raise_failures, warn_of_unused_sources, warn_of_unused_templates
@@ -105,7 +107,7 @@ class _Build:
         distinct: dict[Hashable, tuple[Unit, Made]] = {}
         logs = set()
         fresh = cached = 0
-        for number, unit, made in self._stage(_compile, units):
+        for number, unit, made in self._stage(functools.partial(_compile, self._cache), units):
             if not made.was_cached:
                 fresh += 1
                 say(f"[{number}/{len(units)}] compiled {unit}")
@@ -211,9 +213,11 @@ def _preprocess(unit: Unit) -> Hashable | None:
         return unit.module.maker.fingerprint(unit.targets[0])
 
 
-def _compile(unit: Unit) -> Made:
+def _compile(cache: BuildCache, unit: Unit) -> Made:
     module, target = unit.module, unit.targets[0]
     with _failing_as(f"does not compile for target {target}:\n"):
         made = module.maker.make(target)
     check_against_spec(module.spec, made, target, module.kernel.spec.spec_file)
+    if not made.was_cached:  # this holds the GIL, so it is best done while the other threads compile
+        cached_outline(cache, made.body.text, choices_of(used_constants(module.spec, made)))
     return made

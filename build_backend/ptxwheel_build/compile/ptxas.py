@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 from ptxwheel.bundle import packing
 from ptxwheel.ptx.constants import put_constants
+from ptxwheel.ptx.cuts import ANALYSIS, Choices
 from ptxwheel.targets import PTX_RELEASES, Target, Version, first_ptx_version
 from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.names import demangled
+from ptxwheel_build.compile.outlines import cached_outline
 from ptxwheel_build.compile.ptx import Body
 from ptxwheel_build.compile.toolchain import INSTALL_ADVICE, Toolchain
 from ptxwheel_build.errors import BuildError
@@ -71,9 +73,11 @@ class PtxasCheck:
             floors[target] = version
         return floors
 
-    def assemble(self, version: Version, target: Target, constants: Mapping[str, int]) -> Assembly:
-        """A full assembly. Unlike the quick check, it finds unresolved symbols and too much shared memory."""
-        passed, log = self._run(version, target, constants, target.sm)
+    def assemble(
+        self, version: Version, target: Target, constants: Mapping[str, int], choices: Choices | None = None
+    ) -> Assembly:
+        """As a load would. Unlike the quick check, it finds unresolved symbols and too much shared memory."""
+        passed, log = self._run(version, target, constants, target.sm, choices)
         if not passed:
             values = ", ".join(f"{name}={value}" for name, value in constants.items())
             raise BuildError(f"for target {target}{values and f' with {values}'}:\n{_explained(log)}")
@@ -82,12 +86,22 @@ class PtxasCheck:
         return read_log(log)
 
     def _run(
-        self, version: Version, target: Target, constants: Mapping[str, int], arch: str
+        self,
+        version: Version,
+        target: Target,
+        constants: Mapping[str, int],
+        arch: str,
+        choices: Choices | None = None,
     ) -> tuple[bool, str]:
+        """With `choices`, the dead code is cut first."""
         arguments = [f"-arch={arch}", "-v", *self.options]
 
         def run() -> bytes:
-            ptx = put_constants(packing.with_header(self.body.text, version, target), constants)
+            text = self.body.text
+            if choices:
+                parts = cached_outline(self.cache, text, choices).divide(text)
+                text = "".join(part.live(constants) for part in parts)
+            ptx = put_constants(packing.with_header(text, version, target), constants)
             with tempfile.TemporaryDirectory(prefix="ptxwheel-") as folder:
                 Path(folder, "module.ptx").write_bytes(ptx.encode("ascii"))
                 done = subprocess.run(
@@ -105,7 +119,8 @@ class PtxasCheck:
             return f"{int(done.returncode == 0)}{log}".encode()
 
         inputs = ["ptxas", self.toolchain.identity, self.body.digest, version, arguments, dict(constants)]
-        verdict = self.cache.get(inputs, run).decode().replace("\r\n", "\n")
+        cut = [ANALYSIS, choices] if choices else []
+        verdict = self.cache.get([*inputs, *cut], run).decode().replace("\r\n", "\n")
         return verdict[0] == "1", verdict[1:]
 
 

@@ -1,5 +1,6 @@
 """Builds a project's kernels, packs each into a bundle, and reports on them."""
 
+import functools
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,7 @@ from ptxwheel.bundle.wheel_paths import SUFFIX
 from ptxwheel.bundle.writer import ShippedModule, write_bundle
 from ptxwheel.targets import VULKAN, format_version, oldest_driver
 from ptxwheel_build.compile.cache import BuildCache
+from ptxwheel_build.compile.outlines import cached_outline
 from ptxwheel_build.compile.pipeline import build_kernels
 from ptxwheel_build.config.kernel_spec import KernelSpec
 from ptxwheel_build.config.project import MATRIX_FILE, Project
@@ -54,19 +56,21 @@ class Packer:
             release=self._release.version,
             interface=interface,
             sources=record,
+            outline=functools.partial(cached_outline, self.cache),
             pack_blocks=self._blocks,
         )
 
-    def _blocks(self, groups: list[list[packing.Body]]) -> list[packing.Block]:
+    def _blocks(self, groups: list[list[packing.Item]]) -> list[packing.Block]:
         with ThreadPoolExecutor(self._project.settings.jobs) as pool:
             return list(pool.map(self._block, groups))
 
-    def _block(self, bodies: list[packing.Body]) -> packing.Block:
+    def _block(self, items: list[packing.Item]) -> packing.Block:
         def run() -> bytes:
-            block = packing.pack_block(bodies)
+            block = packing.pack_block(items)
             return json.dumps(block.spans).encode() + b"\n" + block.data
 
-        inputs = ["block", FORMAT, packing.FILTER, [packing.digest(body) for body in bodies]]
+        fields = (field for item in items for field in ([item] if isinstance(item, bytes) else item))
+        inputs = ["block of parts", FORMAT, packing.FILTER, list(map(packing.digest, fields))]
         spans, _, data = self.cache.get(inputs, run).partition(b"\n")
         return packing.Block(data, json.loads(spans))
 

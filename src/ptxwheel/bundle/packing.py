@@ -1,11 +1,12 @@
-"""How code is stored, several bodies to an xz block: compact PTX without its header, or SPIR-V."""
+"""How code is stored, several items to an xz block: the parts of PTX without its header, or SPIR-V."""
 
 import hashlib
 import itertools
 import lzma
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ptxwheel.bundle import compact
+from ptxwheel.bundle import parts
 from ptxwheel.targets import Target, Version, format_version
 
 FILTER = {"id": lzma.FILTER_LZMA2, "preset": 6, "pb": 0, "nice_len": 273}
@@ -13,6 +14,7 @@ _DECODER_MEMORY = 128 << 20
 
 Body = str | bytes
 """PTX or SPIR-V."""
+Item = parts.Part | bytes
 
 
 def with_header(body: str, ptx_version: Version, target: Target) -> str:
@@ -26,28 +28,23 @@ def digest(code: Body) -> str:
 class Block(NamedTuple):
     data: bytes
     spans: list[tuple[int, int]]
-    """The start and size of each body, once `data` is unpacked."""
+    """The start and size of each item, once `data` is unpacked."""
 
 
-def _stored(body: Body) -> bytes:
-    if isinstance(body, bytes):
-        return body
-    return (compact.encode(body) if compact.can_encode(body) else body).encode()
-
-
-def pack_block(bodies: list[Body]) -> Block:
-    stored = list(map(_stored, bodies))
+def pack_block(items: Sequence[Item]) -> Block:
+    """The items are all of one kind."""
+    shaders = [item for item in items if isinstance(item, bytes)]
+    stored = [b"", *shaders] if shaders else parts.encode(i for i in items if isinstance(i, parts.Part))
     text, sizes = b"".join(stored), list(map(len, stored))
     data = lzma.compress(text, filters=[{**FILTER, "dict_size": max(len(text), 4096)}])
-    return Block(data, list(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)))
+    return Block(data, list(zip(itertools.accumulate(sizes), sizes[1:], strict=False)))
 
 
-def unpack_body(block: bytes | memoryview, start: int, size: int) -> bytes:
-    """Unpack a block only as far as the end of the body that is wanted."""
-    if start < 0 or size < 0:
-        raise ValueError("a body has a negative position")
+def unpack(block: bytes | memoryview, size: int) -> bytes:
+    """Unpack a block only as far as is wanted."""
+    if size < 0:
+        raise ValueError("its code has a negative position")
     try:
-        unpacked = lzma.LZMADecompressor(lzma.FORMAT_XZ, _DECODER_MEMORY).decompress(block, start + size)
+        return lzma.LZMADecompressor(lzma.FORMAT_XZ, _DECODER_MEMORY).decompress(block, size)
     except lzma.LZMAError as error:
         raise ValueError(f"its code does not unpack: {error}") from None
-    return unpacked[start:]

@@ -7,13 +7,16 @@ import struct
 import zlib
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import IO, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from ptxwheel.bundle import shapes
 from ptxwheel.bundle.manifest import ModuleInfo
 from ptxwheel.bundle.wheel_paths import FOLDER, SUFFIX
 from ptxwheel.errors import ArgumentError, BundleError, TargetError, choices
 from ptxwheel.targets import VULKAN, Target, Version, choose_target, oldest_cuda, parse_target
+
+if TYPE_CHECKING:
+    from ptxwheel.bundle.parts import Part
 
 MAGIC = b"\x89PTXB\r\n\x1a"
 FORMAT = 3
@@ -45,6 +48,7 @@ class Bundle:
             self.interface: str | None = index.get("interface")
             self.sources: dict[str, Any] | None = index.get("sources")
             """What an in-place build was made from, for `ptxwheel.bundle.staleness`; None in a wheel."""
+            self._analysis = index.get("analysis")
             self._blocks: list[list[int]] = index["blocks"]
             self._manifests = {parse_target(name): span for name, span in index["manifests"].items()}
         self.targets = tuple(sorted(self._manifests))
@@ -79,16 +83,54 @@ class Bundle:
         target = parse_target(target)
         info = self.info(target, name)
         if target == VULKAN:
-            raise TargetError(f"Module {name!r} is SPIR-V on target {target}, and has no PTX.")
+            raise _no_ptx(name)
         values = info.resolve(constants or {})
         with _errors_as_damage(self.path):
-            body = self._body(target, info).decode()
-            if self._modules_of(target).records[name].get("compact"):
-                body = compact.decode(body)
+            record = self._modules_of(target).records[name]
+            if "parts" in record:
+                body = "".join(part.original() for part in self._parts(info, self._table(record)[0]))
+            else:
+                body = self._body(target, info).decode()
+                body = compact.decode(body) if record.get("compact") else body
             text = packing.with_header(body, info.ptx_version, target)
             if packing.digest(text) != info.digest:
                 raise ValueError(f"the PTX of module {name!r} fails its checksum")
             return put_constants(text, values)
+
+    def is_analysed(self) -> bool:
+        """Whether `live_ptx` can be used: the build has done that work, and with no fault known since."""
+        from ptxwheel.ptx.cuts import ANALYSIS
+
+        return bool(self._analysis == ANALYSIS)
+
+    def live_ptx(
+        self, target: Target, info: ModuleInfo, values: Mapping[str, int], symbol: str
+    ) -> str | None:
+        """The PTX without the code that `values` switch off. With a `symbol`, it has only that kernel.
+
+        None if that kernel needs the whole module. Each remaining line keeps its number.
+        """
+        from ptxwheel.bundle import packing
+        from ptxwheel.ptx.constants import put_constants
+
+        if target == VULKAN:
+            raise _no_ptx(info.name)
+        with _errors_as_damage(self.path):
+            table, kernels = self._table(self._modules_of(target).records[info.name])
+            if symbol and symbol not in kernels:
+                return None
+            wanted = kernels[symbol] if symbol else range(len(table))
+            parts = self._parts(info, [table[number] for number in wanted])
+            texts = ["\n" * min(lines, info.ptx_bytes) or " " for *_, lines in table[: wanted[-1] + 1]]
+            for number, part in zip(wanted, parts, strict=True):
+                texts[number] = part.live(values)
+            text = packing.with_header("".join(texts), info.ptx_version, target)
+            text = put_constants(text.rstrip() + "\n" if symbol else text, values)
+            if all(part.cuts.foresees(values) for part in parts):
+                return text
+        from ptxwheel.ptx.dead_code import without_dead_code
+
+        return without_dead_code(text)
 
     def spirv(self, target: Target | str, name: str) -> bytes:
         """A shader's SPIR-V. Its constants are given to the driver, under `ModuleInfo.constant_ids`."""
@@ -125,12 +167,30 @@ class Bundle:
         return oldest_cuda(newest_ptx, parse_target(target))
 
     def _body(self, target: Target, info: ModuleInfo) -> bytes:
+        block, start, size = self._modules_of(target).records[info.name]["body"]
+        return self._unpack(info, block, start + size)[start:]
+
+    def _table(self, record: Mapping[str, Any]) -> tuple[list[list[int]], dict[str, list[int]]]:
+        """Where each part of a body is, and which of them each kernel needs."""
+        table, kernels, *_ = self._unpack_json(self._slice(record["parts"]))
+        return [row[:5] for row in table], kernels
+
+    def _parts(self, info: ModuleInfo, rows: list[list[int]]) -> list["Part"]:
+        from ptxwheel.bundle.parts import Decoder
+
+        ends = {block: start + size for block, start, size, *_ in sorted(rows)}
+        decoders = {block: Decoder(self._unpack(info, block, end)) for block, end in ends.items()}
+        parts = [decoders[block].part(start, size) for block, start, size, *_ in rows]
+        if [part.checksum for part in parts] != [checksum for *_, checksum, _ in rows]:
+            raise ValueError(f"the PTX of module {info.name!r} fails its checksum")
+        return parts
+
+    def _unpack(self, info: ModuleInfo, block: int, end: int) -> bytes:
         from ptxwheel.bundle import packing
 
-        block, start, size = self._modules_of(target).records[info.name]["body"]
-        if max(start + size, info.ptx_bytes) > MAX_BLOCK_BYTES:
+        if max(end, info.ptx_bytes) > MAX_BLOCK_BYTES:
             raise _too_large(self.path, f"module {info.name!r} unpacks to", MAX_BLOCK_BYTES)
-        return packing.unpack_body(self._slice(self._blocks[block]), start, size)
+        return packing.unpack(self._slice(self._blocks[block]), end)
 
     def _modules_of(self, target: Target) -> "_Modules":
         if target not in self._modules:
@@ -261,6 +321,10 @@ def _errors_as_damage(path: str) -> Iterator[None]:
         raise _damaged(path, f"{type(error).__name__}: {error}") from None
     except zlib.error:
         raise _damaged(path, "a manifest fails its checksum") from None
+
+
+def _no_ptx(name: str) -> TargetError:
+    return TargetError(f"Module {name!r} is SPIR-V on target {VULKAN}, and has no PTX.")
 
 
 def _damaged(path: str, reason: str) -> BundleError:

@@ -30,7 +30,8 @@ _FIGURES = (_Nullable(int),) * 3
 _FUNCTION = (str, [(str, int, int, int)], *_FIGURES, _SOURCE_PARAMETERS, _Nullable(str), _Nullable([int]))
 MODULE = {
     "name": str,
-    "body": (int, int, int),
+    "body": _Nullable((int, int, int)),
+    "parts": _Nullable(_SPAN),
     "digest": str,
     "ptx_version": (int, int),
     "ptx_bytes": int,

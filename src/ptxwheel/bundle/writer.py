@@ -5,13 +5,16 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ptxwheel.bundle import compact, packing, reader
+from ptxwheel.bundle import packing, reader
 from ptxwheel.bundle.manifest import ModuleInfo
+from ptxwheel.bundle.outline import Outline, choices_of, outline_of
+from ptxwheel.bundle.parts import Part
 from ptxwheel.errors import BundleError
+from ptxwheel.ptx.cuts import ANALYSIS, Choices
 from ptxwheel.targets import Target
 
 # A load unpacks half a block on average. Larger blocks would shrink the wheel a little and slow each load.
-_BLOCK_BYTES = 12 << 20
+_BLOCK_BYTES = 8 << 20
 
 
 class ShippedModule(NamedTuple):
@@ -25,6 +28,12 @@ class ShippedModule(NamedTuple):
     """Only bodies of one family, such as one source file, share a block."""
 
 
+class _Divided(NamedTuple):
+    items: list[packing.Item]
+    kernels: dict[str, list[int]]
+    family: str
+
+
 def write_bundle(
     entries: Iterable[ShippedModule],
     *,
@@ -34,14 +43,20 @@ def write_bundle(
     release: str,
     interface: str | None = None,
     sources: Mapping[str, Any] | None = None,
-    pack_blocks: Callable[[list[list[packing.Body]]], Iterable[packing.Block]] | None = None,
+    outline: Callable[[str, Choices], Outline] = outline_of,
+    pack_blocks: Callable[[list[list[packing.Item]]], Iterable[packing.Block]] | None = None,
 ) -> bytes:
     """The bytes of a bundle.
 
-    `pack_blocks` must give `packing.pack_block` of each group. A caller uses it to add a cache or threads.
+    `outline` must do as `outline_of`, and `pack_blocks` must give `packing.pack_block` of each group. A
+    caller uses them to add a cache or threads.
     """
     entries = list(entries)
-    groups = list(_group_bodies(entries))
+    bodies: dict[object, _Divided] = {}
+    for entry in entries:
+        if (key := _key(entry)) not in bodies:
+            bodies[key] = _divide(entry, outline)
+    groups = list(_group(bodies.values()))
     blocks = pack_blocks(groups) if pack_blocks else map(packing.pack_block, groups)
     payload = bytearray()
 
@@ -51,22 +66,25 @@ def write_bundle(
 
     block_spans = []
     places = {}
-    for number, (bodies, block) in enumerate(zip(groups, blocks, strict=True)):
+    for number, (items, block) in enumerate(zip(groups, blocks, strict=True)):
+        _check_size(f"A block of kernel {kernel!r}", sum(block.spans[-1]), reader.MAX_BLOCK_BYTES)
         block_spans.append(append(block.data))
-        places.update({body: (number, *span) for body, span in zip(bodies, block.spans, strict=True)})
+        places.update({item: (number, *span) for item, span in zip(items, block.spans, strict=True)})
 
+    def locate(body: _Divided) -> dict[str, object]:
+        if not (parts := [item for item in body.items if isinstance(item, Part)]):
+            return {"body": places[body.items[0]]}
+        table = [(*places[part], part.checksum, part.text.count(b"\n")) for part in parts]
+        return {"parts": append(_pack_json([table, body.kernels]))}
+
+    locations = {key: locate(body) for key, body in bodies.items()}
     manifests: dict[Target, list[dict[str, Any]]] = {}
-    for target, info, body, _ in entries:
+    for entry in entries:
+        target, info, body, _ = entry
         code = packing.with_header(body, info.ptx_version, target) if isinstance(body, str) else body
+        _check_size(f"Module {info.name!r}", len(code), reader.MAX_BLOCK_BYTES)
         info = info._replace(digest=packing.digest(code), ptx_bytes=len(code))
-        _, start, size = place = places[body]
-        _check_size(f"Module {info.name!r}", max(start + size, len(code)), reader.MAX_BLOCK_BYTES)
-        record = {
-            **info.to_json(),
-            "body": place,
-            "compact": isinstance(body, str) and compact.can_encode(body),
-        }
-        manifests.setdefault(target, []).append(record)
+        manifests.setdefault(target, []).append(info.to_json() | locations[_key(entry)])
 
     index = {
         "kernel": kernel,
@@ -75,6 +93,7 @@ def write_bundle(
         "release": release,
         "interface": interface,
         "sources": sources,
+        "analysis": ANALYSIS,
         "blocks": block_spans,
         "manifests": {str(target): append(_pack_json(manifests[target])) for target in sorted(manifests)},
     }
@@ -84,21 +103,38 @@ def write_bundle(
     return reader.HEADER.pack(reader.MAGIC, reader.FORMAT, len(packed_index), size) + packed_index + payload
 
 
-def _group_bodies(entries: list[ShippedModule]) -> Iterator[list[packing.Body]]:
-    families: dict[str, list[packing.Body]] = {}
-    for body, family in {entry.body: entry.family for entry in entries}.items():
-        families.setdefault(family, []).append(body)
-    for bodies in families.values():
-        group: list[packing.Body] = []
+def _key(entry: ShippedModule) -> object:
+    return entry.body, repr(choices_of(entry.info.constants))
+
+
+def _divide(entry: ShippedModule, outline: Callable[[str, Choices], Outline]) -> _Divided:
+    if isinstance(entry.body, bytes):
+        return _Divided([entry.body], {}, entry.family)
+    found = outline(entry.body, choices_of(entry.info.constants))
+    return _Divided([*found.divide(entry.body)], found.kernels, entry.family)
+
+
+def _group(bodies: Iterable[_Divided]) -> Iterator[list[packing.Item]]:
+    families: dict[object, list[packing.Item]] = {}
+    for item, family in {item: body.family for body in bodies for item in body.items}.items():
+        families.setdefault((family, type(item)), []).append(item)
+    for items in families.values():
+        total = sum(map(_size, items))
+        share = total / (total // _BLOCK_BYTES + 1)  # so that the last block is not a small one
+        group: list[packing.Item] = []
         size = 0
-        # Sorting by length puts similar bodies, such as the fp16 and bf16 forms of a module, together.
-        for body in sorted(bodies, key=len):
-            if group and size + len(body) > _BLOCK_BYTES:
+        # Sorting by length puts similar items, such as the fp16 and bf16 forms of a function, together.
+        for item in sorted(items, key=_size):
+            if size > share:
                 yield group
                 group, size = [], 0
-            group.append(body)
-            size += len(body)
+            group.append(item)
+            size += _size(item)
         yield group
+
+
+def _size(item: packing.Item) -> int:
+    return len(item.text if isinstance(item, Part) else item)
 
 
 def _pack_json(value: object) -> bytes:

@@ -66,10 +66,18 @@ class ModuleSource:
 
     def text(self) -> str:
         """The PTX without the code that cannot run."""
-        text = self._whole._isolator.isolate(self._symbol) if self._symbol else self._unpacked()
+        if isinstance(self.shipped, Bundle) and self.shipped.is_analysed():
+            text = self.shipped.live_ptx(self.target, self.info, self.constants, self._symbol)
+        else:
+            text = self._trimmed_here()
         if text is None:
             raise NeedsWholeModuleError
-        if not self.constants:
+        return text
+
+    def _trimmed_here(self) -> str | None:
+        """For PTX that no build has analysed."""
+        text = self._whole._isolator.isolate(self._symbol) if self._symbol else self._unpacked()
+        if text is None or not self.constants:
             return text
         from ptxwheel.ptx.dead_code import without_dead_code
 

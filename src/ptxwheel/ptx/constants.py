@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 
 from ptxwheel.ptx.tokens import only_code
 
+PREFIX = "PTXWHEEL_CONSTANT_"
 # The identifier must start here. Looking back only afterwards lets the search run at the speed of `find`.
-_PLACEHOLDER = re.compile(r"PTXWHEEL_CONSTANT_(?<![\w$%.]PTXWHEEL_CONSTANT_)([\w$]+)", re.ASCII)
+_PLACEHOLDER = re.compile(rf"{PREFIX}(?<![\w$%.]{PREFIX})([\w$]+)", re.ASCII)
 
 
 def _placeholders(text: str) -> Iterator[re.Match[str]]:

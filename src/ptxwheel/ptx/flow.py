@@ -96,6 +96,11 @@ class FlowGraph:
             self._writes[name] = list(map(self._write, self._writers.get(name, ()) if is_own else ()))
         return self._writes[name]
 
+    def in_jump_tables(self) -> set[BasicBlock]:
+        """The blocks whose labels a `.branchtargets` names, whether or not a branch uses that table."""
+        tables = (each for block in self.blocks for each in block.kept if isinstance(each, BodyDirective))
+        return {self._labels[n] for each in tables for n in names_in(each.arguments) if n in self._labels}
+
     def _write(self, writer: Instruction | int) -> Write:
         position, instruction = (writer, None) if isinstance(writer, int) else (writer.end, writer)
         return Write(position, self.blocks[bisect.bisect_left(self._ends, position)], instruction)

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 
 from ptxwheel.ptx.declarations import Declaration
-from ptxwheel.ptx.module import Directive, Edit, Function, PtxModule
+from ptxwheel.ptx.module import Directive, Edit, Function, Item, PtxModule
 from ptxwheel.ptx.statements import BodyDirective, mentioning, statements
 from ptxwheel.ptx.tokens import PtxSyntaxError, names_in
 
@@ -39,10 +39,17 @@ class Isolator:
                     self._by_name[name].append(item)
 
     def isolate(self, symbol: str) -> str | None:
-        """The module with no other kernel, or None if this one needs the whole module.
+        """The module with only the kernel's items, or None. Each remaining line keeps its number."""
+        if (needed := self.items_for(symbol)) is None:
+            return None
+        starts = {item.start for item in needed}
+        unused = (Edit(item.start, item.end) for item in self._module.items if item.start not in starts)
+        return self._module.edited(unused, keep_lines=True).rstrip() + "\n"
+
+    def items_for(self, symbol: str) -> list[Item] | None:
+        """What a module of this one kernel holds, or None if the kernel needs the whole module.
 
         It does if it uses a variable, because other kernels and `Module.write` must reach the same copy.
-        Each remaining line keeps its number.
         """
         if symbol not in self._by_name:
             return None
@@ -61,9 +68,7 @@ class Isolator:
         keeps_functions = any(each.name in needed and not each.is_kernel for each in module.functions)
         if self._call_indirectly if keeps_functions else self._call_indirectly & needed:
             return None
-        unused = (i for i in module.items if not isinstance(i, Directive) and needed.isdisjoint(_names(i)))
-        text = module.edited((Edit(item.start, item.end) for item in unused), keep_lines=True)
-        return text.rstrip() + "\n"
+        return [i for i in module.items if isinstance(i, Directive) or not needed.isdisjoint(_names(i))]
 
     def _calls_indirectly(self, function: Function) -> bool:
         return any(
