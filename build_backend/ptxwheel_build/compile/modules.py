@@ -3,11 +3,12 @@
 import functools
 import json
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 from ptxwheel.bundle.staleness import file_digest
 from ptxwheel.targets import Target
+from ptxwheel_build.compile.alternatives import chosen_for, thresholds
 from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.compiler import Compiler, Output, Rejected, Request
 from ptxwheel_build.compile.cpp_parser import Declaration
@@ -33,6 +34,8 @@ class Made(NamedTuple):
     log: str = ""
     int64_type: str = "long"
     was_cached: bool = True
+    thresholds: Collection[int] = ()
+    """Of its PTXWHEEL_ASM_SINCE."""
 
 
 class Maker(Protocol):
@@ -46,7 +49,8 @@ class Maker(Protocol):
     def fingerprint(self, target: Target) -> Hashable | None:
         """Equal on targets for which the compiler reads the same. None if `target` needs its own compile."""
 
-    def make(self, target: Target) -> Made: ...
+    def make(self, target: Target, shipped_for: Target) -> Made:
+        """Compile for `target`. `shipped_for` is that, or a later one that shares its compile."""
 
 
 class PtxFile:
@@ -65,7 +69,7 @@ class PtxFile:
     def fingerprint(self, target: Target) -> None:
         return None
 
-    def make(self, target: Target) -> Made:
+    def make(self, target: Target, shipped_for: Target) -> Made:
         return Made(self._body)
 
 
@@ -91,10 +95,12 @@ class CudaSources:
         texts = [self._preprocess(request) for request in self._requests(target)]
         return None if any(text.depends_on_target for text in texts) else tuple(t.digest for t in texts)
 
-    def make(self, target: Target) -> Made:
+    def make(self, target: Target, shipped_for: Target) -> Made:
         requests = self._requests(target)
         outputs, cached = zip(*(self._compile(r, r is requests[0]) for r in requests), strict=True)
-        units = {request.source: output.ptx for request, output in zip(requests, outputs, strict=True)}
+        units = {
+            r.source: chosen_for(shipped_for, each.ptx) for r, each in zip(requests, outputs, strict=True)
+        }
         texts = [self._preprocess(request) for request in requests]
         clock_readers = [
             f"{name} uses __DATE__ or __TIME__, so two builds may differ."
@@ -102,11 +108,12 @@ class CudaSources:
             if _reads_the_clock(self._tree.text(name))
         ]
         return Made(
-            body=read_body(link(units) if len(units) > 1 else outputs[0].ptx),
+            body=read_body(link(units) if len(units) > 1 else units[requests[0].source]),
             kernels=[kernel for text in texts for kernel in text.kernels],
             log="\n\n".join(filter(None, [*(warnings_in(output.log) for output in outputs), *clock_readers])),
             int64_type=outputs[0].int64_type,
             was_cached=all(cached),
+            thresholds={arch for output in outputs for arch in thresholds(output.ptx)},
         )
 
     def _constants_in_directives(self) -> list[str]:

@@ -15,6 +15,7 @@ from ptxwheel.bundle.outline import choices_of
 from ptxwheel.bundle.writer import ShippedModule
 from ptxwheel.errors import Error
 from ptxwheel.targets import VULKAN, Target, parse_targets
+from ptxwheel_build.compile.alternatives import split_at
 from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.checks import Checked, check, check_against_spec, used_constants
 from ptxwheel_build.compile.compiler import Compiler
@@ -107,7 +108,8 @@ class _Build:
         distinct: dict[Hashable, tuple[Unit, Made]] = {}
         logs = set()
         fresh = cached = 0
-        for number, unit, made in self._stage(functools.partial(_compile, self._cache), units):
+        for number, unit, results in self._stage(functools.partial(_compile, self._cache), units):
+            made = results[0][1]
             if not made.was_cached:
                 fresh += 1
                 say(f"[{number}/{len(units)}] compiled {unit}")
@@ -115,11 +117,13 @@ class _Build:
             if made.log and made.log not in logs:
                 logs.add(made.log)
                 warn(f"in {unit}:\n{made.log}")
-            body = made.body
-            facts = repr((body.exports, body.instances, body.type_symbols, made.int64_type))
-            first, _ = distinct.setdefault((unit.module, body.digest, facts), (unit, made))
-            if first is not unit:
-                first.targets = sorted(first.targets + unit.targets)
+            for targets, made in results:
+                body = made.body
+                facts = repr((body.exports, body.instances, body.type_symbols, made.int64_type))
+                first, _ = distinct.setdefault(
+                    (unit.module, body.digest, facts), (Unit(unit.module, []), made)
+                )
+                first.targets = sorted(first.targets + targets)
         if units:
             say(f"ptxwheel: {fresh} compiled, {cached} from the build cache")
         return list(distinct.values())
@@ -213,11 +217,15 @@ def _preprocess(unit: Unit) -> Hashable | None:
         return unit.module.maker.fingerprint(unit.targets[0])
 
 
-def _compile(cache: BuildCache, unit: Unit) -> Made:
+def _compile(cache: BuildCache, unit: Unit) -> list[tuple[list[Target], Made]]:
+    """One compile, whose PTX may differ between its targets in inline assembly."""
     module, target = unit.module, unit.targets[0]
     with _failing_as(f"does not compile for target {target}:\n"):
-        made = module.maker.make(target)
-    check_against_spec(module.spec, made, target, module.kernel.spec.spec_file)
-    if not made.was_cached:  # this holds the GIL, so it is best done while the other threads compile
-        cached_outline(cache, made.body.text, choices_of(used_constants(module.spec, made)))
-    return made
+        first = module.maker.make(target, target)
+        oldest, *later = split_at(first.thresholds, unit.targets)
+        results = [(oldest, first), *((group, module.maker.make(target, group[0])) for group in later)]
+    for targets, made in results:
+        check_against_spec(module.spec, made, targets[0], module.kernel.spec.spec_file)
+        if not first.was_cached:  # this holds the GIL, so it is best done while the other threads compile
+            cached_outline(cache, made.body.text, choices_of(used_constants(module.spec, made)))
+    return results

@@ -39,7 +39,7 @@ def _later_target_advice(module: ModuleBuild) -> str:
 
     def compiles_for(target: Target) -> bool:
         try:
-            module.maker.make(target)
+            module.maker.make(target, target)
         except Error:
             return False
         return True

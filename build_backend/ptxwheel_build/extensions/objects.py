@@ -16,6 +16,7 @@ from typing import NamedTuple
 from ptxwheel.bundle.manifest import FunctionInfo, ModuleInfo
 from ptxwheel.bundle.writer import ShippedModule
 from ptxwheel.targets import Target
+from ptxwheel_build.compile.alternatives import chosen_for, split_at, thresholds
 from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.local_paths import without_local_paths
 from ptxwheel_build.compile.ptx import read_body
@@ -132,7 +133,9 @@ class SourceCompiler:
             return json.dumps([body, stub.replace(f"{folder}/", "")]).encode()
 
         ptx, stub = json.loads(self._cached(tools.digest([text, source], command), make))
-        return _DeviceCode(self._checked(source, ptx, targets), stub)
+        groups = split_at(thresholds(ptx), targets)
+        modules = [self._checked(source, chosen_for(group[0], ptx), group) for group in groups]
+        return _DeviceCode([module for each in modules for module in each], stub)
 
     def _checked(self, source: str, ptx: str, targets: list[Target]) -> list[ShippedModule]:
         body, oldest = read_body(ptx, keeps_variables=True), targets[0]
