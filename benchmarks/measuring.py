@@ -49,7 +49,8 @@ def build_in_place(folder, package, targets):
         f'[project]\nname = "{package}"\nversion = "1"\n[tool.ptxwheel]\npackage = "{package}"\n'
     )
     command = [sys.executable, "-m", "ptxwheel_build", folder, "--archs", " ".join(targets)]
-    if (build := subprocess.run(command, capture_output=True, text=True)).returncode:
+    quick = os.environ | {"PTXWHEEL_SPILL_REPORT": "off"}
+    if (build := subprocess.run(command, capture_output=True, text=True, env=quick)).returncode:
         sys.exit(build.stderr)
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(source), os.environ.get("PYTHONPATH")]))

@@ -1,12 +1,12 @@
 """What a first load pays for options that are switched off, in processor time.
 
-The peer is bare `ptxas` on a build whose constants were written into the source. Making that build takes most
-of a first run, and then comes from the build cache.
+The peer is bare `ptxas` on a build whose constants were written into the source.
 """
 
 import argparse
 import fnmatch
 import functools
+import json
 import re
 import shutil
 import sys
@@ -16,23 +16,30 @@ from pathlib import Path
 from benchmarks.load.worker import first_load, median_processor_seconds
 from benchmarks.measuring import build_in_place, report
 from ptxwheel import load_kernel
+from ptxwheel.targets import parse_target
+from ptxwheel_build.config.kernel_spec import read_kernel
 
 MOST_OVER_PLAIN = 1.1
 KERNELS = Path(__file__).parents[2] / "kernels"
 
 
-def plain_build(kernel, folder):
-    """Build the kernel with each constant's default written in. Return an environment that finds it."""
-    infos = map(kernel.info, kernel.modules)
+def plain_build(kernel, names, folder):
+    """Build those modules with each constant's default written in. Return an environment that finds it."""
+    infos = map(kernel.info, names)
     defaults = {name: constant.default for info in infos for name, constant in info.constants.items()}
     for path in shutil.copytree(KERNELS / "fattn", Path(folder, "kernels", "fattn")).rglob("*.cu*"):
         source = re.sub(
             r"PTXWHEEL_CONSTANT\((\w+)\)", lambda use: str(defaults.get(use[1], use[0])), path.read_text()
         )
         path.write_text(source)
-    # Without its table of constants, which no module uses now.
-    spec = Path(folder, "kernels", "fattn", "kernel.toml")
-    spec.write_text(re.sub(r"(?ms)^\[constants\].*?(?=^\[)", "", spec.read_text()))
+    modules = read_kernel(KERNELS / "fattn", KERNELS.parent).modules_for(parse_target(kernel.target))
+    tables = (
+        f'[[module]]\nname = "{each.name}"\nsource = "{each.source.name}"\n'
+        f"defines = {json.dumps([f'{name}={text}' for name, text in each.defines.items()])}\n"
+        for each in modules
+        if each.name in names
+    )
+    Path(folder, "kernels", "fattn", "kernel.toml").write_text("".join(tables))
     return build_in_place(folder, "plain", [kernel.target])
 
 
@@ -42,7 +49,7 @@ def compare(arch, pattern, repeats):
     if not chosen:
         sys.exit(f"No module with constants matches {pattern!r} for {arch}.")
     with tempfile.TemporaryDirectory() as folder:
-        environment = plain_build(kernel, folder)
+        environment = plain_build(kernel, chosen, folder)
         for name in chosen:
             ours = functools.partial(first_load, name, arch, assembler="ptxas")
             plain = functools.partial(ours, bare=True, package="plain", environment=environment)

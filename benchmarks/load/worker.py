@@ -18,7 +18,7 @@ from types import SimpleNamespace
 from benchmarks.measuring import processor_time
 from tests.support.processes import Loader
 
-_IMPORTED_BEFOREHAND = ("assemblers", "fattn", "bundle.packing", "ptx.dead_code", "ptx.isolation")
+_IMPORTED_BEFOREHAND = ("assemblers", "fattn", "bundle.packing", "ptx.constants")
 
 
 def start(module, arch, cache, *, assembler="", bare=False, environment=os.environ, **subject):
