@@ -389,3 +389,12 @@ def test_the_compiler_s_output_is_understood(arch):
     kernel = load_kernel("fattn", arch=arch)
     name = max(kernel.modules, key=lambda name: kernel.info(name).ptx_bytes)
     assert kernel.ptx(name).count(";") < 0.8 * kernel.bundle.ptx(kernel.target, name).count(";")
+
+
+@pytest.mark.parametrize("arch", ["8.6", "9.0"])
+@pytest.mark.parametrize("options", [{}, {"backward": True}, {"kv_format": "q8_0"}], ids=str)
+def test_the_usual_attention_calls_parse_no_ptx(monkeypatch, arch, options):
+    kernel = load_kernel("fattn", arch=arch)
+    monkeypatch.delattr(PtxModule, "__init__")
+    requests = list(kernel.modules_for(dtype="bfloat16", head_size=128, **options))
+    assert len(requests) > 2 and all(".entry" in kernel.ptx(name, **values) for name, values in requests)

@@ -15,7 +15,11 @@ from ptxwheel.loader.kernel import Kernel, Request
 
 
 def attention_request(tile: Tile, features: Features) -> Request:
-    return tile.module, {**features.constants(), "SLOTS": tile.slots, **dict(tile.constants)}
+    constants = {**features.constants(), "SLOTS": tile.slots, **dict(tile.constants)}
+    # Their defaults mean the module's own sizes, for which the build has already found the dead code.
+    if (constants.get("K_HEAD"), constants.get("V_HEAD")) == (tile.qk_size, tile.v_size):
+        del constants["K_HEAD"], constants["V_HEAD"]
+    return tile.module, constants
 
 
 def merge_request(dtype: str) -> Request:

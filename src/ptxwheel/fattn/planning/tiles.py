@@ -34,6 +34,7 @@ class Tile(NamedTuple):
     output_box_rows: int = 0  # of a TMA store, or 0 if the module has none
     takes_mask: bool = True
     constants: tuple[tuple[str, int], ...] = ()  # that give a shader this shape
+    qk_size: int = 0  # 0 if the module takes any
 
     @property
     def resident_warps(self) -> int:
@@ -89,12 +90,16 @@ def _named(exports: Exports, start: str) -> list[tuple[str, Mapping[str, int]]]:
 def _launches(
     family: str, name: str, sizes: Mapping[str, int], device: Device, features: Features
 ) -> Iterator[Tile]:
+    qk_size = sizes.get("qk_size", 0)
+
     def tile(rows: int, threads: int, most_threads: int, shared: int, slots: int = 2) -> Iterator[Tile]:
         if shared <= device.shared_per_block:
             residents = _residents(device, shared, threads, most_threads)
             shape = rows, sizes["tile_keys"], sizes["v_size"]
-            abilities = sizes.get("output_box_rows", 0), bool(sizes.get("takes_mask", True))
-            yield Tile(family, name, *shape, threads, shared, residents, slots, *abilities)
+            box_rows, takes_mask = sizes.get("output_box_rows", 0), bool(sizes.get("takes_mask", True))
+            yield Tile(
+                family, name, *shape, threads, shared, residents, slots, box_rows, takes_mask, qk_size=qk_size
+            )
 
     if "group_rows" not in sizes:
         yield from tile(sizes["tile_rows"], sizes["threads"], sizes["threads"], sizes["shared_bytes"])
