@@ -15,7 +15,7 @@ from ptxwheel.ptx.operands import parse_operand
 from ptxwheel.ptx.register_trades import trades_registers
 from ptxwheel.ptx.signatures import Parameter, signatures
 from ptxwheel.ptx.statements import BodyDirective, mentioning
-from ptxwheel.ptx.tokens import PtxSyntaxError, excerpt, names_in, without_comments
+from ptxwheel.ptx.tokens import PtxSyntaxError, excerpt, placed_names, without_comments
 from ptxwheel.targets import Target, Version, parse_target
 from ptxwheel_build.compile.probes import Answers, read_answers
 from ptxwheel_build.errors import BuildError
@@ -91,17 +91,29 @@ def _with_its_line(text: str, part: Item | BodyDirective) -> Edit:
 
 def _unneeded(module: PtxModule, answers: Answers) -> Iterator[Item]:
     """The probes, and the variables that the compiler keeps for each `constexpr`, which take memory."""
-    uses = Counter(names_in(module.code))
-    uses.subtract(answers.instances.values())
+    in_probes = Counter(answers.instances.values())
+
+    def uses(name: str) -> int:
+        return _count_name(module.code, name) - in_probes[name]
+
     for item in module.items:
         if isinstance(item, Declaration) and len(item.declarators) == 1:
             (variable,) = item.declarators
             is_scalar = item.space == ".global" and item.linkage != ".extern" and not variable.dimensions
-            if variable.name in answers.variables or (is_scalar and uses[variable.name] == 1):
+            if variable.name in answers.variables or (is_scalar and uses(variable.name) == 1):
                 yield item
         # Taking a kernel's address makes the compiler declare it before it defines it.
-        elif isinstance(item, Function) and item.is_kernel and not item.is_defined and uses[item.name] == 2:
+        elif isinstance(item, Function) and item.is_kernel and not item.is_defined and uses(item.name) == 2:
             yield item
+
+
+def _count_name(code: str, name: str) -> int:
+    """Searching for a few names is far quicker than listing them all."""
+    count, start = 0, -1
+    while (start := code.find(name, start + 1)) >= 0:
+        found = next(placed_names(code, start, start + len(name) + 1), None)
+        count += bool(found and found.span() == (start, start + len(name)))
+    return count
 
 
 def _load_hints(module: PtxModule) -> Iterator[BodyDirective]:
