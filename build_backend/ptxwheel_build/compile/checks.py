@@ -97,6 +97,7 @@ def _functions(made: Made, assembly: Assembly) -> Iterator[tuple[str, FunctionIn
     for symbol, name in source_names(body.signatures).items():
         parameters = body.signatures[symbol]
         declared = source_parameters(symbol, len(parameters), body.type_symbols.get(symbol), made.kernels)
+        declared = tuple(each._replace(fields=made.layouts.get(each.type, ())) for each in declared)
         registers, spill_bytes, shared_bytes = assembly.usage.get(symbol) or (None, None, None)
         info = FunctionInfo(symbol, parameters, registers, spill_bytes, shared_bytes, declared)
         short_names = [short for short, instance in body.instances.items() if instance == symbol]

@@ -40,9 +40,14 @@ class Declaration(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4)  # a module has the same text on most targets
+def top_level(text: str) -> list[Node]:
+    return nested(text)
+
+
+@functools.lru_cache(maxsize=4)
 def find_kernels(text: str) -> list[Declaration]:
     """Each `__global__` function that has a body."""
-    return list(_kernels_in(nested(text), "", False, set()))
+    return list(_kernels_in(top_level(text), "", False, set()))
 
 
 def type_shape(spelling: str) -> Shape:
@@ -63,8 +68,8 @@ def constexpr_lines(text: str) -> set[tuple[str, int]]:
 
 def _kernels_in(scope: list[Node], prefix: str, is_c: bool, c_names: set[str]) -> Iterator[Declaration]:
     """`c_names` gathers the kernels declared with C linkage, which their later definitions inherit."""
-    for whole in _declarations(scope):
-        nodes, is_c_here = _without_attributes(whole), is_c
+    for whole in declarations(scope):
+        nodes, is_c_here = without_attributes(whole), is_c
         while len(nodes) > 2 and nodes[0].text == "extern" and nodes[1].text in ('"C"', '"C++"'):
             nodes, is_c_here = nodes[2:], nodes[1].text == '"C"'
         words = [node.text for node in nodes if node.text != "inline"]
@@ -89,7 +94,7 @@ def _kernels_in(scope: list[Node], prefix: str, is_c: bool, c_names: set[str]) -
                 )
 
 
-def _declarations(scope: list[Node]) -> Iterator[list[Node]]:
+def declarations(scope: list[Node]) -> Iterator[list[Node]]:
     """Each ends with a semicolon or a body. Braces that an operator follows are an initialiser."""
     start = 0
     for end, node in enumerate(scope, 1):
@@ -108,7 +113,7 @@ def _has_global_attribute(nodes: list[Node]) -> bool:
     return any(name in ("global", "__global__") for name in names)
 
 
-def _without_attributes(nodes: list[Node]) -> list[Node]:
+def without_attributes(nodes: list[Node]) -> list[Node]:
     rest = iter(nodes)
     kept = []
     for node in rest:
@@ -137,7 +142,7 @@ class _Parameter(NamedTuple):
 
 
 def _parameters(inside: list[Node]) -> list[_Parameter]:
-    nodes = with_angles_nested(_without_attributes(inside))
+    nodes = with_angles_nested(without_attributes(inside))
     if [node.text for node in nodes] == ["void"]:
         return []
     groups = itertools.groupby(nodes, lambda node: node.text == ",")

@@ -3,9 +3,10 @@
 import functools
 import json
 import re
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from ptxwheel.bundle.manifest import Field
 from ptxwheel.bundle.staleness import file_digest
 from ptxwheel.targets import Target
 from ptxwheel_build.compile.alternatives import chosen_for, thresholds
@@ -13,9 +14,11 @@ from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.compiler import Compiler, Output, Rejected, Request
 from ptxwheel_build.compile.cpp_parser import Declaration
 from ptxwheel_build.compile.diagnostics import explain, warnings_in
+from ptxwheel_build.compile.layouts import LAYOUT_PROBES, Layouts
 from ptxwheel_build.compile.libraries import find_library
 from ptxwheel_build.compile.link import link
 from ptxwheel_build.compile.misreadings import refuse_tested_constant, refuse_unknown_letters
+from ptxwheel_build.compile.names import source_parameters
 from ptxwheel_build.compile.preprocessed import Preprocessed, read_preprocessed
 from ptxwheel_build.compile.probes import TYPE_PROBES, instance_probes, type_probes
 from ptxwheel_build.compile.ptx import Body, read_body, read_ptx_source
@@ -24,7 +27,7 @@ from ptxwheel_build.compile.toolchain import Toolchain, find_toolchain, own_head
 from ptxwheel_build.config.kernel_spec import ModuleSpec
 from ptxwheel_build.errors import BuildError
 
-_CACHE_FORMAT = 3
+_CACHE_FORMAT = 4
 """Raise it when what `read_preprocessed` returns changes."""
 
 
@@ -36,6 +39,8 @@ class Made(NamedTuple):
     was_cached: bool = True
     thresholds: Collection[int] = ()
     """Of its PTXWHEEL_ASM_SINCE."""
+    layouts: Mapping[str, tuple[Field, ...]] = {}
+    """The fields of struct parameters, by type."""
 
 
 class Maker(Protocol):
@@ -97,7 +102,8 @@ class CudaSources:
 
     def make(self, target: Target, shipped_for: Target) -> Made:
         requests = self._requests(target)
-        outputs, cached = zip(*(self._compile(r, r is requests[0]) for r in requests), strict=True)
+        results = (self._with_layouts(request, request is requests[0]) for request in requests)
+        outputs, cached, layouts = zip(*results, strict=True)
         units = {
             r.source: chosen_for(shipped_for, each.ptx) for r, each in zip(requests, outputs, strict=True)
         }
@@ -114,6 +120,7 @@ class CudaSources:
             int64_type=outputs[0].int64_type,
             was_cached=all(cached),
             thresholds={arch for output in outputs for arch in thresholds(output.ptx)},
+            layouts={name: fields for each in layouts for name, fields in each.items()},
         )
 
     def _constants_in_directives(self) -> list[str]:
@@ -144,7 +151,9 @@ class CudaSources:
                 text = self._compiler.preprocess(request)
             except Rejected as error:
                 raise BuildError(explain(str(error), request.options, self._spec)) from None
-            result = read_preprocessed(text, [*self.toolchain.include, *request.libraries])
+            result = read_preprocessed(
+                text, [*self.toolchain.include, *request.libraries], with_structs=self._spec.layouts
+            )
             if request.source not in result.project_files:
                 raise BuildError(
                     f"{self._compiler.name}'s preprocessed text has no line marker for {request.source}, so "
@@ -170,6 +179,7 @@ class CudaSources:
                 sorted(own_headers()),
                 self._reach.digest,
                 self._suspect_constants,
+                self._spec.layouts,
             ]
             entry = self._cache.get([*inputs, *self._inputs(request)], run, is_current)
             self._preprocessed[request] = Preprocessed.from_bytes(entry.partition(b"\n")[2])
@@ -178,7 +188,30 @@ class CudaSources:
     def _system_digests(self, text: Preprocessed) -> bytes:
         return json.dumps([*map(self._system_digest, text.other_files), *_own_digests(text)]).encode()
 
-    def _compile(self, request: Request, instantiates: bool) -> tuple[Output, bool]:
+    def _with_layouts(
+        self, request: Request, instantiates: bool
+    ) -> tuple[Output, bool, dict[str, tuple[Field, ...]]]:
+        """Only a compile tells which instances of a template the kernels take, so those cost another."""
+        text = self._preprocess(request)
+        layouts = Layouts(text.structs)
+        output, was_cached = self._compile(
+            request, instantiates, layouts.probes(layouts.expected(text.kernels))
+        )
+        if not text.structs:
+            return output, was_cached, {}
+        body = read_body(output.ptx)
+        found = layouts.read(body.layout_symbols)
+        taken = {
+            declared.type
+            for symbol, parameters in body.signatures.items()
+            for declared in source_parameters(symbol, len(parameters), body.type_symbols.get(symbol), ())
+        }
+        if missed := sorted(filter(layouts.is_open, taken - found.keys())):
+            second, _ = self._compile(request, False, layouts.probes(missed))
+            found |= layouts.read(read_body(second.ptx).layout_symbols)
+        return output, was_cached, found
+
+    def _compile(self, request: Request, instantiates: bool, layouts: str) -> tuple[Output, bool]:
         """The output, and whether it came from the cache. A failure is not cached."""
         text = self._preprocess(request)
         instances = instance_probes(self._spec.instantiate if instantiates else {})
@@ -189,7 +222,7 @@ class CudaSources:
             nonlocal was_cached
             was_cached = False
             try:
-                return json.dumps(self._compile_with_probes(request, instances, types)).encode()
+                return json.dumps(self._compile_with_probes(request, instances, types, layouts)).encode()
             except Rejected as error:
                 raise BuildError(explain(str(error), request.options, self._spec)) from None
 
@@ -199,12 +232,19 @@ class CudaSources:
             text.digest,
             self._tree.digest_of(text.project_files),
             instances,
-            types,
+            types + layouts,
         ]
         inputs.append(_own_digests(text))  # an instance or a second attempt uses parts that the text lacks
         return Output(*json.loads(self._cache.get([*inputs, *self._inputs(request)], run))), was_cached
 
-    def _compile_with_probes(self, request: Request, instances: str, types: str) -> Output:
+    def _compile_with_probes(self, request: Request, instances: str, types: str, layouts: str) -> Output:
+        try:
+            if layouts:
+                return self._compiler.compile(request, instances + types + layouts)
+        except Rejected as error:
+            # For example, a macro has the name of a field.
+            if LAYOUT_PROBES not in str(error) and TYPE_PROBES not in str(error):
+                raise
         try:
             return self._compiler.compile(request, instances + types)
         except Rejected as error:

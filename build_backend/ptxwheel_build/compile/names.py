@@ -37,7 +37,7 @@ _ELEMENTS = {
 def source_names(symbols: Iterable[str]) -> dict[str, str]:
     """Each kernel's name as its source spells it. Only overloads keep their parameter types."""
     full = {symbol: demangled(symbol) for symbol in symbols}
-    short = {symbol: _split_off(name, "(", ")")[0] for symbol, name in full.items()}
+    short = {symbol: split_off(name, "(", ")")[0] for symbol, name in full.items()}
     uses = Counter([*short.values(), *(full[symbol] for symbol in full if full[symbol] != short[symbol])])
     return {
         symbol: next((name for name in (short[symbol], full[symbol]) if uses[name] == 1), symbol)
@@ -62,7 +62,7 @@ def demangled(symbol: str) -> str:
 
 def plain_name(symbol: str) -> str:
     """A kernel's name with its namespaces, and without template arguments or parameters."""
-    name = _split_off(_split_off(demangled(symbol), "(", ")")[0], "<", ">")[0]
+    name = split_off(split_off(demangled(symbol), "(", ")")[0], "<", ">")[0]
     return name.rpartition(" ")[2]
 
 
@@ -72,24 +72,28 @@ def source_parameters(
     """The types come from the kernel's symbol or, for an `extern "C"` kernel, from its probe's."""
     name = plain_name(symbol)
     is_c = not symbol.startswith("_Z")
-    is_instance = _split_off(demangled(symbol), "(", ")")[0].endswith(">")
+    is_instance = split_off(demangled(symbol), "(", ")")[0].endswith(">")
     declared = [
         kernel
         for kernel in kernels
         if name == (kernel.name.rpartition(":")[2] if is_c else kernel.name)
         and (kernel.has_c_linkage, kernel.is_template) == (is_c, is_instance)
     ]
-    signature = _split_off(demangled(type_symbol), "<", ">")[1] if type_symbol else demangled(symbol)
-    types = list(_split_at_commas(_split_off(signature, "(", ")")[1]))
+    signature = split_off(demangled(type_symbol), "<", ">")[1] if type_symbol else demangled(symbol)
+    types = list(split_at_commas(split_off(signature, "(", ")")[1]))
     if len(types) != count:
         return ()
     return tuple(
-        SourceParameter(parameter, re.sub(r"^([^*(]+) const\*", r"const \1*", text), _element(text))
+        SourceParameter(parameter, pointer_spelling(text), element_of(text))
         for parameter, text in zip(_parameter_names(declared, types), types, strict=True)
     )
 
 
-def _element(pointer: str) -> str | None:
+def pointer_spelling(demangled_type: str) -> str:
+    return re.sub(r"^([^*(]+) const\*", r"const \1*", demangled_type)
+
+
+def element_of(pointer: str) -> str | None:
     match = re.fullmatch(r"([^*]+?)(?: const| volatile)*\*(?: const| restrict)*", pointer)
     pointee = match[1] if match else ""
     return next((name for name, pattern in _ELEMENTS.items() if re.fullmatch(pattern, pointee)), None)
@@ -112,7 +116,7 @@ def _with_pack_expanded(names: list[str], count: int) -> Iterator[str]:
             yield name
 
 
-def _split_off(text: str, opener: str, closer: str) -> tuple[str, str]:
+def split_off(text: str, opener: str, closer: str) -> tuple[str, str]:
     """What stands before the brackets that end `text`, and what is in them."""
     depth = 0
     for index in reversed(range(len(text)) if text.endswith(closer) else ()):
@@ -122,7 +126,7 @@ def _split_off(text: str, opener: str, closer: str) -> tuple[str, str]:
     return text, ""
 
 
-def _split_at_commas(text: str) -> Iterator[str]:
+def split_at_commas(text: str) -> Iterator[str]:
     """Commas inside brackets do not count. The demangler sets the operators < and > between spaces."""
     start = depth = 0
     for match in re.finditer(r" [<>]{1,2}=? |->|[<>()\[\]{},]", text):

@@ -119,7 +119,7 @@ class _Build:
                 warn(f"in {unit}:\n{made.log}")
             for targets, made in results:
                 body = made.body
-                facts = repr((body.exports, body.instances, body.type_symbols, made.int64_type))
+                facts = repr((body.exports, body.instances, body.type_symbols, made.int64_type, made.layouts))
                 first, _ = distinct.setdefault(
                     (unit.module, body.digest, facts), (Unit(unit.module, []), made)
                 )

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ptxwheel_build.compile.compiler import marked_path
-from ptxwheel_build.compile.cpp_parser import Declaration, find_kernels
+from ptxwheel_build.compile.cpp_parser import Declaration, find_kernels, top_level
+from ptxwheel_build.compile.structs import Struct, find_structs
 from ptxwheel_build.compile.toolchain import OWN_HEADERS, own_headers
 
 _MARKER = re.compile(r'\n#(?:line)? (\d+) "(.*)".*')
@@ -32,6 +33,7 @@ class Preprocessed(NamedTuple):
     """Those of ptxwheel's headers that were read."""
     depends_on_target: bool
     kernels: list[Declaration]
+    structs: list[Struct]
 
     def to_bytes(self) -> bytes:
         return json.dumps(self).encode()
@@ -39,10 +41,13 @@ class Preprocessed(NamedTuple):
     @classmethod
     def from_bytes(cls, data: bytes) -> "Preprocessed":
         self = cls(*json.loads(data))
-        return self._replace(kernels=[Declaration(*fields) for fields in self.kernels])
+        return self._replace(
+            kernels=[Declaration(*fields) for fields in self.kernels],
+            structs=[Struct(*fields) for fields in self.structs],
+        )
 
 
-def read_preprocessed(text: str, known_folders: Iterable[Path]) -> Preprocessed:
+def read_preprocessed(text: str, known_folders: Iterable[Path], *, with_structs: bool = True) -> Preprocessed:
     """The working folder must be the one that the preprocessor had."""
     prefixes = tuple(sorted((f"{folder}{os.sep}" for folder in known_folders), key=len, reverse=True))
     paths = {marked_path(name) for line, name in _MARKER.findall(text) if line == "1"}
@@ -57,4 +62,5 @@ def read_preprocessed(text: str, known_folders: Iterable[Path]) -> Preprocessed:
         own_headers=sorted(name for name in own_headers() if os.path.normpath(OWN_HEADERS / name) in paths),
         depends_on_target=bool(_TARGET_DEPENDENT.search(code)),
         kernels=find_kernels(text),
+        structs=list(find_structs(top_level(text))) if with_structs else [],
     )

@@ -15,6 +15,7 @@ from ptxwheel_build.errors import BuildError
 TYPE_PROBES = "ptxwheel-type-probes"
 """The file name under which the compiler reports errors in `type_probes`."""
 
+LAYOUT = "PTXWHEEL_LAYOUT_"
 _INSTANCE, _TYPE = "PTXWHEEL_INSTANCE_", "PTXWHEEL_TYPE_"
 
 
@@ -43,14 +44,16 @@ class Answers(NamedTuple):
     """The symbol of each entry of `instantiate`."""
     types: dict[str, str]
     """For each `extern "C"` kernel, a symbol that spells its type."""
+    layouts: list[str]
+    """For each struct that `layouts.py` probed, a symbol that spells its layout."""
     variables: set[str]
     """The variables that only the probes needed."""
 
 
 def read_answers(module: PtxModule) -> Answers:
-    answers = Answers({}, {}, set())
+    answers = Answers({}, {}, [], set())
     for variable in (each for declaration in module.variables() for each in declaration.declarators):
-        if not variable.name.startswith((_INSTANCE, _TYPE)):
+        if not variable.name.startswith((_INSTANCE, _TYPE, LAYOUT)):
             continue
         value = parse_operand(variable.initial or "0")
         value = value.argument if isinstance(value, Applied) else value
@@ -58,6 +61,9 @@ def read_answers(module: PtxModule) -> Answers:
         if variable.name.startswith(_INSTANCE):
             if isinstance(value, Symbol):  # otherwise it is no kernel, which the build reports
                 answers.instances[variable.name.removeprefix(_INSTANCE)] = value.name
+        elif isinstance(value, Symbol) and variable.name.startswith(LAYOUT):
+            answers.layouts.append(value.name)
+            answers.variables.add(value.name)
         elif isinstance(value, Symbol):
             answers.types[variable.name.removeprefix(_TYPE)] = value.name
             answers.variables.add(value.name)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ptxwheel.bundle import packing
@@ -38,6 +38,7 @@ class Body:
     """The symbol of each entry of `instantiate`."""
     type_symbols: Mapping[str, str] = field(default_factory=dict)
     """For each `extern "C"` kernel, a symbol that spells its type."""
+    layout_symbols: Sequence[str] = ()
 
     @functools.cached_property
     def digest(self) -> str:
@@ -80,6 +81,7 @@ def read_body(ptx: str, *, keeps_variables: bool = False) -> Body:
             exports=dict(_exports(module)),
             instances=answers.instances,
             type_symbols=answers.types,
+            layout_symbols=answers.layouts,
         )
 
 

@@ -27,7 +27,7 @@ MAX_VARIANTS = 512
 
 _TOP_KEYS = ("interface", "include")
 _MODULE_KEYS = ("name", "source", "targets", "variants", "instantiate")
-_SHARED_KEYS = ("compiler", "headers", "options", "defines", "constants")
+_SHARED_KEYS = ("compiler", "headers", "options", "defines", "constants", "layouts")
 _CUDA_KEYS = ("compiler", "headers", "instantiate")
 _PLACEHOLDER = r"\{([^{}]*)\}"
 
@@ -49,6 +49,8 @@ class ModuleSpec:
     """Distributions whose headers may be included."""
     instantiate: Mapping[str, str] = field(default_factory=dict)
     """C++ names of kernels, such as "gemm<float, 64>", by the short names that they are shipped under."""
+    layouts: bool = True
+    """Whether the bundle records the fields of struct parameters."""
 
     @property
     def sources(self) -> tuple[Path, ...]:
@@ -179,9 +181,12 @@ def with_settings(module: ModuleSpec, *tables: Table) -> ModuleSpec:
         in_options = {word[2:].partition("=")[0] for word in options.compiler if word[:2] in ("-D", "-U")}
         inherited = {name: text for name, text in module.defines.items() if name not in in_options}
         constants = table.table("constants")
+        if not isinstance(layouts := table.values.get("layouts", module.layouts), bool):
+            raise table.error("layouts", f"expected true or false without quotes, not {layouts!r}.")
         module = replace(
             module,
             compiler=compiler,
+            layouts=layouts,
             headers=tuple(dict.fromkeys([*module.headers, *_headers(table)])),
             defines={**inherited, **read_defines(table, "defines")},
             constants={

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ptxwheel import errors
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, BundleError
-from ptxwheel.ptx.signatures import Parameter
+from ptxwheel.ptx.signatures import Kind, Parameter
 from ptxwheel.targets import Version
 
 INT32 = range(-(2**31), 2**31)
@@ -30,6 +30,34 @@ class Constant(NamedTuple):
     """False where the module declares the constant and its PTX does not mention it."""
 
 
+class Field(NamedTuple):
+    """A field of a struct parameter. If it is an array, all but `shape` describe one item."""
+
+    name: str
+    type: str
+    element: str | None
+    """As in `SourceParameter`."""
+    kind: Kind
+    offset: int
+    size: int
+    shape: tuple[int, ...] = ()
+    fields: tuple["Field", ...] = ()
+
+    @property
+    def nbytes(self) -> int:
+        size = self.size
+        for count in self.shape:
+            size *= count
+        return size
+
+
+def _fields(records: Any) -> tuple[Field, ...]:
+    return tuple(
+        Field(name, spelling, element, kind, offset, size, tuple(shape), _fields(inside))
+        for name, spelling, element, kind, offset, size, shape, inside, *_ in records or ()
+    )
+
+
 class SourceParameter(NamedTuple):
     """A kernel parameter as its C++ source declares it."""
 
@@ -43,6 +71,8 @@ class SourceParameter(NamedTuple):
     A vector such as `float4` counts as its members. It is None for a value, and for a pointer to `void`,
     `char` or a struct, which may stand for anything.
     """
+    fields: tuple[Field, ...] = ()
+    """For a struct, all of its fields in order, or none where the build could not account for every byte."""
 
 
 class FunctionInfo(NamedTuple):
@@ -75,7 +105,10 @@ class FunctionInfo(NamedTuple):
         symbol, parameters, *rest = record[: len(cls._fields)]
         info = cls(symbol, tuple(Parameter(*item[:4]) for item in parameters), *rest)
         return info._replace(
-            source_parameters=tuple(SourceParameter(*item[:3]) for item in info.source_parameters or ()),
+            source_parameters=tuple(
+                SourceParameter(item[0], item[1], item[2], _fields(item[3:] and item[3]))
+                for item in info.source_parameters or ()
+            ),
             workgroup=(info.workgroup[0], info.workgroup[1], info.workgroup[2]),
         )
 

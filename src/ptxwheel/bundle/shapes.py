@@ -25,7 +25,9 @@ INDEX = {
     "blocks": [_SPAN],
     "manifests": {str: _SPAN},
 }
-_SOURCE_PARAMETERS = _Nullable([(str, str, _Nullable(str))])
+_FIELDS: list[Any] = []
+_FIELDS.append((str, str, _Nullable(str), str, int, int, [int], _FIELDS))
+_SOURCE_PARAMETERS = _Nullable([(str, str, _Nullable(str), _Nullable(_FIELDS))])
 _FIGURES = (_Nullable(int),) * 3
 _FUNCTION = (str, [(str, int, int, int)], *_FIGURES, _SOURCE_PARAMETERS, _Nullable(str), _Nullable([int]))
 MODULE = {

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, Self, cast
 from ptxwheel.bundle import FunctionInfo
 from ptxwheel.bundle.manifest import SourceParameter
 from ptxwheel.devices import ComputeDevice, DeviceId, Dimensions, LoadedCode
-from ptxwheel.devices.interface import Launchable
+from ptxwheel.devices.interface import Launchable, Scope
 from ptxwheel.devices.torch_tensors import mark_as_written
 from ptxwheel.devices.views import stream_handle
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from ptxwheel.launch import arguments
+from ptxwheel.launch import arguments, structs
 from ptxwheel.ptx.signatures import block_size
 
 _LARGEST_SIZE = 2**31 - 1
@@ -157,22 +157,30 @@ class Function:
                 f"{self.name}({self._signature()}) takes {len(parameters)} arguments, but got {len(args)}"
             )
         packed = bytearray(self.parameter_bytes)
-        scope = None
+        scope: Scope | None = None
         views = []  # they may be all that holds an exported array until the launch
         outputs = []
+
+        def address_of(array: object, name: str, declared: SourceParameter, index: int | None = None) -> int:
+            nonlocal scope
+            scope = scope or self._device.scope(array, name, stream)
+            views.append(scope.view(array, name))
+            if arguments.may_write(declared) if index is None else index in self._outputs:
+                outputs.append(array)
+            if declared.type:
+                arguments.check_element_type(views[-1].dtype, declared, name, exactly=exactly)
+            return views[-1].pointer
+
         try:
             for index, (value, parameter) in enumerate(zip(args, parameters, strict=True)):
                 name, declared = self._declared[index]
-                if arguments.is_array_for(parameter, value):
-                    scope = scope or self._device.scope(value, name, stream)
-                    views.append(scope.view(value, name))
-                    if index in self._outputs:
-                        outputs.append(value)
-                    value = views[-1].pointer
-                    if declared.type:
-                        arguments.check_element_type(views[-1].dtype, declared, name, exactly=exactly)
-                end = parameter.offset + parameter.size
-                packed[parameter.offset : end] = arguments.encode(value, parameter, name, declared.type)
+                if parameter.kind == "struct":
+                    data = structs.pack(value, declared, parameter.size, name, address_of)
+                else:
+                    if arguments.is_array_for(parameter, value):
+                        value = address_of(value, name, declared, index)
+                    data = arguments.encode(value, parameter, name, declared.type)
+                packed[parameter.offset : parameter.offset + parameter.size] = data
             if scope is not None:
                 device, handle = scope.device, scope.stream
             else:
