@@ -1,11 +1,16 @@
 """Kernels that are wrong on purpose. Each fails at the line that is marked, and runs once it is mended."""
 
+import ctypes
+import gc
 import re
+import sys
 
 import numpy as np
 import pytest
 
-from ptxwheel import KernelFault, cpu
+from ptxwheel import KernelFault, UnsupportedError, cpu
+from ptxwheel.cpu import decoder
+from ptxwheel.targets import parse_target
 from tests.support.cpu_programs import (
     KERNELS,
     aligned_copy,
@@ -225,10 +230,12 @@ FORGIVEN = {
 }
 
 
+def launch(kernel):
+    kernel(aligned_copy(np.arange(128, dtype=np.uint32)), grid=1, block=128, shared=16384)
+
+
 def run(body, **options):
-    kernel_of(OWN + body, **options)(
-        aligned_copy(np.arange(128, dtype=np.uint32)), grid=1, block=128, shared=16384
-    )
+    launch(kernel_of(OWN + body, **options))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -277,3 +284,37 @@ def test_the_fault_names_the_block_the_thread_and_the_source():
     source = (KERNELS / "language.cu").read_text().splitlines()
     assert "the line that faults" in source[int(fault.source.rpartition(":")[2]) - 1]
     assert "st.global" in compile_cuda("language.cu", "80", "-lineinfo").splitlines()[fault.line - 1]
+
+
+class MallocInfo(ctypes.Structure):
+    _fields_ = (
+        ("others", ctypes.c_size_t * 7),
+        ("bytes_in_use", ctypes.c_size_t),
+        ("rest", ctypes.c_size_t * 2),
+    )
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33"
+)
+def test_faults_and_refusals_leak_no_memory(monkeypatch):
+    """The core leaves them by longjmp, which runs no destructor by itself."""
+    monkeypatch.setenv("PTXWHEEL_CPU_THREADS", "1")
+    texts = [text for kind, _, text in CASES.values() if kind != "deadlock"]  # which takes seconds
+    kernels = [kernel_of(OWN + re.sub(r"(?m)<([^<>|]*)\|[^<>|]*>| !$", r"\1", text)) for text in texts]
+    device, libc = cpu.CpuDevice.acting_as(parse_target("9.0")), ctypes.CDLL(None)
+    refused = decoder.decode(ptx_of(OWN + "add.u32.absent %r1, %r1, 7;"))
+    libc.mallinfo2.restype = MallocInfo
+
+    def bytes_in_use_after(rounds):
+        for _ in range(rounds):
+            for kernel in kernels:
+                with pytest.raises(KernelFault):
+                    launch(kernel)
+            with pytest.raises(UnsupportedError):
+                device.load(refused)
+        gc.collect()
+        return libc.mallinfo2().bytes_in_use
+
+    before = bytes_in_use_after(20)
+    assert bytes_in_use_after(100) - before < 100 * 32  # less than malloc's smallest block for each round

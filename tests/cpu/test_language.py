@@ -120,6 +120,19 @@ def test_malloc(module):
     assert not blocks.any(), "the heap is no larger than a GPU's"
 
 
+def test_many_blocks_of_the_heap_are_freed_in_any_order(module):
+    random, out = np.random.default_rng(0), np.zeros(512, np.int32)
+    batches = np.zeros((8, 512), np.uint64)
+    for batch in batches:
+        module.function("allocates")(batch, 3, grid=1, block=512)
+    addresses = batches.reshape(-1)
+    for chosen in random.permutation(addresses.size).reshape(8, 512):
+        module.function("frees")(addresses[chosen], 2, out, grid=1, block=512)
+        assert np.array_equal(out, chosen % 512 + 2)
+        with pytest.raises(KernelFault, match="out of bounds"):
+            module.function("frees")(addresses[chosen], 0, out, grid=1, block=1)
+
+
 @pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), ("double", np.float64)])
 def test_the_mathematical_library(module, name, dtype):
     given = np.random.default_rng(0).uniform(0.01, 20, 200).astype(dtype)

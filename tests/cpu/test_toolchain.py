@@ -42,9 +42,10 @@ def test_each_source_is_compiled_once_whatever_its_folder(sources, compiler):
 
 @pytest.mark.parametrize("terminal", [True, False])
 def test_progress_shows_only_on_a_terminal(compiler, capsys, monkeypatch, terminal):
+    monkeypatch.setenv("PTXWHEEL_CPU_THREADS", "2")
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     toolchain.compile_core()
-    assert ("4/4 compiling the CPU device" in capsys.readouterr().err) == terminal
+    assert ("5/5 compiling the CPU device" in capsys.readouterr().err) == terminal
 
 
 def test_with_no_compiler_the_error_names_the_extra(monkeypatch):

@@ -12,8 +12,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from collections.abc import Iterator, Mapping
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from ptxwheel import environment
@@ -24,7 +24,8 @@ from ptxwheel.progress import Progress
 log = logging.getLogger("ptxwheel")
 
 SOURCES = Path(__file__).parent / "core"
-_FLAGS = ["-std=c++17", "-O2", "-ftree-vectorize", "-g0", "-fPIC", "-fvisibility=hidden", "-w"]
+_FLAGS = ["-std=c++17", "-ftree-vectorize", "-g0", "-fPIC", "-fvisibility=hidden", "-w"]
+_FLAGS += ["-nostdinc++", "-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics"]  # see core/basics.hpp
 # Results must not depend on what the host's compiler would fuse or reorder.
 _FLAGS += ["-ffp-contract=off", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-fwrapv"]
 _FLAGS += (
@@ -32,11 +33,17 @@ _FLAGS += (
     if platform.machine().lower() in ("x86_64", "amd64")
     else []
 )
-_PARTS = 4
+# Passes that cost g++ a tenth of its time and gain nothing here. clang ignores these flags.
+_FLAGS += ["-fno-schedule-insns2", "-fno-gcse", "-fno-tree-vrp", "-fno-ipa-cp"]
+# Only these run faster at -O2 than at -O1, which compiles in two thirds of the time.
+_WORTH_O2 = (
+    "instructions/matrices/", "instructions/memory/", "machine/cluster", "machine/memory", "machine/races",
+    "machine/warp",
+)  # fmt: skip
+_MOST_PARTS = 6  # of each level
 _REDRAW_SECONDS = 0.5
-# With its own C++ library, the core does not care which one the process has loaded already. On Windows,
-# Python would not find MinGW's.
-_OWN_LIBRARY = {"linux": ["-static-libstdc++", "-Wl,--exclude-libs,ALL"], "win32": ["-static"]}
+# The core calls nothing in the compiler's C++ library, so it should not depend on finding it.
+_OWN_LIBRARY = {"linux": ["-static-libstdc++"], "win32": ["-static"]}
 
 
 def _sources() -> dict[str, bytes]:
@@ -54,7 +61,7 @@ def identity() -> list[object]:
         features = [platform.processor(), platform.node()]
     system = [sys.platform, platform.machine(), *platform.libc_ver()]
     sources = {name: hashlib.sha256(text).hexdigest() for name, text in _sources().items()}
-    return [sources, _FLAGS, system, features]
+    return [sources, _FLAGS, _WORTH_O2, system, features]
 
 
 def _words(command: str) -> list[str]:
@@ -77,7 +84,25 @@ def _compilers() -> Iterator[list[str]]:
         distinct = {os.path.realpath(path): os.path.abspath(path) for path in found}
         yield from ([path] for path in distinct.values())
     if importlib.util.find_spec("ziglang"):
-        yield [sys.executable, "-m", "ziglang", "c++"]
+        yield [sys.executable, "-m", "ziglang", "cc"]  # its c++ would first build a C++ library
+
+
+def _parts(sources: Mapping[str, bytes]) -> Iterator[tuple[str, list[str]]]:
+    """The level of optimisation and the files of each translation unit, with about one for each thread."""
+    count = min(max(settings.host_threads(), 2), _MOST_PARTS)
+    names = sorted((name for name in sources if name.endswith(".cpp")), key=lambda n: (-len(sources[n]), n))
+    # The faster come first, since the linker keeps the first copy of an inline function.
+    for level, is_worth_o2 in (("-O2", True), ("-O1", False)):
+        files = [name for name in names if name.startswith(_WORTH_O2) == is_worth_o2]
+        yield from ((level, files[number::count]) for number in range(count))
+
+
+def _show_until_done(running: set[Future[None]], progress: Progress, last_step: int) -> None:
+    while running:
+        ended, running = wait(running, _REDRAW_SECONDS, FIRST_EXCEPTION)
+        for each in ended:
+            each.result()
+        progress.show(last_step - len(running), "compiling the CPU device")
 
 
 def _compile_with(compiler: list[str], folder: Path) -> bytes:
@@ -88,32 +113,30 @@ def _compile_with(compiler: list[str], folder: Path) -> bytes:
             [*compiler, *arguments], cwd=folder, check=True, capture_output=True, text=True, errors="replace"
         )
 
+    def link(objects: list[str]) -> None:
+        command = ["-shared", "-O2", "-s", *objects, "-o", "core.so"]
+        try:
+            run(*command, *_OWN_LIBRARY.get(sys.platform, []))
+        except subprocess.CalledProcessError:
+            run(*command)
+
     sources = _sources()
     for name, text in sources.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(text)
-    # Compiled one by one, the files would spend most of their time on the same standard headers.
-    names = sorted(name for name in sources if name.endswith(".cpp"))
-    parts = [f"part{number}" for number in range(_PARTS)]
-    for number, part in enumerate(parts):
-        includes = "".join(f'#include "{name}"\n' for name in names[number::_PARTS])
-        (folder / f"{part}.cpp").write_text(includes, "utf-8")
-    pool, progress = ThreadPoolExecutor(settings.host_threads()), Progress(_PARTS, in_logs=False)
+    commands = {}
+    for number, (level, files) in enumerate(_parts(sources)):
+        (folder / f"part{number}.cpp").write_text("".join(f'#include "{name}"\n' for name in files), "utf-8")
+        commands[f"part{number}.o"] = *_FLAGS, level, "-I.", "-pipe", "-c", f"part{number}.cpp"
+    pool = ThreadPoolExecutor(settings.host_threads())
+    progress = Progress(len(commands) + 1, in_logs=False)
     try:
-        running = {pool.submit(run, *_FLAGS, "-I.", "-pipe", "-c", f"{p}.cpp", "-o", f"{p}.o") for p in parts}
-        while running:
-            ended, running = wait(running, _REDRAW_SECONDS, FIRST_EXCEPTION)
-            for each in ended:
-                each.result()
-            progress.show(_PARTS - len(running), "compiling the CPU device")
+        running = {pool.submit(run, *command, "-o", output) for output, command in commands.items()}
+        _show_until_done(running, progress, len(commands))
+        _show_until_done({pool.submit(link, list(commands))}, progress, len(commands) + 1)
     finally:
         progress.close()
         pool.shutdown(cancel_futures=True)
-    link = ["-shared", "-O2", "-s", *(f"{part}.o" for part in parts), "-o", "core.so"]
-    try:
-        run(*link, *_OWN_LIBRARY.get(sys.platform, []))
-    except subprocess.CalledProcessError:
-        run(*link)
     return (folder / "core.so").read_bytes()
 
 
@@ -122,7 +145,7 @@ def compile_core() -> bytes:
     failures = []
     for compiler in _compilers():
         log.warning(
-            "compiling the CPU device with %s; this happens once, and can take some minutes",
+            "compiling the CPU device with %s; this happens once, and takes some seconds",
             shlex.join(compiler),
         )
         try:

@@ -1,15 +1,31 @@
-// Integer names, PTX's types, lane masks, and the record of what went wrong.
+// Integer names, PTX's types, lane masks, and the little that C++'s library would give.
+//
+// The core is compiled on the user's machine while they wait, so it uses only C's library. The standard
+// containers and exceptions would double g++'s time, and zig would first spend minutes on building them.
 #pragma once
 
-#include <algorithm>
-#include <cstdarg>
-#include <cstdint>
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
-#include <memory>
-#include <string>
-#include <vector>
+#include <stdarg.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+// The compiler gives this type to a list in braces.
+namespace std {
+template <class T>
+class initializer_list {
+  const T* items;
+  size_t count;
+  constexpr initializer_list(const T* items, size_t count) : items(items), count(count) {}
+
+ public:
+  constexpr initializer_list() : items(nullptr), count(0) {}
+  constexpr const T* begin() const { return items; }
+  constexpr const T* end() const { return items + count; }
+};
+}  // namespace std
+
+inline void* operator new(size_t, void* place) noexcept { return place; }
 
 using u8 = uint8_t;
 using u16 = uint16_t;
@@ -38,6 +54,59 @@ To bits_as(From from) {
   return to;
 }
 
+u32 bits_of_size(char (*)[4]);
+u64 bits_of_size(char (*)[8]);
+template <class T>
+using BitsOf = decltype(bits_of_size(static_cast<char (*)[sizeof(T)]>(nullptr)));
+
+template <class T>
+constexpr T min(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+constexpr T max(T a, T b) {
+  return a < b ? b : a;
+}
+template <class T>
+constexpr T clamp(T value, T least, T most) {
+  return value < least ? least : most < value ? most : value;
+}
+template <class T, size_t COUNT>
+constexpr size_t count_of(const T (&)[COUNT]) {
+  return COUNT;
+}
+template <class T>
+T&& move(T& value) {
+  return static_cast<T&&>(value);
+}
+
+template <class T, class New>
+T exchange(T& place, New value) {
+  const T old = place;
+  return place = value, old;
+}
+
+template <class T>
+void swap(T& a, T& b) {
+  a = exchange(b, a);
+}
+
+template <class T, class Value>
+void fill_n(T* target, size_t count, Value value) {
+  for (size_t index = 0; index < count; ++index) target[index] = value;
+}
+
+template <class From, class To>
+void copy_n(const From* source, size_t count, To* target) {
+  for (size_t index = 0; index < count; ++index) target[index] = source[index];
+}
+
+template <class T, class Test>
+bool all_of(const T* first, const T* end, Test test) {
+  while (first != end && test(*first)) ++first;
+  return first == end;
+}
+
 inline u64 low_bits(u64 value, int count) { return count >= 64 ? value : value & ((u64(1) << count) - 1); }
 inline i64 sign_extended(u64 value, int count) { return i64(value << (64 - count)) >> (64 - count); }
 inline u64 round_up(u64 value, u64 step) { return (value + step - 1) / step * step; }
@@ -64,75 +133,3 @@ enum class Rounding : u8 { NEAREST, ZERO, DOWN, UP, AWAY };
 
 // The numbers are those of decoder/program.py.
 enum class Space : u8 { GENERIC, GLOBAL, SHARED, CONST, LOCAL, PARAM, CLUSTER };
-
-// Thrown to end a load or a launch. library.py declares the same fields.
-struct Problem {
-  char kind[16], message[1024], opcode[128];
-  u32 line, other_line, block[3], thread[3];
-  u64 address;
-};
-
-[[gnu::noinline]] inline Problem make_problem(const char* kind, const std::string& message) {
-  Problem problem{};
-  snprintf(problem.kind, sizeof problem.kind, "%s", kind);
-  snprintf(problem.message, sizeof problem.message, "%s", message.c_str());
-  return problem;
-}
-
-[[gnu::format(printf, 1, 2)]] inline std::string formatted(const char* format, ...) {
-  va_list values, again;
-  va_start(values, format);
-  va_copy(again, values);
-  std::string text(std::max(vsnprintf(nullptr, 0, format, values), 0), '\0');
-  vsnprintf(text.data(), text.size() + 1, format, again);
-  va_end(again);
-  va_end(values);
-  return text;
-}
-
-// Memory that grows on demand and is not cleared, so that pages which nothing touches cost nothing.
-template <class T>
-class Buffer {
- public:
-  Buffer() = default;
-  Buffer(const Buffer&) = delete;
-  ~Buffer() { free(allocation); }
-
-  // Loses the contents if it has to grow, and then holds zeros.
-  T* reserve(size_t count) {
-    if (count <= capacity && items) return items;
-    free(allocation);
-    items = nullptr, capacity = 0;
-    if (!(allocation = calloc(count * sizeof(T) + ALIGNMENT, 1))) throw std::bad_alloc();
-    capacity = count;
-    return items = reinterpret_cast<T*>(round_up(reinterpret_cast<uintptr_t>(allocation), ALIGNMENT));
-  }
-
-  T* data() const { return items; }
-  T& operator[](size_t index) const { return items[index]; }
-
- private:
-  static constexpr size_t ALIGNMENT = 256;
-  void* allocation = nullptr;
-  T* items = nullptr;
-  size_t capacity = 0;
-};
-
-// For what threads share only briefly.
-class SpinLock {
- public:
-  class Holder {
-   public:
-    explicit Holder(SpinLock& lock) : lock(lock) {
-      while (__atomic_test_and_set(&lock.held, __ATOMIC_ACQUIRE)) {
-      }
-    }
-    ~Holder() { __atomic_clear(&lock.held, __ATOMIC_RELEASE); }
-
-   private:
-    SpinLock& lock;
-  };
-
- private:
-  bool held = false;
-};

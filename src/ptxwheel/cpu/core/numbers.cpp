@@ -1,7 +1,7 @@
 #include "numbers.hpp"
 
-#include <cfenv>
-#include <cmath>
+#include <fenv.h>
+#include <math.h>
 
 namespace {
 
@@ -61,9 +61,9 @@ u64 narrow(double value, Kind kind, Rounding rounding, bool finite) {
   const bool negative = bits >> 63;
   const int least_exponent = 2 - (1 << (layout.exponent_bits - 1)), exponent = int(bits >> 52 & 0x7FF) - 1023;
   const u64 significand = low_bits(bits, 52) | u64(exponent > -1023) << 52;
-  const int shift = std::min(52 - layout.fraction_bits + std::max(least_exponent - exponent, 0), 63);
+  const int shift = min(52 - layout.fraction_bits + max(least_exponent - exponent, 0), 63);
   const u64 rest = low_bits(significand, shift), half = u64(1) << (shift - 1);
-  u64 code = (u64(std::max(exponent - least_exponent, 0)) << layout.fraction_bits) + (significand >> shift);
+  u64 code = (u64(max(exponent - least_exponent, 0)) << layout.fraction_bits) + (significand >> shift);
 
   const bool inwards = rounding == Rounding::ZERO || rounding == (negative ? Rounding::UP : Rounding::DOWN);
   if (rounding == Rounding::NEAREST) code += rest > half || (rest == half && code & 1);
@@ -73,7 +73,7 @@ u64 narrow(double value, Kind kind, Rounding rounding, bool finite) {
   // e4m3 has no infinity, and uses all but the last of those codes for numbers.
   const u64 infinity =
       kind == Kind::E4M3 ? all_ones : all_ones >> layout.fraction_bits << layout.fraction_bits;
-  if (code >= infinity) code = infinity - (finite || (inwards && !std::isinf(value)));
+  if (code >= infinity) code = infinity - (finite || (inwards && !is_infinite(value)));
   return (u64(negative) << layout.magnitude_bits() | code) << layout.unused_bits;
 }
 
@@ -86,9 +86,9 @@ u64 flushed(u64 bits, Kind kind) {
 
 double sum_to_odd(double a, double b, Rounding rounding) {
   const double sum = a + b;
-  if (sum == 0) return rounding == Rounding::DOWN && (std::signbit(a) || std::signbit(b)) ? -0.0 : sum;
+  if (sum == 0) return rounding == Rounding::DOWN && (has_sign(a) || has_sign(b)) ? -0.0 : sum;
   const double of_b = sum - a, error = (a - (sum - of_b)) + (b - of_b);
-  if (!std::isfinite(sum) || error == 0 || bits_as<u64>(sum) & 1) return sum;
+  if (!is_finite(sum) || error == 0 || bits_as<u64>(sum) & 1) return sum;
   return bits_as<double>(bits_as<u64>(sum) + ((error > 0) == (sum > 0) ? 1 : -1));
 }
 

@@ -1,7 +1,7 @@
 // Conversions between floating-point formats. A NaN becomes the format's canonical one, as on a GPU.
 #pragma once
 
-#include "basics.hpp"
+#include "module/module.hpp"
 
 // The next three are free of branches, so that loops over lanes become vector code.
 inline float half_to_float(u32 half) {
@@ -27,6 +27,11 @@ inline u32 float_to_bfloat(float value) {
 
 inline float bfloat_to_float(u32 bits) { return bits_as<float>(bits << 16); }
 inline float canonical(float value) { return value != value ? bits_as<float>(0x7FFFFFFFu) : value; }
+
+// C's own macros give any int for true.
+inline bool has_sign(double value) { return __builtin_signbit(value); }
+inline bool is_infinite(double value) { return __builtin_isinf(value); }
+inline bool is_finite(double value) { return __builtin_isfinite(value); }
 
 double widen(u64 bits, Kind kind);
 // With `finite`, what is too large becomes the largest value and not infinity.

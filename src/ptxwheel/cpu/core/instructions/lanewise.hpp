@@ -1,8 +1,6 @@
 // Handlers that compute each lane's result from its own operands.
 #pragma once
 
-#include <utility>
-
 #include "machine/machine.hpp"
 #include "module/binder.hpp"
 
@@ -20,7 +18,7 @@ template <class Bits>
 
 template <class T>
 inline void put(const Warp& w, Operand operand, const T (&values)[LANES], u32 lanes) {
-  using Bits = std::conditional_t<sizeof(T) == 4, u32, u64>;
+  using Bits = BitsOf<T>;
   if (lanes == ALL_LANES) memcpy(w.lanes_of<T>(operand), values, sizeof values);
   else blend(w.lanes_of<Bits>(operand), reinterpret_cast<const Bits*>(values), lanes);
 }
@@ -35,7 +33,7 @@ inline void in_all_lanes(Warp& w, const Instruction& i, u32 lanes, Compute compu
   Result *target = w.lanes_of<Result>(i.operands[0]), *results = lanes == ALL_LANES ? target : spare;
   INDEPENDENT_LANES
   for (int lane = 0; lane < LANES; ++lane) results[lane] = compute(a[lane], b[lane], c[lane]);
-  using Bits = std::conditional_t<sizeof(Result) == 4, u32, u64>;
+  using Bits = BitsOf<Result>;
   if (lanes != ALL_LANES) blend(reinterpret_cast<Bits*>(target), reinterpret_cast<const Bits*>(spare), lanes);
 }
 

@@ -8,8 +8,8 @@ constexpr u32 TIMEOUTS = 100;
 constexpr u32 POLLS_OF_A_WAIT = 64;
 
 template <class T>
-void take(std::vector<T*>& used, std::vector<std::unique_ptr<T>>& owned, size_t count) {
-  while (owned.size() < count) owned.emplace_back(new T());
+void take(List<T*>& used, List<Owned<T>>& owned, size_t count) {
+  while (owned.size() < count) owned.push_back(Owned<T>::make());
   used.clear();
   for (size_t index = 0; index < count; ++index) used.push_back(owned[index].get());
 }
@@ -93,14 +93,14 @@ void Cluster::report_deadlock() const {
     if (warp->alive && (!blamed || (blamed->blocked_at && !warp->blocked_at))) blamed = warp;
   const Path own = place_of(*blamed);
   blamed->current = own.next;
-  std::string message = blamed->blocked_at ? "deadlock: it waits for threads that never come"
+  const char* message = blamed->blocked_at ? "deadlock: it waits for threads that never come"
                         : own.wait == Wait::PHASE
                             ? "deadlock: it waits for an mbarrier's phase that never completes"
                             : "deadlock: it spins on memory that no running thread will change";
   for (const Warp* warp : warps)
     if (const Instruction* other = warp->alive ? place_of(*warp).next : own.next; other != own.next) {
-      message +=
-          formatted(", while warp %u is in `%s`", warp->index, launch->module.opcodes[other->opcode].c_str());
+      message = formatted("%s, while warp %u is in `%s`", message, warp->index,
+                          launch->module.opcodes[other->opcode].c_str());
       blamed->fault("deadlock", first_lane(own.lanes), message, other);
     }
   blamed->fault("deadlock", first_lane(own.lanes), message);

@@ -1,10 +1,13 @@
 // Deals a launch's clusters to workers, one for each host thread. A worker runs one cluster at a time, and
 // takes on more only while those that it has are waiting for blocks that have not started.
-#include <cfenv>
-#include <chrono>
-#include <thread>
-
 #include "machine/machine.hpp"
+
+#ifdef _WIN32  // windows.h is slow to compile
+extern "C" int QueryPerformanceCounter(i64*), QueryPerformanceFrequency(i64*), SwitchToThread();
+#else
+#include <sched.h>
+#include <time.h>
+#endif
 
 namespace {
 
@@ -15,56 +18,55 @@ constexpr u64 PATIENCE_NANOSECONDS = 4'000'000'000;
 // work.
 constexpr size_t MOST_SPARE_CLUSTERS = 16;
 SpinLock spare_lock;
-auto& spare_clusters =
-    *new std::vector<std::unique_ptr<Cluster>>;  // a launch may outlive the process's destructors
+Cluster* spare_clusters[MOST_SPARE_CLUSTERS];  // never destroyed, as a launch may outlive the destructors
+size_t spare_count;
 
-std::unique_ptr<Cluster> new_cluster() {
+Owned<Cluster> new_cluster() {
   SpinLock::Holder hold(spare_lock);
-  if (spare_clusters.empty()) return std::make_unique<Cluster>();
-  std::unique_ptr<Cluster> cluster = std::move(spare_clusters.back());
-  spare_clusters.pop_back();
-  return cluster;
+  return spare_count ? Owned<Cluster>(spare_clusters[--spare_count]) : Owned<Cluster>::make();
 }
 
-void retire(std::unique_ptr<Cluster> cluster) {
+void retire(Owned<Cluster> cluster) {
   SpinLock::Holder hold(spare_lock);
-  if (spare_clusters.size() < MOST_SPARE_CLUSTERS) spare_clusters.push_back(std::move(cluster));
+  if (spare_count < MOST_SPARE_CLUSTERS) spare_clusters[spare_count++] = cluster.release();
 }
 
 // Regions that only touch stay apart, so that no access can straddle two arrays.
-void merge_overlaps(std::vector<Region>& regions) {
-  std::sort(regions.begin(), regions.end(),
-            [](const Region& a, const Region& b) { return a.begin < b.begin; });
+void merge_overlaps(List<Region>& regions) {
+  sort_by_first_word(regions.data(), regions.size(), sizeof(Region));
   size_t kept = 0;
   for (const Region region : regions)
     if (kept && region.begin < regions[kept - 1].end)
-      regions[kept - 1].end = std::max(regions[kept - 1].end, region.end);
+      regions[kept - 1].end = max(regions[kept - 1].end, region.end);
     else regions[kept++] = region;
   regions.resize(kept);
 }
 
-// A library such as torch may have told the host to flush subnormals.
-struct DefaultArithmetic {
-  fenv_t saved;
-  DefaultArithmetic() { fegetenv(&saved), fesetenv(FE_DFL_ENV); }
-  ~DefaultArithmetic() { fesetenv(&saved); }
-};
-
 }  // namespace
 
+#ifdef _WIN32
 u64 nanoseconds() {
-  return std::chrono::duration_cast<std::chrono::nanoseconds>(
-             std::chrono::steady_clock::now().time_since_epoch())
-      .count();
+  i64 ticks, per_second;
+  QueryPerformanceCounter(&ticks), QueryPerformanceFrequency(&per_second);
+  return ticks / per_second * 1'000'000'000 + ticks % per_second * 1'000'000'000 / per_second;
 }
 
+void yield_thread() { SwitchToThread(); }
+#else
+u64 nanoseconds() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return u64(now.tv_sec) * 1'000'000'000 + now.tv_nsec;
+}
+
+void yield_thread() { sched_yield(); }
+#endif
+
 Launch::Launch(const Module& module, const Function& kernel, const Request& request)
-    : module(module),
-      kernel(kernel),
-      request(request),
-      parameters(request.parameters, request.parameters + request.parameter_bytes) {
-  regions[0].assign(request.regions, request.regions + request.region_count);
-  regions[0].insert(regions[0].end(), module.regions.begin(), module.regions.end());
+    : module(module), kernel(kernel), request(request) {
+  parameters.append(request.parameters, request.parameter_bytes);
+  regions[0].append(request.regions, request.region_count);
+  regions[0].append(module.regions.data(), module.regions.size());
   regions[0].push_back({u64(grid_workspace), u64(grid_workspace) + sizeof grid_workspace, true});
   for (const Region& region : regions[0])
     if (region.writable) regions[1].push_back(region);
@@ -76,12 +78,12 @@ Launch::Launch(const Module& module, const Function& kernel, const Request& requ
 
 Launch::~Launch() {
   for (const auto& worker : workers)
-    for (auto& cluster : worker->resident) retire(std::move(cluster));
+    for (auto& cluster : worker->resident) retire(move(cluster));
 }
 
 void Launch::fail(const Problem& found) {
   SpinLock::Holder hold(lock);
-  if (!problem) problem = std::make_unique<Problem>(found);
+  if (!exchange(failed, true)) problem = found;
   __atomic_store_n(&cancelled, true, __ATOMIC_RELAXED);
 }
 
@@ -104,10 +106,10 @@ bool Worker::run_round() {
   Progress least = Progress::STUCK;
   for (size_t index = 0; index < resident.size(); ++index) {
     const Progress progress = resident[index]->run_round();
-    least = std::min(least, progress == Progress::FINISHED ? Progress::MOVED : progress);
+    least = min(least, progress == Progress::FINISHED ? Progress::MOVED : progress);
     if (progress != Progress::FINISHED) continue;
-    retire(std::move(resident[index]));
-    resident.erase(resident.begin() + index--);
+    retire(move(resident[index]));
+    resident.erase(index--);
     SpinLock::Holder hold(launch->lock);
     --launch->resident_clusters;
   }
@@ -129,11 +131,10 @@ void Worker::note_stuck(u64 epoch) {
       all_stuck &= !worker->working || (worker->stuck_at == epoch && worker->stuck_rounds >= 100);
     if (all_stuck) resident[0]->report_deadlock();
   }
-  std::this_thread::yield();
+  yield_thread();
 }
 
 bool Worker::run(u32 microseconds) {
-  const DefaultArithmetic arithmetic;
   const auto set_working = [&](bool value) {
     SpinLock::Holder hold(launch->lock);
     working = value;

@@ -49,9 +49,9 @@ struct Groups {
   u32 open = 1, waited = 0;
   const Instruction* last = nullptr;
   u32 last_step = 0;
-  std::vector<u32> committed;
+  List<u32> committed;
 
-  void reset() { *this = {}; }
+  void reset() { open = 1, waited = last_step = 0, last = nullptr, committed.clear(); }
   u32 issue(const Instruction& instruction) { return last = &instruction, last_step = open; }
   void commit() { committed.push_back(open++); }
 
@@ -59,7 +59,7 @@ struct Groups {
   u32 wait(size_t pending) {
     if (committed.size() > pending) {
       waited = committed[committed.size() - pending - 1];
-      committed.erase(committed.begin(), committed.end() - pending);
+      committed.erase(0, committed.size() - pending);
     }
     return waited;
   }
@@ -87,14 +87,14 @@ struct Warp {
   u32 index, agent;  // its number in the block, and its first agent
   u32 alive, carry;
   bool lockstep;
-  std::vector<Path> paths;  // all but the running one
-  std::vector<std::unique_ptr<Frame>> frames;
+  List<Path> paths;  // all but the running one
+  List<Owned<Frame>> frames;
   Buffer<u8> specials;
-  std::vector<u8> local[LANES];
+  List<u8> local[LANES];
 
   // What the whole warp is waiting at, if anything, and the lanes that have come to it.
   const Instruction* blocked_at;
-  std::vector<Path> arrivals;
+  List<Path> arrivals;
   u32 cluster_arrivals;
 
   // What lanes have brought to a collective instruction.
@@ -110,7 +110,7 @@ struct Warp {
   Knowledge knowledge;
   bool step_is_over, has_fenced;
   Groups small_copies, bulk_stores, products;
-  std::vector<Watch> watches;
+  List<Watch> watches;
   u32 product_fences;
   bool fenced_since_wait;
   Region last_region[2];  // of a read and of a write
@@ -165,8 +165,8 @@ struct Warp {
   Accessor accessor(Access access);
   Accessor async_accessor(Access access, u32 async_agent, u32 step, u32 slot = 0);
 
-  [[noreturn]] void fault(const char* kind, int lane, const std::string& message,
-                          const Instruction* other = nullptr, u64 address = 0) const;
+  [[noreturn, gnu::cold]] void fault(const char* kind, int lane, const char* message,
+                                     const Instruction* other = nullptr, u64 address = 0) const;
 
  private:
   void add(Path path);
@@ -180,7 +180,7 @@ struct Warp {
 struct NamedBarrier {
   u32 arrived, expected;  // warps; 0 expected means all that are alive
   u32 voters, votes;
-  std::vector<Warp*> waiting;
+  List<Warp*> waiting;
   Warp* last_warp;
   const Instruction* last;
   Knowledge knowledge;
@@ -206,7 +206,7 @@ struct Block {
   Shadow shadow;
   NamedBarrier barriers[16];
   Knowledge exits;  // of the warps that have ended
-  std::vector<std::unique_ptr<Mbarrier>> mbarriers;
+  List<Owned<Mbarrier>> mbarriers;
 };
 
 // A cluster that is WAITING spins on global memory, perhaps for a block that has not started. One that is
@@ -216,10 +216,10 @@ enum class Progress { MOVED, WAITING, STUCK, FINISHED };
 struct Cluster {
   Launch* launch;
   u32 index[3];
-  std::vector<std::unique_ptr<Block>> own_blocks;
-  std::vector<std::unique_ptr<Warp>> own_warps;
-  std::vector<Block*> blocks;
-  std::vector<Warp*> warps;
+  List<Owned<Block>> own_blocks;
+  List<Owned<Warp>> own_warps;
+  List<Block*> blocks;
+  List<Warp*> warps;
   u32 living_warps, agents;
   u64 changes;  // of memory or of an mbarrier, and exits
   // Since a poll last saw something new: all polls, and those of global memory.
@@ -241,8 +241,8 @@ struct Cluster {
 
 struct Worker {
   Launch* launch;
-  std::vector<std::unique_ptr<Cluster>> resident;
-  std::vector<u64> counts;
+  List<Owned<Cluster>> resident;
+  List<u64> counts;
   bool working = false;
   u64 stuck_at = 0;  // the launch's epoch, if it could do nothing in it
   u64 stuck_rounds = 0, stuck_since = 0;
@@ -263,9 +263,9 @@ struct Launch {
   const Module& module;
   const Function& kernel;
   const Request request;
-  std::vector<u8> parameters;
-  std::vector<Region> regions[2];  // those that may be read, and written; sorted and disjoint
-  u32 grid_workspace[16] = {};     // of cooperative groups
+  List<u8> parameters;
+  List<Region> regions[2];      // those that may be read, and written; sorted and disjoint
+  u32 grid_workspace[16] = {};  // of cooperative groups
   u32 blocks_per_cluster, threads;
   u64 cluster_count;
 
@@ -274,11 +274,12 @@ struct Launch {
   u64 epoch = 1;  // counts the workers' progress
   SpinLock lock;  // guards the rest
   u64 next_cluster = 0, resident_clusters = 0;
-  std::vector<std::unique_ptr<Worker>> workers;
-  std::unique_ptr<Problem> problem;
-  std::string output;
+  List<Owned<Worker>> workers;
+  bool failed = false;
+  Problem problem;
+  Text output;
   // Global bytes read and written, then for each instruction its runs and its bank conflicts.
-  std::vector<u64> counts;
+  List<u64> counts;
 
   void fail(const Problem& found);
 };
@@ -288,3 +289,4 @@ void note_warp_exit(Warp& warp);
 void check_mbarriers_idle(const Block& block);
 void check_product_registers(Warp& warp, const Instruction& instruction, u32 lanes);
 u64 nanoseconds();
+void yield_thread();

@@ -8,19 +8,21 @@ bool holds(const Region& region, u64 address, u64 bytes) {
   return address >= region.begin && address < region.end && bytes <= region.end - address;
 }
 
-std::string access_of(u64 bytes, bool writes) {
+const char* access_of(u64 bytes, bool writes) {
   return formatted("a %s of %llu bytes", writes ? "write" : "read", (unsigned long long)bytes);
 }
 
 void find_region(Warp& w, int lane, u64 address, u64 bytes, bool writes) {
-  const std::vector<Region>& regions = w.launch->regions[writes];
-  const auto after = std::upper_bound(regions.begin(), regions.end(), address,
-                                      [](u64 value, const Region& region) { return value < region.begin; });
+  const List<Region>& regions = w.launch->regions[writes];
+  const Region* after = regions.begin();
+  for (size_t left = regions.size(); left;)
+    if (const size_t half = left / 2; after[half].begin <= address) after += half + 1, left -= half + 1;
+    else left = half;
   if (after != regions.begin() && holds(after[-1], address, bytes)) {
     w.last_region[writes] = after[-1];
   } else if (Region block; !find_in_heap(address, block) || !holds(block, address, bytes)) {
     w.fault("bounds", lane,
-            formatted("%s at %s%#llx is out of bounds in global memory", access_of(bytes, writes).c_str(),
+            formatted("%s at %s%#llx is out of bounds in global memory", access_of(bytes, writes),
                       address ? "" : "the null address ", (unsigned long long)address),
             nullptr, address);
   }
@@ -42,12 +44,12 @@ Place locate_windowed(Warp& w, int lane, Space space, u32 address, u64 bytes, bo
   if (meant == Space::CONST) {
     data = w.launch->module.constant_space.data(), size = w.launch->module.constant_space_bytes;
   } else if (meant == Space::LOCAL) {
-    data = w.local[lane].data(), size = std::min<u64>(w.frame->local_end(), w.local[lane].size());
+    data = w.local[lane].data(), size = min<u64>(w.frame->local_end(), w.local[lane].size());
   } else if (meant == Space::PARAM) {
     data = w.launch->parameters.data(), size = w.launch->parameters.size();
   } else {
     const u32 rank = address >> RANK_SHIFT;
-    const std::vector<Block*>& blocks = w.block->cluster->blocks;
+    const List<Block*>& blocks = w.block->cluster->blocks;
     block = space == Space::SHARED || rank >= blocks.size() ? w.block : blocks[rank];
     data = block->shared.data(), size = block->shared_bytes;
     // An address without a rank, as compilers make by masking, is in the block's own memory.
@@ -59,7 +61,7 @@ Place locate_windowed(Warp& w, int lane, Space space, u32 address, u64 bytes, bo
   if (offset < 0 || bytes > size || u64(offset) > size - bytes)
     w.fault("bounds", lane,
             formatted("%s at byte %lld of %s memory is out of bounds, as there are %llu bytes",
-                      access_of(bytes, writes).c_str(), (long long)offset, SPACE_NAMES[int(meant)],
+                      access_of(bytes, writes), (long long)offset, SPACE_NAMES[int(meant)],
                       (unsigned long long)size));
   if (writes && (meant == Space::CONST || meant == Space::PARAM))
     w.fault("bounds", lane, formatted("it writes to %s memory, which is read-only", SPACE_NAMES[int(meant)]));
@@ -72,9 +74,8 @@ Place locate(Warp& w, int lane, Space space, u64 address, u64 bytes, u32 alignme
   const bool global = space == Space::GLOBAL || (space == Space::GENERIC && !is_windowed(address));
   if (address & (alignment - 1))
     w.fault("alignment", lane,
-            formatted("%s is misaligned: its address %#llx is not a multiple of %u",
-                      access_of(bytes, writes).c_str(), (unsigned long long)(global ? address : u32(address)),
-                      alignment),
+            formatted("%s is misaligned: its address %#llx is not a multiple of %u", access_of(bytes, writes),
+                      (unsigned long long)(global ? address : u32(address)), alignment),
             nullptr, global ? address : 0);
   if (!global) return locate_windowed(w, lane, space, address, bytes, writes);
   if (!holds(w.last_region[writes], address, bytes)) find_region(w, lane, address, bytes, writes);
@@ -104,7 +105,7 @@ Places::Places(Warp& w, Space space, Operand base, i64 displacement, u32 lanes, 
       at[lane] = place.at, blocks[lane] = place.block;
       shared |= u32(place.block != nullptr) << lane;
     }
-    if (uniform) std::fill_n(at, LANES, at[first]);
+    if (uniform) fill_n(at, LANES, at[first]);
   }
   if (w.counts && shared) count_bank_conflicts();
 }
@@ -116,26 +117,26 @@ bool Places::locate_own_shared(const u64* addresses) {
   u32 highest = 0, bits = 0;
   for (int lane = 0; lane < LANES; ++lane) {
     const u32 offset = u32(addresses[lane]) - start;
-    highest = std::max(highest, offset), bits |= offset;
+    highest = max(highest, offset), bits |= offset;
     at[lane] = memory + offset;
   }
   if (bits & (bytes - 1) || u64(highest) + bytes > w.block->shared_bytes) return false;
-  std::fill_n(blocks, LANES, w.block);
+  fill_n(blocks, LANES, w.block);
   shared = lanes;
   return true;
 }
 
 // Each pass serves one word from each of 32 banks, to a group of lanes that wants 128 bytes at most.
 void Places::count_bank_conflicts() const {
-  const u32 words = std::max(bytes / 4, 1u), group = LANES / words;
+  const u32 words = max(bytes / 4, 1u), group = LANES / words;
   for (u32 first = 0; first < LANES; first += group) {
     u32 seen[LANES], distinct = 0, passes = 1;
     u8 per_bank[32] = {};
     FOR_LANES(lane, shared & low_bits(ALL_LANES, group) << first) {
       const u32 word = (*this)[lane].offset() / 4;
-      if (std::find(seen, seen + distinct, word) != seen + distinct) continue;
+      if (!all_of(seen, seen + distinct, [&](u32 other) { return other != word; })) continue;
       seen[distinct++] = word;
-      passes = std::max<u32>(passes, ++per_bank[word % 32]);
+      passes = max<u32>(passes, ++per_bank[word % 32]);
     }
     w.counts[3 + 2 * w.current->index] += passes - 1;
   }
@@ -166,7 +167,7 @@ void Places::poll() const {
   u64 places = 0, values = 0;
   FOR_LANES(lane, lanes) {
     u64 value = 0;
-    memcpy(&value, at[lane], std::min(bytes, 8u));
+    memcpy(&value, at[lane], min(bytes, 8u));
     places = 31 * places + u64(at[lane]), values = 31 * values + value;
   }
   w.poll(places, values, !shared);

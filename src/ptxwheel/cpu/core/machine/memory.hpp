@@ -63,7 +63,7 @@ void bind_atomic_operation(class Binder& b);
 // The heap of device `malloc`, in system_calls.cpp.
 bool find_in_heap(u64 address, Region& region);
 using SystemCall = u64 (*)(Warp& w, int lane, const u64* arguments);
-SystemCall find_system_call(const std::string& name);
+SystemCall find_system_call(const Text& name);
 
 // mbarriers.cpp
 Mbarrier& find_mbarrier(Warp& w, int lane, Space space, u64 address);

@@ -5,12 +5,11 @@ void Knowledge::learn(const Knowledge& other) {
   u32* own = steps.data();
   const u32* theirs = other.steps.data();
   for (size_t agent = 0, count = other.steps.size(); agent < count; ++agent)
-    own[agent] = std::max(own[agent], theirs[agent]);
+    own[agent] = max(own[agent], theirs[agent]);
 }
 
 void Knowledge::keep_common(const Knowledge& other) {
-  for (size_t agent = 0; agent < steps.size(); ++agent)
-    steps[agent] = std::min(steps[agent], other.of(agent));
+  for (size_t agent = 0; agent < steps.size(); ++agent) steps[agent] = min(steps[agent], other.of(agent));
 }
 
 namespace {
@@ -32,25 +31,25 @@ inline bool is_ordered(const Stamp& earlier, const Accessor& by) {
   const Instruction& other = *warp.launch->module.instructions[earlier.instruction];
   const char* opcode = warp.launch->module.opcodes[other.opcode].c_str();
   const bool wrote = earlier.access >= Access::WRITE;
-  std::string message = formatted("it %s byte %u of shared memory",
+  const char* message = formatted("it %s byte %u of shared memory",
                                   by.stamp.access >= Access::WRITE ? "writes" : "reads", offset);
   const char* kind = "async";
   if (is_async(earlier.access)) {
-    message += formatted(
-        " before a wait, and a barrier after that, has shown this thread the end of the "
+    message = formatted(
+        "%s before a wait, and a barrier after that, has shown this thread the end of the "
         "asynchronous %s by `%s`",
-        wrote ? "write" : "read", opcode);
+        message, wrote ? "write" : "read", opcode);
   } else {
     const Warp& theirs = *warp.block->cluster->warps[earlier.agent / AGENTS_PER_WARP];
-    std::string who = earlier.lane >= SEVERAL_LANES
+    const char* who = earlier.lane >= SEVERAL_LANES
                           ? formatted("warp %u", theirs.index)
                           : formatted("thread %u", theirs.index * LANES + earlier.lane);
-    if (theirs.block != warp.block) who += formatted(" of the cluster's block %u", theirs.block->rank);
+    if (theirs.block != warp.block) who = formatted("%s of the cluster's block %u", who, theirs.block->rank);
     kind = lacks_only_fence ? "fence" : "race";
-    message += lacks_only_fence   ? " with no proxy fence (fence.proxy.async) since"
-               : &theirs == &warp ? " in a race: there is no __syncwarp() or barrier since"
-                                  : " in a race: no barrier orders it with";
-    message += formatted(" the %s of %s by `%s`", wrote ? "write" : "read", who.c_str(), opcode);
+    const char* why = lacks_only_fence   ? " with no proxy fence (fence.proxy.async) since"
+                      : &theirs == &warp ? " in a race: there is no __syncwarp() or barrier since"
+                                         : " in a race: no barrier orders it with";
+    message = formatted("%s%s the %s of %s by `%s`", message, why, wrote ? "write" : "read", who, opcode);
   }
   warp.fault(kind, by.stamp.lane % LANES, message, &other);
 }
@@ -92,7 +91,7 @@ template <int LEVEL, class Visit>
 inline void Shadow::visit(u32 offset, u32 bytes, Visit& on_cell) {
   constexpr u32 SIZE = size_at(LEVEL);
   for (const u32 end = offset + bytes; offset < end;) {
-    const u32 index = offset / SIZE, covered = std::min(end, (index + 1) * SIZE) - offset;
+    const u32 index = offset / SIZE, covered = min(end, (index + 1) * SIZE) - offset;
     Cell& cell = cells[LEVEL][index];
     if (covered == SIZE && cell.write.access != Access::SPLIT) {
       on_cell(LEVEL, index, cell);

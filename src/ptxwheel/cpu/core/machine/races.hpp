@@ -14,17 +14,18 @@ class Knowledge {
  public:
   u32 of(u32 agent) const { return agent < steps.size() ? steps[agent] : 0; }
   void clear() { steps.clear(); }
+  void operator=(const Knowledge& other) { clear(), steps.append(other.steps.data(), other.steps.size()); }
 
   void learn(u32 agent, u32 step) {
     if (agent >= steps.size()) steps.resize(agent + 1);
-    steps[agent] = std::max(steps[agent], step);
+    steps[agent] = max(steps[agent], step);
   }
 
   void learn(const Knowledge& other);
   void keep_common(const Knowledge& other);
 
  private:
-  std::vector<u32> steps;
+  List<u32> steps;
 };
 
 // A strong access is atomic or volatile. Two of those never race.

@@ -72,17 +72,17 @@ const Named CLOCKS[] = {
 
 }  // namespace
 
-bool find_special(const std::string& name, Special& special) {
+bool find_special(const Text& name, Special& special) {
   for (const Named& each : VECTORS)
-    for (int axis = 0; axis < 3; ++axis)
-      if (name == each.name + std::string{'.', "xyz"[axis]}) special = {each.value, axis};
+    for (int axis = 0; axis < 3 && name.starts_with(each.name); ++axis)
+      if (name == formatted("%s.%c", each.name, "xyz"[axis])) special = {each.value, axis};
   for (const Named& each : SCALARS)
     if (name == each.name) special = {each.value};
   for (const Named& each : CLOCKS)
     if (name == each.name) special = {each.value, 0, 0, {}, true};
   if (name == "%reserved_smem_offset_1") special = {reserved_memory, 0, 0, {}, false, true};
-  for (int number = 0; number < 32; ++number)
-    if (name == "%envreg" + std::to_string(number)) special = {environment, number};
+  for (int number = 0; number < 32 && name.starts_with("%envreg"); ++number)
+    if (name == formatted("%%envreg%d", number)) special = {environment, number};
   return special.value;
 }
 

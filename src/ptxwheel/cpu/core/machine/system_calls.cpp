@@ -1,5 +1,4 @@
 // What the driver supplies to device code: printf, assert, malloc and free.
-#include <map>
 
 #include "machine/memory.hpp"
 
@@ -10,20 +9,24 @@ constexpr size_t LONGEST_STRING = 1 << 16, MOST_OUTPUT = 1 << 24;
 
 // Like a context's heap, it outlasts launches and modules.
 SpinLock heap_lock;
-auto& heap_blocks = *new std::map<u64, u64>;
+union Heap {         // which is never destroyed
+  SortedMap blocks;  // their sizes, by address
+  constexpr Heap() : blocks() {}
+  ~Heap() {}
+} heap;
 u64 heap_used = 0;
 
-std::string read_string(Warp& w, int lane, u64 address, size_t longest = LONGEST_STRING) {
-  if (!address) return "(null)";
-  std::string text;
-  while (text.size() < longest)
-    if (const char next = *locate(w, lane, Space::GENERIC, address++, 1, 1, false).at) text += next;
-    else break;
-  return text;
-}
+struct KernelString : Local<Text> {
+  KernelString(Warp& w, int lane, u64 address, size_t longest = LONGEST_STRING) {
+    if (!address) append("(null)", 6);
+    while (address && size() < longest)
+      if (const char next = *locate(w, lane, Space::GENERIC, address++, 1, 1, false).at) append(&next, 1);
+      else break;
+  }
+};
 
 u64 print(Warp& w, int lane, const u64* arguments) {
-  const std::string format = read_string(w, lane, arguments[0]);
+  const KernelString format(w, lane, arguments[0]);
   u64 next = arguments[1], count = 0;
   const auto take = [&](u32 size) {
     u64 value = 0;
@@ -31,43 +34,44 @@ u64 print(Warp& w, int lane, const u64* arguments) {
     memcpy(&value, locate(w, lane, Space::GENERIC, next - size, size, size, false).at, size);
     return value;
   };
-  std::string text;
-  for (size_t at = 0; at < format.size(); ++at) {
-    const size_t end =
-        format[at] == '%' ? format.find_first_not_of("-+ #0123456789.*hlzjt", at + 1) : format.npos;
-    if (end == format.npos) {
-      text += format[at];
+  Local<Text> text;
+  for (const char* at = format.c_str(); *at; ++at) {
+    const char* const end = *at == '%' ? at + 1 + strspn(at + 1, "-+ #0123456789.*hlzjt") : "";
+    const char kind = *end;
+    if (!kind) {
+      text.append(at, 1);
       continue;
     }
-    std::string spec;
+    Local<Text> spec;
     bool is_long = false;
-    for (char each : format.substr(at, end - at))
-      if (each == '*') spec += std::to_string(std::clamp(i32(take(4)), -4096, 4096));
-      else if (strchr("lzjt", each)) is_long = true;
-      else spec += each;
-    const char kind = format[end];
-    const size_t point = spec.find('.'),
-                 longest = point == spec.npos ? LONGEST_STRING : atoi(&spec[point + 1]);
-    if (kind == '%') text += '%';
-    else if (strchr("diouxX", kind) && is_long)
-      text += formatted((spec + "ll" + kind).c_str(), (long long)take(8));
-    else if (strchr("diouxXc", kind)) text += formatted((spec + kind).c_str(), int(take(4)));
-    else if (strchr("aAeEfFgG", kind)) text += formatted((spec + kind).c_str(), bits_as<double>(take(8)));
+    for (const char* each = at; each != end; ++each)
+      if (*each == '*') spec.append_formatted("%d", clamp(i32(take(4)), -4096, 4096));
+      else if (strchr("lzjt", *each)) is_long = true;
+      else spec.append(each, 1);
+    const char* const point = strchr(spec.c_str(), '.');
+    const size_t longest = point ? atoi(point + 1) : LONGEST_STRING;
+    is_long = is_long && strchr("diouxX", kind);
+    spec.append_formatted("%s%c", is_long ? "ll" : "", kind);
+    if (kind == '%') text.append(end, 1);
+    else if (is_long) text.append_formatted(spec.c_str(), (long long)take(8));
+    else if (strchr("diouxXc", kind)) text.append_formatted(spec.c_str(), int(take(4)));
+    else if (strchr("aAeEfFgG", kind)) text.append_formatted(spec.c_str(), bits_as<double>(take(8)));
     else if (kind == 's')
-      text += formatted((spec + kind).c_str(), read_string(w, lane, take(8), longest).c_str());
-    else if (kind == 'p') text += formatted((spec + kind).c_str(), reinterpret_cast<void*>(take(8)));
-    else text += format.substr(at, end + 1 - at);
+      text.append_formatted(spec.c_str(), KernelString(w, lane, take(8), longest).c_str());
+    else if (kind == 'p') text.append_formatted(spec.c_str(), reinterpret_cast<void*>(take(8)));
+    else text.append(at, end + 1 - at);
     at = end;
   }
   SpinLock::Holder hold(w.launch->lock);
-  if (w.launch->output.size() < MOST_OUTPUT) w.launch->output += text;
+  if (w.launch->output.size() < MOST_OUTPUT) w.launch->output.append(text.c_str(), text.size());
   return count;
 }
 
 u64 fail_assertion(Warp& w, int lane, const u64* arguments) {
-  w.fault("assert", lane,
-          formatted("the assertion `%s` failed, at %s:%u", read_string(w, lane, arguments[0]).c_str(),
-                    read_string(w, lane, arguments[1]).c_str(), u32(arguments[2])));
+  const KernelString assertion(w, lane, arguments[0]), file(w, lane, arguments[1]);
+  w.fault(
+      "assert", lane,
+      formatted("the assertion `%s` failed, at %s:%u", assertion.c_str(), file.c_str(), u32(arguments[2])));
 }
 
 u64 allocate(Warp&, int, const u64* arguments) {
@@ -77,18 +81,18 @@ u64 allocate(Warp&, int, const u64* arguments) {
   void* block = malloc(size + 16);  // the gap keeps an overrun from landing in the next block
   if (!block) return 0;
   memset(block, 0xFF, size);
-  heap_blocks[u64(block)] = size, heap_used += size + 16;
+  heap.blocks.insert(u64(block), size), heap_used += size + 16;
   return u64(block);
 }
 
 u64 release(Warp& w, int lane, const u64* arguments) {
   if (!arguments[0]) return 0;
   SpinLock::Holder hold(heap_lock);
-  const auto found = heap_blocks.find(arguments[0]);
-  if (found == heap_blocks.end())
+  const auto* found = heap.blocks.at_most(arguments[0]);
+  if (!found || found->key != arguments[0])
     w.fault("bounds", lane, "it frees an address that malloc did not return, or frees it twice");
-  heap_used -= found->second + 16;
-  heap_blocks.erase(found);
+  heap_used -= found->value + 16;
+  heap.blocks.erase(arguments[0]);
   free(reinterpret_cast<void*>(arguments[0]));
   return 0;
 }
@@ -97,13 +101,12 @@ u64 release(Warp& w, int lane, const u64* arguments) {
 
 bool find_in_heap(u64 address, Region& region) {
   SpinLock::Holder hold(heap_lock);
-  auto after = heap_blocks.upper_bound(address);
-  if (after == heap_blocks.begin()) return false;
-  --after;
-  return region = {after->first, after->first + after->second, true}, true;
+  const auto* block = heap.blocks.at_most(address);
+  if (block) region = {block->key, block->key + block->value, true};
+  return block;
 }
 
-SystemCall find_system_call(const std::string& name) {
+SystemCall find_system_call(const Text& name) {
   return name == "vprintf"        ? print
          : name == "__assertfail" ? fail_assertion
          : name == "malloc"       ? allocate

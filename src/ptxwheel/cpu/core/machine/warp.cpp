@@ -1,7 +1,5 @@
 // Runs one warp. Lanes that diverge form paths, and the path at the lowest rank goes first until it blocks,
 // spins or comes to a place where others may join it.
-#include <cstdio>
-#include <utility>
 
 #include "machine/machine.hpp"
 
@@ -24,8 +22,9 @@ bool same_meeting(const Instruction& a, const Instruction& b) {
 // Whether lanes at one instruction of the function can come to another.
 bool leads_to(const Function& function, const Instruction& from, const Instruction& to) {
   if (from.rank == to.rank && &from <= &to) return true;
-  std::vector<bool> reached(function.successors.size());
-  for (std::vector<u32> waiting{from.rank}; !waiting.empty();) {
+  List<bool> reached(function.successors.size());
+  List<u32> waiting;
+  for (waiting.push_back(from.rank); !waiting.empty();) {
     const u32 block = waiting.back();
     waiting.pop_back();
     for (u32 next : function.successors[block])
@@ -38,7 +37,7 @@ bool leads_to(const Function& function, const Instruction& from, const Instructi
 // store with the other lanes' one, and then each way brings its own value.
 bool has_work_ahead(const Module& module, const Instruction* next) {
   for (;; ++next) {
-    const auto is = [&](const char* name) { return module.opcodes[next->opcode].rfind(name, 0) == 0; };
+    const auto is = [&](const char* name) { return module.opcodes[next->opcode].starts_with(name); };
     if (is("ret") || is("exit") || is("br") || is("call") || is("trap")) return next->guarded;
     if (next->space > Space::SHARED) continue;
     if (is("ld.") || is("atom.") || is("red.")) return true;
@@ -51,16 +50,16 @@ bool has_work_ahead(const Module& module, const Instruction* next) {
 void Warp::start(Block& owner, u32 number) {
   block = &owner, launch = owner.cluster->launch, index = number;
   agent = (owner.rank * owner.warp_count + number) * AGENTS_PER_WARP;
-  alive = low_bits(ALL_LANES, std::min<u32>(launch->threads - number * LANES, LANES));
+  alive = low_bits(ALL_LANES, min<u32>(launch->threads - number * LANES, LANES));
   lockstep = launch->request.lockstep;
   blocked_at = nullptr, frame = nullptr;
   cluster_arrivals = product_fences = carry = long_slices = repeated_polls = 0;
-  std::fill_n(recent_polls, std::size(recent_polls), 0);
+  fill_n(recent_polls, count_of(recent_polls), 0);
   timed_out = has_fenced = fenced_since_wait = false, step_is_over = true;
   last_region[0] = last_region[1] = {};
   arrivals.clear(), knowledge.clear();
   small_copies.reset(), bulk_stores.reset(), products.reset();
-  watches.assign(launch->module.watched_registers, Watch{});
+  watches.clear(), watches.resize(launch->module.watched_registers);
 
   banks[CONSTANTS] = launch->module.constants.data();
   banks[SPECIALS] = specials.reserve(launch->module.special_bytes);
@@ -68,12 +67,14 @@ void Warp::start(Block& owner, u32 number) {
     for (int lane = 0; lane < LANES; ++lane) set(special.operand, lane, special.value(*this, lane, special));
   for (const auto& each : frames) each->lanes = 0;
   current = launch->kernel.code.data();
-  paths.assign(1, Path{current, new_frame(launch->kernel, alive), alive, Wait::NONE});
+  paths.clear();
+  paths.push_back({current, new_frame(launch->kernel, alive), alive, Wait::NONE});
 }
 
 Frame* Warp::new_frame(const Function& function, u32 lanes) {
-  auto unused = std::find_if(frames.begin(), frames.end(), [](const auto& each) { return !each->lanes; });
-  Frame& made = unused == frames.end() ? *frames.emplace_back(new Frame) : **unused;
+  auto unused = frames.begin();
+  while (unused != frames.end() && (*unused)->lanes) ++unused;
+  Frame& made = unused == frames.end() ? *frames.push_back(Owned<Frame>::make()) : **unused;
   made.function = &function, made.caller = frame, made.call = current, made.lanes = lanes;
   made.depth = frame ? frame->depth + 1 : 0;
   made.local_start = frame ? round_up(frame->local_end(), 128) : 0;
@@ -94,13 +95,13 @@ Frame* Warp::new_frame(const Function& function, u32 lanes) {
 
 bool Warp::can_run() const {
   return !blocked_at &&
-         std::any_of(paths.begin(), paths.end(), [](const Path& path) { return path.wait <= Wait::TURN; });
+         !all_of(paths.begin(), paths.end(), [](const Path& path) { return path.wait > Wait::TURN; });
 }
 
 void Warp::add(Path path) {
   for (Path& other : paths) {
     if (other.next != path.next || other.frame != path.frame) continue;
-    if (other.wait != path.wait && std::max(other.wait, path.wait) > Wait::CONVERGED) continue;
+    if (other.wait != path.wait && max(other.wait, path.wait) > Wait::CONVERGED) continue;
     other.lanes |= path.lanes;
     if (other.wait <= Wait::CONVERGED) other.wait = Wait::NONE;
     return;
@@ -251,8 +252,7 @@ void Warp::settle_meetings() {
     }
     if (!ready) continue;
     end_step();
-    std::vector<Path> before;
-    before.swap(paths);
+    const Local<List<Path>> before(move(paths));
     for (Path path : before) {
       if (const u32 lanes = takes_part(path) ? path.lanes & ready : 0) {
         enter(path.frame), current = path.next;
@@ -302,7 +302,7 @@ void Warp::check_not_stuck() {
 
 void Warp::poll(u64 place, u64 value, bool is_global) {
   const u64 hash = place * 0x9E3779B97F4A7C15, seen = hash + value + 1;
-  const bool repeats = std::exchange(recent_polls[hash >> 60], seen) == seen;
+  const bool repeats = exchange(recent_polls[hash >> 60], seen) == seen;
   Cluster& cluster = *block->cluster;
   polled = true;
   repeated_polls = repeats ? repeated_polls + 1 : 0;
@@ -320,7 +320,7 @@ Accessor Warp::async_accessor(Access access, u32 async_agent, u32 step, u32 slot
   return {this, &knowledge, {step, current->index, u16(async_agent), 0, access}, slot};
 }
 
-void Warp::fault(const char* kind, int lane, const std::string& message, const Instruction* other,
+void Warp::fault(const char* kind, int lane, const char* message, const Instruction* other,
                  u64 address) const {
   Problem problem = make_problem(kind, message);
   snprintf(problem.opcode, sizeof problem.opcode, "%s", launch->module.opcodes[current->opcode].c_str());
@@ -328,5 +328,5 @@ void Warp::fault(const char* kind, int lane, const std::string& message, const I
   u32 thread = index * LANES + lane;
   for (int axis = 0; axis < 3; thread /= launch->request.block[axis++])
     problem.block[axis] = block->index[axis], problem.thread[axis] = thread % launch->request.block[axis];
-  throw problem;
+  raise_problem(problem);
 }

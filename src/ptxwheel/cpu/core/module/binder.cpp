@@ -1,8 +1,6 @@
 // Finds each statement's opcode, and hands out its modifiers.
 #include "module/binder.hpp"
 
-#include <cstdio>
-
 void return_lanes(Warp&, const Instruction&, u32 lanes);
 
 namespace {
@@ -13,8 +11,11 @@ const Opcode* const TABLES[] = {
     COPY_OPCODES,  TENSOR_OPCODES,  MATRIX_OPCODES,  WGMMA_OPCODES,
 };
 
-Type type_named(std::string word) {
-  static const std::pair<const char*, Type> NAMED[] = {
+Type type_named(const char* start, size_t length) {
+  static const struct {
+    const char* name;
+    Type type;
+  } NAMED[] = {
       {"pred", PRED},
       {"f16", {Kind::F16, 16}},
       {"bf16", {Kind::BF16, 16}},
@@ -27,52 +28,56 @@ Type type_named(std::string word) {
       {"s4", {Kind::SIGNED, 4}},
       {"u4", {Kind::UNSIGNED, 4}},
   };
-  const bool paired = word.size() > 2 && word.compare(word.size() - 2, 2, "x2") == 0;
-  if (paired) word.resize(word.size() - 2);
+  const bool paired = length > 2 && !memcmp(start + length - 2, "x2", 2);
+  const Text word(start, length - 2 * paired);
   Type type;
   for (const auto& [name, named] : NAMED)
     if (word == name) type = named;
-  for (const auto& [letter, kind] : {std::pair('b', Kind::BITS), {'u', Kind::UNSIGNED}, {'s', Kind::SIGNED}})
-    for (u8 bits : {8, 16, 32, 64})
-      if (word == letter + std::to_string(bits)) type = {kind, bits};
+  const Kind integer = *start == 'b' ? Kind::BITS : *start == 'u' ? Kind::UNSIGNED : Kind::SIGNED;
+  if (*start == 'b' || *start == 'u' || *start == 's')
+    for (const char* bits : {"8", "16", "32", "64"})
+      if (!strcmp(word.c_str() + 1, bits)) type = {integer, u8(atoi(bits))};
   type.count += paired;
   return type.width() > 64 ? Type{} : type;
 }
 
 }  // namespace
 
-Binder::Binder(const Image& image, Module& module, const std::vector<u64>& addresses)
+Binder::Binder(const Image& image, Module& module, const List<u64>& addresses)
     : image(image), module(module), addresses(addresses), forms(image.strings.size()) {}
 
 const Binder::Form& Binder::form_of(u32 opcode) {
   Form& made = forms[opcode];
   if (!made.words.empty()) return made;
-  const std::string dotted = image.strings[opcode] + '.';
+  const char* const dotted = image.strings[opcode].c_str();
   bool has_float = false;
-  for (size_t start = 0, end; (end = dotted.find('.', start)) != dotted.npos; start = end + 1) {
-    const std::string word = dotted.substr(start, end - start);
-    made.words.push_back({word, type_named(word)});
-    has_float |= made.words.back().type.is_float();
+  for (const char* start = dotted;; ++start) {
+    const size_t length = strcspn(start, ".");
+    has_float |= made.words.push_back({Text(start, length), type_named(start, length)}).type.is_float();
+    if (!*(start += length)) break;
   }
   // The longest name wins. Of two alike, such as `add`, the type decides.
   size_t longest = 0;
   for (const Opcode* table : TABLES)
     for (const Opcode* each = table; each->name && (has_float || table != FLOAT_OPCODES); ++each) {
       const size_t length = strlen(each->name);
-      if (length <= longest || dotted.compare(0, length, each->name) || dotted[length] != '.') continue;
-      longest = length, made.opcode = each;
-      made.own_words = (2u << std::count(each->name, each->name + length, '.')) - 1;
+      if (length <= longest || strncmp(dotted, each->name, length)) continue;
+      if (dotted[length] && dotted[length] != '.') continue;
+      longest = length, made.opcode = each, made.own_words = 1;
+      for (const char* dot = each->name; (dot = strchr(dot + 1, '.'));)
+        made.own_words = 2 * made.own_words + 1;
     }
   return made;
 }
 
 void Binder::bind_function(size_t index) {
   function = &module.functions[index], text = &image.functions[index];
-  function->code.assign(text->statements.size() + 1, Instruction{});
+  function->code.resize(text->statements.size() + 1);
   order_blocks(image, *text, *function);
-  places = place_registers(image, *text, module, *function);
+  places = place_registers(image, *text, *function);
+  watch_products(image, *text, module, places);
 
-  std::vector<size_t> first_operands;
+  Local<List<size_t>> first_operands;
   for (size_t at = 0; at < text->statements.size(); ++at) {
     statement = &text->statements[at], instruction = &function->code[at];
     first_operands.push_back(function->operands.size());
@@ -92,7 +97,7 @@ void Binder::bind_function(size_t index) {
   Instruction& last = function->code.back();
   last.run = return_lanes, last.opcode = module.opcodes.size();
   last.line = text->statements.empty() ? 0 : text->statements.back().line;
-  module.opcodes.push_back("ret");
+  module.opcodes.push_back(Text("ret"));
   for (Instruction& each : function->code)
     each.index = module.instructions.size(), module.instructions.push_back(&each);
   statement = nullptr;
@@ -111,22 +116,27 @@ void Binder::bind_statement() {
     instruction->guard = register_operand(image.nodes[statement->guard], PRED, false);
   form->opcode->bind(*this);
   for (size_t index = 0; index < form->words.size(); ++index)
-    if (!(taken_words >> index & 1)) unsupported("the modifier ." + form->words[index].text);
+    if (!(taken_words >> index & 1))
+      unsupported(formatted("the modifier .%s", form->words[index].text.c_str()));
   if (taken_operands != (u64(1) << operand_count()) - 1) invalid("it has too many operands");
 }
 
-void Binder::unsupported(const std::string& what) {
-  const std::string name = statement ? '`' + image.strings[statement->opcode] + '`' : function->name;
-  Problem problem = make_problem("unsupported", what.empty() ? name : what + " in " + name);
-  problem.line = statement ? statement->line : 0;
-  throw problem;
+const char* Binder::subject() const {
+  return statement ? formatted("`%s`", image.strings[statement->opcode].c_str()) : function->name.c_str();
 }
 
-void Binder::invalid(const std::string& why) {
-  const std::string name = statement ? '`' + image.strings[statement->opcode] + '`' : function->name;
-  Problem problem = make_problem("invalid", name + " is not valid, as " + why);
+void Binder::refuse(const char* kind, const char* message) {
+  Problem problem = make_problem(kind, message);
   problem.line = statement ? statement->line : 0;
-  throw problem;
+  raise_problem(problem);
+}
+
+void Binder::unsupported(const char* what) {
+  refuse("unsupported", what ? formatted("%s in %s", what, subject()) : subject());
+}
+
+void Binder::invalid(const char* why) {
+  refuse("invalid", formatted("%s is not valid, as %s", subject(), why));
 }
 
 bool Binder::take(const char* word) { return choose({word}) == 0; }
@@ -170,7 +180,7 @@ Type Binder::type() {
 
 bool Binder::rounding() {
   const int chosen = choose({"rn", "rz", "rm", "rp", "rna"});
-  instruction->rounding = Rounding(std::max(chosen, 0));
+  instruction->rounding = Rounding(max(chosen, 0));
   return chosen >= 0;
 }
 

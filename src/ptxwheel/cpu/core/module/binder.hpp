@@ -2,8 +2,6 @@
 // understands, and anything left over refuses the module, so nothing is ever skipped.
 #pragma once
 
-#include <map>
-
 #include "module/module.hpp"
 
 class Binder;
@@ -21,9 +19,29 @@ extern const Opcode INTEGER_OPCODES[], BITWISE_OPCODES[], FLOAT_OPCODES[], CONVE
 
 using Choices = std::initializer_list<const char*>;
 
+// Some nodes of an image.
+struct Nodes {
+  struct Iterator {
+    const Nodes& all;
+    size_t index;
+
+    const Node* operator*() const { return all[index]; }
+    void operator++() { ++index; }
+    bool operator!=(const Iterator& other) const { return index != other.index; }
+  };
+
+  const Node* base;
+  Words places;  // from `base`
+
+  size_t size() const { return places.size; }
+  const Node* operator[](size_t index) const { return base + places[index]; }
+  Iterator begin() const { return {*this, 0}; }
+  Iterator end() const { return {*this, size()}; }
+};
+
 class Binder {
  public:
-  Binder(const Image& image, Module& module, const std::vector<u64>& addresses);
+  Binder(const Image& image, Module& module, const List<u64>& addresses);
   void bind_function(size_t index);
   void store_constants();
 
@@ -55,7 +73,7 @@ class Binder {
   const Node& part(const Node& node, size_t index);
   bool is_predicate(const Node& node) const { return node.tag == Tag::REGISTER && !places[node.value].bytes; }
   // The elements of a vector operand, which has no braces if there is only one.
-  std::vector<const Node*> elements(const Node& node, int count = -1);
+  Nodes elements(const Node& node, int count = -1);
   void read(const Node& node, Type type, bool may_be_wider = false);
   void write(const Node& node, Type type, bool may_be_wider = false);
   void read(size_t index, Type type) { read(operand(index), type); }
@@ -73,34 +91,34 @@ class Binder {
 
   template <class T>
   T& details() {
-    module.details.push_back(std::make_unique<T>());
-    instruction->details = module.details.back().get();
-    return static_cast<T&>(*module.details.back());
+    T* const made = Owned<T>::make().release();
+    module.details.push_back(Owned<Details>(made));
+    return instruction->details = made, *made;
   }
 
   void expect(bool supported) {
     if (!supported) unsupported();
   }
-  [[noreturn]] void unsupported(const std::string& what = "");
-  [[noreturn]] void invalid(const std::string& why);
+  [[noreturn]] void unsupported(const char* what = nullptr);
+  [[noreturn]] void invalid(const char* why);
 
  private:
   struct Word {
-    std::string text;
+    Text text;
     Type type;
   };
   struct Form {
-    std::vector<Word> words;
+    List<Word> words;
     const Opcode* opcode = nullptr;
     u32 own_words = 0;  // a bit for each that is part of the opcode's name
   };
 
-  const std::vector<u64>& addresses;
-  std::vector<Form> forms;
-  std::vector<u32> constant_words;
-  std::map<std::pair<u64, int>, u32> constant_offsets;
+  const List<u64>& addresses;
+  List<Form> forms;
+  List<u32> constant_words;
+  SortedMap constant_offsets[3];  // for lanes of 0, 4 and 8 bytes
   const FunctionText* text = nullptr;
-  std::vector<Operand> places;
+  List<Operand> places;
   const Statement* statement = nullptr;
   const Form* form = nullptr;
   u32 taken_words = 0;
@@ -108,6 +126,8 @@ class Binder {
 
   const Form& form_of(u32 opcode);
   void bind_statement();
+  [[noreturn]] void refuse(const char* kind, const char* message);
+  const char* subject() const;
   Operand source(const Node& node, Type type, bool may_be_wider);
   Operand register_operand(const Node& node, Type type, bool may_be_wider);
   Operand constant(u64 value, Type type);

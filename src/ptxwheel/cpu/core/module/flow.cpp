@@ -5,12 +5,12 @@
 
 namespace {
 
-using Graph = std::vector<std::vector<u32>>;
+using Graph = List<List<u32>>;
 
 // Reverse postorder. Blocks that nothing reaches get rank 0.
-std::vector<u32> ranks_of(const Graph& successors) {
-  std::vector<u32> ranks(successors.size()), followed(successors.size()), stack{0};
-  std::vector<bool> seen(successors.size());
+List<u32> ranks_of(const Graph& successors) {
+  List<u32> ranks(successors.size()), followed(successors.size()), stack(1);
+  List<bool> seen(successors.size());
   u32 next_rank = successors.size();
   for (seen[0] = true; !stack.empty();) {
     const u32 block = stack.back();
@@ -25,16 +25,17 @@ std::vector<u32> ranks_of(const Graph& successors) {
 
 // Adds an edge from the end of each loop to every block that the loop leaves for.
 Graph with_exits_after_loops(const Graph& successors) {
-  const std::vector<u32> ranks = ranks_of(successors);
-  Graph predecessors(successors.size()), result = successors;
+  const List<u32> ranks = ranks_of(successors);
+  Graph predecessors(successors.size()), result(successors.size());
   for (u32 block = 0; block < successors.size(); ++block)
-    for (u32 next : successors[block]) predecessors[next].push_back(block);
-  std::vector<u32> loop_of(successors.size());
+    for (u32 next : successors[block]) predecessors[next].push_back(block), result[block].push_back(next);
+  List<u32> loop_of(successors.size());
   u32 loop = 0;
   for (u32 latch = 0; latch < successors.size(); ++latch)
     for (u32 header : successors[latch]) {
       if (!ranks[latch] || ranks[header] > ranks[latch]) continue;
-      std::vector<u32> body{header};
+      List<u32> body;
+      body.push_back(header);
       loop_of[header] = ++loop;
       if (latch != header) loop_of[latch] = loop, body.push_back(latch);
       for (size_t next = 1; next < body.size(); ++next)
@@ -64,11 +65,11 @@ void order_blocks(const Image& image, const FunctionText& text, Function& functi
       });
   };
 
-  std::vector<bool> ends(count + 1);
+  List<bool> ends(count + 1);
   for (size_t at = 0; at < count; ++at)
     if ((ends[at] = ends_block(text.statements[at])))
       for_targets(text.statements[at], [&](i64 target) { function.code[target].joins = true; });
-  std::vector<u32> block_of(count + 1);
+  List<u32> block_of(count + 1);
   for (size_t at = 1; at <= count; ++at)
     block_of[at] = block_of[at - 1] + (ends[at - 1] || function.code[at].joins);
 
@@ -76,12 +77,12 @@ void order_blocks(const Image& image, const FunctionText& text, Function& functi
 
   Graph successors(block_of[count] + 1);
   for (size_t at = 0; at < count; ++at) {
-    std::vector<u32>& next = successors[block_of[at]];
+    List<u32>& next = successors[block_of[at]];
     if (ends[at]) for_targets(text.statements[at], [&](i64 target) { next.push_back(block_of[target]); });
     if (block_of[at + 1] != block_of[at] && (!ends[at] || text.statements[at].guard >= 0))
       next.push_back(block_of[at + 1]);
   }
-  const std::vector<u32> ranks = ranks_of(with_exits_after_loops(successors));
+  const List<u32> ranks = ranks_of(with_exits_after_loops(successors));
   for (size_t at = 0; at <= count; ++at) function.code[at].rank = ranks[block_of[at]];
   function.successors.resize(successors.size() + 1);
   for (size_t block = 0; block < successors.size(); ++block)

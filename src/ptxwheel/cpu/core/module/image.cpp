@@ -14,11 +14,14 @@ struct Reader {
     return {next - size, size};
   }
 
-  std::string bytes() {
+  Bytes bytes() {
     const size_t size = number();
-    std::string text(reinterpret_cast<const char*>(next), size);
-    next += (size + 7) / 8;
-    return text;
+    return {reinterpret_cast<const char*>(exchange(next, next + (size + 7) / 8)), size};
+  }
+
+  Text text() {
+    const Bytes characters = bytes();
+    return Text(characters.data, characters.size);
   }
 };
 
@@ -27,13 +30,13 @@ struct Reader {
 Image::Image(const i64* words) {
   Reader in{words};
   strings.resize(in.number());
-  for (std::string& text : strings) text = in.bytes();
+  for (Text& text : strings) text = in.text();
   nodes.resize(in.number());
   for (Node& node : nodes) node = {Tag(in.number()), in.number(), in.number(), in.words()};
 
   variables.resize(in.number());
   for (Variable& variable : variables) {
-    variable.name = in.bytes();
+    variable.name = in.text();
     variable.space = Space(in.number());
     variable.size = in.number(), variable.alignment = in.number();
     variable.function = in.number(), variable.dynamic = in.number();
@@ -45,7 +48,7 @@ Image::Image(const i64* words) {
 
   functions.resize(in.number());
   for (FunctionText& function : functions) {
-    function.name = in.bytes();
+    function.name = in.text();
     function.is_kernel = in.number(), function.defined = in.number();
     function.bounds.most_threads = in.number();
     for (u32& size : function.bounds.required_block) size = in.number();
@@ -55,4 +58,12 @@ Image::Image(const i64* words) {
     for (Statement& each : function.statements)
       each = {u32(in.number()), u32(in.number()), in.number(), in.words()};
   }
+}
+
+void Image::for_leaves(i64 index, const void* context, void (*visit)(const void*, const Node&)) const {
+  const Node& node = nodes[index];
+  if (node.tag < Tag::LIST) return visit(context, node);
+  // A table of branch targets may name itself, so only its labels count.
+  for (i64 part : node.parts)
+    if (node.tag != Tag::LIST || nodes[part].tag < Tag::LIST) for_leaves(part, context, visit);
 }

@@ -1,7 +1,8 @@
 // A module as the decoder parsed it. decoder/program.py describes the fields.
 #pragma once
 
-#include "basics.hpp"
+#include "containers.hpp"
+#include "problems.hpp"
 
 enum class Tag : u8 {
   REGISTER,
@@ -28,6 +29,11 @@ struct Words {
   i64 operator[](size_t index) const { return first[index]; }
 };
 
+struct Bytes {
+  const char* data;
+  size_t size;
+};
+
 // An operand as it was written.
 struct Node {
   Tag tag;
@@ -40,12 +46,13 @@ struct Relocation {
 };
 
 struct Variable {
-  std::string name, initial;
+  Text name;
+  Bytes initial;
   Space space;
   u64 size, alignment;
   i64 function;
   bool dynamic;
-  std::vector<Relocation> relocations;
+  List<Relocation> relocations;
 };
 
 struct Statement {
@@ -59,33 +66,31 @@ struct LaunchBounds {
 };
 
 struct FunctionText {
-  std::string name;
+  Text name;
   bool is_kernel, defined;
   LaunchBounds bounds;
   Words parameters, results, register_bits;
-  std::vector<Statement> statements;
+  List<Statement> statements;
 };
 
 // It points into the words that it was read from.
 struct Image {
   explicit Image(const i64* words);
 
-  std::vector<std::string> strings;
-  std::vector<Node> nodes;
-  std::vector<Variable> variables;
-  std::vector<FunctionText> functions;
+  List<Text> strings;
+  List<Node> nodes;
+  List<Variable> variables;
+  List<FunctionText> functions;
 
   // Calls `visit` with each node inside this one that has no parts.
   template <class Visit>
-  void for_leaves(i64 index, Visit&& visit) const {
-    const Node& node = nodes[index];
-    if (node.tag < Tag::LIST) return visit(node);
-    // A table of branch targets may name itself, so only its labels count.
-    for (i64 part : node.parts)
-      if (node.tag != Tag::LIST || nodes[part].tag < Tag::LIST) for_leaves(part, visit);
+  void for_leaves(i64 index, const Visit& visit) const {
+    for_leaves(index, &visit,
+               [](const void* own, const Node& node) { (*static_cast<const Visit*>(own))(node); });
   }
+  void for_leaves(i64 index, const void* context, void (*visit)(const void*, const Node&)) const;
 
   bool starts_with(const Statement& statement, const char* prefix) const {
-    return strings[statement.opcode].compare(0, strlen(prefix), prefix) == 0;
+    return strings[statement.opcode].starts_with(prefix);
   }
 };

@@ -11,13 +11,12 @@ u64 place(u64& end, const Variable& variable) {
   return end - variable.size;
 }
 
-[[noreturn]] void too_large(const std::string& name) {
-  throw make_problem("invalid", name + " does not fit in its state space");
+[[noreturn]] void too_large(const Text& name) {
+  raise_problem(make_problem("invalid", formatted("%s does not fit in its state space", name.c_str())));
 }
 
 // Each variable's address in its own space. Local ones count from their frame, and shared ones come later.
-std::vector<u64> lay_out(const Image& image, Module& module) {
-  std::vector<u64> addresses;
+void lay_out(const Image& image, Module& module, List<u64>& addresses) {
   u64 global_bytes = 0;
   for (const Variable& variable : image.variables) {
     u64 unused = 0, *end = &unused;
@@ -37,13 +36,12 @@ std::vector<u64> lay_out(const Image& image, Module& module) {
     u8* data = (variable.space == Space::GLOBAL ? module.globals : module.constant_space).data() + address;
     address = variable.space == Space::GLOBAL ? u64(data) : address + CONST_BASE;
     if (variable.space == Space::GLOBAL) module.regions.push_back({address, address + variable.size, true});
-    module.variables.push_back({variable.name, data, variable.size});
-    memcpy(data, variable.initial.data(), variable.initial.size());
+    module.variables.push_back({Text(variable.name.c_str()), data, variable.size});
+    memcpy(data, variable.initial.data, variable.initial.size);
   }
-  return addresses;
 }
 
-void relocate(const Image& image, Module& module, const std::vector<u64>& addresses) {
+void relocate(const Image& image, Module& module, const List<u64>& addresses) {
   auto stored = module.variables.begin();
   for (const Variable& variable : image.variables) {
     if (variable.space != Space::GLOBAL && variable.space != Space::CONST) continue;
@@ -51,7 +49,8 @@ void relocate(const Image& image, Module& module, const std::vector<u64>& addres
       const Node& node = image.nodes[each.node];
       const Space space = node.tag == Tag::VARIABLE ? image.variables[node.value].space : Space::GENERIC;
       if (node.tag != Tag::FUNCTION && space != Space::GLOBAL && space != Space::CONST)
-        throw make_problem("unsupported", "the address in the initial value of " + variable.name);
+        raise_problem(make_problem(
+            "unsupported", formatted("the address in the initial value of %s", variable.name.c_str())));
       u64 address =
           node.tag == Tag::FUNCTION ? FUNCTION_BASE + node.value : addresses[node.value] + node.extra;
       if (each.generic && space == Space::CONST) address |= WINDOW;
@@ -64,8 +63,8 @@ void relocate(const Image& image, Module& module, const std::vector<u64>& addres
 
 // Only the variables that a kernel can reach take room in its blocks.
 void lay_out_shared(const Image& image, size_t kernel, Function& function) {
-  std::vector<bool> reached(image.functions.size()), used(image.variables.size());
-  std::vector<size_t> waiting;
+  Local<List<bool>> reached(image.functions.size()), used(image.variables.size());
+  Local<List<size_t>> waiting;
   const auto reach = [&](size_t index) {
     if (!reached[index]) reached[index] = true, waiting.push_back(index);
   };
@@ -84,11 +83,11 @@ void lay_out_shared(const Image& image, size_t kernel, Function& function) {
   }
 
   u64 end = SHARED_BASE, dynamic_alignment = 16;
-  function.shared_offsets.assign(used.size(), 0);
+  function.shared_offsets.resize(used.size());
   for (size_t index = 0; index < used.size(); ++index) {
     const Variable& variable = image.variables[index];
     if (!used[index] || variable.space != Space::SHARED) continue;
-    if (variable.dynamic) dynamic_alignment = std::max(dynamic_alignment, variable.alignment);
+    if (variable.dynamic) dynamic_alignment = max(dynamic_alignment, variable.alignment);
     else function.shared_offsets[index] = place(end, variable);
     if (end > 1 << RANK_SHIFT) too_large(variable.name);
   }
@@ -100,15 +99,18 @@ void lay_out_shared(const Image& image, size_t kernel, Function& function) {
 
 }  // namespace
 
-Module::Module(const Image& image) : opcodes(image.strings), functions(image.functions.size()) {
+void Module::load(const Image& image) {
+  for (const Text& each : image.strings) opcodes.push_back(Text(each.c_str()));
+  functions.resize(image.functions.size());
   for (size_t index = 0; index < functions.size(); ++index) {
     const FunctionText& text = image.functions[index];
-    functions[index].name = text.name, functions[index].is_kernel = text.is_kernel;
+    functions[index].name = Text(text.name.c_str()), functions[index].is_kernel = text.is_kernel;
     functions[index].bounds = text.bounds;
   }
-  const std::vector<u64> addresses = lay_out(image, *this);
+  Local<List<u64>> addresses;
+  lay_out(image, *this, addresses);
   relocate(image, *this, addresses);
-  Binder binder(image, *this, addresses);
+  Local<Binder> binder(image, *this, addresses);
   for (size_t index = 0; index < functions.size(); ++index) {
     if (!image.functions[index].defined) continue;
     binder.bind_function(index);

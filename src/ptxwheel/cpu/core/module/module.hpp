@@ -63,6 +63,7 @@ enum Flag : u32 {
 // What a few instructions need beyond the fields of Instruction.
 struct Details {
   virtual ~Details() = default;
+  static void operator delete(void* memory) { free(memory); }
 };
 
 struct Instruction {
@@ -111,18 +112,18 @@ struct LocalAddress {
 };
 
 struct Function {
-  std::string name;
+  Text name;
   bool is_kernel;
   LaunchBounds bounds;
-  std::vector<Instruction> code;  // empty if another module would define it
-  std::vector<Operand> operands;
-  std::vector<Argument> parameters, results;
-  std::vector<LocalAddress> local_addresses;
-  std::vector<std::vector<u32>> successors;  // of each basic block, all by rank
+  List<Instruction> code;  // empty if another module would define it
+  List<Operand> operands;
+  List<Argument> parameters, results;
+  List<LocalAddress> local_addresses;
+  List<List<u32>> successors;  // of each basic block, all by rank
   u32 register_bytes = 0;
   u64 local_bytes = 0, parameter_bytes = 0;
   // Of a kernel: where each shared variable lies, and how much they take.
-  std::vector<u64> shared_offsets;
+  List<u64> shared_offsets;
   u64 static_shared = 0;
 };
 
@@ -139,30 +140,31 @@ struct Region {
 };
 
 struct ModuleVariable {
-  std::string name;
+  Text name;
   u8* data;
   u64 size;
 };
 
 struct Module {
-  explicit Module(const Image& image);
+  void load(const Image& image);
 
-  std::vector<std::string> opcodes;
-  std::vector<Function> functions;
-  std::vector<const Instruction*> instructions;
-  std::vector<std::unique_ptr<Details>> details;
+  List<Text> opcodes;
+  List<Function> functions;
+  List<const Instruction*> instructions;
+  List<Owned<Details>> details;
   Buffer<u8> constants, globals, constant_space;
   u64 constant_space_bytes = 0;
-  std::vector<Special> specials;
+  List<Special> specials;
   bool uses_reserved_shared = false;
   u32 special_bytes = 0, watched_registers = 1;
-  std::vector<ModuleVariable> variables;
-  std::vector<Region> regions;
+  List<ModuleVariable> variables;
+  List<Region> regions;
 };
 
-// Where each register of a function lives. See registers.cpp.
-std::vector<Operand> place_registers(const Image&, const FunctionText&, Module&, Function&);
+// Where each register of a function lives, and which of them wgmma uses. See registers.cpp.
+List<Operand> place_registers(const Image&, const FunctionText&, Function&);
+void watch_products(const Image&, const FunctionText&, Module&, List<Operand>& places);
 // Sets `joins` and `rank`. See flow.cpp.
 void order_blocks(const Image&, const FunctionText&, Function&);
-bool find_special(const std::string& name, Special& special);
+bool find_special(const Text& name, Special& special);
 u64 shared_variable_address(const Warp&, int lane, const Special&);

@@ -30,11 +30,10 @@ const Node& Binder::part(const Node& node, size_t index) {
   return image.nodes[node.parts[index]];
 }
 
-std::vector<const Node*> Binder::elements(const Node& node, int count) {
-  std::vector<const Node*> found;
-  if (node.tag != Tag::LIST) found.push_back(&node);
-  else
-    for (i64 index : node.parts) found.push_back(&image.nodes[index]);
+Nodes Binder::elements(const Node& node, int count) {
+  static constexpr i64 ITSELF = 0;
+  const Nodes found =
+      node.tag == Tag::LIST ? Nodes{image.nodes.data(), node.parts} : Nodes{&node, {&ITSELF, 1}};
   if (count >= 0 && found.size() != size_t(count))
     invalid(formatted("a vector has %zu elements and needs %d", found.size(), count));
   return found;
@@ -53,17 +52,21 @@ Operand Binder::register_operand(const Node& node, Type type, bool may_be_wider)
 
 Operand Binder::constant(u64 value, Type type) {
   const u8 bytes = lane_bytes(type);
-  const auto [found, is_new] = constant_offsets.try_emplace({value, bytes}, 4 * constant_words.size());
-  for (int lane = 0; is_new && lane < LANES; ++lane) {
+  SortedMap& offsets = constant_offsets[bytes / 4];
+  if (const auto* known = offsets.at_most(value); known && known->key == value)
+    return operand_in(CONSTANTS, known->value, type);
+  const u32 offset = 4 * constant_words.size();
+  offsets.insert(value, offset);
+  for (int lane = 0; lane < LANES; ++lane) {
     constant_words.push_back(bytes ? value : -value);
     if (bytes == 8) constant_words.push_back(value >> 32);
   }
-  return operand_in(CONSTANTS, found->second, type);
+  return operand_in(CONSTANTS, offset, type);
 }
 
 void Binder::store_constants() {
-  std::copy(constant_words.begin(), constant_words.end(),
-            reinterpret_cast<u32*>(module.constants.reserve(4 * constant_words.size())));
+  copy_n(constant_words.data(), constant_words.size(),
+         reinterpret_cast<u32*>(module.constants.reserve(4 * constant_words.size())));
 }
 
 Operand Binder::special(Special wanted, Type type) {
@@ -103,7 +106,7 @@ Operand Binder::source(const Node& node, Type type, bool may_be_wider) {
       return constant(FUNCTION_BASE + node.value, type);
     case Tag::SPECIAL:
       if (Special found{}; find_special(image.strings[node.value], found)) return special(found, type);
-      unsupported("the special or undeclared register " + image.strings[node.value]);
+      unsupported(formatted("the special or undeclared register %s", image.strings[node.value].c_str()));
     case Tag::LIST:
       if (node.parts.size == 1 && part(node, 0).tag != Tag::LIST)
         return source(part(node, 0), type, may_be_wider);
@@ -123,7 +126,8 @@ void Binder::read_constant(u64 value, Type type) { function->operands.push_back(
 void Binder::write(const Node& node, Type type, bool may_be_wider) {
   const Node& only = *elements(node, 1)[0];
   if (only.tag == Tag::SINK) return write_nowhere(type);
-  if (only.tag == Tag::SPECIAL) invalid(image.strings[only.value] + " is not a declared register");
+  if (only.tag == Tag::SPECIAL)
+    invalid(formatted("%s is not a declared register", image.strings[only.value].c_str()));
   function->operands.push_back(register_operand(only, type, may_be_wider));
   function->operands.back().written = true;
 }

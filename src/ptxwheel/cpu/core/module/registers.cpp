@@ -12,8 +12,8 @@ struct Life {
   bool brief = false;  // it is written before it is read, with no label between that and its last use
 };
 
-std::vector<Life> find_lives(const Image& image, const FunctionText& text, const Function& function) {
-  std::vector<Life> lives(text.register_bits.size);
+List<Life> find_lives(const Image& image, const FunctionText& text, const Function& function) {
+  List<Life> lives(text.register_bits.size);
   i64 label = 0;
   for (i64 at = 0; at < i64(text.statements.size()); ++at) {
     const Statement& statement = text.statements[at];
@@ -39,14 +39,15 @@ std::vector<Life> find_lives(const Image& image, const FunctionText& text, const
   return lives;
 }
 
+}  // namespace
+
 // The registers that wgmma works on, and those that are copied from them.
-void watch_products(const Image& image, const FunctionText& text, Module& module,
-                    std::vector<Operand>& places) {
+void watch_products(const Image& image, const FunctionText& text, Module& module, List<Operand>& places) {
   bool grew = false;
   const auto watch = [&](const Node& node) {
     if (node.tag != Tag::REGISTER || places[node.value].watched) return;
     if (module.watched_registers > 0xFFFF)
-      throw make_problem("unsupported", "so many wgmma registers in a module");
+      raise_problem(make_problem("unsupported", "so many wgmma registers in a module"));
     places[node.value].watched = module.watched_registers++, grew = true;
   };
   for (const Statement& statement : text.statements)
@@ -66,39 +67,35 @@ void watch_products(const Image& image, const FunctionText& text, Module& module
   }
 }
 
-}  // namespace
-
-std::vector<Operand> place_registers(const Image& image, const FunctionText& text, Module& module,
-                                     Function& function) {
-  const std::vector<Life> lives = find_lives(image, text, function);
-  std::vector<Operand> places(lives.size());
-  std::vector<u32> order;
+List<Operand> place_registers(const Image& image, const FunctionText& text, Function& function) {
+  const List<Life> lives = find_lives(image, text, function);
+  List<Operand> places(lives.size());
+  List<u64> order;  // the first use, and in the lower half the register
   for (u32 index = 0; index < lives.size(); ++index) {
     places[index].bytes = text.register_bits[index] == 1 ? 0 : text.register_bits[index] <= 32 ? 4 : 8;
     places[index].unread = lives[index].uses == 1, places[index].merged = lives[index].writes > 1;
-    if (lives[index].first >= 0) order.push_back(index);
+    if (lives[index].first >= 0) order.push_back(u64(lives[index].first) << 32 | index);
   }
-  std::sort(order.begin(), order.end(), [&](u32 a, u32 b) { return lives[a].first < lives[b].first; });
+  sort_by_first_word(order.data(), order.size(), sizeof(u64));
 
   // Diverged lanes use one place at the same time, so only registers of one width may share it.
-  std::vector<u32> unused[3];
-  std::vector<std::vector<u32>> ending(text.statements.size() + 1);
+  List<u32> unused[3];
+  List<List<u32>> ending(text.statements.size() + 1);
   u32 end = SINK_BYTES;
   i64 released = 0;
   for (u32 index : order) {
     for (; released < lives[index].first; ++released)
       for (u32 done : ending[released]) unused[places[done].bytes / 4].push_back(places[done].offset);
     Operand& place = places[index];
-    std::vector<u32>& pool = unused[place.bytes / 4];
+    List<u32>& pool = unused[place.bytes / 4];
     if (lives[index].brief && !pool.empty()) {
       place.offset = pool.back(), pool.pop_back();
     } else {
       place.offset = round_up(end, place.bytes ? 64 : 4);
-      end = place.offset + std::max(place.bytes * LANES, 4);
+      end = place.offset + max(place.bytes * LANES, 4);
     }
     if (lives[index].brief) ending[lives[index].last].push_back(index);
   }
   function.register_bytes = round_up(end, 64);
-  watch_products(image, text, module, places);
   return places;
 }

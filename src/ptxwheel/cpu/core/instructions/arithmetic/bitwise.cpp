@@ -37,7 +37,7 @@ void bind_shift_left(Binder& b) {
 }
 
 u64 shift_right(const Instruction& i, Values v) {
-  if (i.type.is_signed()) return i64(i.type.extend(v.a)) >> std::min<u64>(v.b, 63);
+  if (i.type.is_signed()) return i64(i.type.extend(v.a)) >> min<u64>(v.b, 63);
   return v.b < 64 ? i.type.extend(v.a) >> v.b : 0;
 }
 
@@ -50,9 +50,7 @@ void bind_shift_right(Binder& b) {
 }
 
 // A count that `.clamp` limits to 32, or of which `.wrap` takes the low bits.
-u32 limited(const Instruction& i, u64 count) {
-  return i.has(SATURATE) ? std::min<u64>(count, 32) : count & 31;
-}
+u32 limited(const Instruction& i, u64 count) { return i.has(SATURATE) ? min<u64>(count, 32) : count & 31; }
 
 void take_limit(Binder& b) {
   bit_type(b, 32, 32);
@@ -69,7 +67,7 @@ void bind_funnel_shift(Binder& b) {
 u64 extract_field(const Instruction& i, Values v) {
   const int start = v.b & 0xFF, length = v.c & 0xFF;
   if (!length) return 0;
-  const Type field{i.type.kind, u8(std::min(length, 64))};
+  const Type field{i.type.kind, u8(min(length, 64))};
   return field.extend(shift_right(i, {v.a, u64(start)}));
 }
 
@@ -99,7 +97,7 @@ u64 reverse_bits(const Instruction& i, Values v) {
 u64 find_nth_bit(const Instruction&, Values v) {
   const i64 wanted = i32(v.c);
   if (!wanted) return v.b < 32 && v.a >> v.b & 1 ? v.b : ~u64(0);
-  i64 left = std::abs(wanted);
+  i64 left = llabs(wanted);
   for (i64 bit = v.b; bit >= 0 && bit < 32; bit += wanted > 0 ? 1 : -1)
     if (v.a >> bit & 1 && !--left) return bit;
   return ~u64(0);

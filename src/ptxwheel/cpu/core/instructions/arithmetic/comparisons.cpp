@@ -73,7 +73,7 @@ void bind_comparison(Binder& b) {
   b.flag("ftz", FLUSH);
   b.read(1, i.type), b.read(2, i.type);
   const int operation = b.choose({"and", "or", "xor"});
-  i.elements = std::max(operation, 0);
+  i.elements = max(operation, 0);
   if (operation < 0) b.read_constant(1, PRED);
   else b.read(3, PRED);
 }

@@ -1,5 +1,5 @@
 // cvt, between all types and with every rounding mode.
-#include <cmath>
+#include <math.h>
 
 #include "instructions/lanewise.hpp"
 #include "numbers.hpp"
@@ -8,7 +8,7 @@ namespace {
 
 u64 clamp_integer(Type to, __int128 value) {
   const __int128 span = __int128(1) << (to.bits - to.is_signed());
-  return std::clamp<__int128>(value, to.is_signed() ? -span : 0, span - 1);
+  return clamp<__int128>(value, to.is_signed() ? -span : 0, span - 1);
 }
 
 u64 integer_to_integer(const Instruction& i, Values v) {
@@ -34,10 +34,10 @@ double source_value(const Instruction& i, u64 bits) {
   const Kind kind = i.source_type.kind;
   const double value = widen(i.mode && kind == Kind::F32 ? flushed(u32(bits), kind) : bits, kind);
   if (!i.has(INTEGRAL)) return value;
-  return i.rounding == Rounding::ZERO   ? std::trunc(value)
-         : i.rounding == Rounding::DOWN ? std::floor(value)
-         : i.rounding == Rounding::UP   ? std::ceil(value)
-                                        : std::nearbyint(value);
+  return i.rounding == Rounding::ZERO   ? trunc(value)
+         : i.rounding == Rounding::DOWN ? floor(value)
+         : i.rounding == Rounding::UP   ? ceil(value)
+                                        : nearbyint(value);
 }
 
 u64 float_to_integer(const Instruction& i, Values v) {
@@ -45,7 +45,7 @@ u64 float_to_integer(const Instruction& i, Values v) {
   if (value != value)
     return i.type.bits == 64 || i.source_type.kind == Kind::F64 ? i.type.extend(u64(1) << (i.type.bits - 1))
                                                                 : 0;
-  return clamp_integer(i.type, __int128(std::clamp(value, -0x1p65, 0x1p65)));
+  return clamp_integer(i.type, __int128(clamp(value, -0x1p65, 0x1p65)));
 }
 
 // A pair comes from a pair, or from two sources of which the first goes to the upper half.
@@ -63,7 +63,7 @@ Handler fast_conversion(const Instruction& i) {
   if (to.is_integer() && from.is_integer()) {
     if (to.bits == 64 && from.bits == 32) return from.is_signed() ? UNARY(i64, i32, a) : UNARY(u64, u32, a);
     if (to.bits == 32 && from.bits == 64) return UNARY(u32, u64, u32(a));
-    if (std::min(to.bits, from.bits) == 16 && std::max(to.bits, from.bits) == 32)
+    if (min(to.bits, from.bits) == 16 && max(to.bits, from.bits) == 32)
       return (to.bits == 16 ? to : from).is_signed() ? UNARY(i32, u32, i16(a)) : UNARY(u32, u32, u16(a));
   }
   if (to.kind == Kind::F32 && from.kind == Kind::SIGNED && from.bits == 32)

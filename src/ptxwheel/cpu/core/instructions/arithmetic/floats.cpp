@@ -1,6 +1,6 @@
 // Floating-point arithmetic. Types narrower than f64 are computed in double, in such a way that only the
 // last step rounds. An approximate instruction gets a nearly exact result, which is within what PTX allows.
-#include <cmath>
+#include <math.h>
 
 #include "instructions/lanewise.hpp"
 #include "numbers.hpp"
@@ -37,7 +37,7 @@ double rounded(const Instruction& i, double a, double b, double c, Compute compu
 #define ROUNDED(expression) REAL(rounded(i, a, b, c, [](double a, double b, double c) { return expression; }))
 
 double fused(const Instruction& i, double a, double b, double c) {
-  return i.type.kind == Kind::F64 ? ROUNDED(std::fma(a, b, c))(i, a, b, c) : sum_to_odd(a * b, c, i.rounding);
+  return i.type.kind == Kind::F64 ? ROUNDED(fma(a, b, c))(i, a, b, c) : sum_to_odd(a * b, c, i.rounding);
 }
 
 Type float_type(Binder& b) {
@@ -84,8 +84,7 @@ void bind_fused(Binder& b) { bind_real(arithmetic(b), 3, fused, FLOATS(3, __buil
 
 void bind_divide(Binder& b) {
   // The approximate form multiplies by a reciprocal, which is flushed to zero for so large a divisor.
-  if (b.take("approx"))
-    return bind_real(b, 2, REAL(std::fabs(b) > 0x1p126 ? a * std::copysign(0.0, b) : a / b));
+  if (b.take("approx")) return bind_real(b, 2, REAL(fabs(b) > 0x1p126 ? a * copysign(0.0, b) : a / b));
   b.expect(b.rounding() || b.take("full"));
   bind_real(b, 2, ROUNDED(a / b), FLOATS(2, a / b));
 }
@@ -93,7 +92,7 @@ void bind_divide(Binder& b) {
 // A NaN loses to a number, and -0 is less than +0.
 template <bool LARGER, class T>
 inline T extreme(T a, T b) {
-  using Bits = std::conditional_t<sizeof(T) == 4, u32, u64>;
+  using Bits = BitsOf<T>;
   const T of_equals =
       bits_as<T>(LARGER ? bits_as<Bits>(a) & bits_as<Bits>(b) : bits_as<Bits>(a) | bits_as<Bits>(b));
   return a == b ? of_equals : (LARGER ? a > b : a < b) | (b != b) ? a : b;
@@ -103,10 +102,10 @@ template <bool LARGER>
 double any_extreme(const Instruction& i, double a, double b, double c) {
   if (i.count < 4) c = b;
   if (i.has(KEEP_NAN) && (a != a || b != b || c != c)) return NAN;
-  const double sign = std::signbit(a) != std::signbit(b) ? -1 : 1;
-  if (i.mode) a = std::fabs(a), b = std::fabs(b), c = std::fabs(c);
+  const double sign = has_sign(a) != has_sign(b) ? -1 : 1;
+  if (i.mode) a = fabs(a), b = fabs(b), c = fabs(c);
   const double chosen = extreme<LARGER>(extreme<LARGER>(a, b), c);
-  return i.has(XOR_SIGN) ? std::copysign(chosen, sign) : chosen;
+  return i.has(XOR_SIGN) ? copysign(chosen, sign) : chosen;
 }
 
 template <bool LARGER>
@@ -167,8 +166,8 @@ void bind_test(Binder& b) {
   use(b, Scalar([](const Instruction& i, Values v) -> u64 {
         const double x = widen(v.a, i.type.kind);
         const bool subnormal = flushed(v.a, i.type.kind) != v.a;  // so zero counts as normal
-        const bool outcomes[] = {
-            std::isfinite(x), std::isinf(x), x == x, x != x, std::isfinite(x) && !subnormal, subnormal};
+        const bool outcomes[] = {is_finite(x), is_infinite(x), x == x, x != x, is_finite(x) && !subnormal,
+                                 subnormal};
         return outcomes[i.mode];
       }));
 }
@@ -183,15 +182,15 @@ const Opcode FLOAT_OPCODES[] = {
     {"mad", bind_fused},
     {"div", bind_divide},
     {"rcp", [](Binder& b) { bind_real(rounded_or_approximate(b), 1, ROUNDED(1 / a), FLOATS(1, 1 / a)); }},
-    {"sqrt", [](Binder& b) { bind_real(rounded_or_approximate(b), 1, ROUNDED(std::sqrt(a))); }},
-    {"rsqrt", [](Binder& b) { bind_real(approximate(b), 1, REAL(1 / std::sqrt(a))); }},
-    {"sin", [](Binder& b) { bind_real(approximate(b), 1, REAL(std::sin(a))); }},
-    {"cos", [](Binder& b) { bind_real(approximate(b), 1, REAL(std::cos(a))); }},
-    {"lg2", [](Binder& b) { bind_real(approximate(b), 1, REAL(std::log2(a))); }},
-    {"tanh", [](Binder& b) { bind_real(approximate(b), 1, REAL(std::tanh(a))); }},
+    {"sqrt", [](Binder& b) { bind_real(rounded_or_approximate(b), 1, ROUNDED(sqrt(a))); }},
+    {"rsqrt", [](Binder& b) { bind_real(approximate(b), 1, REAL(1 / sqrt(a))); }},
+    {"sin", [](Binder& b) { bind_real(approximate(b), 1, REAL(sin(a))); }},
+    {"cos", [](Binder& b) { bind_real(approximate(b), 1, REAL(cos(a))); }},
+    {"lg2", [](Binder& b) { bind_real(approximate(b), 1, REAL(log2(a))); }},
+    {"tanh", [](Binder& b) { bind_real(approximate(b), 1, REAL(tanh(a))); }},
     {"ex2",
      [](Binder& b) {
-       bind_real(approximate(b), 1, REAL(std::exp2(a)), UNARY(float, float, canonical(power_of_two(a))),
+       bind_real(approximate(b), 1, REAL(exp2(a)), UNARY(float, float, canonical(power_of_two(a))),
                  UNARY(float, float, canonical(flushed_power_of_two(a))));
      }},
     {"min", bind_float_extreme<false>},

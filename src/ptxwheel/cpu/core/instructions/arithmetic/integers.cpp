@@ -17,7 +17,7 @@ Type integer_type(Binder& b, bool may_be_paired = false) {
 i128 value_of(Type type, u64 bits) {
   return type.is_signed() ? i128(i64(type.extend(bits))) : i128(type.extend(bits));
 }
-u64 clamp_to_s32(i128 value) { return std::clamp<i128>(value, INT32_MIN, INT32_MAX); }
+u64 clamp_to_s32(i128 value) { return clamp<i128>(value, INT32_MIN, INT32_MAX); }
 
 u64 product(const Instruction& i, u64 a, u64 b) {
   const u128 whole = u128(value_of(i.type, a)) * u128(value_of(i.type, b));
@@ -155,12 +155,11 @@ u64 video(const Instruction& i, Values v) {
   u64 packed = 0, total = v.c;
   for (int shift = 0; shift < 32; shift += result.bits) {
     const i64 x = i.type.extend(v.a >> shift), y = i.source_type.extend(v.b >> shift);
-    const i64 outcomes[] = {
-        x + y,  x - y,  (x + y + (x + y >= 0)) >> 1, std::abs(x - y), std::min(x, y), std::max(x, y),
-        x == y, x != y, x<y, x <= y, x> y,           x >= y};
+    const i64 outcomes[] = {x + y,  x - y,  (x + y + (x + y >= 0)) >> 1, llabs(x - y), min(x, y), max(x, y),
+                            x == y, x != y, x<y, x <= y, x> y,           x >= y};
     i64 value = outcomes[i.mode];
     const i64 span = i64(1) << (result.bits - result.is_signed());
-    if (i.has(SATURATE)) value = std::clamp(value, result.is_signed() ? -span : 0, span - 1);
+    if (i.has(SATURATE)) value = clamp(value, result.is_signed() ? -span : 0, span - 1);
     packed |= low_bits(value, result.bits) << shift, total += value;
   }
   return i.has(HAS_COUNT) ? total : packed;

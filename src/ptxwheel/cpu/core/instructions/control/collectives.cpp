@@ -10,7 +10,7 @@ void offer(Warp& w, const Instruction& i, u32 lanes) {
   const Operand value = i.operands[i.count - 2];
   const u32* masks = w.lanes_of<u32>(i.operands[i.count - 1]);
   if (lanes == ALL_LANES && value.bytes == 4 && !i.has(ALIGNED)) {
-    std::copy_n(w.lanes_of<u32>(value), LANES, w.offered), std::copy_n(masks, LANES, w.members);
+    copy_n(w.lanes_of<u32>(value), LANES, w.offered), copy_n(masks, LANES, w.members);
   } else {
     FOR_LANES(lane, lanes)
       w.offered[lane] = w.get(value, lane), w.members[lane] = i.has(ALIGNED) ? lanes : masks[lane];
@@ -89,8 +89,8 @@ void finish_reduction(Warp& w, const Instruction& i, u32 lanes) {
     i64 total = i.type.extend(w.offered[lane]);
     FOR_LANES(other, w.members[lane] & w.alive & ~(1u << lane)) {
       const i64 value = i.type.extend(w.offered[other]);
-      const i64 outcomes[] = {total + value, std::min(total, value), std::max(total, value),
-                              total & value, total | value,          total ^ value};
+      const i64 outcomes[] = {total + value, min(total, value), max(total, value),
+                              total & value, total | value,     total ^ value};
       total = outcomes[i.mode];
     }
     w.set(i.operands[0], lane, total);

@@ -5,12 +5,12 @@
 namespace {
 
 struct Call : Details {
-  std::vector<Argument> arguments, results;
+  List<Argument> arguments, results;
   SystemCall system = nullptr;
 };
 
 struct Targets : Details {
-  std::vector<const Instruction*> targets;
+  List<const Instruction*> targets;
 };
 
 // Calls `visit(value, lanes)` for each value that the operand has among the lanes.
@@ -43,15 +43,15 @@ const Instruction* target_of(Binder& b, const Node& node) {
 
 // An argument's bytes for one lane, in the frame that owns it.
 u8* bytes_of(Warp& w, const Frame& frame, const Argument& argument, int lane, u32& size) {
-  size = std::min(size, argument.in_memory ? argument.size : argument.operand.bytes);
+  size = min(size, argument.in_memory ? argument.size : argument.operand.bytes);
   if (argument.in_memory) return w.local[lane].data() + frame.local_start + argument.offset;
   u8* bank = argument.operand.bank == REGISTERS ? frame.registers.data() : w.banks[argument.operand.bank];
   return bank + argument.operand.offset + lane * argument.operand.bytes;
 }
 
-void pass(Warp& w, u32 lanes, const Frame& from, const std::vector<Argument>& sources, const Frame& to,
-          const std::vector<Argument>& targets) {
-  for (size_t index = 0; index < std::min(sources.size(), targets.size()); ++index)
+void pass(Warp& w, u32 lanes, const Frame& from, const List<Argument>& sources, const Frame& to,
+          const List<Argument>& targets) {
+  for (size_t index = 0; index < min(sources.size(), targets.size()); ++index)
     FOR_LANES(lane, lanes) {
       u32 size = ~0u;
       const u8* source = bytes_of(w, from, sources[index], lane, size);
@@ -64,7 +64,7 @@ void call_system(Warp& w, const Instruction& i, u32 lanes) {
   const Call& call = i.as<Call>();
   FOR_LANES(lane, lanes) {
     u64 arguments[5] = {};
-    for (size_t index = 0; index < std::min<size_t>(call.arguments.size(), 5); ++index) {
+    for (size_t index = 0; index < min<size_t>(call.arguments.size(), 5); ++index) {
       u32 size = 8;
       const u8* source = bytes_of(w, *w.frame, call.arguments[index], lane, size);
       memcpy(&arguments[index], source, size);
@@ -79,7 +79,7 @@ void call_system(Warp& w, const Instruction& i, u32 lanes) {
 }
 
 void call_function(Warp& w, const Instruction& i, u32 lanes) {
-  const std::vector<Function>& functions = w.launch->module.functions;
+  const List<Function>& functions = w.launch->module.functions;
   for_each_value(w, i.operands[0], lanes, [&](u64 address, u32 same) {
     const u64 index = address - FUNCTION_BASE;
     if (index >= functions.size() || functions[index].code.empty() || functions[index].is_kernel)
@@ -105,8 +105,9 @@ void bind_call(Binder& b) {
   b.read(callee, B64);
   use(b, call_function);
   if (callee.tag != Tag::FUNCTION || b.image.functions[callee.value].defined) return;
-  const std::string& name = b.image.functions[callee.value].name;
-  if (!(call.system = find_system_call(name))) b.unsupported("the external function " + name);
+  const Text& name = b.image.functions[callee.value].name;
+  if (!(call.system = find_system_call(name)))
+    b.unsupported(formatted("the external function %s", name.c_str()));
   use(b, call_system);
 }
 

@@ -46,7 +46,10 @@ void initialise(Warp& w, const Instruction& i, u32 lanes) {
     place.block->shadow.write(by, place.offset(), 8, reinterpret_cast<const u8*>(&MARK));
     memcpy(place.at, &MARK, 8);
     Mbarrier* barrier = existing(place);
-    if (!barrier) barrier = place.block->mbarriers.emplace_back(new Mbarrier{place.offset()}).get();
+    if (!barrier) {
+      barrier = place.block->mbarriers.push_back(Owned<Mbarrier>::make()).get();
+      barrier->offset = place.offset();
+    }
     barrier->expected = barrier->pending = count, barrier->phase = barrier->bytes_due = 0;
     barrier->gathering.clear(), barrier->released.clear();
   }

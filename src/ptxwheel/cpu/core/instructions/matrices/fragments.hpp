@@ -12,11 +12,11 @@ struct Fragment {
 
   // An input's run fills one register. Sums come in runs of two.
   static Fragment input(int rows, int columns, Type type) {
-    return of(rows, columns, std::max(32 / type.bits, 1), type);
+    return of(rows, columns, max(32 / type.bits, 1), type);
   }
   static Fragment sums(int rows, int columns, Type type) { return of(rows, columns, 2, type); }
 
-  int per_register() const { return std::max(32 / type.bits, 1); }
+  int per_register() const { return max(32 / type.bits, 1); }
   Type register_type() const { return type.bits == 64 ? B64 : type.kind == Kind::F32 ? F32 : B32; }
   bool is_whole() const { return rows % 8 == 0 && columns % (4 * run) == 0 && registers > 0; }
 
@@ -36,7 +36,7 @@ struct Fragment {
 
  private:
   static Fragment of(int rows, int columns, int run, Type type) {
-    return {rows, columns, run, rows * columns * type.bits / LANES / std::max<int>(type.bits, 32), type};
+    return {rows, columns, run, rows * columns * type.bits / LANES / max<int>(type.bits, 32), type};
   }
 };
 
@@ -46,7 +46,7 @@ inline double element_value(u64 bits, Type type) {
 
 inline u64 element_bits(double value, Type type, bool saturates) {
   if (type.is_float()) return narrow(value, type.kind, Rounding::NEAREST, saturates);
-  return u32(i64(saturates ? std::clamp<double>(value, INT32_MIN, INT32_MAX) : value));
+  return u32(i64(saturates ? clamp<double>(value, INT32_MIN, INT32_MAX) : value));
 }
 
 // Replaces one element of a register.

@@ -1,5 +1,5 @@
 // A warp's matrix instructions: ldmatrix, stmatrix, movmatrix, mma and wmma.
-#include <cmath>
+#include <math.h>
 
 #include "instructions/matrices/fragments.hpp"
 #include "machine/memory.hpp"
@@ -94,7 +94,7 @@ void multiply_any(Warp& w, const Instruction& i, u32 lanes) {
     const double *x = a + row * depth, *y = b + column * depth;
     double sum = c[row * product.c.columns + column];
     for (int k = 0; k < depth; ++k)
-      sum = doubles ? std::fma(x[k], y[k], sum) : sum + (i.mode ? x[k] != y[k] : x[k] * y[k]);
+      sum = doubles ? fma(x[k], y[k], sum) : sum + (i.mode ? x[k] != y[k] : x[k] * y[k]);
     set_element(w, i.operands[index], lane, shift, product.d.type,
                 element_bits(sum, product.d.type, i.has(FINITE)));
   });
@@ -190,7 +190,7 @@ template <bool LOADS>
 void move_fragment(Warp& w, const Instruction& i, u32 lanes) {
   if (!w.converge_whole(lanes)) return;
   const Fragment& fragment = i.as<StoredFragment>().fragment;
-  const u32 bits = fragment.type.bits, size = std::max(bits / 8, 1u);
+  const u32 bits = fragment.type.bits, size = max(bits / 8, 1u);
   const u64 start = w.get(i.operands[0], 0) + i.displacement, stride = w.get(i.operands[1], 0);
   if (start % 16 || stride * bits % 128)
     w.fault("alignment", 0, "the matrix is misaligned: its address and stride must be multiples of 16 bytes");

@@ -138,7 +138,8 @@ void multiply_for_group(Warp& last, const Instruction& i, Warp* const* group) {
   const GroupProduct& product = i.as<GroupProduct>();
   const u64 descriptor = uniform_descriptor(last, product.b_of(i));
   // Every warp reads all of B, so each must know that it is ready.
-  Knowledge common = last.knowledge, joint;
+  Local<Knowledge> common, joint;
+  common.learn(last.knowledge);
   for (int index = 0; index < WARPGROUP_WARPS; ++index) {
     if (uniform_descriptor(*group[index], product.b_of(i)) != descriptor)
       group[index]->fault("divergence", 0, "the warpgroup's warps disagree on B's matrix descriptor");
@@ -241,7 +242,7 @@ void check_product_registers(Warp& w, const Instruction& i, u32 lanes) {
     for (int index = 0; index < i.count; ++index) {
       if (!i.operands[index].watched || i.operands[index].written != written) continue;
       Watch& watch = w.watches[i.operands[index].watched];
-      if (std::max(watch.written_until, written ? watch.read_until : 0) > w.products.waited &&
+      if (max(watch.written_until, written ? watch.read_until : 0) > w.products.waited &&
           !i.has(COPIES_REGISTERS))
         w.fault("async", first_lane(lanes),
                 formatted("it %s a register before the wait for the wgmma that is using it",

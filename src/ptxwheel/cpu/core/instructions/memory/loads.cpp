@@ -9,7 +9,7 @@ constexpr u32 WIDEST_ACCESS = 32;
 template <class Stored, class Held>
 void gather(const Places& places, u32 offset, Held* target) {
   if (places.uniform && places.lanes == ALL_LANES) {
-    std::fill_n(target, LANES, *reinterpret_cast<const Stored*>(places.at[0] + offset));
+    fill_n(target, LANES, *reinterpret_cast<const Stored*>(places.at[0] + offset));
   } else if (places.lanes == ALL_LANES) {
     for (int lane = 0; lane < LANES; ++lane)
       target[lane] = *reinterpret_cast<const Stored*>(places.at[lane] + offset);
@@ -38,8 +38,7 @@ void load(Warp& w, const Instruction& i, u32 lanes) {
   // A compiler widens a load over elements that it then ignores, and those race with nothing.
   const Access access = i.has(STRONG) ? Access::STRONG_READ : Access::READ;
   const Operand* targets = i.operands + 1;
-  if (i.elements == 1 ||
-      std::none_of(targets, targets + i.elements, [](Operand each) { return each.unread; })) {
+  if (i.elements == 1 || all_of(targets, targets + i.elements, [](Operand each) { return !each.unread; })) {
     places.note_reads(access);
   } else {
     for (int element = 0; element < i.elements; ++element)
@@ -94,8 +93,8 @@ void bind_access(Binder& b) {
   for (const Node* node : b.elements(b.operand(LOADS ? 0 : 1), i.elements))
     if (LOADS) b.write(*node, type, true);
     else b.read(*node, type, true);
-  i.mode = std::all_of(b.function->operands.end() - i.elements, b.function->operands.end(),
-                       [](Operand each) { return each.bytes == 4; });
+  i.mode = all_of(b.function->operands.end() - i.elements, b.function->operands.end(),
+                  [](Operand each) { return each.bytes == 4; });
   use(b, LOADS ? load : store);
 }
 

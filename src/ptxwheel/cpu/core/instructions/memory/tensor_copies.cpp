@@ -1,5 +1,5 @@
 // TMA: copies of a tiled tensor's boxes, and the tensor maps that describe them.
-#include <cstddef>
+#include <stddef.h>
 
 #include "instructions/lanewise.hpp"
 #include "machine/memory.hpp"
@@ -39,18 +39,18 @@ struct TensorAddresses : Details {
 class BoxCopy {
  public:
   BoxCopy(Warp& w, const Instruction& i, int lane) : w(w), lane(lane), rank(i.elements) {
-    u64* const counts = std::exchange(w.counts, nullptr);  // a descriptor is not the kernel's data
+    u64* const counts = exchange(w.counts, nullptr);  // a descriptor is not the kernel's data
     const u8* at = locate(w, lane, Space::GENERIC, w.get(i.operands[1], lane) + i.as<TensorAddresses>().map,
                           sizeof map, 64, false)
                        .at;
     w.counts = counts;
     memcpy(&map, at, sizeof map);
     if (!map.address || map.last_dimension + 1 != u32(rank) ||
-        !std::all_of(map.box, map.box + rank, [](u32 size) { return size - 1 < 256; }))
+        !all_of(map.box, map.box + rank, [](u32 size) { return size - 1 < 256; }))
       w.fault("bounds", lane,
               formatted("it goes through a tensor map that was never filled in for %d dimensions", rank));
-    if (map.element_type >= std::size(ELEMENT_TYPES) || map.interleave || map.swizzle > 3 ||
-        !std::all_of(map.steps, map.steps + rank, [](u32 step) { return step == 1; }))
+    if (map.element_type >= count_of(ELEMENT_TYPES) || map.interleave || map.swizzle > 3 ||
+        !all_of(map.steps, map.steps + rank, [](u32 step) { return step == 1; }))
       w.fault("unsupported", lane, "a tensor map that interleaves, skips or packs elements");
     type = ELEMENT_TYPES[map.element_type];
     row_bytes = map.box[0] * type.bits / 8, width = 16 << map.swizzle;
@@ -69,8 +69,8 @@ class BoxCopy {
   void for_chunks(Space space, u64 address, bool writes_global, Visit visit) {
     const Place tile = locate(w, lane, space, address, bytes, 128, !writes_global);
     const u32 start = SHARED_BASE + tile.offset();
-    const i64 first = corner[0] * type.bits / 8, begin = std::max<i64>(first, 0);
-    const i64 end = std::min<i64>(first + row_bytes, size_of(0) * type.bits / 8);
+    const i64 first = corner[0] * type.bits / 8, begin = max<i64>(first, 0);
+    const i64 end = min<i64>(first + row_bytes, size_of(0) * type.bits / 8);
     for (u32 row = 0; row < bytes / row_bytes; ++row) {
       u64 row_start = map.address;
       bool inside = begin < end;
@@ -85,7 +85,7 @@ class BoxCopy {
         const u32 offset = swizzled(start + row * row_bytes + (column - first), width) - SHARED_BASE;
         if (offset + 16 > tile.block->shared_bytes)
           w.fault("bounds", lane, "the swizzled box is out of bounds in shared memory");
-        const u32 size = inside && column >= begin ? std::clamp<i64>(end - column, 0, 16) : 0;
+        const u32 size = inside && column >= begin ? clamp<i64>(end - column, 0, 16) : 0;
         visit(Place{tile.block->shared.data() + offset, tile.block},
               size ? global + (column - begin) : nullptr, size);
       }
@@ -118,7 +118,7 @@ void load_box(Warp& w, const Instruction& i, u32 lanes) {
                       [&](Place shared, const u8* global, u32 size) {
                         u8 data[16];
                         if (size == 16) memcpy(data, global, 16);
-                        else memset(data, copy.map.fills_nan ? 0xFF : 0, 16), std::copy_n(global, size, data);
+                        else memset(data, copy.map.fills_nan ? 0xFF : 0, 16), copy_n(global, size, data);
                         shared.block->shadow.write(by, shared.offset(), 16, data);
                         memcpy(shared.at, data, 16);
                       });
