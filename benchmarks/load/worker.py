@@ -18,7 +18,15 @@ from types import SimpleNamespace
 from benchmarks.measuring import processor_time
 from tests.support.processes import Loader
 
-_IMPORTED_BEFOREHAND = ("assemblers", "fattn", "bundle.packing", "ptx.constants")
+_IMPORTED_BEFOREHAND = (
+    "assemblers",
+    "fattn",
+    "devices.cuda",
+    "bundle.packing",
+    "ptx.constants",
+    "cache.locks",
+    "cache.upkeep",
+)
 
 
 def start(module, arch, cache, *, assembler="", bare=False, environment=os.environ, **subject):

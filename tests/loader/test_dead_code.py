@@ -398,3 +398,20 @@ def test_the_usual_attention_calls_parse_no_ptx(monkeypatch, arch, options):
     monkeypatch.delattr(PtxModule, "__init__")
     requests = list(kernel.modules_for(dtype="bfloat16", head_size=128, **options))
     assert len(requests) > 2 and all(".entry" in kernel.ptx(name, **values) for name, values in requests)
+
+
+def test_a_first_load_on_hopper_checks_its_registers_without_parsing(monkeypatch):
+    monkeypatch.delattr(PtxModule, "__init__")
+    assert load_kernel("fattn", arch="9.0").module("wgmma_bf16_64").origin == "jit"
+
+
+def test_a_register_count_that_is_a_constant_is_left_to_the_load():
+    def entry_registers(count):
+        trades = f"setmaxnreg.dec.sync.aligned.u32 24; setmaxnreg.inc.sync.aligned.u32 {count};"
+        body = toys.storing(1, trades, ".maxntid 384, 1, 1 .minnctapersm 1")
+        bundle = Bundle(
+            toys.bundle_bytes([toys.module("m", body, constants={"N": Constant(240)})], "9.0a"), ""
+        )
+        return bundle.entry_registers(bundle.targets[0], "m")
+
+    assert (entry_registers(240), entry_registers("PTXWHEEL_CONSTANT_N")) == ({"put": 168}, None)

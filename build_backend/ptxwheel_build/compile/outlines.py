@@ -10,5 +10,5 @@ from ptxwheel_build.compile.cache import BuildCache
 
 
 def cached_outline(cache: BuildCache, body: str, choices: Choices) -> Outline:
-    inputs = ["outline", FORMAT, ANALYSIS, packing.digest(body), choices]
+    inputs = [Outline._fields, FORMAT, ANALYSIS, packing.digest(body), choices]
     return Outline(*json.loads(cache.get(inputs, lambda: json.dumps(outline_of(body, choices)).encode())))

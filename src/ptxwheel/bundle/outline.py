@@ -12,6 +12,7 @@ from ptxwheel.ptx.cuts import Choices, Cuts
 from ptxwheel.ptx.dead_code import Seam, find_cuts, pieces
 from ptxwheel.ptx.isolation import Isolator
 from ptxwheel.ptx.module import Function, Item, PtxModule
+from ptxwheel.ptx.register_trades import most_needed_at_entry
 from ptxwheel.ptx.tokens import PtxSyntaxError
 
 
@@ -22,6 +23,8 @@ class Outline(NamedTuple):
     """The end of each, its function's name, and how to cut it."""
     kernels: dict[str, list[int]]
     """The parts that a kernel needs, for those that can load without the others."""
+    entry_registers: dict[str, int] | None
+    """How many registers surely let each kernel that uses `setmaxnreg` run."""
 
     def divide(self, body: str) -> list[Part]:
         parts, start = [], 0
@@ -40,10 +43,11 @@ def choices_of(constants: Mapping[str, Constant]) -> Choices:
 def outline_of(body: str, choices: Choices) -> Outline:
     try:
         module = PtxModule(body)
+        entry_registers = most_needed_at_entry(module)
     except PtxSyntaxError:
-        return Outline([(len(body), "", [], None)], {})
+        return Outline([(len(body), "", [], None)], {}, None)
     users = _kernels_by_item(module)
-    outline = Outline([], defaultdict(list))
+    outline = Outline([], defaultdict(list), entry_registers)
     groups = list(_groups(module.items, users)) or [[]]
     for items in groups:
         for symbol in users[items[0].start] if items else ():

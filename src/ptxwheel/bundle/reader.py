@@ -132,6 +132,12 @@ class Bundle:
 
         return without_dead_code(text)
 
+    def entry_registers(self, target: Target, name: str) -> dict[str, int] | None:
+        """How many registers surely let each kernel that uses `setmaxnreg` run, if the build could tell."""
+        with _errors_as_damage(self.path):
+            found = self._unpack_json(self._slice(self._modules_of(target).records[name]["parts"]))[2:3]
+            return None if found in ([], [None]) else {key: int(count) for key, count in found[0].items()}
+
     def spirv(self, target: Target | str, name: str) -> bytes:
         """A shader's SPIR-V. Its constants are given to the driver, under `ModuleInfo.constant_ids`."""
         from ptxwheel.bundle import packing

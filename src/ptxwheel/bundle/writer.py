@@ -30,7 +30,8 @@ class ShippedModule(NamedTuple):
 
 class _Divided(NamedTuple):
     items: list[packing.Item]
-    kernels: dict[str, list[int]]
+    findings: tuple[object, ...]
+    """What its table holds after the rows."""
     family: str
 
 
@@ -75,7 +76,7 @@ def write_bundle(
         if not (parts := [item for item in body.items if isinstance(item, Part)]):
             return {"body": places[body.items[0]]}
         table = [(*places[part], part.checksum, part.text.count(b"\n")) for part in parts]
-        return {"parts": append(_pack_json([table, body.kernels]))}
+        return {"parts": append(_pack_json([table, *body.findings]))}
 
     locations = {key: locate(body) for key, body in bodies.items()}
     manifests: dict[Target, list[dict[str, Any]]] = {}
@@ -109,9 +110,9 @@ def _key(entry: ShippedModule) -> object:
 
 def _divide(entry: ShippedModule, outline: Callable[[str, Choices], Outline]) -> _Divided:
     if isinstance(entry.body, bytes):
-        return _Divided([entry.body], {}, entry.family)
+        return _Divided([entry.body], (), entry.family)
     found = outline(entry.body, choices_of(entry.info.constants))
-    return _Divided([*found.divide(entry.body)], found.kernels, entry.family)
+    return _Divided([*found.divide(entry.body)], (found.kernels, found.entry_registers), entry.family)
 
 
 def _group(bodies: Iterable[_Divided]) -> Iterator[list[packing.Item]]:

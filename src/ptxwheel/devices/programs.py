@@ -74,6 +74,13 @@ class ModuleSource:
             raise NeedsWholeModuleError
         return text
 
+    def entry_registers(self) -> dict[str, int] | None:
+        """Enough for each function's `setmaxnreg`, or None if only its `text` can tell."""
+        if not (isinstance(self.shipped, Bundle) and self.shipped.is_analysed()):
+            return None
+        found = self.shipped.entry_registers(self.target, self.info.name)
+        return found and {symbol: count for symbol, count in found.items() if self._symbol in ("", symbol)}
+
     def _trimmed_here(self) -> str | None:
         """For PTX that no build has analysed."""
         text = self._whole._isolator.isolate(self._symbol) if self._symbol else self._unpacked()

@@ -17,6 +17,12 @@ def trades_registers(module: PtxModule) -> bool:
     return any(any(_trades(module, function)) for function in module.functions)
 
 
+def most_needed_at_entry(module: PtxModule) -> dict[str, int] | None:
+    """Before the constants are put in: no less than `needed_at_entry` will give, or None if unknown."""
+    counts = (parse_operand(trade.operands) for each in module.functions for trade in _trades(module, each))
+    return needed_at_entry(module) if all(isinstance(count, int) for count in counts) else None
+
+
 def needed_at_entry(module: PtxModule) -> dict[str, int]:
     """For each kernel that trades registers, how many a thread must start with."""
     needs = {}

@@ -141,6 +141,10 @@ class Load:
         return program
 
     def _why_it_would_hang(self, program: Program) -> str | None:
+        if program.is_cubin and (enough := self._source.entry_registers()):
+            with suppress(UnreadableCubinError):
+                if not traders_in(program.image, enough):
+                    return None
         code = program.image if program.is_cubin else cast(driver.LoadedModule, program.on(self._device))
         return why_it_would_hang(code, self._info, self._text())
 
