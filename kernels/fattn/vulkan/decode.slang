@@ -11,7 +11,8 @@ static const int KEY_GROUPS = THREADS / V_CHUNKS;
 groupshared float shared_weights[KEYS * ROWS];
 static Chunk outputs[ROWS];
 
-void compute_scores(Cache k, int first_key) {
+void compute_scores(int first_key) {
+  unpark();
   const int part = thread & PARTS - 1, lane = uint(thread) / PARTS;
   Address rows[LANE_KEYS];
   float sums[LANE_KEYS][ROWS];
@@ -32,7 +33,8 @@ void compute_scores(Cache k, int first_key) {
       scores[score_index(lane + i * KEY_LANES, row, part)] = sums[i][row];
 }
 
-void add_values(Cache v, int first_key) {
+void add_values(int first_key) {
+  unpark();
   const int group = uint(thread) / V_CHUNKS, chunk = uint(thread) % V_CHUNKS;
   [unroll] for (int row = 0; row < ROWS; ++row) outputs[row].scale(factors[row]);
   for (int key = group < KEY_GROUPS ? group : KEYS; key < KEYS; key += KEY_GROUPS) {
@@ -68,20 +70,20 @@ void add_up_groups_and_store() {
 void attention(uniform Problem* problem, uniform uint first_group, uint group: SV_GroupID, int index: SV_GroupIndex) {
   if (!begin_work(problem, first_group + group, index)) return;
   Softmax softmax = Softmax();
-  const Cache k = Cache(p.k, p.k_strides), v = Cache(p.v, p.v_strides);
+  locate_caches();
   [unroll] for (int row = 0; row < ROWS; ++row) outputs[row] = zero_chunk();
   stage_queries();
   barrier();
 
   KeyWalk tile = KeyWalk();
   if (!tile.is_done()) do {
-    compute_scores(k, tile.first_key);
+    compute_scores(tile.first_key);
     barrier();
     softmax.take_tile(tile);
     [unroll] for (int i = 0; i < OWN_KEYS; ++i)
       if (owns_keys()) shared_weights[score_index(first_own_key() + i, own_row())] = weights[i];
     barrier();
-    add_values(v, tile.first_key);
+    add_values(tile.first_key);
   } while (tile.advance());
   softmax.finish(tile);
   add_up_groups_and_store();

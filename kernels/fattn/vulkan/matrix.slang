@@ -19,10 +19,11 @@ static Sums outputs[V_SLABS * SLAB_MATRICES];
 int first_row() { return subgroup() / TEAM * M; }
 int first_column(int matrix) { return matrix * TEAM_COLUMNS + (subgroup() & TEAM - 1) * N; }
 
-void compute_scores(Cache k, int first_key) {
+void compute_scores(int first_key) {
   Sums sums[SCORE_MATRICES];
   [unroll] for (int i = 0; i < SCORE_MATRICES; ++i) sums[i] = Sums(0.0);
   [loop] for (int number = 0; number < K_SLABS; ++number) {
+    unpark();
     stage_slab(k, K_FORMAT, K_CHUNKS, first_key, number);
     const int first_chunk = number * SLAB_CHUNKS;
     [loop] for (int chunk = 0; chunk < min(SLAB_CHUNKS, K_CHUNKS - first_chunk); chunk += K / 8) {
@@ -44,18 +45,26 @@ void share_weights() {
   }
 }
 
-void add_values(Cache v, int first_key) {
-  [unroll] for (int number = 0; number < V_SLABS; ++number) {
+// The slabs' outputs take turns at the front. Unrolled, the loop would keep each matrix's many addresses in
+// registers from one slab to the next.
+void add_values(int first_key) {
+  [loop] for (int number = 0; number < V_SLABS; ++number) {
+    unpark();
     stage_slab(v, V_FORMAT, V_CHUNKS, first_key, number);
-    const int first = number * SLAB_MATRICES;
     const Sums factor = Sums.Load<BY_COLUMN>(factors, first_row(), 0);  // every column is the same
-    [unroll] for (int i = 0; i < SLAB_MATRICES; ++i) outputs[first + i] = outputs[first + i] * factor;
+    [unroll] for (int i = 0; i < SLAB_MATRICES; ++i) outputs[i] = outputs[i] * factor;
     [loop] for (int key = 0; key < KEYS; key += K) {
       const Left weight = Left.Load<BY_ROW>(shared_weights, first_row() * WEIGHT_PITCH + key / 8, WEIGHT_PITCH);
       [unroll] for (int i = 0; i < SLAB_MATRICES; ++i) {
         const Right values = Right.Load<BY_ROW>(slab, key * SLAB_PITCH + first_column(i) / 8, SLAB_PITCH);
-        outputs[first + i] = add_product(outputs[first + i], weight, values);
+        outputs[i] = add_product(outputs[i], weight, values);
       }
+    }
+    [unroll] for (int i = 0; i < SLAB_MATRICES; ++i) {
+      const Sums front = outputs[i];
+      [unroll] for (int next = 1; next < V_SLABS; ++next)
+        outputs[(next - 1) * SLAB_MATRICES + i] = outputs[next * SLAB_MATRICES + i];
+      outputs[(V_SLABS - 1) * SLAB_MATRICES + i] = front;
     }
   }
 }
@@ -84,17 +93,17 @@ void store_outputs() {
 void attention(uniform Problem* problem, uniform uint first_group, uint group: SV_GroupID, int index: SV_GroupIndex) {
   if (!begin_work(problem, first_group + group, index)) return;
   Softmax softmax = Softmax();
-  const Cache k = Cache(p.k, p.k_strides), v = Cache(p.v, p.v_strides);
+  locate_caches();
   [unroll] for (int i = 0; i < V_SLABS * SLAB_MATRICES; ++i) outputs[i] = Sums(0.0);
   stage_queries();
 
   KeyWalk tile = KeyWalk();
   if (!tile.is_done()) do {
-    compute_scores(k, tile.first_key);
+    compute_scores(tile.first_key);
     barrier();
     softmax.take_tile(tile);
     share_weights();
-    add_values(v, tile.first_key);
+    add_values(tile.first_key);
   } while (tile.advance());
   softmax.finish(tile, GAIN);
   store_outputs();

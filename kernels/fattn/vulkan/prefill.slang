@@ -12,11 +12,12 @@ static Chunk outputs[V_SLABS][TEAM_ROWS];
 int lane() { return thread & SLAB_CHUNKS - 1; }
 int team_row(int row) { return int(uint(thread) / SLAB_CHUNKS) * TEAM_ROWS + row; }
 
-void compute_scores(Cache k, int first_key) {
+void compute_scores(int first_key) {
   float sums[LANE_KEYS][TEAM_ROWS];
   [unroll] for (int i = 0; i < LANE_KEYS; ++i)
     [unroll] for (int row = 0; row < TEAM_ROWS; ++row) sums[i][row] = 0;
   [loop] for (int number = 0; number < K_SLABS; ++number) {
+    unpark();
     stage_slab(k, K_FORMAT, K_CHUNKS, first_key, number);
     const int first_chunk = number * SLAB_CHUNKS;
     [loop] for (int chunk = 0; chunk < min(SLAB_CHUNKS, K_CHUNKS - first_chunk); ++chunk) {
@@ -35,8 +36,9 @@ void compute_scores(Cache k, int first_key) {
 }
 
 // By now `scores` holds the weights.
-void add_values(Cache v, int first_key) {
+void add_values(int first_key) {
   [unroll] for (int number = 0; number < V_SLABS; ++number) {
+    unpark();
     stage_slab(v, V_FORMAT, V_CHUNKS, first_key, number);
     [unroll] for (int row = 0; row < TEAM_ROWS; ++row) outputs[number][row].scale(factors[team_row(row)]);
     [loop] for (int key = 0; key < KEYS; ++key) {
@@ -63,18 +65,18 @@ void store_outputs() {
 void attention(uniform Problem* problem, uniform uint first_group, uint group: SV_GroupID, int index: SV_GroupIndex) {
   if (!begin_work(problem, first_group + group, index)) return;
   Softmax softmax = Softmax();
-  const Cache k = Cache(p.k, p.k_strides), v = Cache(p.v, p.v_strides);
+  locate_caches();
   [unroll] for (int number = 0; number < V_SLABS; ++number)
     [unroll] for (int row = 0; row < TEAM_ROWS; ++row) outputs[number][row] = zero_chunk();
   stage_queries();
 
   KeyWalk tile = KeyWalk();
   if (!tile.is_done()) do {
-    compute_scores(k, tile.first_key);
+    compute_scores(tile.first_key);
     barrier();
     softmax.take_tile(tile);
     [unroll] for (int i = 0; i < OWN_KEYS; ++i) scores[score_index(first_own_key() + i, own_row())] = weights[i];
-    add_values(v, tile.first_key);
+    add_values(tile.first_key);
   } while (tile.advance());
   softmax.finish(tile);
   store_outputs();

@@ -25,6 +25,7 @@ struct KeyWalk {
   // Returns whether there is another tile. Test at the loop's end: lavapipe runs a body once more after a
   // test at its start has failed, with no thread active, and still makes some of its loads.
   [mutating] bool advance() {
+    unpark();
     first_key += KEYS;
     skip_hidden();
     return !is_done();

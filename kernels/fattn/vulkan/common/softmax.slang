@@ -43,6 +43,8 @@ struct Softmax {
 
   // Turns `scores` into this thread's `weights`, and sets `factors`. Call it between two barriers.
   [mutating] void take_tile(KeyWalk tile) {
+    unpark();
+    if (PARKED) mask = RowMask(row_of(own_row()));
     float largest = maximum;
     [unroll] for (int i = 0; i < OWN_KEYS; ++i) {
       const int key = owns_keys() ? first_own_key() + i : 0;
@@ -71,6 +73,7 @@ struct Softmax {
   // family multiplied the weights by. A walk that some driver cut short gives NaN.
   void finish(KeyWalk walk, float gain = 1) {
     barrier();
+    unpark();
     scores[thread] = sum;
     barrier();
     if (thread < item.rows) {

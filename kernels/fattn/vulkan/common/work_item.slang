@@ -58,6 +58,39 @@ struct Cache {
   }
 }
 
+static Cache k, v;
+
+// Intel's GPUs have no scalar registers, so each value that all threads share takes a whole one. With PARKED
+// they wait in shared memory, and each step of the key loop calls `unpark` to read those that it uses.
+[SpecializationConstant] const bool PARKED = false;
+
+struct Uniforms {
+  Address problem;  // or what was read through it would be kept
+  WorkItem item;
+  Cache k, v;
+  int zero;  // added to `thread`, so that offsets are computed from it anew
+}
+
+groupshared Uniforms parked;
+
+// The whole workgroup calls this once it has rows to work on.
+void locate_caches() {
+  k = Cache(p.k, p.k_strides);
+  v = Cache(p.v, p.v_strides);
+  if (!PARKED) return;
+  if (thread == 0) parked = Uniforms(Address(p), item, k, v, 0);
+  barrier();
+}
+
+void unpark() {
+  if (!PARKED) return;
+  p = (Problem*)parked.problem;
+  item = parked.item;
+  k = parked.k;
+  v = parked.v;
+  thread += parked.zero;
+}
+
 // Packed sequence b owns the tile numbers from (its first row / ROWS) + b on. That leaves room for each
 // one's ragged end, and finds a tile's sequence by bisection with no prefix sum.
 int first_tile_of(int batch) { return query_boundary(batch) * p.packed_heads.value / ROWS + batch; }

@@ -1,5 +1,6 @@
 """The tiles that a Vulkan device can run. Every size is a specialization constant of the shaders."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from ptxwheel.vulkan.quirks import Quirk, quirks_of
 
 THREADS = 128
 _CHUNK_VALUES, _CHUNK_BYTES = 8, 16
+_PARKED_BYTES = 224
 _USEFUL_SHARED_BYTES = 32 << 10  # more would leave a multiprocessor too few workgroups
 
 # The shapes that there are modules for, best first, with the subgroup size that each one's hardware likes.
@@ -29,9 +31,15 @@ class Vendor(NamedTuple):
 
     sums: int = 32  # of the output, for each thread
     scores: int = 8  # likewise, on the baseline
+    staged_chunks: int = 8  # of K or V, on their way to shared memory
+    lacks_scalar_registers: bool = False  # see PARKED in common/work_item.slang
 
 
-_VENDORS = {"AMD": Vendor(sums=64, scores=16), "NVIDIA": Vendor(sums=64, scores=16)}
+_VENDORS = {
+    "AMD": Vendor(sums=64, scores=16),
+    "NVIDIA": Vendor(sums=64, scores=16),
+    "Intel": Vendor(staged_chunks=4, lacks_scalar_registers=True),
+}
 _ON_A_CPU = Vendor(sums=64, scores=16)
 _FOR_CPU_NEEDS = {"shaderFloat16", "shaderInt16", "storageBuffer16BitAccess"}
 
@@ -69,7 +77,7 @@ class _Shape(NamedTuple):
         scores = 4 * round_up(self.parts * self.keys * self.rows, _CHUNK_VALUES * THREADS)
         weights = {"decode": 4 * self.keys, "prefill": 0, "matrix": 2 * self.keys + _CHUNK_BYTES}[self.family]
         maxima_factors_and_padding = 8 * self.rows + 3 * _CHUNK_BYTES
-        return queries + slab + scores + self.rows * weights + maxima_factors_and_padding
+        return queries + slab + scores + self.rows * weights + maxima_factors_and_padding + _PARKED_BYTES
 
     def sums(self, v_size: int) -> int:
         if self.family == "decode":
@@ -87,7 +95,7 @@ def available_tiles(adapter: Adapter, matrices: Matrices | None, qk_size: int, v
             continue
         constants = {"ROWS": shape.rows, "KEYS": shape.keys, "K_HEAD": qk_size, "V_HEAD": v_size}
         constants |= {"SLAB_CHUNKS": shape.slab_chunks} if shape.slab_chunks else {"PARTS": shape.parts}
-        module = shape.family
+        module, constants["PARKED"] = shape.family, vendor.lacks_scalar_registers
         if module == "decode" and adapter.kind == SOFTWARE and adapter.features >= _FOR_CPU_NEEDS:
             module = "decode_for_cpu"
         if matrices and shape.family == "matrix":
@@ -103,13 +111,18 @@ def _shapes(vendor: Vendor, matrices: Matrices | None, v_size: int) -> Iterator[
     for rows in (1, 2, 4, 8):
         yield _Shape("decode", rows, 128 if rows <= 2 else 64, parts=4)
     slabs = (16, 8) if ceil_div(v_size, 64) % 2 == 0 else (8,)
-    for rows in (16, 32, 64):
-        for keys in (64, 32):
-            for slab_chunks in slabs:
-                if rows * keys <= vendor.scores * THREADS:
-                    yield _Shape("prefill", rows, keys, slab_chunks)
-                if matrices and rows * keys >= _CHUNK_VALUES * THREADS:
-                    m, n, _ = matrices.shape
-                    team = THREADS // matrices.subgroup_size * m // rows
-                    if 0 < team * n <= min(keys, slab_chunks * _CHUNK_VALUES):
-                        yield _Shape("matrix", rows, keys, slab_chunks)
+    steps = [
+        (keys, slab_chunks)
+        for keys, slab_chunks in itertools.product((64, 32), slabs)
+        if keys * slab_chunks <= vendor.staged_chunks * THREADS
+    ]
+    if vendor.lacks_scalar_registers:  # each further slab costs registers too
+        steps.sort(key=lambda step: -step[1])
+    for rows, (keys, slab_chunks) in itertools.product((16, 32, 64), steps):
+        if rows * keys <= vendor.scores * THREADS:
+            yield _Shape("prefill", rows, keys, slab_chunks)
+        if matrices and rows * keys >= _CHUNK_VALUES * THREADS:
+            m, n, _ = matrices.shape
+            team = THREADS // matrices.subgroup_size * m // rows
+            if 0 < team * n <= min(keys, slab_chunks * _CHUNK_VALUES):
+                yield _Shape("matrix", rows, keys, slab_chunks)
