@@ -300,6 +300,17 @@ def test_what_cannot_run_is_refused_by_name(project, source, toml, parts):
     assert_mentions(project.write({SOURCE: source, TOML: toml}).error(), *parts)
 
 
+@pytest.mark.parametrize("name", ["k.comp", "other.SLANG"])
+def test_a_shader_of_another_kind_is_not_taken_for_cuda(project, name):
+    error = project.write({f"kernels/k/{name}": "", TOML: f'[[module]]\nsource = "{name}"'}).error()
+    assert_mentions(error, "Slang in a .slang file", name)
+
+
+def test_a_shader_in_no_module_is_pointed_out(project, capsys):
+    project.write({TOML: MODULE, "kernels/k/forgotten.slang": shader()}).bundle()
+    assert "forgotten.slang is in no module" in capsys.readouterr().err
+
+
 def test_a_cuda_module_cannot_ask_for_the_target(project):
     error = project.kernel(toml='[[module]]\nsource = "k.cu"\ntargets = "vulkan1.2"').error()
     assert "only for modules whose source is a .slang or .spv" in error

@@ -95,8 +95,8 @@ def _make_all(
             if shader.compiled.log not in logs:
                 logs.add(shader.compiled.log)
                 warn(f"in {module}:\n{shader.compiled.log}")
-    cached = [shader.was_cached for module, shader in shaders.items() if module.spec.is_slang]
-    say(f"ptxwheel: shaders: {cached.count(False)} compiled, {cached.count(True)} from the build cache")
+    if cached := [shader.was_cached for module, shader in shaders.items() if module.spec.is_slang]:
+        say(f"ptxwheel: shaders: {cached.count(False)} compiled, {cached.count(True)} from the build cache")
     return shaders
 
 

@@ -58,7 +58,7 @@ def warn_of_unused_sources(project: Project, trees: list[SourceTree]) -> None:
     named = {path for kernel in project.kernels for module in kernel.modules for path in module.sources}
     for name in sorted(files_under(project.root, project.kernels[0].folder.parent)):
         is_used = project.root / name in named or any(name in tree.digests for tree in trees)
-        if name.lower().endswith((".cu", ".cu.txt", ".ptx", ".spv")) and not is_used:
+        if name.lower().endswith((".cu", ".cu.txt", ".ptx", ".slang", ".spv")) and not is_used:
             warn(f"{name} is in no module, so it is not shipped. Name it in a [[module]] of kernel.toml.")
 
 

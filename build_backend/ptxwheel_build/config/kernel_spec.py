@@ -29,6 +29,7 @@ _TOP_KEYS = ("interface", "include")
 _MODULE_KEYS = ("name", "source", "targets", "variants", "instantiate")
 _SHARED_KEYS = ("compiler", "headers", "options", "defines", "constants", "layouts")
 _CUDA_KEYS = ("compiler", "headers", "instantiate")
+_LIKE_SHADERS = (".slang", ".spv", ".spirv", ".spvasm", ".hlsl", ".glsl", ".comp", ".wgsl")
 _PLACEHOLDER = r"\{([^{}]*)\}"
 
 
@@ -250,6 +251,10 @@ def _sources(table: Table, folder: Path) -> list[Path]:
             )
             remedy = suggestion(source, others) if others else "Paths start at the kernel's folder."
             raise table.error("source", f"there is no file {source!r}. {remedy}")
+        if path.suffix.lower() in _LIKE_SHADERS and path.suffix not in (".slang", ".spv"):
+            raise table.error(
+                "source", f"a shader is Slang in a .slang file, or SPIR-V in a .spv file, not {source!r}."
+            )
         if path.suffix == ".slang" and len(paths) > 1:
             raise table.error("source", f"a shader has one source. Have {source!r} import the others.")
         if path.suffix in (".ptx", ".spv") and len(paths) > 1:
