@@ -32,7 +32,13 @@ _INTERFACE = 1
 """The newest version of python.cpp's requests that is served here."""
 _NVIDIA_FUNCTION = r"cu[A-Z]\w*|(cublas|cusparse|cusolver|curand|cufft)\w+"
 _NO_CALLER, _FIRST = 0, 1  # `Outcome` in python.cpp
-_TYPES = {"p": ctypes.c_size_t, "u": ctypes.c_uint, "i": ctypes.c_int, "s": ctypes.c_char_p}
+_TYPES = {
+    "p": ctypes.c_size_t,
+    "u": ctypes.c_uint,
+    "i": ctypes.c_int,
+    "s": ctypes.c_char_p,
+    "d": ctypes.c_double,
+}
 
 _attached: dict[int, "Extension"] = {}
 
@@ -123,8 +129,8 @@ class Extension:
             return own[name]
         if re.fullmatch(_NVIDIA_FUNCTION, name):
             return self._driver.function_named(name, self._address_of)
-        address: int = importlib.import_module("ptxwheel.host.torch_module").resolve(name, self)
-        return address
+        found: int | Callback = importlib.import_module("ptxwheel.host.torch_module").resolve(name, self)
+        return found
 
     def _address_of(self, callback: Callback) -> int:
         def call(*arguments: Any) -> int:

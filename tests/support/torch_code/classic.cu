@@ -1,0 +1,97 @@
+// A classic extension's kernels, some of them wrong on purpose.
+#include <ATen/cuda/CUDAContext.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <torch/extension.h>
+
+#include <ATen/cuda/Atomic.cuh>
+
+using torch::Tensor;
+
+template <class T>
+__global__ void sum_rows(torch::PackedTensorAccessor32<T, 2, torch::RestrictPtrTraits> x, T* sums) {
+  gpuAtomicAdd(sums + blockIdx.x, x[blockIdx.x][threadIdx.x]);
+}
+
+Tensor row_sums(const Tensor& x) {
+  TORCH_CHECK(x.is_cuda(), "x must be on a GPU");
+  c10::cuda::CUDAGuard guard(x.device());
+  Tensor sums = torch::zeros({x.size(0)}, torch::dtype(x.dtype()).device(torch::kCUDA));
+  AT_DISPATCH_ALL_TYPES_AND_COMPLEX_AND3(
+      at::kHalf, at::kBFloat16, at::kBool, x.scalar_type(), "row_sums", [&] {
+        sum_rows<<<x.size(0), x.size(1), 0, at::cuda::getCurrentCUDAStream()>>>(
+            x.packed_accessor32<scalar_t, 2, torch::RestrictPtrTraits>(), sums.data_ptr<scalar_t>());
+      });
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+  return sums;
+}
+
+template <class T>
+__global__ void mix(const T* x, T* y) {
+  T value = __ldg(x + threadIdx.x);
+  CUDA_KERNEL_ASSERT(value != 13);
+  y[threadIdx.x] = -value * value + 3;
+}
+
+Tensor mixed(const Tensor& x) {
+  Tensor y = torch::empty_like(x);
+  AT_DISPATCH_REDUCED_FLOATING_TYPES(x.scalar_type(), "mixed", [&] {
+    mix<<<1, x.numel()>>>(x.const_data_ptr<scalar_t>(), y.mutable_data_ptr<scalar_t>());
+  });
+  return y;
+}
+
+__global__ void mark(float* x) { x[threadIdx.x] = 1; }
+
+// It does not check the launch.
+void mark_first(Tensor x, int64_t count) { mark<<<1, count>>>(x.data_ptr<float>()); }
+void mark_on_cpu(Tensor x, int64_t) { x.fill_(-1); }
+
+__global__ void nothing() {}
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
+  m.def("row_sums", row_sums).def("mixed", mixed).def("mark_first", mark_first);
+  m.def("address", [](Tensor x) { return reinterpret_cast<size_t>(x.data_ptr()); });
+  m.def("mark_at", [](size_t address) {
+    mark<<<1, 1>>>(reinterpret_cast<float*>(address));
+    C10_CUDA_KERNEL_LAUNCH_CHECK();
+  });
+  m.def("grow", [](Tensor x, bool use_old_address) {
+    float* old = x.data_ptr<float>();
+    x.resize_({64});
+    mark<<<1, use_old_address ? 1 : 64>>>(use_old_address ? old : x.data_ptr<float>());
+  });
+  m.def("launch", [](int threads) {
+    nothing<<<1, threads, 0, at::cuda::getCurrentCUDAStream()>>>();
+    C10_CUDA_KERNEL_LAUNCH_CHECK();
+  });
+  m.def("launch_on", [](int device) {
+    c10::cuda::CUDAGuard guard(device);
+    nothing<<<1, 1, 0, at::cuda::getCurrentCUDAStream()>>>();
+  });
+  m.def("launch_once", [] {
+    static int once = (nothing<<<1, 1>>>(), 1);
+    return once;
+  });
+  m.def("new_tensors", [](Tensor x) {
+    return std::vector{x.new_empty({2}), torch::empty_like(x.t()),
+                       torch::zeros({2}, x.options().pinned_memory(true))};
+  });
+  m.def("to_host", [](Tensor x) { return x.cpu(); });
+  m.def("major", [] { return at::cuda::getCurrentDeviceProperties()->major; });
+  m.def("cublas", [] { return bool(at::cuda::getCurrentCUDABlasHandle()); });
+}
+
+TORCH_LIBRARY(classic, m) {
+  m.def("row_sums(Tensor x) -> Tensor");
+  for (const char* name : {"cpu_first", "cuda_first", "cpu_only"})
+    m.def(c10::str(name, "(Tensor(a!) x, int count) -> ()"));
+  m.def("mistyped(Tensor(a!) x, float count) -> ()");
+  m.impl("cpu_first", torch::kCPU, mark_on_cpu).impl("cpu_only", torch::kCPU, mark_on_cpu);
+}
+TORCH_LIBRARY_IMPL(classic, CUDA, m) {
+  m.impl("row_sums", row_sums)
+      .impl("cpu_first", mark_first)
+      .impl("cuda_first", mark_first)
+      .impl("mistyped", mark_first);
+}
+TORCH_LIBRARY_IMPL(classic, CPU, m) { m.impl("cuda_first", mark_on_cpu); }
