@@ -5,7 +5,12 @@
 static const char* kernel_name;
 static CUfunction kernel;
 static CUcontext its_context;
-static thread_local struct { uint3 grid, block; size_t shared; CUstream stream; int error; } state;
+static thread_local struct {
+  uint3 grid, block;
+  size_t shared;
+  CUstream stream;
+  int error;
+} state;
 
 extern "C" {
 
@@ -36,7 +41,7 @@ int __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared, CUstream
 int __cudaLaunchKernel(void*, dim3 grid, dim3 block, void** arguments, size_t shared, CUstream stream) {
   CUcontext context;
   if (cuCtxGetCurrent(&context) || context != its_context) return state.error = cudaErrorDeviceUninitialized;
-  return state.error = cuLaunchKernel(kernel, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared, stream,
-                                      arguments, nullptr);
+  return state.error = cuLaunchKernel(kernel, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared,
+                                      stream, arguments, nullptr);
 }
 }

@@ -172,6 +172,7 @@ def test_defines_and_options_reach_both_compilers(project, tmp_path):
     [
         ("k.cu", STORING + 'extern "C" void f() { cudaFreeArray(0); }', ["cudaFreeArray", "runtime lacks"]),
         ("k.cu", STORING + 'int g(int);\nextern "C" void f() { g(1); }', ["g(int)", "none of its `sources`"]),
+        ("k.cu", STORING + 'extern "C" { void cuMine(); void f() { cuMine(); } }', ["cuMine", "none of its"]),
         ("k.cu", "\n__global__ void k() { oops; }", ["csrc/k.cu of mypkg._C", "csrc/k.cu(2)", "oops"]),
         ("host.cpp", "#include <glm/glm.hpp>", ["csrc/host.cpp:1", "under `include`"]),
     ],

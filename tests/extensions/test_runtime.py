@@ -190,6 +190,14 @@ def test_the_cpu_device_refuses_cublas_by_name(library):
         library.use_cublas()
 
 
+@pytest.mark.usefixtures("library")
+def test_host_code_that_exits_on_an_error_still_explains_it():
+    program = "import ptxwheel; ptxwheel.load_library('scenarios._C').use_cublas_or_exit()"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 3
+    assert all("does not support cublasCreate_v2" in text for text in (done.stdout, done.stderr))
+
+
 def test_a_fault_reaches_python_whether_host_code_ignores_it_or_throws(library):
     for function, kind in ((library.race_unchecked, "race"), (library.overrun_and_throw, "bounds")):
         with pytest.raises(ptxwheel.KernelFault) as caught:

@@ -94,6 +94,8 @@ def read_project(root: str | os.PathLike[str], config: ConfigSettings | None = N
     folders = [*(kernel.folder.parent for kernel in kernels[:1]), *(kernel.folder for kernel in kernels)]
     refuse_misnamed(root / MATRIX_FILE, root, folders)
     for kernel in kernels:
+        if any(kernel.name == each.name for each in extensions):
+            raise ours.error("extension", f"a kernel is named {kernel.name!r} too. Rename its folder.")
         _check_inside(kernel, root)
         for target in targets:
             kernel.modules_for(target)

@@ -12,7 +12,7 @@ from ptxwheel_build.extensions.tools import RUNTIME, Tools
 
 _INTERFACE = 1
 """Raise it, here and in ptxwheel.host.extension, when the runtime asks Python for something new."""
-_IMPORTED = r"cu[A-Z]\w*|(cublas|cusparse|cusolver|curand|cufft)\w+|ptxwheelPython\w+"
+_IMPORTED = r"(cublas|cusparse|cusolver|curand|cufft)[A-Z]\w+|cuProfilerSt(art|op)|ptxwheelPython\w+"
 _OF_PYTHON = r"_?Py\w+"
 _MOST_NAMES = 20
 
@@ -65,7 +65,8 @@ def link(tools: Tools, objects: Sequence[bytes], identity: Mapping[str, object],
     rows = re.findall(r"(?m)^\s*\d+: \w+\s+\w+ (\w+)\s+(\w+)\s+\w+\s+(\w+) (\S+)", link_with([]))
     symbols = [_Symbol(*row) for row in rows if "@" not in row[3]]
     missing = sorted(each.name for each in symbols if each.section == "UND" and each.binding != "WEAK")
-    imports = [each for each in missing if re.fullmatch(_IMPORTED, each) or re.fullmatch(imported, each)]
+    of_driver = set(re.findall(r"\bcu[A-Z]\w+", tools.cuda_header("cuda.h")))
+    imports = [each for each in missing if each in of_driver or re.fullmatch(f"{_IMPORTED}|{imported}", each)]
     if unknown := [each for each in missing if each not in imports and not re.fullmatch(_OF_PYTHON, each)]:
         raise BuildError(_undefined(name, unknown, tools))
     exported = sorted(

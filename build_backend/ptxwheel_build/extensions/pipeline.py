@@ -75,8 +75,7 @@ def _plan(
             if is_cuda
             else partial(compiler.host_file, name, tools.preprocessor_flags, flags)
         )
-    header = next(path for folder in tools.toolchain.include if (path := folder / "driver_types.h").exists())
-    errors = re.findall(r"(?m)^\s+(cudaSuccess|cudaError\w+)\s+=", header.read_text("utf-8", "replace"))
+    errors = re.findall(r"(?m)^\s+(cudaSuccess|cudaError\w+)\s+=", tools.cuda_header("driver_types.h"))
     (tools.scratch / "errors.inc").write_text("".join(f"ERROR({name})\n" for name in errors))
     flags = ["-std=c++17", *FOR_A_LIBRARY, "-fvisibility=hidden"]
     for path in sorted(RUNTIME.glob("*.cpp")):

@@ -162,6 +162,10 @@ class Tools:
                 advice.append(f"A build with no isolation may also need `pip install {wheels}`.")
         return "\n".join(filter(None, [output, *advice]))
 
+    def cuda_header(self, name: str) -> str:
+        path = next(folder / name for folder in self.toolchain.include if (folder / name).exists())
+        return path.read_text("utf-8", "replace")
+
     def hint(self, output: str) -> str:
         return self._inputs.support.hint(output)
 

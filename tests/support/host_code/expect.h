@@ -8,8 +8,9 @@
 
 #define EXPECT(condition) \
   if (!(condition)) throw std::runtime_error(__FILE__ ":" + std::to_string(__LINE__) + ": " #condition)
-#define OK(call) \
-  if (cudaError_t status = (call)) throw std::runtime_error(std::string(#call ": ") + cudaGetErrorString(status))
+#define OK(call)                   \
+  if (cudaError_t status = (call)) \
+  throw std::runtime_error(std::string(#call ": ") + cudaGetErrorString(status))
 
 struct Ints {
   int* data;

@@ -17,11 +17,15 @@ struct Scaling {
 };
 
 namespace {
-__global__ void scale(short offset, Scaling by) { by.values[threadIdx.x] = by.values[threadIdx.x] * by.factor + offset; }
+__global__ void scale(short offset, Scaling by) {
+  by.values[threadIdx.x] = by.values[threadIdx.x] * by.factor + offset;
+}
 }  // namespace
 
 template <class Work>
-static __global__ void apply(Work work) { work(threadIdx.x); }
+static __global__ void apply(Work work) {
+  work(threadIdx.x);
+}
 
 __global__ void __launch_bounds__(64) through_shared(int* values, int index) {
   extern __shared__ int dynamic[];
@@ -52,7 +56,8 @@ __global__ void load_tile(const __grid_constant__ CUtensorMap map, int* values) 
   asm volatile(
       "{ .reg .pred done; mbarrier.init.shared.b64 [%1], 1; fence.proxy.async;"
       "mbarrier.arrive.expect_tx.shared.b64 _, [%1], 32;"
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4}], [%1];"
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4}], "
+      "[%1];"
       "again: mbarrier.try_wait.parity.shared.b64 done, [%1], 0; @!done bra again; }" ::"r"(to),
       "r"(at), "l"(&map), "r"(0), "r"(1)
       : "memory");
@@ -117,7 +122,8 @@ void errors_of_launches() {
   EXPECT(cudaGetLastError() == cudaErrorInvalidConfiguration && cudaGetLastError() == cudaSuccess);
   add<<<1, 2048>>>(values.data, 1);
   EXPECT(cudaGetErrorString(cudaGetLastError()) == std::string("invalid configuration argument"));
-  EXPECT(cudaLaunchKernel((void*)launching_amount, 1, 1, nullptr, 0, nullptr) == cudaErrorInvalidDeviceFunction);
+  EXPECT(cudaLaunchKernel((void*)launching_amount, 1, 1, nullptr, 0, nullptr) ==
+         cudaErrorInvalidDeviceFunction);
   EXPECT(cudaGetErrorName(cudaGetLastError()) == std::string("cudaErrorInvalidDeviceFunction"));
   EXPECT(cudaGetErrorString(cudaErrorInvalidDeviceFunction) == std::string("invalid device function"));
   EXPECT(values.are({0}));
@@ -147,14 +153,16 @@ void attributes_and_occupancy() {
 void tensor_maps() {
   PFN_cuTensorMapEncodeTiled_v12000 encode;
   cudaDriverEntryPointQueryResult found;
-  OK(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", (void**)&encode, 12000, cudaEnableDefault, &found));
+  OK(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", (void**)&encode, 12000, cudaEnableDefault,
+                                      &found));
   EXPECT(found == cudaDriverEntryPointSuccess);
   Ints tensor({0, 0, 0, 0, 0, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8});
   for (auto function : {encode, cuTensorMapEncodeTiled}) {
     const auto describe = [&](CUtensorMap* map, cuuint64_t stride) {
       const cuuint64_t shape[] = {8, 2};
       const cuuint32_t box[] = {8, 1}, steps[] = {1, 1};
-      return function(map, CU_TENSOR_MAP_DATA_TYPE_INT32, 2, tensor.data, shape, &stride, box, steps, {}, {}, {}, {});
+      return function(map, CU_TENSOR_MAP_DATA_TYPE_INT32, 2, tensor.data, shape, &stride, box, steps, {}, {},
+                      {}, {});
     };
     CUtensorMap map;
     EXPECT(describe(&map, 33) == CUDA_ERROR_INVALID_VALUE && describe(&map, 32) == CUDA_SUCCESS);

@@ -9,6 +9,7 @@ extern "C" {
 int add_to(int* values, int count, int amount, cudaStream_t stream);
 void overrun_and_throw();
 int cublasCreate_v2(void** handle);
+const char* cublasGetStatusString(int status);
 
 int device_count() {
   int count = -1;
@@ -77,7 +78,8 @@ void other_kinds_of_memory() {
 
   void* huge;
   EXPECT(cudaMalloc(&huge, size_t(1) << 60) == cudaErrorMemoryAllocation && cudaGetLastError());
-  EXPECT(!cudaFreeHost(pinned) && !cudaFree(managed) && !cudaFreeAsync(pooled, nullptr) && !cudaFree(pitched));
+  EXPECT(!cudaFreeHost(pinned) && !cudaFree(managed) && !cudaFreeAsync(pooled, nullptr) &&
+         !cudaFree(pitched));
 }
 
 void streams_events_and_graphs() {
@@ -142,6 +144,10 @@ int use_cublas() {
   return cublasCreate_v2(&handle);
 }
 
+void use_cublas_or_exit() {
+  if (const int status = use_cublas()) printf("%s\n", cublasGetStatusString(status)), exit(3);
+}
+
 void throw_one(int which) {
   if (which == 0) throw std::invalid_argument("no such thing");
   if (which == 1) throw std::out_of_range("past the end");
@@ -159,8 +165,8 @@ struct Large {
 };
 
 // Its arguments fill both kinds of register and spill to the stack, and its result takes one of each.
-Mixed sum_of_all(long a, long b, long c, long d, long e, long f, long g, double p, double q, double r, double s,
-                 double t, double u, double v, double w, double x, Large large) {
+Mixed sum_of_all(long a, long b, long c, long d, long e, long f, long g, double p, double q, double r,
+                 double s, double t, double u, double v, double w, double x, Large large) {
   return {a + 2 * b + 3 * c + 4 * d + 5 * e + 6 * f + 7 * g + large.values[99],
           p + 2 * q + 3 * r + 4 * s + 5 * t + 6 * u + 7 * v + 8 * w + 9 * x};
 }

@@ -13,7 +13,10 @@ namespace {
 
 constexpr int MOST_DEVICES = 256;
 
-struct ErrorName { cudaError_t status; const char* name; };
+struct ErrorName {
+  cudaError_t status;
+  const char* name;
+};
 #define ERROR(name) {name, #name},
 constexpr ErrorName ERROR_NAMES[] = {
 #include "errors.inc"  // the build lists those of driver_types.h
@@ -22,21 +25,35 @@ constexpr ErrorName ERROR_NAMES[] = {
 // The words that programs and their tests know.
 const char* usual_description(cudaError_t status) {
   switch (status) {
-    case cudaSuccess: return "no error";
-    case cudaErrorInvalidValue: return "invalid argument";
-    case cudaErrorMemoryAllocation: return "out of memory";
-    case cudaErrorInvalidConfiguration: return "invalid configuration argument";
-    case cudaErrorInvalidSymbol: return "invalid device symbol";
-    case cudaErrorInvalidDevice: return "invalid device ordinal";
-    case cudaErrorNotReady: return "device not ready";
-    case cudaErrorIllegalAddress: return "an illegal memory access was encountered";
-    case cudaErrorLaunchOutOfResources: return "too many resources requested for launch";
-    case cudaErrorAssert: return "device-side assert triggered";
-    case cudaErrorLaunchFailure: return "unspecified launch failure";
-    case cudaErrorNotSupported: return "operation not supported";
+    case cudaSuccess:
+      return "no error";
+    case cudaErrorInvalidValue:
+      return "invalid argument";
+    case cudaErrorMemoryAllocation:
+      return "out of memory";
+    case cudaErrorInvalidConfiguration:
+      return "invalid configuration argument";
+    case cudaErrorInvalidSymbol:
+      return "invalid device symbol";
+    case cudaErrorInvalidDevice:
+      return "invalid device ordinal";
+    case cudaErrorNotReady:
+      return "device not ready";
+    case cudaErrorIllegalAddress:
+      return "an illegal memory access was encountered";
+    case cudaErrorLaunchOutOfResources:
+      return "too many resources requested for launch";
+    case cudaErrorAssert:
+      return "device-side assert triggered";
+    case cudaErrorLaunchFailure:
+      return "unspecified launch failure";
+    case cudaErrorNotSupported:
+      return "operation not supported";
     case cudaErrorNoDevice:
-      return "no CUDA-capable device is detected (`ptxwheel doctor` says why, and PTXWHEEL_DEVICE=cpu needs none)";
-    default: return nullptr;
+      return "no CUDA-capable device is detected (`ptxwheel doctor` says why, and PTXWHEEL_DEVICE=cpu needs "
+             "none)";
+    default:
+      return nullptr;
   }
 }
 
@@ -153,8 +170,12 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   return cudaSuccess;
 }
 
-cudaError_t cudaDeviceGetPCIBusId(char* id, int size, int device) { return noted(cuDeviceGetPCIBusId(id, size, device)); }
-cudaError_t cudaDeviceGetByPCIBusId(int* device, const char* id) { return noted(cuDeviceGetByPCIBusId(device, id)); }
+cudaError_t cudaDeviceGetPCIBusId(char* id, int size, int device) {
+  return noted(cuDeviceGetPCIBusId(id, size, device));
+}
+cudaError_t cudaDeviceGetByPCIBusId(int* device, const char* id) {
+  return noted(cuDeviceGetByPCIBusId(device, id));
+}
 cudaError_t cudaDriverGetVersion(int* version) { return noted(cuDriverGetVersion(version)); }
 
 cudaError_t cudaRuntimeGetVersion(int* version) {
@@ -182,7 +203,8 @@ cudaError_t cudaDeviceDisablePeerAccess(int peer) {
 
 // This is how most code finds cuTensorMapEncodeTiled. A driver refuses a version that is newer than itself.
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned version,
-                                             unsigned long long flags, cudaDriverEntryPointQueryResult* result) {
+                                             unsigned long long flags,
+                                             cudaDriverEntryPointQueryResult* result) {
   int newest;
   TRY(require_context());
   TRY(cuDriverGetVersion(&newest));
@@ -205,8 +227,9 @@ FORWARD(cudaGetDeviceFlags, (unsigned* flags), cuCtxGetFlags(flags))
 FORWARD(cudaDeviceSetLimit, (cudaLimit limit, size_t value), cuCtxSetLimit(CUlimit(limit), value))
 FORWARD(cudaDeviceGetLimit, (size_t* value, cudaLimit limit), cuCtxGetLimit(value, CUlimit(limit)))
 FORWARD(cudaDeviceSetCacheConfig, (cudaFuncCache config), cuCtxSetCacheConfig(CUfunc_cache(config)))
-FORWARD(cudaDeviceGetCacheConfig, (cudaFuncCache* config), cuCtxGetCacheConfig((CUfunc_cache*)config))
-FORWARD(cudaDeviceGetStreamPriorityRange, (int* least, int* greatest), cuCtxGetStreamPriorityRange(least, greatest))
+FORWARD(cudaDeviceGetCacheConfig, (cudaFuncCache * config), cuCtxGetCacheConfig((CUfunc_cache*)config))
+FORWARD(cudaDeviceGetStreamPriorityRange, (int* least, int* greatest),
+        cuCtxGetStreamPriorityRange(least, greatest))
 FORWARD(cudaCtxResetPersistingL2Cache, (), cuCtxResetPersistingL2Cache())
 FORWARD(cudaProfilerStart, (), cuProfilerStart())
 FORWARD(cudaProfilerStop, (), cuProfilerStop())

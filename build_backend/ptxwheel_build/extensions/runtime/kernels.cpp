@@ -39,7 +39,8 @@ struct Symbol {
     TRY(variable_bytes ? ptxwheelPythonVariable(module, name, device, &made.address)
                        : ptxwheelPythonFunction(module, name, device, &made.function, &made.ptx_version));
     Loaded* kept = new Loaded(made);
-    while (!loaded.compare_exchange_weak(kept->next, kept)) {}
+    while (!loaded.compare_exchange_weak(kept->next, kept)) {
+    }
     *found = kept;
     return cudaSuccess;
   }
@@ -53,10 +54,14 @@ std::unordered_map<const void*, Symbol*>& symbols() {
 
 Symbol* find(const void* on_host, bool is_variable) {
   const auto found = symbols().find(on_host);
-  return found != symbols().end() && bool(found->second->variable_bytes) == is_variable ? found->second : nullptr;
+  return found != symbols().end() && bool(found->second->variable_bytes) == is_variable ? found->second
+                                                                                        : nullptr;
 }
 
-struct Managed { void** on_host; Symbol* symbol; };
+struct Managed {
+  void** on_host;
+  Symbol* symbol;
+};
 std::vector<Managed>& managed_variables() {
   static auto& all = *new std::vector<Managed>;
   return all;
@@ -74,24 +79,33 @@ cudaError_t load_kernel(const void* stub, const Symbol::Loaded** loaded) {
 }
 
 // The arguments of a launch may hold launches. A ring, since an exception among them leaves an entry behind.
-struct Configuration { unsigned grid[3], block[3]; size_t shared; cudaStream_t stream; };
+struct Configuration {
+  unsigned grid[3], block[3];
+  size_t shared;
+  cudaStream_t stream;
+};
 constexpr unsigned RING = 16;
-thread_local struct { Configuration ring[RING]; unsigned top; } pushed;
+thread_local struct {
+  Configuration ring[RING];
+  unsigned top;
+} pushed;
 
 // libcudart has a status of its own for a grid or block that is out of range.
 cudaError_t launched(CUresult status, dim3 grid, dim3 block) {
   const bool is_shape = !(grid.x && grid.y && grid.z && block.x && block.y && block.z) || grid.x >> 31 ||
-                        grid.y > 65535 || grid.z > 65535 || block.z > 64 || 1.0 * block.x * block.y * block.z > 1024;
+                        grid.y > 65535 || grid.z > 65535 || block.z > 64 ||
+                        1.0 * block.x * block.y * block.z > 1024;
   return noted(status == CUDA_ERROR_INVALID_VALUE && is_shape ? int(cudaErrorInvalidConfiguration) : status);
 }
 
-cudaError_t launch(Symbol* kernel, dim3 grid, dim3 block, void** arguments, size_t shared, cudaStream_t stream) {
+cudaError_t launch(Symbol* kernel, dim3 grid, dim3 block, void** arguments, size_t shared,
+                   cudaStream_t stream) {
   if (!kernel) return noted(cudaErrorInvalidDeviceFunction);
   if (shared >> 32) return noted(cudaErrorInvalidValue);
   const Symbol::Loaded* loaded;
   TRY(kernel->in_current_context(&loaded));
-  const CUresult status = cuLaunchKernel(loaded->function, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared,
-                                         stream, arguments, nullptr);
+  const CUresult status = cuLaunchKernel(loaded->function, grid.x, grid.y, grid.z, block.x, block.y, block.z,
+                                         shared, stream, arguments, nullptr);
   return status ? launched(status, grid, block) : cudaSuccess;
 }
 
@@ -99,19 +113,21 @@ CUlaunchConfig for_driver(const cudaLaunchConfig_t& given) {
   static_assert(sizeof(CUlaunchAttribute) == sizeof(cudaLaunchAttribute));
   const dim3 grid = given.gridDim, block = given.blockDim;
   const unsigned shared = given.dynamicSmemBytes >> 32 ? ~0u : given.dynamicSmemBytes;
-  return {grid.x, grid.y, grid.z, block.x, block.y, block.z, shared, given.stream,
-          (CUlaunchAttribute*)given.attrs, given.numAttrs};
+  return {grid.x,        grid.y,       grid.z,
+          block.x,       block.y,      block.z,
+          shared,        given.stream, (CUlaunchAttribute*)given.attrs,
+          given.numAttrs};
 }
 
 }  // namespace
 
 // Defines a runtime function that is one call of the driver on `function`, the kernel that `stub` stands for.
-#define ON_KERNEL(name, parameters, ...)           \
-  extern "C" cudaError_t name parameters {         \
-    const Symbol::Loaded* loaded;                  \
-    TRY(load_kernel(stub, &loaded));               \
-    const CUfunction function = loaded->function;  \
-    return noted(__VA_ARGS__);                     \
+#define ON_KERNEL(name, parameters, ...)          \
+  extern "C" cudaError_t name parameters {        \
+    const Symbol::Loaded* loaded;                 \
+    TRY(load_kernel(stub, &loaded));              \
+    const CUfunction function = loaded->function; \
+    return noted(__VA_ARGS__);                    \
   }
 
 extern "C" {
@@ -121,8 +137,8 @@ void** __cudaRegisterFatBinary(void* module) { return (void**)module; }
 void __cudaRegisterFatBinaryEnd(void**) {}
 void __cudaUnregisterFatBinary(void**) {}
 
-void __cudaRegisterFunction(void** module, const char* stub, char*, const char* name, int, uint3*, uint3*, dim3*,
-                            dim3*, int*) {
+void __cudaRegisterFunction(void** module, const char* stub, char*, const char* name, int, uint3*, uint3*,
+                            dim3*, dim3*, int*) {
   if (!symbols().count(stub)) symbols()[stub] = new Symbol{(const char*)module, name, 0};
 }
 
@@ -130,7 +146,8 @@ void __cudaRegisterVar(void** module, char* on_host, char*, const char* name, in
   if (!symbols().count(on_host)) symbols()[on_host] = new Symbol{(const char*)module, name, bytes};
 }
 
-void __cudaRegisterManagedVar(void** module, void** on_host, char*, const char* name, int, size_t bytes, int, int) {
+void __cudaRegisterManagedVar(void** module, void** on_host, char*, const char* name, int, size_t bytes, int,
+                              int) {
   managed_variables().push_back({on_host, symbols()[on_host] = new Symbol{(const char*)module, name, bytes}});
 }
 
@@ -180,15 +197,17 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* given, const void* stu
   const Symbol::Loaded* loaded;
   TRY(load_kernel(stub, &loaded));
   const CUlaunchConfig config = for_driver(*given);
-  return launched(cuLaunchKernelEx(&config, loaded->function, arguments, nullptr), given->gridDim, given->blockDim);
+  return launched(cuLaunchKernelEx(&config, loaded->function, arguments, nullptr), given->gridDim,
+                  given->blockDim);
 }
 
-cudaError_t cudaLaunchCooperativeKernel(const void* stub, dim3 grid, dim3 block, void** arguments, size_t shared,
-                                        cudaStream_t stream) {
+cudaError_t cudaLaunchCooperativeKernel(const void* stub, dim3 grid, dim3 block, void** arguments,
+                                        size_t shared, cudaStream_t stream) {
   const Symbol::Loaded* loaded;
   TRY(shared >> 32 ? cudaErrorInvalidValue : load_kernel(stub, &loaded));
-  return launched(cuLaunchCooperativeKernel(loaded->function, grid.x, grid.y, grid.z, block.x, block.y, block.z,
-                                            shared, stream, arguments), grid, block);
+  return launched(cuLaunchCooperativeKernel(loaded->function, grid.x, grid.y, grid.z, block.x, block.y,
+                                            block.z, shared, stream, arguments),
+                  grid, block);
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* stub) {
@@ -216,9 +235,11 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* st
     get(attributes->requiredClusterHeight, CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT);
     get(attributes->requiredClusterDepth, CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH);
     get(attributes->nonPortableClusterSizeAllowed, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED);
-    get(attributes->clusterSchedulingPolicyPreference, CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE);
+    get(attributes->clusterSchedulingPolicyPreference,
+        CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE);
   }
-  attributes->ptxVersion = loaded->ptx_version;  // CUB chooses its tiles by it, so it must be the shipped target
+  attributes->ptxVersion =
+      loaded->ptx_version;  // CUB chooses its tiles by it, so it must be the shipped target
   return noted(status);
 }
 
@@ -244,22 +265,31 @@ cudaError_t cudaGetSymbolSize(size_t* bytes, const void* on_host) {
 
 }  // extern "C"
 
-ON_KERNEL(cudaGetFuncBySymbol, (cudaFunction_t* result, const void* stub), (*result = function, CUDA_SUCCESS))
+ON_KERNEL(cudaGetFuncBySymbol, (cudaFunction_t * result, const void* stub),
+          (*result = function, CUDA_SUCCESS))
 ON_KERNEL(cudaFuncSetAttribute, (const void* stub, cudaFuncAttribute attribute, int value),
           cuFuncSetAttribute(function, CUfunction_attribute(attribute), value))
 ON_KERNEL(cudaFuncSetCacheConfig, (const void* stub, cudaFuncCache config),
           cuFuncSetCacheConfig(function, CUfunc_cache(config)))
-ON_KERNEL(cudaOccupancyMaxActiveBlocksPerMultiprocessor, (int* blocks, const void* stub, int threads, size_t shared),
+// Every supported GPU has banks of one size.
+extern "C" cudaError_t cudaFuncSetSharedMemConfig(const void*, cudaSharedMemConfig) { return cudaSuccess; }
+extern "C" cudaError_t cudaDeviceSetSharedMemConfig(cudaSharedMemConfig) { return cudaSuccess; }
+ON_KERNEL(cudaOccupancyMaxActiveBlocksPerMultiprocessor,
+          (int* blocks, const void* stub, int threads, size_t shared),
           cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, threads, shared))
 ON_KERNEL(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags,
           (int* blocks, const void* stub, int threads, size_t shared, unsigned flags),
-          flags ? cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks, function, threads, shared, flags)
-                : cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, threads, shared))
-ON_KERNEL(cudaOccupancyAvailableDynamicSMemPerBlock, (size_t* shared, const void* stub, int blocks, int threads),
+          flags
+              ? cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks, function, threads, shared, flags)
+              : cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, threads, shared))
+ON_KERNEL(cudaOccupancyAvailableDynamicSMemPerBlock,
+          (size_t* shared, const void* stub, int blocks, int threads),
           cuOccupancyAvailableDynamicSMemPerBlock(shared, function, blocks, threads))
 ON_KERNEL(cudaOccupancyMaxActiveClusters, (int* clusters, const void* stub, const cudaLaunchConfig_t* given),
-          [&](CUlaunchConfig config) { return cuOccupancyMaxActiveClusters(clusters, function, &config); }(
-              for_driver(*given)))
-ON_KERNEL(cudaOccupancyMaxPotentialClusterSize, (int* size, const void* stub, const cudaLaunchConfig_t* given),
-          [&](CUlaunchConfig config) { return cuOccupancyMaxPotentialClusterSize(size, function, &config); }(
-              for_driver(*given)))
+          [&](CUlaunchConfig config) {
+            return cuOccupancyMaxActiveClusters(clusters, function, &config);
+          }(for_driver(*given)))
+ON_KERNEL(cudaOccupancyMaxPotentialClusterSize,
+          (int* size, const void* stub, const cudaLaunchConfig_t* given), [&](CUlaunchConfig config) {
+            return cuOccupancyMaxPotentialClusterSize(size, function, &config);
+          }(for_driver(*given)))

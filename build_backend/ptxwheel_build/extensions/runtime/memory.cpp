@@ -30,24 +30,34 @@ int allocated(void** pointer, size_t bytes, Allocate allocate) {
 int copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
   if (!bytes) return cudaSuccess;
   switch (kind) {
-    case cudaMemcpyHostToDevice: return cuMemcpyHtoD(on_device(to), from, bytes);
-    case cudaMemcpyDeviceToHost: return cuMemcpyDtoH(to, on_device(from), bytes);
-    case cudaMemcpyDeviceToDevice: return cuMemcpyDtoD(on_device(to), on_device(from), bytes);
+    case cudaMemcpyHostToDevice:
+      return cuMemcpyHtoD(on_device(to), from, bytes);
+    case cudaMemcpyDeviceToHost:
+      return cuMemcpyDtoH(to, on_device(from), bytes);
+    case cudaMemcpyDeviceToDevice:
+      return cuMemcpyDtoD(on_device(to), on_device(from), bytes);
     case cudaMemcpyHostToHost:
-    case cudaMemcpyDefault: return cuMemcpy(on_device(to), on_device(from), bytes);
-    default: return cudaErrorInvalidMemcpyDirection;
+    case cudaMemcpyDefault:
+      return cuMemcpy(on_device(to), on_device(from), bytes);
+    default:
+      return cudaErrorInvalidMemcpyDirection;
   }
 }
 
 int copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
   if (!bytes) return cudaSuccess;
   switch (kind) {
-    case cudaMemcpyHostToDevice: return cuMemcpyHtoDAsync(on_device(to), from, bytes, stream);
-    case cudaMemcpyDeviceToHost: return cuMemcpyDtoHAsync(to, on_device(from), bytes, stream);
-    case cudaMemcpyDeviceToDevice: return cuMemcpyDtoDAsync(on_device(to), on_device(from), bytes, stream);
+    case cudaMemcpyHostToDevice:
+      return cuMemcpyHtoDAsync(on_device(to), from, bytes, stream);
+    case cudaMemcpyDeviceToHost:
+      return cuMemcpyDtoHAsync(to, on_device(from), bytes, stream);
+    case cudaMemcpyDeviceToDevice:
+      return cuMemcpyDtoDAsync(on_device(to), on_device(from), bytes, stream);
     case cudaMemcpyHostToHost:
-    case cudaMemcpyDefault: return cuMemcpyAsync(on_device(to), on_device(from), bytes, stream);
-    default: return cudaErrorInvalidMemcpyDirection;
+    case cudaMemcpyDefault:
+      return cuMemcpyAsync(on_device(to), on_device(from), bytes, stream);
+    default:
+      return cudaErrorInvalidMemcpyDirection;
   }
 }
 
@@ -79,7 +89,8 @@ int at_symbol(const void* symbol, size_t offset, size_t bytes, Copy copy) {
   return copy((char*)address + offset);
 }
 
-int copy_between(void* to, int to_device, const void* from, int from_device, size_t bytes, const cudaStream_t* stream) {
+int copy_between(void* to, int to_device, const void* from, int from_device, size_t bytes,
+                 const cudaStream_t* stream) {
   CUcontext to_context, from_context;
   TRY(primary_context(to_device, &to_context));
   TRY(primary_context(from_device, &from_context));
@@ -94,7 +105,8 @@ int describe(cudaPointerAttributes* attributes, const void* pointer) {
   CUpointer_attribute wanted[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
                                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
                                   CU_POINTER_ATTRIBUTE_HOST_POINTER};
-  void* places[] = {&type, &is_managed, &attributes->device, &attributes->devicePointer, &attributes->hostPointer};
+  void* places[] = {&type, &is_managed, &attributes->device, &attributes->devicePointer,
+                    &attributes->hostPointer};
   TRY(cuPointerGetAttributes(5, wanted, places, on_device(pointer)));
   attributes->type = is_managed ? cudaMemoryTypeManaged : cudaMemoryType(type);
   if (!type) attributes->device = cudaInvalidDeviceId, attributes->hostPointer = (void*)pointer;
@@ -116,68 +128,83 @@ FORWARD(cudaMalloc, (void** pointer, size_t bytes),
 FORWARD(cudaMallocManaged, (void** pointer, size_t bytes, unsigned flags),
         allocated(pointer, bytes, [&](auto* p) { return cuMemAllocManaged(p, bytes, flags); }))
 FORWARD(cudaMallocPitch, (void** pointer, size_t* pitch, size_t width, size_t height),
-        allocated(pointer, width * height, [&](auto* p) { return cuMemAllocPitch(p, pitch, width, height, 16); }))
+        allocated(pointer, (width * height),
+                  [&](auto* p) { return cuMemAllocPitch(p, pitch, width, height, 16); }))
 FORWARD(cudaMallocAsync, (void** pointer, size_t bytes, cudaStream_t stream),
         allocated(pointer, bytes, [&](auto* p) { return cuMemAllocAsync(p, bytes, stream); }))
 FORWARD(cudaMallocFromPoolAsync, (void** pointer, size_t bytes, cudaMemPool_t pool, cudaStream_t stream),
         allocated(pointer, bytes, [&](auto* p) { return cuMemAllocFromPoolAsync(p, bytes, pool, stream); }))
 FORWARD(cudaHostAlloc, (void** pointer, size_t bytes, unsigned flags),
         allocated(pointer, bytes, [&](auto*) { return cuMemHostAlloc(pointer, bytes, flags); }))
-extern "C" cudaError_t cudaMallocHost(void** pointer, size_t bytes) { return cudaHostAlloc(pointer, bytes, 0); }
+extern "C" cudaError_t cudaMallocHost(void** pointer, size_t bytes) {
+  return cudaHostAlloc(pointer, bytes, 0);
+}
 FORWARD(cudaFree, (void* pointer), pointer ? cuMemFree(on_device(pointer)) : CUDA_SUCCESS)
 FORWARD(cudaFreeAsync, (void* pointer, cudaStream_t stream),
         pointer ? cuMemFreeAsync(on_device(pointer), stream) : CUDA_SUCCESS)
 FORWARD(cudaFreeHost, (void* pointer), pointer ? cuMemFreeHost(pointer) : CUDA_SUCCESS)
-FORWARD(cudaHostRegister, (void* pointer, size_t bytes, unsigned flags), cuMemHostRegister(pointer, bytes, flags))
+FORWARD(cudaHostRegister, (void* pointer, size_t bytes, unsigned flags),
+        cuMemHostRegister(pointer, bytes, flags))
 FORWARD(cudaHostUnregister, (void* pointer), cuMemHostUnregister(pointer))
 FORWARD(cudaHostGetDevicePointer, (void** mapped, void* pointer, unsigned flags),
         cuMemHostGetDevicePointer((CUdeviceptr*)mapped, pointer, flags))
 FORWARD(cudaMemGetInfo, (size_t* available, size_t* total), cuMemGetInfo(available, total))
-FORWARD(cudaPointerGetAttributes, (cudaPointerAttributes* attributes, const void* pointer), describe(attributes, pointer))
+FORWARD(cudaPointerGetAttributes, (cudaPointerAttributes * attributes, const void* pointer),
+        describe(attributes, pointer))
 
-FORWARD(cudaMemcpy, (void* to, const void* from, size_t bytes, cudaMemcpyKind kind), copy(to, from, bytes, kind))
+FORWARD(cudaMemcpy, (void* to, const void* from, size_t bytes, cudaMemcpyKind kind),
+        copy(to, from, bytes, kind))
 FORWARD(cudaMemcpyAsync, (void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream),
         copy(to, from, bytes, kind, stream))
 FORWARD(cudaMemcpy2D,
-        (void* to, size_t to_pitch, const void* from, size_t pitch, size_t width, size_t height, cudaMemcpyKind kind),
+        (void* to, size_t to_pitch, const void* from, size_t pitch, size_t width, size_t height,
+         cudaMemcpyKind kind),
         copy_rows(to, to_pitch, from, pitch, width, height, kind, nullptr))
 FORWARD(cudaMemcpy2DAsync,
-        (void* to, size_t to_pitch, const void* from, size_t pitch, size_t width, size_t height, cudaMemcpyKind kind,
-         cudaStream_t stream),
+        (void* to, size_t to_pitch, const void* from, size_t pitch, size_t width, size_t height,
+         cudaMemcpyKind kind, cudaStream_t stream),
         copy_rows(to, to_pitch, from, pitch, width, height, kind, &stream))
 FORWARD(cudaMemcpyPeer, (void* to, int to_device, const void* from, int device, size_t bytes),
         copy_between(to, to_device, from, device, bytes, nullptr))
-FORWARD(cudaMemcpyPeerAsync, (void* to, int to_device, const void* from, int device, size_t bytes, cudaStream_t stream),
+FORWARD(cudaMemcpyPeerAsync,
+        (void* to, int to_device, const void* from, int device, size_t bytes, cudaStream_t stream),
         copy_between(to, to_device, from, device, bytes, &stream))
-FORWARD(cudaMemcpyToSymbol, (const void* symbol, const void* from, size_t bytes, size_t offset, cudaMemcpyKind kind),
+FORWARD(cudaMemcpyToSymbol,
+        (const void* symbol, const void* from, size_t bytes, size_t offset, cudaMemcpyKind kind),
         at_symbol(symbol, offset, bytes, [&](void* to) { return copy(to, from, bytes, kind); }))
-FORWARD(cudaMemcpyFromSymbol, (void* to, const void* symbol, size_t bytes, size_t offset, cudaMemcpyKind kind),
+FORWARD(cudaMemcpyFromSymbol,
+        (void* to, const void* symbol, size_t bytes, size_t offset, cudaMemcpyKind kind),
         at_symbol(symbol, offset, bytes, [&](void* from) { return copy(to, from, bytes, kind); }))
 FORWARD(cudaMemcpyToSymbolAsync,
-        (const void* symbol, const void* from, size_t bytes, size_t offset, cudaMemcpyKind kind, cudaStream_t stream),
+        (const void* symbol, const void* from, size_t bytes, size_t offset, cudaMemcpyKind kind,
+         cudaStream_t stream),
         at_symbol(symbol, offset, bytes, [&](void* to) { return copy(to, from, bytes, kind, stream); }))
 FORWARD(cudaMemcpyFromSymbolAsync,
         (void* to, const void* symbol, size_t bytes, size_t offset, cudaMemcpyKind kind, cudaStream_t stream),
         at_symbol(symbol, offset, bytes, [&](void* from) { return copy(to, from, bytes, kind, stream); }))
 
-FORWARD(cudaMemset, (void* to, int value, size_t bytes), bytes ? cuMemsetD8(on_device(to), value, bytes) : CUDA_SUCCESS)
+FORWARD(cudaMemset, (void* to, int value, size_t bytes),
+        bytes ? cuMemsetD8(on_device(to), value, bytes) : CUDA_SUCCESS)
 FORWARD(cudaMemsetAsync, (void* to, int value, size_t bytes, cudaStream_t stream),
         bytes ? cuMemsetD8Async(on_device(to), value, bytes, stream) : CUDA_SUCCESS)
 FORWARD(cudaMemset2D, (void* to, size_t pitch, int value, size_t width, size_t height),
-        width && height ? cuMemsetD2D8(on_device(to), pitch, value, width, height) : CUDA_SUCCESS)
-FORWARD(cudaMemset2DAsync, (void* to, size_t pitch, int value, size_t width, size_t height, cudaStream_t stream),
-        width && height ? cuMemsetD2D8Async(on_device(to), pitch, value, width, height, stream) : CUDA_SUCCESS)
+        width&& height ? cuMemsetD2D8(on_device(to), pitch, value, width, height) : CUDA_SUCCESS)
+FORWARD(cudaMemset2DAsync,
+        (void* to, size_t pitch, int value, size_t width, size_t height, cudaStream_t stream),
+        width&& height ? cuMemsetD2D8Async(on_device(to), pitch, value, width, height, stream) : CUDA_SUCCESS)
 
 FORWARD(cudaMemAdvise, (const void* pointer, size_t bytes, cudaMemoryAdvise advice, cudaMemLocation location),
         cuMemAdvise(on_device(pointer), bytes, CUmem_advise(advice), device_of(location)))
-FORWARD(cudaMemPrefetchAsync, (const void* pointer, size_t bytes, cudaMemLocation location, unsigned, cudaStream_t stream),
+FORWARD(cudaMemPrefetchAsync,
+        (const void* pointer, size_t bytes, cudaMemLocation location, unsigned, cudaStream_t stream),
         cuMemPrefetchAsync(on_device(pointer), bytes, device_of(location), stream))
 FORWARD(cudaStreamAttachMemAsync, (cudaStream_t stream, void* pointer, size_t bytes, unsigned flags),
         cuStreamAttachMemAsync(stream, on_device(pointer), bytes, flags))
 
-FORWARD(cudaDeviceGetDefaultMemPool, (cudaMemPool_t* pool, int device), cuDeviceGetDefaultMemPool(pool, device))
-FORWARD(cudaDeviceGetMemPool, (cudaMemPool_t* pool, int device), cuDeviceGetMemPool(pool, device))
-FORWARD(cudaMemPoolCreate, (cudaMemPool_t* pool, const cudaMemPoolProps* properties),
+FORWARD(cudaDeviceGetDefaultMemPool, (cudaMemPool_t * pool, int device),
+        cuDeviceGetDefaultMemPool(pool, device))
+FORWARD(cudaDeviceGetMemPool, (cudaMemPool_t * pool, int device), cuDeviceGetMemPool(pool, device))
+FORWARD(cudaMemPoolCreate, (cudaMemPool_t * pool, const cudaMemPoolProps* properties),
         cuMemPoolCreate(pool, (const CUmemPoolProps*)properties))
 FORWARD(cudaMemPoolDestroy, (cudaMemPool_t pool), cuMemPoolDestroy(pool))
 FORWARD(cudaMemPoolTrimTo, (cudaMemPool_t pool, size_t bytes), cuMemPoolTrimTo(pool, bytes))
@@ -186,7 +213,7 @@ FORWARD(cudaMemPoolSetAttribute, (cudaMemPool_t pool, cudaMemPoolAttr attribute,
 FORWARD(cudaMemPoolGetAttribute, (cudaMemPool_t pool, cudaMemPoolAttr attribute, void* value),
         cuMemPoolGetAttribute(pool, CUmemPool_attribute(attribute), value))
 
-FORWARD(cudaIpcGetMemHandle, (cudaIpcMemHandle_t* handle, void* pointer),
+FORWARD(cudaIpcGetMemHandle, (cudaIpcMemHandle_t * handle, void* pointer),
         cuIpcGetMemHandle((CUipcMemHandle*)handle, on_device(pointer)))
 FORWARD(cudaIpcOpenMemHandle, (void** pointer, cudaIpcMemHandle_t handle, unsigned flags),
         cuIpcOpenMemHandle((CUdeviceptr*)pointer, same_bytes<CUipcMemHandle>(handle), flags))

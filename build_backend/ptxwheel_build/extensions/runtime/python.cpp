@@ -8,7 +8,7 @@
 
 using ptxwheel::thread;
 
-// These are in every CPython's stable ABI, and need no layout of an object.
+// Every CPython has these, and they need no layout of an object.
 struct PyObject;
 extern "C" {
 int Py_IsInitialized();
@@ -77,14 +77,21 @@ void note_current_exception() {
 }
 
 long failed() { return thread.failure_status; }
+const char* described() { return thread.failure; }
 long succeeded() { return cudaSuccess; }
 long unloading() { return cudaErrorCudartUnloading; }
 
 // Static destructors outlive Python. What they release, the end of the process releases.
 void* after_python(const char* name) {
-  for (const char* verb : {"Free", "Destroy", "Release", "Unmap", "Unregister", "Synchronize", "Ctx", "Revoke"})
+  for (const char* verb :
+       {"Free", "Destroy", "Release", "Unmap", "Unregister", "Synchronize", "Ctx", "Revoke"})
     if (strstr(name, verb)) return (void*)succeeded;
   return (void*)unloading;
+}
+
+// Host code that calls `exit` on an error would take the explanation with it.
+__attribute__((destructor)) void explain_at_exit() {
+  if (thread.in_call && thread.failure_status) fprintf(stderr, "ptxwheel: %s\n", thread.failure);
 }
 
 int fill_module(PyObject* module) {
@@ -119,7 +126,11 @@ extern "C" void* ptxwheel_bind(Import* import) {
   }
   PyErr_Restore(type, value, traceback);
   PyGILState_Release(state);
-  return address ? address : (void*)failed;
+  if (address) return address;
+  // Host code asks a library to describe the status that it just got, and prints the answer.
+  const char* name = import->name;
+  const bool gives_text = strstr(name, "String") || strstr(name, "StatusName") || strstr(name, "ErrorName");
+  return gives_text && strncmp(name, "cuGet", 5) ? (void*)described : (void*)failed;
 }
 
 extern "C" void ptxwheelBeginCall() {

@@ -42,7 +42,8 @@ inline cudaError_t noted(int status) {
 cudaError_t select_device(int device);
 cudaError_t primary_context(int device, CUcontext* context);
 
-// The ID of the thread's context, which it is given if it has none. A reset changes the ID but not the handle.
+// The ID of the thread's context, which it is given if it has none. A reset changes the ID but not the
+// handle.
 inline cudaError_t current_context(unsigned long long* id) {
   CUresult status = cuCtxGetId(nullptr, id);
   if (status == CUDA_ERROR_INVALID_CONTEXT || status == CUDA_ERROR_CONTEXT_IS_DESTROYED ||
@@ -59,10 +60,10 @@ inline cudaError_t require_context() {
 }
 
 // Defines a runtime function that is one call of the driver, in the thread's context.
-#define FORWARD(name, parameters, ...)      \
-  extern "C" cudaError_t name parameters {  \
-    TRY(ptxwheel::require_context());       \
-    return ptxwheel::noted(__VA_ARGS__);    \
+#define FORWARD(name, parameters, ...)     \
+  extern "C" cudaError_t name parameters { \
+    TRY(ptxwheel::require_context());      \
+    return ptxwheel::noted(__VA_ARGS__);   \
   }
 
 }  // namespace ptxwheel

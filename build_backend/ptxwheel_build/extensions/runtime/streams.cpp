@@ -9,9 +9,9 @@ extern "C" CUresult cuEventElapsedTime(float*, CUevent, CUevent);
 extern "C" CUresult cuStreamGetCaptureInfo_v2(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
                                               const CUgraphNode**, size_t*);
 
-FORWARD(cudaStreamCreate, (cudaStream_t* stream), cuStreamCreate(stream, 0))
-FORWARD(cudaStreamCreateWithFlags, (cudaStream_t* stream, unsigned flags), cuStreamCreate(stream, flags))
-FORWARD(cudaStreamCreateWithPriority, (cudaStream_t* stream, unsigned flags, int priority),
+FORWARD(cudaStreamCreate, (cudaStream_t * stream), cuStreamCreate(stream, 0))
+FORWARD(cudaStreamCreateWithFlags, (cudaStream_t * stream, unsigned flags), cuStreamCreate(stream, flags))
+FORWARD(cudaStreamCreateWithPriority, (cudaStream_t * stream, unsigned flags, int priority),
         cuStreamCreateWithPriority(stream, flags, priority))
 FORWARD(cudaStreamDestroy, (cudaStream_t stream), cuStreamDestroy(stream))
 FORWARD(cudaStreamGetFlags, (cudaStream_t stream, unsigned* flags), cuStreamGetFlags(stream, flags))
@@ -25,13 +25,14 @@ FORWARD(cudaStreamQuery, (cudaStream_t stream), cuStreamQuery(stream))
 FORWARD(cudaStreamSynchronize, (cudaStream_t stream), cuStreamSynchronize(stream))
 FORWARD(cudaStreamWaitEvent, (cudaStream_t stream, cudaEvent_t event, unsigned flags),
         cuStreamWaitEvent(stream, event, flags))
-FORWARD(cudaStreamAddCallback, (cudaStream_t stream, cudaStreamCallback_t callback, void* data, unsigned flags),
+FORWARD(cudaStreamAddCallback,
+        (cudaStream_t stream, cudaStreamCallback_t callback, void* data, unsigned flags),
         cuStreamAddCallback(stream, (CUstreamCallback)callback, data, flags))
 FORWARD(cudaLaunchHostFunc, (cudaStream_t stream, cudaHostFn_t function, void* data),
         cuLaunchHostFunc(stream, function, data))
 
-FORWARD(cudaEventCreate, (cudaEvent_t* event), cuEventCreate(event, 0))
-FORWARD(cudaEventCreateWithFlags, (cudaEvent_t* event, unsigned flags), cuEventCreate(event, flags))
+FORWARD(cudaEventCreate, (cudaEvent_t * event), cuEventCreate(event, 0))
+FORWARD(cudaEventCreateWithFlags, (cudaEvent_t * event, unsigned flags), cuEventCreate(event, flags))
 FORWARD(cudaEventDestroy, (cudaEvent_t event), cuEventDestroy(event))
 FORWARD(cudaEventRecord, (cudaEvent_t event, cudaStream_t stream), cuEventRecord(event, stream))
 FORWARD(cudaEventRecordWithFlags, (cudaEvent_t event, cudaStream_t stream, unsigned flags),
@@ -51,17 +52,21 @@ FORWARD(cudaStreamGetCaptureInfo,
          const cudaGraphNode_t** nodes, const cudaGraphEdgeData** edges, size_t* count),
         edges ? cuStreamGetCaptureInfo(stream, (CUstreamCaptureStatus*)status, (cuuint64_t*)id, graph, nodes,
                                        (const CUgraphEdgeData**)edges, count)
-              : cuStreamGetCaptureInfo_v2(stream, (CUstreamCaptureStatus*)status, (cuuint64_t*)id, graph, nodes, count))
-FORWARD(cudaThreadExchangeStreamCaptureMode, (cudaStreamCaptureMode* mode),
+              : cuStreamGetCaptureInfo_v2(stream, (CUstreamCaptureStatus*)status, (cuuint64_t*)id, graph,
+                                          nodes, count))
+FORWARD(cudaThreadExchangeStreamCaptureMode, (cudaStreamCaptureMode * mode),
         cuThreadExchangeStreamCaptureMode((CUstreamCaptureMode*)mode))
-FORWARD(cudaGraphInstantiate, (cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long flags),
+FORWARD(cudaGraphInstantiate, (cudaGraphExec_t * executable, cudaGraph_t graph, unsigned long long flags),
         cuGraphInstantiateWithFlags(executable, graph, flags))
-FORWARD(cudaGraphInstantiateWithFlags, (cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long flags),
+FORWARD(cudaGraphInstantiateWithFlags,
+        (cudaGraphExec_t * executable, cudaGraph_t graph, unsigned long long flags),
         cuGraphInstantiateWithFlags(executable, graph, flags))
-FORWARD(cudaGraphExecUpdate, (cudaGraphExec_t executable, cudaGraph_t graph, cudaGraphExecUpdateResultInfo* result),
+FORWARD(cudaGraphExecUpdate,
+        (cudaGraphExec_t executable, cudaGraph_t graph, cudaGraphExecUpdateResultInfo* result),
         cuGraphExecUpdate(executable, graph, (CUgraphExecUpdateResultInfo*)result))
-FORWARD(cudaGraphClone, (cudaGraph_t* clone, cudaGraph_t graph), cuGraphClone(clone, graph))
-FORWARD(cudaGraphGetNodes, (cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* count), cuGraphGetNodes(graph, nodes, count))
+FORWARD(cudaGraphClone, (cudaGraph_t * clone, cudaGraph_t graph), cuGraphClone(clone, graph))
+FORWARD(cudaGraphGetNodes, (cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* count),
+        cuGraphGetNodes(graph, nodes, count))
 FORWARD(cudaGraphUpload, (cudaGraphExec_t executable, cudaStream_t stream), cuGraphUpload(executable, stream))
 FORWARD(cudaGraphLaunch, (cudaGraphExec_t executable, cudaStream_t stream), cuGraphLaunch(executable, stream))
 FORWARD(cudaGraphExecDestroy, (cudaGraphExec_t executable), cuGraphExecDestroy(executable))

@@ -4,11 +4,10 @@ Each part has the driver's functions as methods of the same names. Work is done 
 its stream is being captured.
 """
 
-import ctypes
 import functools
 import re
 from collections.abc import Callable
-from typing import cast
+from typing import NoReturn, cast
 
 from ptxwheel.bundle import FunctionInfo
 from ptxwheel.cpu.modules import LoadedModule
@@ -22,7 +21,9 @@ from ptxwheel.devices.interface import LoadedCode
 from ptxwheel.errors import UnsupportedError
 from ptxwheel.targets import Target
 
-_REFUSAL = ctypes.create_string_buffer(b"the CPU device runs none of NVIDIA's libraries, so this needs a GPU")
+
+def _refuse(name: str) -> NoReturn:
+    raise UnsupportedError(f"The CPU device does not support {name}. Run it on a GPU.")
 
 
 class EmulatedDriver:
@@ -45,22 +46,19 @@ class EmulatedDriver:
 
     def function_named(self, name: str, address_of: Callable[[Callback], int]) -> Callback:
         def find(symbol: bytes, function: int, version: int, flags: int, result: int) -> None:
-            put(function, address_of(self.function_named(symbol.decode(), address_of)), 8)
+            """A program may look up far more than it calls, so only a call is refused."""
+            found = self._method(symbol.decode()) or Callback("", functools.partial(_refuse, symbol.decode()))
+            put(function, address_of(found), 8)
             if result:
                 put(result, 0)
 
-        def refuse() -> None:
-            raise UnsupportedError(f"The CPU device does not support {name}. Run it on a GPU.")
+        return (
+            Callback("spipp", find) if name == "cuGetProcAddress_v2" else self._method(name) or _refuse(name)
+        )
 
-        plain = re.sub(r"_v\d$", "", name)
-        if plain == "cuGetProcAddress":
-            return Callback("spipp", find)
-        if re.fullmatch(r"cu[a-z]+(Lt)?Get(Status|Error)(String|Name)", name):
-            return Callback("", lambda: ctypes.addressof(_REFUSAL))
-        for part in self._parts:
-            if method := getattr(part, plain, None):
-                return Callback(method.parameters, method)
-        return Callback("", refuse)
+    def _method(self, name: str) -> Callback | None:
+        methods = (getattr(part, re.sub(r"_v\d$", "", name), None) for part in self._parts)
+        return next((Callback(method.parameters, method) for method in methods if method), None)
 
     def kernel(self, code: LoadedCode, info: FunctionInfo) -> int:
         return self._kernels.add(cast(LoadedModule, code), info)
