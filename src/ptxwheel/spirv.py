@@ -119,6 +119,10 @@ class PushConstant(NamedTuple):
     type: str
     element: str | None
     """For a pointer to numbers, their type as NumPy names it."""
+    shape: tuple[int, ...] = ()
+    """Of an array. `size` is then that of all its items, and the rest describes one."""
+    fields: tuple["PushConstant", ...] = ()
+    """Of a vector, or of a struct whose names were not stripped."""
 
 
 class EntryPoint(NamedTuple):
@@ -224,7 +228,7 @@ class SpirvModule:
             self._names.get((variable,)) or self._names.get((self._pointee(variable),)) or f"%{variable}"
             for variable in self._variables(interface, *_BOUND_BY_DESCRIPTORS)
         )
-        members = tuple(self._push_constants(self._pointee(blocks[0]))) if blocks else ()
+        members = tuple(self._members(self._pointee(blocks[0]))) if blocks else ()
         stage, block = _STAGES.get(model, "non-compute"), blocks[0] if blocks else 0
         return EntryPoint(name, stage, self._workgroup(function), members, block, descriptors)
 
@@ -245,22 +249,40 @@ class SpirvModule:
     def _pointee(self, variable: int) -> int:
         return self._definitions[self._definitions[variable].type].operands[1]
 
-    def _push_constants(self, block: int) -> Iterator[PushConstant]:
-        for index, member in enumerate(self._definitions[block].operands):
-            op, _, operands = self._definitions[member]
-            kind: Literal["integer", "float", "struct"] = "struct"
-            if op in (Op.TypeInt, Op.TypePointer):
-                kind = "integer"
-            elif op == Op.TypeFloat and len(operands) == 1:
-                kind = "float"
-            yield PushConstant(
-                kind,
-                *self._as_laid_out(member, (block, index)),
-                self._decorations[block, index, _Decoration.Offset],
-                self._names.get((block, index), ""),
-                self._spelling(member),
-                self._element(operands[1]) if op == Op.TypePointer else None,
+    def _members(self, struct_: int) -> Iterator[PushConstant]:
+        for index, member in enumerate(self._definitions[struct_].operands):
+            offset, name = (
+                self._decorations[struct_, index, _Decoration.Offset],
+                self._names.get((struct_, index), ""),
             )
+            yield self._described(member, (struct_, index))._replace(offset=offset, name=name)
+
+    def _described(self, type_: int, member: tuple[int, int]) -> PushConstant:
+        op, _, operands = self._definitions[type_]
+        element = self._element(operands[1]) if op == Op.TypePointer else None
+        whole = PushConstant(
+            "struct", *self._as_laid_out(type_, member), 0, "", self._spelling(type_), element
+        )
+        if op in (Op.TypeInt, Op.TypePointer):
+            return whole._replace(kind="integer")
+        if op == Op.TypeFloat and len(operands) == 1:
+            return whole._replace(kind="float")
+        if op == Op.TypeVector:
+            part = self._described(operands[0], member)
+            axes = enumerate("xyzw"[: operands[1]])
+            return whole._replace(
+                fields=tuple(part._replace(name=axis, offset=i * part.size) for i, axis in axes)
+            )
+        if op == Op.TypeArray:
+            item, length = self._described(operands[0], member), self._length(type_, {})
+            is_dense = item.size * length == whole.size
+            return item._replace(size=whole.size, shape=(length, *item.shape)) if is_dense else whole
+        if op != Op.TypeStruct or whole.type.startswith("_MatrixStorage"):
+            return whole
+        fields = tuple(self._members(type_))
+        if whole.type.startswith("_Array_"):  # Slang wraps each array in a struct
+            return fields[0]
+        return whole._replace(fields=fields if all(field.name for field in fields) else ())
 
     def _as_laid_out(self, type_: int, member: tuple[int, int]) -> _Extent:
         """By the offsets and strides that the module states. A struct ends in padding, as in C."""

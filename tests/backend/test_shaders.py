@@ -146,7 +146,7 @@ def test_parameters_are_laid_out_as_in_c(project):
     ]
     kinds = "integer integer float struct integer struct integer integer struct"
     assert " ".join(each.kind for each in function.parameters) == kinds
-    assert function.source_parameters[:8] == (
+    assert tuple(each[:3] for each in function.source_parameters[:8]) == (
         ("n", "int", None), ("x", "half4*", "float16"), ("h", "half", None), ("inner", "Inner", None),
         ("u", "unsigned int", None), ("f", "float3", None), ("p", "const Inner*", None),
         ("big", "long", None),

@@ -72,7 +72,7 @@ def test_a_buffer_reference_of_glsl_has_its_elements_type():
     reference = (22, HALF, 16), (29, 12, HALF), (5, 13, "Halves"), (30, 13, 12), (32, 14, 5349, 13)
     block = (6, 15, 0, "x"), (72, 15, 0, 35, 16), (30, 15, 14), (32, 16, 9, 15), (59, 16, VARIABLE, 9)
     (entry,) = SpirvModule(assembled(*reference, *block, interface=[VARIABLE])).entry_points
-    assert entry.push_constants == (("integer", 8, 8, 16, "x", "Halves*", "float16"),)
+    assert entry.push_constants == (("integer", 8, 8, 16, "x", "Halves*", "float16", (), ()),)
 
 
 @seeded

@@ -13,8 +13,9 @@ import pytest
 from ptxwheel import ArgumentError, ArgumentTypeError, Kernel, UnsupportedError
 from ptxwheel.targets import VULKAN
 from ptxwheel.vulkan import asarray
+from ptxwheel.vulkan.batch import Batch
 from tests.support.fixtures import build_cache, root_logger_kept, sample  # noqa: F401
-from tests.support.on_vulkan import device_name
+from tests.support.on_vulkan import device_name, report_as
 from tests.support.projects import CHECKOUT, call_hook
 from tests.support.shaders import needs_slang, shader
 
@@ -73,6 +74,37 @@ def test_structs_by_value_and_behind_pointers_are_as_in_c(built):
     y = np.zeros(6, np.int32)
     function(1, Padded(2 << 32, 3), (ctypes.c_int * 3)(0, 0, 4), records, y, grid=1)
     assert y.tolist() == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_struct_by_the_names_of_its_fields(built):
+    lead = """
+        struct Inner { uint n; }
+        struct Blend { float2 scale; float* inputs[2]; Inner inner[2][1]; float* y; }
+    """
+    body = """
+        for (uint i = 0; i < p.inner[1][0].n; ++i)
+          p.y[i] = dot(p.scale, float2(p.inputs[0][i], p.inputs[1][i]));
+    """
+    blend = built(shader(body, "uniform Blend p", lead)).module("k").function("k")
+    a, b, y = (np.full(4, value, np.float32) for value in (1, 10, 0))
+    fields = {"scale": {"x": 2, "y": 3}, "inputs": [a, b], "inner": [[{"n": 0}], [{"n": 3}]], "y": y}
+    blend(fields, grid=1)
+    assert y.tolist() == [32, 32, 32, 0]
+    with pytest.raises(ArgumentTypeError, match="convert it to float32"):
+        blend(fields | {"y": np.zeros(4)}, grid=1)
+
+
+def test_only_what_a_shader_writes_is_copied_back(built, monkeypatch):
+    report_as(monkeypatch, import_alignment=0)
+    downloads, real = [], Batch.download
+    monkeypatch.setattr(Batch, "download", lambda *given: downloads.append(given[-1]) or real(*given))
+    copy = built(shader("y[0] = x[99];", "uniform int* x, uniform int* y")).module("k").function("k")
+    x, y = np.arange(100, dtype=np.int32), np.zeros(1, np.int32)
+    copy(x, y, grid=1)
+    assert (y.tolist(), downloads) == ([99], [4])
+    y.flags.writeable = False
+    with pytest.raises(ArgumentError, match="read-only"):
+        copy(x, y, grid=1)
 
 
 def test_constants_size_shared_memory_up_to_the_devices_limit(built):

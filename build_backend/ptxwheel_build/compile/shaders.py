@@ -1,13 +1,14 @@
 """From `.slang` and `.spv` sources to checked SPIR-V, with its description for the manifest."""
 
 import json
+import math
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from ptxwheel.bundle.manifest import Constant, FunctionInfo, ModuleInfo, SourceParameter
+from ptxwheel.bundle.manifest import Constant, Field, FunctionInfo, ModuleInfo, SourceParameter
 from ptxwheel.bundle.writer import ShippedModule
 from ptxwheel.errors import Error
 from ptxwheel.ptx.signatures import Parameter
@@ -176,7 +177,7 @@ def _describe(spec: ModuleSpec, code: bytes) -> ModuleInfo:
         ptx_version=spirv.version,
         constants=constants,
         functions={
-            entry.name: _function(entry, code, spirv.workgroup_bytes(defaults, entry.name))
+            entry.name: _function(entry, code, spirv.workgroup_bytes(defaults, entry.name), spec.layouts)
             for entry in spirv.entry_points
         },
         int64_type="long",
@@ -197,7 +198,7 @@ def _constant(declared: SpecConstant, stated: Constant | None) -> Constant:
     return constant._replace(choices=constant.choices or (0, 1))
 
 
-def _function(entry: EntryPoint, code: bytes, shared_bytes: int) -> FunctionInfo:
+def _function(entry: EntryPoint, code: bytes, shared_bytes: int, layouts: bool) -> FunctionInfo:
     if entry.stage != "compute":
         raise BuildError(f"{entry.name} is a {entry.stage} shader, and only compute shaders run. Remove it.")
     if entry.descriptors:
@@ -220,15 +221,34 @@ def _function(entry: EntryPoint, code: bytes, shared_bytes: int) -> FunctionInfo
     with errors_as_malformed():
         written = written_members(code, entry.block)
     marked = (each if written >> index & 1 else _as_read_only(each) for index, each in enumerate(members))
-    members = tuple(sorted(marked, key=lambda each: each.offset))
+    members = tuple(sorted(map(_as_parameter, marked), key=lambda each: each.offset))
     return FunctionInfo(
         entry.name,
         tuple(Parameter(each.kind, each.size, each.alignment, each.offset) for each in members),
         shared_bytes=shared_bytes,
-        source_parameters=tuple(SourceParameter(each.name, each.type, each.element) for each in members),
+        source_parameters=tuple(
+            SourceParameter(each.name, each.type, each.element, _fields(each) if layouts else ())
+            for each in members
+        ),
         workgroup=entry.workgroup,
     )
 
 
 def _as_read_only(member: PushConstant) -> PushConstant:
-    return member._replace(type=f"const {member.type}") if member.type.count("*") == 1 else member
+    spelling = f"const {member.type}" if member.type.count("*") == 1 else member.type
+    return member._replace(type=spelling, fields=tuple(map(_as_read_only, member.fields)))
+
+
+def _as_parameter(member: PushConstant) -> PushConstant:
+    """CUDA has no array parameters, so a launch takes one as it does a struct's bytes."""
+    if not member.shape:
+        return member
+    spelling = member.type + "".join(f"[{length}]" for length in member.shape)
+    return member._replace(kind="struct", type=spelling, element=None, fields=())
+
+
+def _fields(struct: PushConstant) -> tuple[Field, ...]:
+    return tuple(
+        Field(f.name, f.type, f.element, f.kind, f.offset, f.size // math.prod(f.shape), f.shape, _fields(f))
+        for f in struct.fields
+    )

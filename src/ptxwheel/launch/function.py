@@ -163,10 +163,15 @@ class Function:
 
         def address_of(array: object, name: str, declared: SourceParameter, index: int | None = None) -> int:
             nonlocal scope
-            scope = scope or self._device.scope(array, name, stream)
-            views.append(scope.view(array, name))
-            if arguments.may_write(declared) if index is None else index in self._outputs:
-                outputs.append(array)
+            is_output = arguments.may_write(declared) if index is None else index in self._outputs
+            if self.info.workgroup[0]:  # the build found what a shader writes, and only that is copied back
+                scope = scope or cast(Any, self._device).scope(array, name, stream, trusts_writable=True)
+                views.append(scope.view(array, name, is_output))
+            else:
+                scope = scope or self._device.scope(array, name, stream)
+                views.append(scope.view(array, name))
+                if is_output:
+                    outputs.append(array)
             if declared.type:
                 arguments.check_element_type(views[-1].dtype, declared, name, exactly=exactly)
             return views[-1].pointer
