@@ -19,7 +19,9 @@ def sources(tmp_path, monkeypatch):
 @pytest.fixture
 def compiler(tmp_path, monkeypatch):
     """Its library is the text of the translation units."""
-    (script := tmp_path / "c++").write_text('#!/bin/sh\n[ "$1" != -shared ] || cat part*.cpp > core.so\n')
+    (script := tmp_path / "c++").write_text(
+        '#!/bin/sh\ncase "$*" in *-shared*) cat part*.cpp > core.so; esac\n'
+    )
     script.chmod(0o755)
     monkeypatch.setenv("CXX", str(script))
 

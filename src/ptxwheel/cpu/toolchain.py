@@ -116,7 +116,7 @@ def _compile_with(compiler: list[str], folder: Path) -> bytes:
     def link(objects: list[str]) -> None:
         command = ["-shared", "-O2", "-s", *objects, "-o", "core.so"]
         try:
-            run(*command, *_OWN_LIBRARY.get(sys.platform, []))
+            run(*_OWN_LIBRARY.get(sys.platform, []), *command)  # after -shared, -static makes zig archive
         except subprocess.CalledProcessError:
             run(*command)
 
