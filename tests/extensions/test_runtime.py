@@ -37,7 +37,13 @@ ON_ANY_DEVICE = [
     "threads_of_its_own",
 ]
 # The fake driver lacks these, or keeps them where its kernels cannot see them.
-ON_THE_CPU_DEVICE = ["other_kinds_of_memory", "tensor_maps", "variables_in_kernels"]
+ON_THE_CPU_DEVICE = [
+    "copies_in_three_dimensions",
+    "graphs_built_by_hand",
+    "other_kinds_of_memory",
+    "tensor_maps",
+    "variables_in_kernels",
+]
 
 
 def load():
@@ -59,7 +65,10 @@ def test_on_the_cpu_device(library, scenario):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scenario", ["every_form_of_launch", "sorting_with_cub", "variables_in_kernels"])
+@pytest.mark.parametrize(
+    "scenario",
+    ["every_form_of_launch", "graphs_built_by_hand", "sorting_with_cub", "symbols", "variables_in_kernels"],
+)
 def test_on_a_gpu(scenario):
     run_python(f"import ptxwheel; ptxwheel.load_library('scenarios._C').{scenario}()")
 

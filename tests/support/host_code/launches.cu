@@ -106,6 +106,33 @@ void every_form_of_launch() {
   EXPECT(values.are({225, 23}));
 }
 
+void graphs_built_by_hand() {
+  Ints values({0, 0});
+  int amount = 1, read[2];
+  void* arguments[] = {&values.data, &amount};
+  cudaMemsetParams fill{values.data, 0, 1000, sizeof(int), 2, 1};
+  cudaKernelNodeParams launch{(void*)add<int>, 1, 1, 0, arguments};
+  cudaHostNodeParams negate{[](void* read) { *(int*)read *= -1; }, read};
+  cudaGraph_t graph;
+  cudaGraphExec_t executable;
+  cudaGraphNode_t nodes[4];
+  OK(cudaGraphCreate(&graph, 0));
+  OK(cudaGraphAddMemsetNode(nodes, graph, nullptr, 0, &fill));
+  OK(cudaGraphAddKernelNode(nodes + 1, graph, nodes, 1, &launch));
+  OK(cudaGraphAddMemcpyNode1D(nodes + 2, graph, nodes + 1, 1, read, values.data, sizeof read,
+                              cudaMemcpyDefault));
+  OK(cudaGraphAddHostNode(nodes + 3, graph, nodes + 2, 1, &negate));
+  OK(cudaGraphInstantiate(&executable, graph));
+  amount = 2;
+  EXPECT(values.are({0, 0}));
+  for (int expected : {-1001, -1002}) {
+    OK(cudaGraphLaunch(executable, nullptr));
+    OK(cudaDeviceSynchronize());
+    EXPECT(read[0] == expected && read[1] == 1000);
+    OK(cudaGraphExecKernelNodeSetParams(executable, nodes[1], &launch));
+  }
+}
+
 void clusters() {
   Ints values({0, 0, 0, 0});
   cudaLaunchAttribute attribute{cudaLaunchAttributeClusterDimension};

@@ -114,6 +114,19 @@ void streams_events_and_graphs() {
   EXPECT(add_to(values.data, 1, 1, second) == cudaErrorInvalidResourceHandle);
 }
 
+void copies_in_three_dimensions() {
+  cudaPitchedPtr cube;
+  OK(cudaMalloc3D(&cube, {8, 2, 2}));
+  int values[] = {0, 1, 2, 3, 4, 5, 6, 7}, column[2];
+  cudaMemcpy3DParms in{}, out{};
+  in.srcPtr = {values, 8, 8, 2}, in.dstPtr = cube, in.extent = {8, 2, 2}, in.kind = cudaMemcpyHostToDevice;
+  out.srcPtr = cube, out.srcPos = {4, 1, 0}, out.dstPtr = {column, 4, 4, 1}, out.extent = {4, 1, 2};
+  out.kind = cudaMemcpyDeviceToHost;
+  OK(cudaMemcpy3DAsync(&in));
+  OK(cudaMemcpy3D(&out));
+  EXPECT(column[0] == 3 && column[1] == 7);
+}
+
 void threads_of_its_own() {
   Ints values({0, 0});
   int statuses[2];

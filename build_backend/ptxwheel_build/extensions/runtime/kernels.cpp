@@ -119,6 +119,17 @@ CUlaunchConfig for_driver(const cudaLaunchConfig_t& given) {
           given.numAttrs};
 }
 
+template <class Use>
+cudaError_t with_node_parameters(const cudaKernelNodeParams& given, Use use) {
+  const Symbol::Loaded* loaded;
+  TRY(load_kernel(given.func, &loaded));
+  const dim3 grid = given.gridDim, block = given.blockDim;
+  const CUDA_KERNEL_NODE_PARAMS node{
+      loaded->function,   grid.x,     grid.y, grid.z, block.x, block.y, block.z, given.sharedMemBytes,
+      given.kernelParams, given.extra};
+  return noted(use(&node));
+}
+
 }  // namespace
 
 // Defines a runtime function that is one call of the driver on `function`, the kernel that `stub` stands for.
@@ -208,6 +219,18 @@ cudaError_t cudaLaunchCooperativeKernel(const void* stub, dim3 grid, dim3 block,
   return launched(cuLaunchCooperativeKernel(loaded->function, grid.x, grid.y, grid.z, block.x, block.y,
                                             block.z, shared, stream, arguments),
                   grid, block);
+}
+
+cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t* node, cudaGraph_t graph, const cudaGraphNode_t* after,
+                                   size_t count, const cudaKernelNodeParams* given) {
+  return with_node_parameters(
+      *given, [&](auto* launch) { return cuGraphAddKernelNode(node, graph, after, count, launch); });
+}
+
+cudaError_t cudaGraphExecKernelNodeSetParams(cudaGraphExec_t executable, cudaGraphNode_t node,
+                                             const cudaKernelNodeParams* given) {
+  return with_node_parameters(
+      *given, [&](auto* launch) { return cuGraphExecKernelNodeSetParams(executable, node, launch); });
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* stub) {

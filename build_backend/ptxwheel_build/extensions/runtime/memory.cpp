@@ -61,22 +61,52 @@ int copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStre
   }
 }
 
+CUmemorytype side_of(cudaMemcpyKind kind, cudaMemcpyKind with_host) {
+  if (kind == cudaMemcpyDefault) return CU_MEMORYTYPE_UNIFIED;
+  return kind == with_host || kind == cudaMemcpyHostToHost ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
+}
+
+// The fields that the driver's copies in two and in three dimensions share.
+template <class Copy>
+Copy rows_of(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width, size_t height,
+             cudaMemcpyKind kind) {
+  Copy rows{};
+  rows.srcMemoryType = side_of(kind, cudaMemcpyHostToDevice);
+  rows.dstMemoryType = side_of(kind, cudaMemcpyDeviceToHost);
+  rows.srcHost = from, rows.srcDevice = on_device(from), rows.srcPitch = from_pitch;
+  rows.dstHost = to, rows.dstDevice = on_device(to), rows.dstPitch = to_pitch;
+  rows.WidthInBytes = width, rows.Height = height;
+  return rows;
+}
+
 // With no stream, it waits for the copy.
 int copy_rows(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width, size_t height,
               cudaMemcpyKind kind, const cudaStream_t* stream) {
   if (unsigned(kind) > cudaMemcpyDefault) return cudaErrorInvalidMemcpyDirection;
   if (!width || !height) return cudaSuccess;
   if (width > to_pitch || width > from_pitch) return cudaErrorInvalidPitchValue;
-  const auto place = [&](cudaMemcpyKind with_host) {
-    if (kind == cudaMemcpyDefault) return CU_MEMORYTYPE_UNIFIED;
-    return kind == with_host || kind == cudaMemcpyHostToHost ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
-  };
-  CUDA_MEMCPY2D rows{};
-  rows.srcMemoryType = place(cudaMemcpyHostToDevice), rows.dstMemoryType = place(cudaMemcpyDeviceToHost);
-  rows.srcHost = from, rows.srcDevice = on_device(from), rows.srcPitch = from_pitch;
-  rows.dstHost = to, rows.dstDevice = on_device(to), rows.dstPitch = to_pitch;
-  rows.WidthInBytes = width, rows.Height = height;
+  const auto rows = rows_of<CUDA_MEMCPY2D>(to, to_pitch, from, from_pitch, width, height, kind);
   return stream ? cuMemcpy2DAsync(&rows, *stream) : cuMemcpy2DUnaligned(&rows);
+}
+
+template <class Use>
+int with_box(const cudaMemcpy3DParms& given, Use use) {
+  if (unsigned(given.kind) > cudaMemcpyDefault) return cudaErrorInvalidMemcpyDirection;
+  if (given.srcArray || given.dstArray) return cudaErrorNotSupported;
+  auto box = rows_of<CUDA_MEMCPY3D>(given.dstPtr.ptr, given.dstPtr.pitch, given.srcPtr.ptr,
+                                    given.srcPtr.pitch, given.extent.width, given.extent.height, given.kind);
+  box.srcXInBytes = given.srcPos.x, box.srcY = given.srcPos.y, box.srcZ = given.srcPos.z;
+  box.dstXInBytes = given.dstPos.x, box.dstY = given.dstPos.y, box.dstZ = given.dstPos.z;
+  box.srcHeight = given.srcPtr.ysize, box.dstHeight = given.dstPtr.ysize, box.Depth = given.extent.depth;
+  return use(&box);
+}
+
+// A graph belongs to no context, so a node that touches memory is told one.
+template <class Add>
+int in_this_context(Add add) {
+  CUcontext context;
+  TRY(cuCtxGetCurrent(&context));
+  return add(context);
 }
 
 template <class Copy>
@@ -218,3 +248,37 @@ FORWARD(cudaIpcGetMemHandle, (cudaIpcMemHandle_t * handle, void* pointer),
 FORWARD(cudaIpcOpenMemHandle, (void** pointer, cudaIpcMemHandle_t handle, unsigned flags),
         cuIpcOpenMemHandle((CUdeviceptr*)pointer, same_bytes<CUipcMemHandle>(handle), flags))
 FORWARD(cudaIpcCloseMemHandle, (void* pointer), cuIpcCloseMemHandle(on_device(pointer)))
+
+FORWARD(cudaMemcpy3D, (const cudaMemcpy3DParms* given), with_box(*given, cuMemcpy3D))
+FORWARD(cudaMemcpy3DAsync, (const cudaMemcpy3DParms* given, cudaStream_t stream),
+        with_box(*given, [&](auto* box) { return cuMemcpy3DAsync(box, stream); }))
+
+extern "C" cudaError_t cudaMalloc3D(cudaPitchedPtr* result, cudaExtent extent) {
+  *result = {nullptr, 0, extent.width, extent.height};
+  return cudaMallocPitch(&result->ptr, &result->pitch, extent.width, extent.height * extent.depth);
+}
+
+FORWARD(cudaGraphAddMemcpyNode,
+        (cudaGraphNode_t * node, cudaGraph_t graph, const cudaGraphNode_t* after, size_t count,
+         const cudaMemcpy3DParms* given),
+        in_this_context([&](CUcontext context) {
+          return with_box(*given, [&](auto* box) {
+            return cuGraphAddMemcpyNode(node, graph, after, count, box, context);
+          });
+        }))
+FORWARD(cudaGraphAddMemsetNode,
+        (cudaGraphNode_t * node, cudaGraph_t graph, const cudaGraphNode_t* after, size_t count,
+         const cudaMemsetParams* given),
+        in_this_context([&](CUcontext context) {
+          const auto fill = same_bytes<CUDA_MEMSET_NODE_PARAMS>(*given);
+          return cuGraphAddMemsetNode(node, graph, after, count, &fill, context);
+        }))
+
+extern "C" cudaError_t cudaGraphAddMemcpyNode1D(cudaGraphNode_t* node, cudaGraph_t graph,
+                                                const cudaGraphNode_t* after, size_t count, void* to,
+                                                const void* from, size_t bytes, cudaMemcpyKind kind) {
+  cudaMemcpy3DParms row{};
+  row.dstPtr = {to, bytes, bytes, 1}, row.srcPtr = {(void*)from, bytes, bytes, 1};
+  row.extent = {bytes, 1, 1}, row.kind = kind;
+  return cudaGraphAddMemcpyNode(node, graph, after, count, &row);
+}

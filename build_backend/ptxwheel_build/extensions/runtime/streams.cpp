@@ -1,4 +1,4 @@
-// Streams, events, and graphs that are made by capture. Their handles are the driver's own.
+// Streams, events and graphs. Their handles are the driver's own.
 #include "runtime.hpp"
 
 using namespace ptxwheel;
@@ -56,6 +56,14 @@ FORWARD(cudaStreamGetCaptureInfo,
                                           nodes, count))
 FORWARD(cudaThreadExchangeStreamCaptureMode, (cudaStreamCaptureMode * mode),
         cuThreadExchangeStreamCaptureMode((CUstreamCaptureMode*)mode))
+FORWARD(cudaGraphCreate, (cudaGraph_t * graph, unsigned flags), cuGraphCreate(graph, flags))
+FORWARD(cudaGraphAddEmptyNode,
+        (cudaGraphNode_t * node, cudaGraph_t graph, const cudaGraphNode_t* after, size_t count),
+        cuGraphAddEmptyNode(node, graph, after, count))
+FORWARD(cudaGraphAddHostNode,
+        (cudaGraphNode_t * node, cudaGraph_t graph, const cudaGraphNode_t* after, size_t count,
+         const cudaHostNodeParams* call),
+        cuGraphAddHostNode(node, graph, after, count, (const CUDA_HOST_NODE_PARAMS*)call))
 FORWARD(cudaGraphInstantiate, (cudaGraphExec_t * executable, cudaGraph_t graph, unsigned long long flags),
         cuGraphInstantiateWithFlags(executable, graph, flags))
 FORWARD(cudaGraphInstantiateWithFlags,

@@ -13,6 +13,7 @@ from ptxwheel.bundle import FunctionInfo
 from ptxwheel.cpu.modules import LoadedModule
 from ptxwheel.devices.cpu import EmulatedDevice
 from ptxwheel.devices.cpu.host_driver.contexts import Contexts
+from ptxwheel.devices.cpu.host_driver.graphs import Graphs
 from ptxwheel.devices.cpu.host_driver.kernels import Kernels
 from ptxwheel.devices.cpu.host_driver.memory import Memory
 from ptxwheel.devices.cpu.host_driver.streams import Streams
@@ -34,7 +35,13 @@ class EmulatedDriver:
         self._streams = Streams()
         self._memory = Memory(self._streams)
         self._kernels = Kernels(device.properties, self._streams, self._memory)
-        self._parts = Contexts(device.properties, self._memory), self._streams, self._memory, self._kernels
+        self._parts = (
+            Contexts(device.properties, self._memory),
+            self._streams,
+            self._memory,
+            self._kernels,
+            Graphs(self._streams, self._memory, self._kernels),
+        )
         self.allow, self.revoke = self._memory.allow, self._memory.revoke
         self.forget_fault = self._streams.forget_fault
 

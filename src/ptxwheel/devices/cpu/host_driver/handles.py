@@ -9,7 +9,7 @@ from ptxwheel.devices.host_code import Status, StatusError
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _Object = TypeVar("_Object")
 
-_numbers = itertools.count(0x1000, 16)  # past the default streams, and never the same for two kinds
+new_handle = itertools.count(0x1000, 16).__next__  # past the default streams, and never the same twice
 
 
 def takes(parameters: str) -> Callable[[_Method], _Method]:
@@ -38,7 +38,7 @@ class Handles(Generic[_Object]):
         self._objects: dict[int, _Object] = {}
 
     def add(self, value: _Object) -> int:
-        self._objects[handle := next(_numbers)] = value
+        self._objects[handle := new_handle()] = value
         return handle
 
     def __getitem__(self, handle: int) -> _Object:

@@ -1,6 +1,7 @@
 """The emulated driver's memory. It is the host's, and each copy is checked as a kernel's access is."""
 
 import ctypes
+import itertools
 import os
 import struct
 from collections.abc import Iterable, Iterator
@@ -13,12 +14,23 @@ from ptxwheel.devices.cpu.host_driver.handles import Handles, has_no_effect, req
 from ptxwheel.devices.cpu.host_driver.streams import Streams
 from ptxwheel.devices.host_code import Status, put
 
-_HOST, _DEVICE = 1, 2  # CUmemorytype
+_HOST, _DEVICE, _ARRAY = 1, 2, 3  # CUmemorytype
 _POOL = 0x200
 _PITCH = 512
 _LOWEST_ADDRESS, _HIGHEST_ADDRESS = 1 << 20, 1 << 47
-# CUDA_MEMCPY2D: two sides, as `_side` takes them, and then the width and the height.
+# CUDA_MEMCPY2D and CUDA_MEMCPY3D: the source and the destination, as `_side` takes them, and then the sizes.
 _ROWS = struct.Struct("NNiPQPN NNiPQPN NN")
+_BOX = struct.Struct("4NiPQP8xNN 4NiPQP8xNN 3N")
+
+
+class _Side(NamedTuple):
+    start: int
+    pitch: int
+    height: int
+    kind: int | None
+
+    def row(self, y: int, z: int) -> int:
+        return self.start + (z * self.height + y) * self.pitch
 
 
 class _Block(NamedTuple):
@@ -244,15 +256,28 @@ class Memory:
     @takes("pp")
     def cuMemcpy2DAsync(self, rows: int, stream: int) -> None:
         *sides, width, height = _ROWS.unpack(ctypes.string_at(rows, _ROWS.size))
-        (source, source_pitch, source_kind), (to, pitch, kind) = _side(*sides[:7]), _side(*sides[7:])
+        source, to = (_side(*[*side[:2], 0, 0, *side[2:], 0]) for side in (sides[:7], sides[7:]))
+        self._copy_box(to, source, width, height, 1, stream)
 
+    @takes("p")
+    def cuMemcpy3D(self, box: int) -> None:
+        self.cuMemcpy3DAsync(box, 0)
+        self._streams.report_fault()
+
+    @takes("pp")
+    def cuMemcpy3DAsync(self, box: int, stream: int) -> None:
+        *sides, width, height, depth = _BOX.unpack(ctypes.string_at(box, _BOX.size))
+        self._copy_box(_side(*sides[10:]), _side(*sides[:10]), width, height, depth, stream)
+
+    def _copy_box(self, to: _Side, source: _Side, width: int, height: int, depth: int, stream: int) -> None:
         def work() -> None:
-            self._check(to, (height - 1) * pitch + width, kind, writable=True)
-            self._check(source, (height - 1) * source_pitch + width, source_kind, writable=False)
-            for row in range(height):
-                ctypes.memmove(to + row * pitch, source + row * source_pitch, width)
+            for side in (to, source):
+                nbytes = side.row(height - 1, depth - 1) + width - side.start
+                self._check(side.start, nbytes, side.kind, writable=side is to)
+            for z, y in itertools.product(range(depth), range(height)):
+                ctypes.memmove(to.row(y, z), source.row(y, z), width)
 
-        if width and height:
+        if width and height and depth:
             self._streams.enqueue(stream, work)
 
     @takes("pup")
@@ -271,10 +296,14 @@ class Memory:
     def cuMemsetD2D8Async(
         self, to: int, pitch: int, value: int, width: int, height: int, stream: int
     ) -> None:
+        self.fill(to, pitch, bytes([value & 0xFF]), width, height, stream)
+
+    def fill(self, to: int, pitch: int, element: bytes, width: int, height: int, stream: int) -> None:
         def work() -> None:
-            self._check(to, (height - 1) * pitch + width, _DEVICE, writable=True)
-            for row in range(height):
-                ctypes.memset(to + row * pitch, value & 0xFF, width)
+            self._check(to, (height - 1) * pitch + width * len(element), _DEVICE, writable=True)
+            row = element * width
+            for y in range(height):
+                ctypes.memmove(to + y * pitch, row, len(row))
 
         if width and height:
             self._streams.enqueue(stream, work)
@@ -287,7 +316,8 @@ def _grant(pointer: int, nbytes: int, name: str) -> Grant:
 
 
 def _side(
-    x: int, y: int, kind: int, host: int, device: int, array: int, pitch: int
-) -> tuple[int, int, int | None]:
-    require(not array or kind != 3, "the CPU device has no CUDA arrays", Status.NOT_SUPPORTED)
-    return (host if kind == _HOST else device) + y * pitch + x, pitch, _DEVICE if kind == _DEVICE else None
+    x: int, y: int, z: int, level: int, kind: int, host: int, device: int, array: int, pitch: int, height: int
+) -> _Side:
+    require(kind != _ARRAY, "the CPU device has no CUDA arrays", Status.NOT_SUPPORTED)
+    start = (host if kind == _HOST else device) + (z * height + y) * pitch + x
+    return _Side(start, pitch, height, _DEVICE if kind == _DEVICE else None)

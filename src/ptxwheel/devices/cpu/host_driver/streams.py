@@ -1,4 +1,4 @@
-"""The emulated driver's streams, events and graphs."""
+"""The emulated driver's streams and events, and their capture into graphs."""
 
 import ctypes
 import threading
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ptxwheel.devices.cpu.host_driver.handles import Handles, has_no_effect, require, takes
+from ptxwheel.devices.cpu.host_driver.handles import Handles, has_no_effect, new_handle, require, takes
 from ptxwheel.devices.host_code import Status, StatusError, put
 from ptxwheel.errors import KernelFault
 
@@ -17,8 +17,9 @@ _NO_TIMING = 2
 
 
 @dataclass
-class _Graph:
-    nodes: list[Work] = field(default_factory=list)
+class Graph:
+    nodes: dict[int, Work] = field(default_factory=dict)
+    """By handle. A node is added after those that it depends on, so they run in this order."""
     is_spoilt: bool = False
 
 
@@ -26,29 +27,38 @@ class _Graph:
 class _Stream:
     flags: int = 0
     priority: int = 0
-    capture: _Graph | None = None
+    capture: Graph | None = None
 
 
 @dataclass
 class _Event:
     flags: int
     seconds: float | None = None
-    capture: _Graph | None = None
+    capture: Graph | None = None
 
 
 class Streams:
     def __init__(self) -> None:
         self._streams: Handles[_Stream] = Handles("stream")
         self._events: Handles[_Event] = Handles("event")
-        self._graphs: Handles[_Graph] = Handles("graph")
+        self.graphs: Handles[Graph] = Handles("graph")
         self._defaults = [_Stream() for _ in range(_LAST_DEFAULT_STREAM + 1)]
         self._thread = threading.local()
 
     def enqueue(self, stream: int, work: Work) -> None:
         if graph := self._stream(stream).capture:
-            graph.nodes.append(work)
+            graph.nodes[new_handle()] = work
         else:
             self._run(work)
+
+    def recorded(self, enqueue: Callable[[int], None]) -> Work:
+        """The work that `enqueue` puts on the stream that it is given, undone."""
+        stream = self._streams.add(_Stream(capture=(graph := Graph())))
+        try:
+            enqueue(stream)
+        finally:
+            self._streams.remove(stream)
+        return next(iter(graph.nodes.values()), lambda: None)
 
     def is_capturing(self, stream: int) -> bool:
         return self._stream(stream).capture is not None
@@ -72,13 +82,13 @@ class Streams:
     def _stream(self, handle: int) -> _Stream:
         return self._defaults[handle] if handle <= _LAST_DEFAULT_STREAM else self._streams[handle]
 
-    def _wait_for(self, capture: _Graph | None) -> None:
+    def _wait_for(self, capture: Graph | None) -> None:
         if capture:
             capture.is_spoilt = True
             raise StatusError(Status.STREAM_CAPTURE_UNSUPPORTED, "the host cannot wait during a capture")
         self.report_fault()
 
-    cuStreamSetAttribute = cuStreamAttachMemAsync = cuGraphUpload = has_no_effect
+    cuStreamSetAttribute = cuStreamAttachMemAsync = has_no_effect
 
     @takes("")
     def cuCtxSynchronize(self) -> None:
@@ -170,7 +180,7 @@ class Streams:
     def cuStreamBeginCapture(self, stream: int, mode: int) -> None:
         require(stream > 1, "the legacy stream cannot be captured", Status.STREAM_CAPTURE_UNSUPPORTED)
         require(not self.is_capturing(stream), "the stream is being captured", Status.ILLEGAL_STATE)
-        self._stream(stream).capture = _Graph()
+        self._stream(stream).capture = Graph()
 
     @takes("pp")
     def cuStreamIsCapturing(self, stream: int, status: int) -> None:
@@ -192,27 +202,5 @@ class Streams:
         for each in members:
             if each.capture is graph:
                 each.capture = None
-        put(result, 0 if graph.is_spoilt else self._graphs.add(graph), 8)
+        put(result, 0 if graph.is_spoilt else self.graphs.add(graph), 8)
         require(not graph.is_spoilt, "a call spoilt the capture", Status.STREAM_CAPTURE_INVALIDATED)
-
-    @takes("pp")
-    def cuGraphClone(self, clone: int, graph: int) -> None:
-        put(clone, self._graphs.add(_Graph(self._graphs[graph].nodes)), 8)
-
-    cuGraphInstantiateWithFlags = cuGraphClone
-
-    @takes("ppp")
-    def cuGraphExecUpdate(self, executable: int, graph: int, result: int) -> None:
-        self._graphs[executable].nodes = self._graphs[graph].nodes
-        put(result, 0, 24)
-
-    @takes("pp")
-    def cuGraphLaunch(self, executable: int, stream: int) -> None:
-        for work in self._graphs[executable].nodes:
-            self.enqueue(stream, work)
-
-    @takes("p")
-    def cuGraphDestroy(self, graph: int) -> None:
-        self._graphs.remove(graph)
-
-    cuGraphExecDestroy = cuGraphDestroy
