@@ -9,8 +9,10 @@ import pytest
 from ptxwheel import BundleError, load_kernel
 from ptxwheel.bundle import read_bundle, read_wheel
 from ptxwheel_build.__main__ import main
+from ptxwheel_build.compile import slang
 from ptxwheel_build.compile.toolchain import NVCC_REQUIREMENTS
 from tests.support.projects import PYPROJECT, assert_mentions, members, stored, storing
+from tests.support.shaders import needs_slang, shader
 
 HATCHLING = PYPROJECT.replace('"ptxwheel_build"', '"hatchling.build"') + (
     '[tool.hatch.build.hooks.ptxwheel]\n[tool.hatch.build.targets.wheel]\npackages = ["src/mypkg"]\n'
@@ -113,6 +115,16 @@ def test_a_dynamic_version_is_given_to_the_command(sample, tmp_path):
     assert_mentions(str(caught.value), "no project.version", "--release")
     main([*command, "--release", "2.5"])
     assert read_bundle(tmp_path / "out/mypkg/_ptx/k.ptxb").release == "2.5"
+
+
+@needs_slang
+def test_hatchling_asks_for_slang_and_ships_a_shader(sample, hatch):
+    from hatchling.build import get_requires_for_build_wheel
+
+    sample.write({"kernels/k/k.slang": shader(), "arch_matrix.toml": 'targets = ["vulkan1.2"]'})
+    with contextlib.chdir(sample.root):
+        assert get_requires_for_build_wheel() == [slang.REQUIREMENT]
+    assert list(read_wheel(hatch("build_wheel"))[0].modules("vulkan1.2")) == ["k"]
 
 
 def test_hatchling_asks_for_nvcc_only_when_a_module_uses_it(sample, hatch):
