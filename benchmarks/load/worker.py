@@ -19,7 +19,8 @@ from benchmarks.measuring import processor_time
 from tests.support.processes import Loader
 
 _IMPORTED_BEFOREHAND = (
-    "assemblers",
+    "assemblers.nvjitlink",
+    "assemblers.ptxas",
     "fattn",
     "devices.cuda",
     "bundle.packing",

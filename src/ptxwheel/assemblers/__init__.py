@@ -4,18 +4,21 @@ from collections.abc import Iterator
 
 from ptxwheel.assemblers.base import Assembler, Job, UnusableError
 from ptxwheel.assemblers.in_driver import CuLink, DriverJit
-from ptxwheel.assemblers.nvjitlink import NvJitLink
-from ptxwheel.assemblers.ptxas import find_ptxas
 
 __all__ = ["Assembler", "Job", "UnusableError", "candidates"]
 
 
 def candidates(forced: str | None = None) -> Iterator[Assembler]:
-    """Yield every assembler, or those of one name, best first. Each is looked for only when reached."""
-    for linker in (CuLink(), NvJitLink()):
-        if forced in (None, linker.name):
-            yield linker
+    """Yield every assembler, or those of one name, best first. Each is imported only when reached."""
+    if forced in (None, "culink"):
+        yield CuLink()
+    if forced in (None, "nvjitlink"):
+        from ptxwheel.assemblers.nvjitlink import NvJitLink
+
+        yield NvJitLink()
     if forced in (None, "ptxas"):
+        from ptxwheel.assemblers.ptxas import find_ptxas
+
         yield from find_ptxas()
     if forced in (None, "driver"):
         yield DriverJit()

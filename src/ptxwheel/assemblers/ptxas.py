@@ -1,7 +1,6 @@
 """The `ptxas` program, from NVIDIA's wheels, Triton or a toolkit. It assembles whole programs."""
 
 import functools
-import logging
 import os
 import re
 import struct
@@ -13,9 +12,8 @@ from typing import NamedTuple
 from ptxwheel import environment
 from ptxwheel.assemblers.base import Job, OfflineAssembler, UnusableError
 from ptxwheel.assemblers.wheels import NVIDIA_PTXAS, PROGRAM_SUFFIX, find_in_wheels
+from ptxwheel.logs import log
 from ptxwheel.targets import Version
-
-log = logging.getLogger("ptxwheel")
 
 _IN_TRITON = [f"triton/backends/nvidia/bin/{name}{PROGRAM_SUFFIX}" for name in ("ptxas", "ptxas-blackwell")]
 _VERSION_WAIT_SECONDS = 60
