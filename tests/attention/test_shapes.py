@@ -89,6 +89,7 @@ def test_results_repeat_bit_for_bit(family):
     assert all(same_bits(first, other) for other in others)
 
 
+@pytest.mark.ptx_only  # few Vulkan drivers allocate so much at once
 def test_offsets_past_four_gigabytes(family):
     stride = 2**32 + 128
     memory = np.zeros(stride + 4 * 25600, np.uint8)  # untouched pages cost the host nothing

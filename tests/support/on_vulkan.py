@@ -1,6 +1,7 @@
 """The Vulkan device that tests marked `vulkan` run on, and ways to make it report other limits.
 
-It is lavapipe, or the device that --vulkan names. With that option, a missing device fails the run.
+It is lavapipe, or the device that --vulkan names. With that option, a test that would skip fails, and
+VK_LAYER_LOG_FILENAME turns the validation layers on.
 """
 
 import functools
@@ -15,6 +16,8 @@ from ptxwheel.vulkan import adapters
 
 _real_adapters = adapters.all_adapters
 _options = None
+_LOG_NAME = os.environ.get("VK_LAYER_LOG_FILENAME")
+_VALIDATION_LOG = _LOG_NAME and Path(f"{_LOG_NAME}.{os.getpid()}")
 
 
 def pytest_addoption(parser):
@@ -26,10 +29,12 @@ def pytest_configure(config):
     global _options
     _options = config.option
     if _options.vulkan:
-        adapter()
-        # So that the errors of a session's processes do not overwrite each other.
-        if "VK_LAYER_LOG_FILENAME" in os.environ:
-            os.environ["VK_LAYER_LOG_FILENAME"] += f".{os.getpid()}"
+        with pytest.MonkeyPatch.context() as patch:
+            if _VALIDATION_LOG:  # only in this process, since the layers also write to a command's output
+                patch.setenv("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation")
+                patch.setenv("VK_LAYER_LOG_FILENAME", str(_VALIDATION_LOG))
+            adapter()
+        assert not _VALIDATION_LOG or _VALIDATION_LOG.exists(), "the validation layers did not start"
 
 
 def pytest_collection_modifyitems(config, items):
@@ -37,9 +42,19 @@ def pytest_collection_modifyitems(config, items):
 
     def is_excluded(item):
         lacks_family = "vulkan-matrix" in item.name and not why_no_vulkan() and not matrices_of(adapter())
-        return item.get_closest_marker("ptx_only") or lacks_family
+        lacks_layers = "validation_reports" in item.name and not os.environ.get("VK_LAYER_GPUAV_ENABLE")
+        return item.get_closest_marker("ptx_only") or lacks_family or lacks_layers
 
     items[:] = [item for item in items if not (item.get_closest_marker("vulkan") and is_excluded(item))]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    is_required = _options.vulkan and item.get_closest_marker("vulkan")
+    if is_required and report.skipped and "cannot be downloaded" not in report.longrepr[2]:
+        report.outcome, report.longrepr = "failed", f"With --vulkan it may not skip. {report.longrepr[2]}"
+    return report
 
 
 @pytest.fixture(autouse=True)
@@ -51,14 +66,14 @@ def _on_vulkan(request, monkeypatch):
     if reason := why_no_vulkan():
         pytest.skip(f"needs lavapipe, as in the package mesa-vulkan-drivers: {reason}")
     report_as(monkeypatch, adapter())
+    is_meant_to_fail = "validation_reports" in request.node.name
     before = _validation_log()
     yield
-    assert not _validation_log().removeprefix(before)
+    assert bool(reported := _validation_log().removeprefix(before)) == is_meant_to_fail, reported
 
 
 def _validation_log():
-    log = Path(os.environ.get("VK_LAYER_LOG_FILENAME", ""))
-    return log.read_text() if log.is_file() else ""
+    return _VALIDATION_LOG.read_text() if _VALIDATION_LOG and _options.vulkan else ""
 
 
 @functools.cache

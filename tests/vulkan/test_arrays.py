@@ -153,6 +153,13 @@ def test_written_views_of_an_allocation_that_is_too_large_to_take_whole(attentio
         attention(q, fused[:, :, 0], v, out=fused[:, :, 1])
 
 
+def test_gpu_assisted_validation_reports_an_overrun_by_one_key(attention):
+    """So that its silence elsewhere means something."""
+    q, k, v = on_device(*qkv(1, 1, 32, 1))  # 4,096 bytes, which fill a buffer
+    longer = [VulkanArray(each.view._replace(shape=(1, 33, 1, 64)), None) for each in (k, v)]
+    assert attention(q, *longer).shape == q.shape
+
+
 def test_memory_is_freed_with_the_last_view(monkeypatch):
     heap = vulkan_attention(monkeypatch, name="with a heap of its own").compute_device.heap
     view = on_device(np.zeros(memory.MOST_IDLE_BYTES + 1, np.uint8))[0][5:]

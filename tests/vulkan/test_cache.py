@@ -95,7 +95,7 @@ def test_a_cached_load_is_far_quicker_than_a_first_on_amds_compiler(tmp_path):
         print(json.dumps([module.origin, time.process_time() - started]))
     """
     # This family has no hardware behind it, but its compiler is the real one.
-    variables = {"VK_ICD_FILENAMES": _RADV, "RADV_FORCE_FAMILY": "gfx1100", "VK_INSTANCE_LAYERS": ""}
+    variables = {"VK_ICD_FILENAMES": _RADV, "RADV_FORCE_FAMILY": "gfx1100"}
     variables |= {"MESA_SHADER_CACHE_DISABLE": "true", "PTXWHEEL_CACHE_DIR": tmp_path}
     (first, slow), (second, quick) = (
         json.loads(run(sys.executable, "-c", program, **variables).splitlines()[-1]) for _ in range(2)
