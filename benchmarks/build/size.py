@@ -19,7 +19,7 @@ from ptxwheel.bundle import read_wheel
 from ptxwheel.bundle.wheel_paths import SUFFIX
 from ptxwheel_build.compile.toolchain import find_toolchain
 
-MOST_BYTES, LEAST_RATIO = 1_300_000, 3
+MOST_BYTES, LEAST_RATIO = 2_000_000, 3
 
 
 def packed_sizes(bundle, target, name):

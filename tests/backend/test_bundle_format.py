@@ -8,7 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ptxwheel import load_kernel
-from ptxwheel.bundle import Bundle, Constant, FunctionInfo, ModuleInfo, compact, packing, parts, read_bundle
+from ptxwheel.bundle import (
+    Bundle,
+    Constant,
+    FunctionInfo,
+    ModuleInfo,
+    compact,
+    packing,
+    parts,
+    read_bundle,
+    writer,
+)
 from ptxwheel.bundle import reader as format_
 from ptxwheel.bundle.atomic import write_atomically
 from ptxwheel.bundle.writer import ShippedModule, write_bundle
@@ -161,6 +171,17 @@ def test_a_body_is_stored_once_and_a_load_unpacks_one_block(monkeypatch):
     monkeypatch.setattr(packing, "unpack", lambda *place: unpacked.append(real(*place)) or unpacked[-1])
     assert Bundle(data, "").ptx(HOPPER, "b").endswith(bodies["b"])
     assert [(b"a49;" in block, b"b49;" in block) for block in unpacked] == [(False, True)]
+
+
+def test_a_module_may_be_larger_than_a_block(monkeypatch):
+    monkeypatch.setattr(writer, "_BLOCK_BYTES", 4000)
+    monkeypatch.setattr(format_, "MAX_BLOCK_BYTES", 20_000)
+    body = "".join(f".entry k{n}()\n{{\n// {str(n) * 1000}\nret;\n}}\n" for n in range(40))
+    module = [ShippedModule(AMPERE, ModuleInfo("m", "", (7, 0)), body)]
+    assert Bundle(written(module), "").ptx(AMPERE, "m").endswith(body) and len(body) > 60_000
+    monkeypatch.setattr(format_, "MAX_MODULE_BYTES", 60_000)
+    with pytest.raises(BundleError, match=r"Module 'm' takes.*Split it"):
+        written(module)
 
 
 def test_a_real_module_takes_far_less_room_than_under_xz_alone():

@@ -25,6 +25,7 @@ HEADER = struct.Struct("<8sIIQ")  # magic, format, packed size of the index, siz
 MAX_FILE_BYTES = 256 << 20
 MAX_MANIFEST_BYTES = 32 << 20
 MAX_BLOCK_BYTES = 64 << 20
+MAX_MODULE_BYTES = 256 << 20
 
 _Decoded = TypeVar("_Decoded")
 
@@ -194,8 +195,9 @@ class Bundle:
     def _unpack(self, info: ModuleInfo, block: int, end: int) -> bytes:
         from ptxwheel.bundle import packing
 
-        if max(end, info.ptx_bytes) > MAX_BLOCK_BYTES:
-            raise _too_large(self.path, f"module {info.name!r} unpacks to", MAX_BLOCK_BYTES)
+        for size, limit in ((end, MAX_BLOCK_BYTES), (info.ptx_bytes, MAX_MODULE_BYTES)):
+            if size > limit:
+                raise _too_large(self.path, f"module {info.name!r} unpacks to", limit)
         return packing.unpack(self._slice(self._blocks[block]), end)
 
     def _modules_of(self, target: Target) -> "_Modules":

@@ -83,7 +83,7 @@ def write_bundle(
     for entry in entries:
         target, info, body, _ = entry
         code = packing.with_header(body, info.ptx_version, target) if isinstance(body, str) else body
-        _check_size(f"Module {info.name!r}", len(code), reader.MAX_BLOCK_BYTES)
+        _check_size(f"Module {info.name!r}", len(code), reader.MAX_MODULE_BYTES)
         info = info._replace(digest=packing.digest(code), ptx_bytes=len(code))
         manifests.setdefault(target, []).append(info.to_json() | locations[_key(entry)])
 
