@@ -4,6 +4,7 @@ import ctypes
 import gc
 import logging
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -213,6 +214,17 @@ def test_a_fault_reaches_python_whether_host_code_ignores_it_or_throws(library):
             function()
         assert caught.value.kind == kind
         library.every_form_of_launch()  # the fault is over
+
+
+def test_ctrl_c_ends_a_loop_of_launches(library):
+    value = np.zeros(1, np.int32)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            library.launch_after_ctrl_c(ctypes.c_void_p(value.ctypes.data))
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert value[0] == 1
 
 
 def test_a_fault_with_no_python_caller_is_logged(library, caplog):

@@ -10,8 +10,9 @@ import importlib
 import json
 import logging
 import re
+import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -30,9 +31,10 @@ log = logging.getLogger("ptxwheel")
 
 _INTERFACE = 1
 """The newest version of python.cpp's requests that is served here."""
-_NVIDIA_FUNCTION = r"cu[A-Z]\w*|(cublas|cusparse|cusolver|curand|cufft)\w+"
+_NVIDIA_FUNCTION = r"cu[A-Z]\w*|(cublas|cusparse|cusolver|curand|cufft)[A-Z]\w+"
 _NO_CALLER, _FIRST = 0, 1  # `Outcome` in python.cpp
-_TYPES = {
+_ARGUMENTS = struct.Struct("24Q8d")  # as `call_python` passes them
+_TYPES: dict[str, Any] = {
     "p": ctypes.c_size_t,
     "u": ctypes.c_uint,
     "i": ctypes.c_int,
@@ -94,14 +96,21 @@ class Extension:
         if hasattr(ctypes.PyDLL(self.path), "ptxwheel_fill_module"):
             importlib.import_module("ptxwheel.host.torch_module").fill(module, self)
 
-    def resolve(self, name: str) -> tuple[int, bool]:
-        """The address of an imported function, or 0 after a failure, and whether it is Python's."""
-        try:
-            found = self._find(name)
-        except BaseException as error:
-            self._fail(error)
-            return 0, False
-        return (self._address_of(found), True) if isinstance(found, Callback) else (found, False)
+    def resolve(self, name: str) -> int | Callable[[int], int]:
+        """An imported function's address, or else what to call with the address of its arguments."""
+        found = self._find(name)
+        return functools.partial(self._call_with, found) if isinstance(found, Callback) else found
+
+    def fail(self, error: BaseException) -> int:
+        """Keep an exception for whoever called the library, and give the status that stands for it."""
+        status = _status_of(error)
+        message = f"{type(error).__name__}: {error}"
+        outcome = self._note_failure(status, message.encode(errors="replace"))
+        if outcome == _NO_CALLER:
+            log.error("%s: %s", self.name, message)
+        elif outcome == _FIRST:
+            self._thread.failure = error
+        return status
 
     def raise_failure(self, message: bytes) -> None:
         failure, self._thread.failure = getattr(self._thread, "failure", None), None
@@ -132,30 +141,33 @@ class Extension:
         found: int | Callback = importlib.import_module("ptxwheel.host.torch_module").resolve(name, self)
         return found
 
+    def _call_with(self, callback: Callback, arguments: int) -> int:
+        words = _ARGUMENTS.unpack(ctypes.string_at(arguments, _ARGUMENTS.size))
+        integers, reals = iter(words[:-8]), iter(words[-8:])
+        values = [
+            _TYPES[letter](next(reals if letter == "d" else integers)).value for letter in callback.parameters
+        ]
+        return self._call(callback, values)
+
+    def _call(self, callback: Callback, arguments: Sequence[object]) -> int:
+        try:
+            return callback.function(*arguments) or 0
+        except StatusError as error:
+            log.debug("%s: %s", self.name, error)
+            return error.status
+
     def _address_of(self, callback: Callback) -> int:
-        def call(*arguments: Any) -> int:
+        """For host code that asks the driver for a pointer to one of its functions."""
+
+        def call(*arguments: object) -> int:
             try:
-                return callback.function(*arguments) or 0
-            except StatusError as error:
-                log.debug("%s: %s", self.name, error)
-                return error.status
+                return self._call(callback, arguments)
             except BaseException as error:
-                return self._fail(error)
+                return self.fail(error)
 
         prototype = ctypes.CFUNCTYPE(ctypes.c_size_t, *(_TYPES[letter] for letter in callback.parameters))
         self._kept.append(function := prototype(call))
         return ctypes.cast(function, ctypes.c_void_p).value or 0
-
-    def _fail(self, error: BaseException) -> int:
-        """Keep an exception for whoever called the library, and give the status that stands for it."""
-        status = _status_of(error)
-        message = f"{type(error).__name__}: {error}"
-        outcome = self._note_failure(status, message.encode(errors="replace"))
-        if outcome == _NO_CALLER:
-            log.error("%s: %s", self.name, message)
-        elif outcome == _FIRST:
-            self._thread.failure = error
-        return status
 
     def _function(self, module: bytes, symbol: bytes, index: int, function: int, ptx_version: int) -> None:
         key = module.decode(), index

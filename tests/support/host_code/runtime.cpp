@@ -1,4 +1,5 @@
 // Host code with no kernel of its own, which the C++ compiler alone compiles.
+#include <csignal>
 #include <cstring>
 #include <thread>
 
@@ -144,6 +145,13 @@ void overrun_on_a_thread() {
     } catch (const std::exception&) {
     }
   }).join();
+}
+
+// The signal arrives while C++ runs, so Python meets it on entering the first launch.
+void launch_after_ctrl_c(int* value) {
+  EXPECT(!add_to(value, 1, 1, nullptr));
+  raise(SIGINT);
+  for (int i = 0; i < 10; ++i) add_to(value, 1, 1, nullptr);
 }
 
 void copy_too_much() {

@@ -20,8 +20,9 @@ void PyEval_RestoreThread(void*);
 PyObject* PyImport_ImportModule(const char*);
 PyObject* PyObject_CallMethod(PyObject*, const char*, const char*, ...);
 void* PyLong_AsVoidPtr(PyObject*);
-PyObject* PyTuple_GetItem(PyObject*, long);
-int PyObject_IsTrue(PyObject*);
+PyObject* PyObject_CallFunction(PyObject*, const char*, ...);
+int PyCallable_Check(PyObject*);
+int PyException_SetTraceback(PyObject*, PyObject*);
 void PyErr_Fetch(PyObject**, PyObject**, PyObject**);
 void PyErr_Restore(PyObject*, PyObject*, PyObject*);
 void PyErr_NormalizeException(PyObject**, PyObject**, PyObject**);
@@ -39,7 +40,7 @@ namespace {
 // Python calls this when it has caught an exception on the library's behalf. A call's first one counts.
 enum Outcome { NO_CALLER, FIRST, LATER };
 Outcome note_failure(int status, const char* message) {
-  const Outcome outcome = !thread.in_call ? NO_CALLER : thread.failure_status ? LATER : FIRST;
+  const Outcome outcome = !thread.calls ? NO_CALLER : thread.failure_status ? LATER : FIRST;
   if (outcome != LATER) {
     thread.failure_status = cudaError_t(status);
     snprintf(thread.failure, sizeof thread.failure, "%s", message);
@@ -63,35 +64,46 @@ PyObject* ask(const char* method, const char* format, Arguments... arguments) {
   return PyObject_CallMethod(extension, method, format, arguments...);
 }
 
-// For an exception that Python could not keep for the caller, as when ptxwheel is not installed.
-void note_current_exception() {
+// Hands the current exception to Python, which keeps it for the caller. It is caught here and not there,
+// because Ctrl-C can strike a Python function before its `try`. Returns the status that stands for it.
+long keep_exception() {
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
   PyErr_NormalizeException(&type, &value, &traceback);
-  PyObject* text = PyObject_Str(value);
-  const char* message = text ? PyUnicode_AsUTF8AndSize(text, nullptr) : nullptr;
-  if (note_failure(cudaErrorInitializationError, message ? message : "ptxwheel failed") == NO_CALLER)
-    fprintf(stderr, "ptxwheel: %s\n", thread.failure);
-  for (PyObject* each : {type, value, traceback, text}) Py_DecRef(each);
+  if (traceback) PyException_SetTraceback(value, traceback);
+  PyObject* answer = ask("fail", "(O)", value);
+  const long status = answer ? long(PyLong_AsVoidPtr(answer)) : cudaErrorInitializationError;
+  if (!answer) {  // as when ptxwheel is not installed
+    PyErr_Clear();
+    answer = PyObject_Str(value);
+    const char* message = answer ? PyUnicode_AsUTF8AndSize(answer, nullptr) : nullptr;
+    if (note_failure(status, message ? message : "it cannot start") == NO_CALLER)
+      fprintf(stderr, "ptxwheel: %s\n", thread.failure);
+  }
+  for (PyObject* each : {type, value, traceback, answer}) Py_DecRef(each);
   PyErr_Clear();
+  return status;
 }
 
-long failed() { return thread.failure_status; }
-const char* described() { return thread.failure; }
-long succeeded() { return cudaSuccess; }
-long unloading() { return cudaErrorCudartUnloading; }
+// An import that has been dealt with already jumps here for its result.
+thread_local long result;
+long give_result() { return result; }
+void* returning(long value) {
+  result = value;
+  return (void*)give_result;
+}
 
 // Static destructors outlive Python. What they release, the end of the process releases.
 void* after_python(const char* name) {
   for (const char* verb :
        {"Free", "Destroy", "Release", "Unmap", "Unregister", "Synchronize", "Ctx", "Revoke"})
-    if (strstr(name, verb)) return (void*)succeeded;
-  return (void*)unloading;
+    if (strstr(name, verb)) return returning(cudaSuccess);
+  return returning(cudaErrorCudartUnloading);
 }
 
 // Host code that calls `exit` on an error would take the explanation with it.
 __attribute__((destructor)) void explain_at_exit() {
-  if (thread.in_call && thread.failure_status) fprintf(stderr, "ptxwheel: %s\n", thread.failure);
+  if (thread.calls && thread.failure_status) fprintf(stderr, "ptxwheel: %s\n", thread.failure);
 }
 
 int fill_module(PyObject* module) {
@@ -106,42 +118,79 @@ int fill_module(PyObject* module) {
 struct Import {
   void* slot;  // where a call jumps: at first to the code that calls `ptxwheel_bind`
   const char* name;
-  void* in_python;  // such an address never goes into the slot, since it dies with Python
+  PyObject* in_python;  // a function that is written in Python never gets into the slot
 };
 
-extern "C" void* ptxwheel_bind(Import* import) {
+// As x86_64.S saves them.
+struct Registers {
+  uint64_t integers[6], count;
+  const uint64_t* on_stack;
+  double vectors[8][2];
+};
+
+namespace {
+
+void* call_python(PyObject* function, const Registers& registers) {
+  struct {
+    uint64_t integers[24];
+    double reals[8];
+  } arguments;
+  memcpy(arguments.integers, registers.integers, sizeof registers.integers);
+  memcpy(arguments.integers + 6, registers.on_stack, sizeof arguments.integers - sizeof registers.integers);
+  for (int i = 0; i < 8; ++i) arguments.reals[i] = registers.vectors[i][0];
+  PyObject* answer = PyObject_CallFunction(function, "(K)", &arguments);
+  const long status = answer ? long(PyLong_AsVoidPtr(answer)) : keep_exception();
+  Py_DecRef(answer);
+  return returning(status);
+}
+
+void* bind(Import& import, const Registers& registers) {
+  if (PyObject* known = __atomic_load_n(&import.in_python, __ATOMIC_ACQUIRE))
+    return call_python(known, registers);
+  PyObject* found = ask("resolve", "(s)", import.name);
+  if (!found) {
+    const long status = keep_exception();
+    // Host code asks a library to describe the status that it just got, and prints the answer.
+    const bool gives_text = strstr(import.name, "String") || strstr(import.name, "StatusName");
+    return returning(gives_text && strncmp(import.name, "cuGet", 5) ? long(thread.failure) : status);
+  }
+  if (PyCallable_Check(found)) {
+    __atomic_store_n(&import.in_python, found, __ATOMIC_RELEASE);
+    return call_python(found, registers);
+  }
+  void* address = PyLong_AsVoidPtr(found);
+  Py_DecRef(found);
+  __atomic_store_n(&import.slot, address, __ATOMIC_RELEASE);
+  return address;
+}
+
+}  // namespace
+
+// Returns where the call of an import is to go on.
+extern "C" void* ptxwheel_bind(Import* import, const Registers* registers) {
   if (!Py_IsInitialized()) return after_python(import->name);
-  if (void* known = __atomic_load_n(&import->in_python, __ATOMIC_ACQUIRE)) return known;
+  // As on a GPU, no kernel runs after one has failed. That also lets Ctrl-C end a loop of launches.
+  if (thread.calls && thread.failure_status && strstr(import->name, "Launch"))
+    return returning(thread.failure_status);
   const int state = PyGILState_Ensure();
   PyObject *type, *value, *traceback;  // a destructor may get here while an exception is set
   PyErr_Fetch(&type, &value, &traceback);
-  void* address = nullptr;
-  if (PyObject* found = ask("resolve", "(s)", import->name)) {
-    address = PyLong_AsVoidPtr(PyTuple_GetItem(found, 0));
-    void** place = PyObject_IsTrue(PyTuple_GetItem(found, 1)) ? &import->in_python : &import->slot;
-    if (address) __atomic_store_n(place, address, __ATOMIC_RELEASE);
-    Py_DecRef(found);
-  } else {
-    note_current_exception();
-  }
+  void* next = bind(*import, *registers);
+  const long kept = result;  // releasing the GIL may run destructors that call imports
   PyErr_Restore(type, value, traceback);
   PyGILState_Release(state);
-  if (address) return address;
-  // Host code asks a library to describe the status that it just got, and prints the answer.
-  const char* name = import->name;
-  const bool gives_text = strstr(name, "String") || strstr(name, "StatusName") || strstr(name, "ErrorName");
-  return gives_text && strncmp(name, "cuGet", 5) ? (void*)described : (void*)failed;
+  result = kept;
+  return next;
 }
 
 extern "C" void ptxwheelBeginCall() {
-  thread.in_call = true;
-  thread.failure_status = cudaSuccess;
+  if (!thread.calls++) thread.failure_status = cudaSuccess;
 }
 
 extern "C" const char* ptxwheelFailure() { return thread.failure_status ? thread.failure : nullptr; }
 
 extern "C" int ptxwheelEndCall() {
-  thread.in_call = false;
+  if (thread.calls) --thread.calls;
   if (!thread.failure_status) return 0;
   thread.failure_status = thread.last_error = cudaSuccess;  // the exception reports it, and no later call
   PyErr_Clear();
@@ -149,10 +198,10 @@ extern "C" int ptxwheelEndCall() {
   return 1;
 }
 
-extern "C" void ptxwheel_invoke(void* function, void* registers);
+extern "C" void ptxwheel_invoke(void* function, Registers* registers);
 
 // `load_library` calls each function through this, with the GIL, so that ctypes sees the exception it sets.
-extern "C" void ptxwheel_guard(void* function, void* registers) {
+extern "C" void ptxwheel_guard(void* function, Registers* registers) {
   if (!PyGILState_Check()) return ptxwheel_invoke(function, registers);  // C was given it as a callback
   const char* kind = nullptr;
   char message[sizeof thread.failure];

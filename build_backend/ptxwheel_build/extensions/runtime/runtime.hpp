@@ -22,8 +22,8 @@ namespace ptxwheel {
 
 struct ThreadState {
   cudaError_t last_error;
-  int device;  // counts only while the thread has no context
-  bool in_call;
+  int device;                  // counts only while the thread has no context
+  int calls;                   // from Python, that have not returned
   cudaError_t failure_status;  // not cudaSuccess while Python holds an exception for this thread
   char failure[2048];
 };

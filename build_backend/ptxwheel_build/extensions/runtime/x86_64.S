@@ -63,7 +63,10 @@ ptxwheel_identity: .byte \json, 0
   sub $FRAME, %rsp
   .cfi_adjust_cfa_offset FRAME
   SAVE %rsp
+  lea FRAME + 8(%rsp), %rax
+  mov %rax, 56(%rsp)
   mov %r11, %rdi
+  mov %rsp, %rsi
   call ptxwheel_bind
   mov %rax, %r11
   RESTORE %rsp
