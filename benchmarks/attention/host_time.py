@@ -21,7 +21,7 @@ from benchmarks.measuring import report
 from tests.support.fake_driver import FakeDriver
 
 HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
-SHORTEST, LONGEST, CALLS = 4096, 12288, 256
+SHORTEST, LONGEST, CALLS = 4096, 12288, 64
 # Like torch's allocator for a GPU, malloc is to keep large blocks and not ask the system for each.
 CACHING_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 IDLE_CALLS = "cuTensorMapEncodeTiled", "cuTensorMapReplaceAddress", "cuMemsetD8Async"
@@ -114,6 +114,7 @@ def measure(rounds):
     claim_a_gpu(torch)
     ptxwheel.torch.kernel(0).warm(dtype="bfloat16", head_size=HEAD_SIZE, mask=[None, "bool"])
     stub_the_driver()
+    torch.ones(2**30, dtype=torch.uint8)  # or each output of a new size would cost malloc a page fault
     times = {}
     with torch.inference_mode():
         for number in range(rounds):
@@ -122,6 +123,7 @@ def measure(rounds):
             for name in new:
                 pair = microseconds(*repeated[name]), microseconds(*new[name])
                 times.setdefault(name, []).append(pair)
+            del repeated, new
     return {name: [min(column) for column in zip(*pairs, strict=True)] for name, pairs in times.items()}
 
 
