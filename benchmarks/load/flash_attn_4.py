@@ -47,8 +47,8 @@ def installed_megabytes(name):
     present = needed_by(*WITH_TORCH)
     added = [each for key, each in needed_by(name).items() if key not in present]
     files = {Path(file.locate()).resolve() for distribution in added for file in distribution.files}
-    if name == OWN:  # an editable install lists none of its files
-        files |= set(Path(importlib.util.find_spec(OWN).origin).resolve().parent.rglob("*"))
+    for package in (OWN, "ptxwheel_build") if name == OWN else ():  # an editable install lists no files
+        files |= set(Path(importlib.util.find_spec(package).origin).resolve().parent.rglob("*"))
     return sum(file.stat().st_size for file in files if file.is_file() and file.suffix != ".pyc") / 1e6
 
 
