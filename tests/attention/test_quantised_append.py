@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ptxwheel import ArgumentError, ArgumentTypeError
+from ptxwheel.hardware import is_vulkan
 from tests.support.attention_inputs import ints, normal, qkv, same_bits
 from tests.support.quantised_caches import FORMATS, FP8, check_quantised, quantise, quantised
 from tests.support.reference import BFLOAT16, FLOAT16
@@ -22,7 +23,9 @@ def appended(attention, rows, name, scale=None):
 @pytest.mark.parametrize("name", ["q8_0", "q4_0"])
 def test_blocks_match_gguf(attention, name, dtype):
     random = np.random.default_rng(0)
-    exponents = random.integers(*((-26, 13) if dtype == FLOAT16 else (-135, 100)), (300, 1))
+    # Vulkan may flush fp32's subnormal numbers, which changes only levels whose scale is stored as 0.
+    lowest = -100 if is_vulkan(attention.device) else -135
+    exponents = random.integers(*((-26, 13) if dtype == FLOAT16 else (lowest, 100)), (300, 1))
     ties = random.integers(-254, 255, (100, 32)) / 2
     ties[:, 5] = 127 if name == "q8_0" else 128
     ties[50:, 20] = -ties[50:, 5]  # the first of two extremes decides q4_0's sign

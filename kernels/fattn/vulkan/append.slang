@@ -117,9 +117,9 @@ void append_token(int batch, int slot, int token, int head, int position) {
     if (!a.paging.has(slot)) return;
   }
   write_row(vector_of(a.k, a.k_strides, batch, token, head), vector_of(a.k_cache, a.k_cache_strides, slot, row, head),
-            a.qk_size, a.rotary_pairs, position, K_FORMAT, K_FORMAT == FP8 ? a.k_scale.of(batch, head) : 1);
+            a.qk_size, a.rotary_pairs, position, K_FORMAT, K_FORMAT == FP8 ? scale_of(&a.k_scale, batch, head) : 1);
   write_row(vector_of(a.v, a.v_strides, batch, token, head), vector_of(a.v_cache, a.v_cache_strides, slot, row, head),
-            a.v_size, 0, 0, V_FORMAT, V_FORMAT == FP8 ? a.v_scale.of(batch, head) : 1);
+            a.v_size, 0, 0, V_FORMAT, V_FORMAT == FP8 ? scale_of(&a.v_scale, batch, head) : 1);
 }
 
 [shader("compute")]
@@ -140,12 +140,14 @@ void append(uniform Append* block, uniform uint first_group, uint group: SV_Grou
     if (thread == 0) ((int*)a.new_lengths)[batch] = failed ? FAILED : int(end);
   }
 
-  for (int head = first_head; head < a.kv_heads + a.heads; head += MOST_HEADS_AT_ONCE) {
+  int head = first_head;
+  do {  // tested at its end, as KeyWalk.advance explains
     const int q_head = head - a.kv_heads;
     if (q_head < 0 && token < a.new_keys && fits) append_token(batch, slot, token, head, length + token);
-    if (q_head >= 0 && token < a.queries)
+    if (q_head >= 0 && q_head < a.heads && token < a.queries)
       write_row(vector_of(a.q, a.q_strides, batch, token, q_head),
                 vector_of(a.rotated_q, a.rotated_q_strides, batch, token, q_head), a.qk_size, a.rotary_pairs,
                 length + (a.queries_in_sequence != 0 ? token : 0), PLAIN, 1);
-  }
+    head += MOST_HEADS_AT_ONCE;
+  } while (head < a.kv_heads + a.heads);
 }

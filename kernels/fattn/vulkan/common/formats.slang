@@ -19,11 +19,12 @@ struct HeadScale {
   int64_t batch_stride, head_stride;
   float number;
   int unused;
+}
 
-  float of(int batch, int kv_head) {
-    if (array == 0) return number;
-    return *(float*)(array + batch * batch_stride + kv_head * head_stride);
-  }
+// A number's strides are 0. With a branch around the load, lavapipe would still make it, at address 0.
+float scale_of(HeadScale* scale, int batch, int kv_head) {
+  const Address first = select(scale.array != 0, scale.array, Address(&scale.number));
+  return *(float*)(first + batch * scale.batch_stride + kv_head * scale.head_stride);
 }
 
 struct Chunk {

@@ -74,7 +74,7 @@ struct RowMask {
     position = item.position + row.query;
     begin = max(item.key_begin, position - p.window_left);
     end = min(item.key_end, position + p.window_right + 1);
-    k_scale = K_FORMAT == FP8 ? p.k_scale.of(item.batch, item.kv_head) : 1;
+    k_scale = K_FORMAT == FP8 ? scale_of(&p.k_scale, item.batch, item.kv_head) : 1;
     score_factor = p.score_factor;
     inverse_unit = p.inverse_unit;
     slope = 0;

@@ -87,7 +87,7 @@ struct Softmax {
         if (p.lse != 0)
           *(float*)(p.lse + p.lse_strides.offset(item.batch, item.first_token + row.query, row.head)) = log_sum_exp;
       }
-      factors[thread] = factor / gain * (V_FORMAT == FP8 ? p.v_scale.of(item.batch, item.kv_head) : 1);
+      factors[thread] = factor / gain * (V_FORMAT == FP8 ? scale_of(&p.v_scale, item.batch, item.kv_head) : 1);
     }
     barrier();
   }
