@@ -133,8 +133,8 @@ def test_invalid_ptx_fails_the_build_without_the_spill_report_too(sample):
 
 
 def test_only_the_oldest_and_newest_plain_targets_are_checked_unless_one_fails(sample, assemblies):
-    sample.kernel().bundle(archs="8.0 8.6 8.9 9.0 9.0a 12.0", **{"spill-report": "off"})
-    assert sorted(assemblies) == ["compute_120", "compute_80", "compute_90a"]
+    sample.kernel().bundle(archs="8.0 8.6 8.9 9.0 9.0a 12.0 12.0a", **{"spill-report": "off"})
+    assert sorted(assemblies) == ["compute_120", "compute_120a", "compute_80"]
 
 
 @pytest.mark.parametrize("report", ["on", "off"])

@@ -47,7 +47,7 @@ class PtxasCheck:
         """For each target, the oldest `.version` under which the body passes the assembler's quick check."""
         # What both the oldest and the newest plain target take, those between them take too.
         plain = [target for target in targets if not target.suffix]
-        between = plain[1:-1]
+        between = [target for target in targets if plain and plain[0] < target < plain[-1]]
         floors = {}
         needed = _OLDEST_VERSION
         for target in targets:
