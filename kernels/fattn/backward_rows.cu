@@ -120,7 +120,13 @@ INLINE void find_v_norms(const Problem& p, const Gradients& g) {
 }
 
 // As many blocks at a time as do not spill, to keep enough loads in flight.
-extern "C" __global__ void __launch_bounds__(THREADS, __CUDA_ARCH__ >= 1000 ? 3 : 4)
+#if __CUDA_ARCH__ >= 1000
+constexpr int PREPARE_BLOCKS = 3;
+#else
+constexpr int PREPARE_BLOCKS = 4;
+#endif
+
+extern "C" __global__ void __launch_bounds__(THREADS, PREPARE_BLOCKS)
     prepare(const GRID_CONSTANT Problem p, const GRID_CONSTANT Gradients g,
             const GRID_CONSTANT Dropout dropout) {
 #pragma unroll 1

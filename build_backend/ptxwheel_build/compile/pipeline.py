@@ -5,6 +5,7 @@ A module that fails drops out, the others go on, and all the failures are report
 
 import contextlib
 import functools
+import gc
 import tempfile
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -44,7 +45,7 @@ def build_kernels(project: Project, cache: BuildCache) -> list[BuiltKernel]:
     with tempfile.TemporaryDirectory(prefix="ptxwheel-") as folder:
         for kernel in build.kernels:
             kernel.tree.write_snapshot(Path(folder))
-        with contextlib.chdir(folder):
+        with contextlib.chdir(folder), _collecting_seldom():
             made = build.compile(build.share(units))
             build.check(made)
             raise_failures(build.modules)
@@ -202,6 +203,17 @@ class _Build:
                 f"{tools} cannot compile for {listed(lacking)}. Choose from: {listed(known)}. "
                 "Later GPUs run the PTX of an earlier target."
             )
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Reading PTX makes so many small objects that Python's collector would take a quarter of its time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000, 1)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 @contextlib.contextmanager

@@ -26,10 +26,17 @@ struct Vector {
   INLINE u32 pair(int column) const { return bits(column) | u32(bits(column + 1)) << 16; }
 };
 
+// With __CUDA_ARCH__ in an expression, each target would need a compile of its own.
+#if __CUDA_ARCH__ >= 800
+constexpr bool HAS_BF16_MMA = true;
+#else
+constexpr bool HAS_BF16_MMA = false;
+#endif
+
 // Adds the lane's row times eight keys to the first half of a fragment. `key_of(i)` gives their vectors.
 template <class KeyOf> INLINE void multiply_row_by_keys(const Vector& row, KeyOf key_of, float* sums) {
 #if __CUDA_ARCH__ >= 750
-  if (__CUDA_ARCH__ >= 800 || !is_bf16()) {
+  if (HAS_BF16_MMA || !is_bf16()) {
     const Vector key = key_of(lane_row(0));
 #pragma unroll 1
     for (int first = 0; first < row.size; first += 16) {
