@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import re
 import sys
 
@@ -316,5 +317,6 @@ def test_faults_and_refusals_leak_no_memory(monkeypatch):
         gc.collect()
         return libc.mallinfo2().bytes_in_use
 
-    before = bytes_in_use_after(20)
-    assert bytes_in_use_after(100) - before < 100 * 32  # less than malloc's smallest block for each round
+    # Buffers that are kept for the next launch stop growing, but a leak would take 32 bytes in every round.
+    sizes = [bytes_in_use_after(20) for _ in range(10)]
+    assert min(after - before for before, after in itertools.pairwise(sizes)) < 20 * 16
