@@ -5,10 +5,10 @@ import os
 import subprocess
 import sysconfig
 import tempfile
-import zipfile
 from pathlib import Path
 from unittest import mock
 
+from tests.support.extensions import unpacked
 from tests.support.projects import PYPROJECT, Sample
 
 SOURCES = Path(__file__).with_name("torch_code")
@@ -42,9 +42,12 @@ def site_with(name):
     folder = Path(_scratch().name, name)
     sample = with_sources(Sample(folder / "project"), f"{name}_c", _TABLES[name])
     sample.write({path.name: path.read_bytes() for path in SOURCES.glob("*.c*")})
-    with shared_build_cache(), zipfile.ZipFile(sample.hook("build_wheel", {"spill-report": "off"})) as wheel:
-        wheel.extractall(folder / "site")
-    return folder / "site"
+    with shared_build_cache():
+        return installed(sample, folder / "site")
+
+
+def installed(sample, folder):
+    return unpacked(sample.hook("build_wheel", {"spill-report": "off"}), folder)
 
 
 def build_against_torch(source, name, folder, *options):

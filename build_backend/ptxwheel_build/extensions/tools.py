@@ -24,7 +24,7 @@ from ptxwheel_build.extensions.inputs import Inputs
 RUNTIME = Path(os.path.abspath(__file__)).with_name("runtime")
 UNIT = "unit"
 """The stem of each file that the steps write."""
-FOR_A_LIBRARY = ("-O2", "-fPIC", "-ffunction-sections", "-fdata-sections")
+FOR_A_LIBRARY = ("-O2", "-fPIC", "-fno-semantic-interposition", "-ffunction-sections", "-fdata-sections")
 
 # The last two restore CUDA 12's defaults, under which one file may launch another's template.
 _NVCC_OPTIONS = (

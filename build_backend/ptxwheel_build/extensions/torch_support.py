@@ -20,7 +20,8 @@ _PROVIDES = {
     "dispatch.h": r"""ATen/(Dispatch|AccumulateType|OpMathType|ceil_div)\.h
         | c10/util/(ArrayRef|irange|typeid)\.h
         | c10/core/(Device|DeviceType|Layout|MemoryFormat|Scalar|ScalarType|TensorOptions)\.h""",
-    "tensor.h": r"""ATen/(ATen|Context|DeviceGuard|Functions)\.h | ATen/Tensor(Indexing|Operators|Utils)?\.h
+    "tensor.h": r"""ATen/(ATen|Context|DeviceGuard|Functions|Operators)\.h
+        | ATen/Tensor(Indexing|Operators|Utils)?\.h
         | ATen/core/(Tensor|TensorAccessor|TensorBase|TensorBody)\.h | ATen/ops/\w+\.h
         | c10/core/(DeviceGuard|GradMode)\.h | torch/serialize/tensor\.h""",
     "library.h": r"torch/(all|extension|library|python|script|torch|types|nn/functional)\.h",

@@ -93,6 +93,8 @@ std::vector<Outcome> tensors(const Tensor& x, const Tensor& n, const Tensor& m) 
   CASE(m.chunk(3)) CASE(m.split(3, 1)) CASE(x.unbind(1)) CASE(torch::cat({m, m}, 1))
   CASE(torch::stack({n, n}))
   CASE(torch::cat({m, n})) CASE(torch::constant_pad_nd(n, {1, 2}, 9)) CASE(torch::where(m > 0, m, -m))
+  namespace F = torch::nn::functional;
+  CASE(F::pad(x, F::PadFuncOptions({0, 3}))) CASE(F::pad(n, F::PadFuncOptions({1, -1}).value(2.5)))
   CASE(x.index({1, Slice(None, None, 2), None, Ellipsis})) CASE(m.index({order, 1})) CASE(m.index({m > 0}))
   CASE(m.clone().index_put_({Slice(1), 2}, 5)) CASE(m.clone().index_put_({0}, m[3]))
   CASE([&] { Tensor y = m.clone(); y[0] = m[3]; y[1][1] = 7; y.slice(0, 2) = m[0]; return y; }())

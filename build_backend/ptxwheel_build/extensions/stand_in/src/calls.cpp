@@ -54,7 +54,7 @@ Object indicesInPython(std::initializer_list<at::indexing::TensorIndex> indices)
 void putAt(const at::Tensor& tensor, std::initializer_list<at::indexing::TensorIndex> indices,
            Argument value) {
   pybind11::gil_scoped_acquire gil;
-  helper("torch_calls", "method",
+  helper(Helpers::Calls, "method",
          {cast("__setitem__"), cast(tensor), indicesInPython(indices), toPython(value)});
 }
 }  // namespace
@@ -90,9 +90,11 @@ std::string unboxText(uint64_t word) {
 template <class Result>
 Result callFor(const char* name, Arguments arguments) {
   pybind11::gil_scoped_acquire gil;
-  std::vector<Object> values{cast(name)};
+  std::vector<Object> values;
+  values.reserve(1 + arguments.size());
+  values.push_back(cast(name));
   for (const Argument& argument : arguments) values.push_back(toPython(argument));
-  return resultOf<Result>(helper("torch_calls", "call_operator", values));
+  return resultOf<Result>(helper(Helpers::Calls, "call_operator", values));
 }
 template bool callFor(const char*, Arguments);
 template c10::Scalar callFor(const char*, Arguments);
@@ -123,7 +125,7 @@ using namespace ptxwheel::aten;
 Tensor Tensor::index(std::initializer_list<indexing::TensorIndex> indices) const {
   pybind11::gil_scoped_acquire gil;
   return resultOf<Tensor>(
-      helper("torch_calls", "method", {cast("__getitem__"), cast(*this), indicesInPython(indices)}));
+      helper(Helpers::Calls, "method", {cast("__getitem__"), cast(*this), indicesInPython(indices)}));
 }
 Tensor& Tensor::index_put_(std::initializer_list<indexing::TensorIndex> indices, const Tensor& value) {
   return putAt(*this, indices, value), *this;

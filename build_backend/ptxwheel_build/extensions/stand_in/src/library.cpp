@@ -65,7 +65,7 @@ template <class Arguments>
 void registering(const char* function, Arguments arguments) noexcept {
   pybind11::gil_scoped_acquire gil;
   try {
-    helper("torch_operators", function, arguments());
+    helper(Helpers::Operators, function, arguments());
   } catch (...) {
     if (registration_failure) return;
     registration_failure = new std::exception_ptr(std::current_exception());

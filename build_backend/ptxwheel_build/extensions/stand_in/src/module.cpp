@@ -84,7 +84,8 @@ struct Function {
       values.push_back(Object::share(call.values[i]));
     Object keywords = call.keywords ? Object::share(call.keywords) : toPython({}, true);
     return text + "\nInvoked with: " +
-           resultOf<std::string>(helper("torch_module", "describe_call", {toPython(values, true), keywords}));
+           resultOf<std::string>(
+               helper(Helpers::Module, "describe_call", {toPython(values, true), keywords}));
   }
 };
 
@@ -151,7 +152,7 @@ void module_::Attribute::set(const object& value) {
 }
 
 module_ module_::def_submodule(const char* name, const char* doc) {
-  return module_(helper("torch_module", "submodule", {module_object_, cast(name), cast(doc)}));
+  return module_(helper(Helpers::Module, "submodule", {module_object_, cast(name), cast(doc)}));
 }
 
 module_& module_::add(const char* name, Overload overload) {

@@ -17,13 +17,22 @@ struct PythonError : c10::Error {
   }
 };
 
-Object attribute(const char* module, const char* name) {
-  return Object::own(PyObject_GetAttrString(Object::own(PyImport_ImportModule(module)).ptr(), name));
+Object attribute(PyObject* owner, const char* name) {
+  return Object::own(PyObject_GetAttrString(owner, name));
 }
 
-// Not a static with an initializer: importing lets go of the GIL, and its lock could then deadlock.
+// These are not statics with initializers: importing lets go of the GIL, and their locks could then deadlock.
+PyObject* imported(Helpers helpers) {
+  static constexpr const char* names[] = {"ptxwheel.host.torch_calls", "ptxwheel.host.torch_module",
+                                          "ptxwheel.host.torch_operators"};
+  static std::atomic<PyObject*> modules[std::size(names)];
+  auto& module = modules[int(helpers)];
+  if (!module) module = Object::own(PyImport_ImportModule(names[int(helpers)])).release();
+  return module;
+}
+
 PyObject* remembered(std::atomic<PyObject*>& slot, const char* name) {
-  if (!slot) slot = attribute("ptxwheel.host.torch_calls", name).release();
+  if (!slot) slot = attribute(imported(Helpers::Calls), name).release();
   return slot;
 }
 
@@ -46,7 +55,7 @@ bool loadInteger(PyObject* from, bool convert, Integer& to, Read read) {
 // The rarer conversions are functions in Python, which give None for a value of another type.
 template <class T>
 bool loadWith(const char* function, PyObject* from, T& to) {
-  Object plain = helper("torch_calls", function, {Object::share(from), cast(bool(ptxwheelOnCpu()))});
+  Object plain = helper(Helpers::Calls, function, {Object::share(from), cast(bool(ptxwheelOnCpu()))});
   return !plain.is_none() && (to = resultOf<T>(plain), true);
 }
 
@@ -64,7 +73,7 @@ const char* pythonClassOf(const std::exception& error) {
 }
 
 void raise(const char* builtin, std::string_view message) {
-  PyErr_SetObject(attribute("builtins", builtin).ptr(),
+  PyErr_SetObject(attribute(Object::own(PyImport_ImportModule("builtins")).ptr(), builtin).ptr(),
                   Object::own(PyUnicode_DecodeUTF8(message.data(), message.size(), "replace")).ptr());
 }
 
@@ -89,8 +98,8 @@ bool isListOrTuple(PyObject* value) {
 }
 bool isNone(PyObject* value) { return value == &_Py_NoneStruct; }
 
-Object helper(const char* module, const char* function, const std::vector<Object>& arguments) {
-  Object callable = attribute((std::string("ptxwheel.host.") + module).c_str(), function);
+Object helper(Helpers module, const char* function, const std::vector<Object>& arguments) {
+  Object callable = attribute(imported(module), function);
   return Object::own(PyObject_CallObject(callable.ptr(), toPython(arguments, true).ptr()));
 }
 
@@ -122,7 +131,7 @@ void raiseInPython() {
 
 bool load(PyObject* from, bool convert, bool& to) {
   if (from == &_Py_TrueStruct || from == &_Py_FalseStruct) return to = from == &_Py_TrueStruct, true;
-  Object truth = helper("torch_module", "truth_of", {Object::share(from), cast(convert)});
+  Object truth = helper(Helpers::Module, "truth_of", {Object::share(from), cast(convert)});
   return !truth.is_none() && load(truth.ptr(), false, to);
 }
 
@@ -208,12 +217,12 @@ Object toPython(const Argument& value) {
                                         : cast(scalar.toLong());
     }
     case Kind::Dtype:
-      return helper("torch_calls", "dtype_numbered", {cast(value.word)});
+      return helper(Helpers::Calls, "dtype_numbered", {cast(value.word)});
     case Kind::Device:
-      return helper("torch_calls", "device_named",
+      return helper(Helpers::Calls, "device_named",
                     {cast(unboxDevice(value.word).str()), cast(bool(ptxwheelOnCpu()))});
     case Kind::Format:
-      return helper("torch_calls", "memory_format_numbered", {cast(value.word)});
+      return helper(Helpers::Calls, "memory_format_numbered", {cast(value.word)});
     case Kind::Text:
       return Object::own(PyUnicode_DecodeUTF8(static_cast<const char*>(value.address), value.word, nullptr));
     case Kind::Tensor: {

@@ -72,8 +72,10 @@ PyObject* PySlice_New(PyObject* start, PyObject* stop, PyObject* step);
 }
 
 namespace ptxwheel::aten {
-// These need the GIL. `function` is in the module of that name in ptxwheel.host.
-Object helper(const char* module, const char* function, const std::vector<Object>& arguments);
+enum class Helpers { Calls, Module, Operators };  // ptxwheel.host.torch_calls, and so on
+
+// These need the GIL.
+Object helper(Helpers module, const char* function, const std::vector<Object>& arguments);
 // Makes the C++ exception that is being handled Python's current one.
 void raiseInPython();
 // And the reverse.
@@ -90,7 +92,7 @@ Result resultOf(const Object& object) {
 template <class Result, class... Values>
 Result askTorch(const char* function, const Values&... values) {
   pybind11::gil_scoped_acquire gil;
-  return resultOf<Result>(helper("torch_calls", function, {toPython(Argument(values))...}));
+  return resultOf<Result>(helper(Helpers::Calls, function, {toPython(Argument(values))...}));
 }
 
 // Why an operator could not be registered while the library loaded. The import raises it. This is a

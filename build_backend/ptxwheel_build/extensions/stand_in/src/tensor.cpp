@@ -57,7 +57,7 @@ namespace {
 constexpr const char* kNoShape = "This tensor has no plain sizes and strides";
 constexpr const char* kNoData = "Cannot access data pointer of Tensor that doesn't have storage";
 
-int64_t wrapped(IntArrayRef values, int64_t dim) {
+inline int64_t wrapped(IntArrayRef values, int64_t dim) {
   int64_t dims = values.size();
   TORCH_CHECK_INDEX(dims, "Dimension specified as ", dim, " but tensor has no dimensions");
   TORCH_CHECK_INDEX(-dims <= dim && dim < dims, "Dimension out of range (expected to be in range of [", -dims,

@@ -66,16 +66,15 @@ int torch_get_current_cuda_blas_handle(void** handle);
 namespace ptxwheel::aten {
 // The interface keeps an error's message to itself before 2.13, so each caller says what went wrong.
 template <class... Parts>
-void check(int status, const Parts&... otherwise) {
-  if (status) {
-    const char* failure = ptxwheelFailure();
-    throw c10::Error(failure ? failure : c10::str(otherwise...));
-  }
+inline void check(int status, const Parts&... otherwise) {
+  if (!status) return;
+  TORCH_CHECK(!ptxwheelFailure(), ptxwheelFailure());
+  AT_ERROR(otherwise...);
 }
 
 // For the functions that write their result through their last parameter.
 template <class T, class Function, class... Inputs>
-T get(const char* otherwise, Function function, Inputs... inputs) {
+inline T get(const char* otherwise, Function function, Inputs... inputs) {
   T result;
   check(function(inputs..., &result), otherwise);
   return result;

@@ -335,6 +335,19 @@ struct DeviceGuard : OptionalDeviceGuard {
 };
 }  // namespace c10
 
+namespace torch::nn::functional {
+// Only for padding with a constant.
+struct PadFuncOptions {
+  explicit PadFuncOptions(std::vector<int64_t> widths) : widths(std::move(widths)) {}
+  PadFuncOptions& value(double chosen) { return constant = chosen, *this; }
+  std::vector<int64_t> widths;
+  double constant = 0;
+};
+inline Tensor pad(const Tensor& input, const PadFuncOptions& options) {
+  return constant_pad_nd(input, options.widths, options.constant);
+}
+}  // namespace torch::nn::functional
+
 namespace torch::autograd {
 using Variable = at::Tensor;
 template <class T>
