@@ -1,6 +1,6 @@
 """The host time of a call into a torch extension, beside the same source built against torch itself.
 
-It needs nvcc and torch. The tensors are on the CPU and nothing is launched, since launch_time.py measures that.
+It needs nvcc and torch. The tensors are on the CPU, and nothing is launched: launch_time.py measures that.
 Each figure is the least of the rounds, since other processes can only add to it.
 """
 
