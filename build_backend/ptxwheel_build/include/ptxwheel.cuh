@@ -10,6 +10,12 @@
     return ptxwheel_value;                                                  \
   }())
 
+// The text of an asm statement: NEWER where __CUDA_ARCH__ is at least ARCH, and OLDER elsewhere. The build
+// chooses after compiling, so unlike #if, this lets both kinds of target share one compile.
+#define PTXWHEEL_ASM_SINCE(ARCH, NEWER, OLDER) PTXWHEEL_ASM_SINCE_EXPANDED(ARCH, NEWER, OLDER)
+#define PTXWHEEL_ASM_SINCE_EXPANDED(ARCH, NEWER, OLDER) \
+  " PTXWHEEL_SINCE_" #ARCH " " NEWER " PTXWHEEL_ELSE " OLDER " PTXWHEEL_END "
+
 // Records an integer constant expression, which Python reads from `kernel.info(module).exports`.
 // The build takes the variable out of the PTX again.
 #define PTXWHEEL_EXPORT(name, ...)                                        \

@@ -2,18 +2,16 @@
 // Before 9.0 the merge is an ordinary launch, and these do nothing.
 #pragma once
 
+#include <ptxwheel.cuh>
+
 #include "../common/types.cuh"
 
 // The next kernel may start once every block of this one has called this or ended.
 INLINE void allow_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
+  asm volatile(PTXWHEEL_ASM_SINCE(900, "griddepcontrol.launch_dependents;", ""));
 }
 
 // Returns once the kernel before this one has ended and its writes can be seen.
 INLINE void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
+  asm volatile(PTXWHEEL_ASM_SINCE(900, "griddepcontrol.wait;", "") ::: "memory");
 }

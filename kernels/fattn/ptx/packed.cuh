@@ -1,6 +1,8 @@
 // Instructions on the bytes or the two 16-bit floats of one register.
 #pragma once
 
+#include <ptxwheel.cuh>
+
 #include "core.cuh"
 
 // Each hexadecimal digit of `selector` picks a byte: 0 to 3 of `low`, 4 to 7 of `high`, and with 8 added,
@@ -18,10 +20,30 @@ template <bool BFLOAT> INLINE u32 fma_pair(u32 a, u32 b, u32 c) {
   return a;
 }
 
-// From 9.0 on, or with PTX 8.1 from 8.9 on.
-INLINE u32 convert_e4m3_to_f16(u16 two_bytes) {
+constexpr u32 MINUS_ZEROS = 0x80008000;
+
+// 9.0 converts e4m3 to fp16. So does 8.9, but it would need a newer driver for that.
+// Before, the bits move to the wider type's places, and a power of two corrects the exponent's bias. That
+// reads NaN as 480, which alone overflows in a second product, and infinity times 0 is NaN again.
+#define CONVERT_E4M3(type, from_f16, shift, places, bias, overflow)                                \
+  asm(PTXWHEEL_ASM_SINCE(                                                                          \
+          900, "{.reg .b16 h<2>; mov.b32 {h0, h1}, %1; cvt.rn.f16x2.e4m3x2 %0, h%2;" from_f16 "}", \
+          "{.reg .b32 probe; prmt.b32 %0, %1, 0, %3; shl.b32 %0, %0, " #shift "; "                 \
+          "and.b32 %0, %0, " #places "; fma.rn." type " %0, %0, %4, %6; "                          \
+          "fma.rn." type " probe, %0, %5, %6; fma.rn." type " %0, probe, %7, %0;}")                \
+      : "=r"(pair)                                                                                 \
+      : "r"(word), "n"(WHICH), "n"(WHICH ? 0xB3A2 : 0x9180), "r"(bias), "r"(overflow),             \
+        "r"(MINUS_ZEROS), "r"(0))
+
+// Bytes 2 x WHICH and the next of a word of e4m3.
+template <bool BFLOAT, int WHICH> INLINE u32 e4m3_pair(u32 word) {
   u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(two_bytes));
+  if constexpr (BFLOAT)
+    CONVERT_E4M3("bf16x2",
+                 ".reg .f32 x, y; mov.b32 {h0, h1}, %0; cvt.f32.f16 x, h0; cvt.f32.f16 y, h1; "
+                 "cvt.rn.bf16x2.f32 %0, y, x;",
+                 4, 0x87F087F0, 0x7B807B80, 0x7B0D7B0D);
+  else CONVERT_E4M3("f16x2", "", 7, 0xBF80BF80, 0x5C005C00, 0x58685868);
   return pair;
 }
 

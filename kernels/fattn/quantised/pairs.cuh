@@ -13,25 +13,6 @@
   else IF_FORMAT(format, Q4_0, __VA_ARGS__); else IF_FORMAT(format, FP8, __VA_ARGS__); \
   else IF_FORMAT(PLAIN, PLAIN, __VA_ARGS__)
 
-constexpr u32 MINUS_ZEROS = 0x80008000;
-
-// Bytes 2 x `which` and the next of a word of e4m3.
-template <bool BFLOAT>
-INLINE u32 e4m3_pair(u32 word, int which) {
-#if __CUDA_ARCH__ >= 900  // 8.9 has the instruction too, but would need a newer driver for it
-  const u32 pair = convert_e4m3_to_f16(u16(word >> 16 * which));
-  return BFLOAT ? convert_to_bf16(f16_to_float(u16(pair)), f16_to_float(u16(pair >> 16))) : pair;
-#else
-  // The bits move to the wider type's places, and a power of two corrects the exponent's bias.
-  const u32 extended = permute_bytes(word, 0, which ? 0xB3A2 : 0x9180);
-  const u32 moved = BFLOAT ? extended << 4 & 0x87F087F0 : extended << 7 & 0xBF80BF80;
-  const u32 pair = fma_pair<BFLOAT>(moved, BFLOAT ? 0x7B807B80 : 0x5C005C00, MINUS_ZEROS);
-  // That reads NaN as 480. It alone overflows in this product, and infinity times 0 is NaN again.
-  const u32 probe = fma_pair<BFLOAT>(pair, BFLOAT ? 0x7B0D7B0D : 0x58685868, MINUS_ZEROS);
-  return fma_pair<BFLOAT>(probe, 0, pair);
-#endif
-}
-
 // Where q4_0 becomes fp16 for a bf16 query, it is divided by this, so that no scale can make it overflow.
 constexpr float Q4_0_HEADROOM = BF16 ? 8.0f : 1.0f;
 
@@ -46,7 +27,7 @@ class Dequantiser {
 
   // The word's four bytes are two pairs. For q4_0, the low half of each byte counts.
   INLINE uint2 apply(u32 word) const {
-    if constexpr (FORMAT == FP8) return {e4m3_pair<BFLOAT>(word, 0), e4m3_pair<BFLOAT>(word, 1)};
+    if constexpr (FORMAT == FP8) return {e4m3_pair<BFLOAT, 0>(word), e4m3_pair<BFLOAT, 1>(word)};
     word = FORMAT == Q8_0 ? word ^ 0x80808080 : word & 0x0F0F0F0F;
     return {unsigned_pair(word, 0), unsigned_pair(word, 1)};
   }
