@@ -4,12 +4,15 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
 from benchmarks.gpu import peers
 from benchmarks.gpu.checking import Expected, race
 from benchmarks.gpu.results import OURS, Row, Table, rows_where
+from ptxwheel.torch import prepare_mask
 
 RAW, BY_OPTION = f"{OURS}, raw mask", f"{OURS}, causal= and window="
+SPARSE, SPARSE_UNDER_FLEX = f"{OURS}, BlockMask", "FlexAttention ÷ BlockMask"
 OVER_OPTION, UNDER_FLEX = "prepared ÷ option", "FlexAttention ÷ prepared"
 
 
@@ -58,8 +61,10 @@ def measure(rig, case):
     positions = torch.arange(case.length, device=rig.device)
     mask = visible(positions[:, None], positions)
     bias = torch.where(mask, 0, -torch.inf).bfloat16()[None, None]
+    blocks = create_block_mask(lambda b, h, q, k: visible(q, k), None, None, *mask.shape, device=rig.device)
     calls = {
         OURS: partial(fattn, *tensors, mask=fattn.prepare_mask(mask)),
+        SPARSE: partial(fattn, *tensors, mask=prepare_mask(blocks)),
         RAW: partial(fattn, *tensors, mask=mask),
         **({BY_OPTION: partial(fattn, *tensors, **case.options)} if case.options else {}),
         peers.CUDNN: partial(peers.sdpa, peers.CUDNN, *tensors, attn_mask=bias),
@@ -69,6 +74,7 @@ def measure(rig, case):
     row.values = {contender: 1e6 * seconds for contender, seconds in times.items()}
     row.compare(OVER_OPTION, OURS, BY_OPTION)
     row.compare(UNDER_FLEX, peers.FLEX, OURS)
+    row.compare(SPARSE_UNDER_FLEX, peers.FLEX, SPARSE)
     return row
 
 
@@ -76,4 +82,5 @@ def tabulate(rows):
     table = Table("Explicit masks", "µs per call", list(rows.values()))
     table.require(OVER_OPTION, most=1.15, among=rows_where(rows, lambda case: case.options))
     table.require(UNDER_FLEX, least=1.25)
+    table.require(SPARSE_UNDER_FLEX, least=1.25)
     return [table]

@@ -116,7 +116,7 @@ def rig(monkeypatch):
         (decode, {"matmul + softmax", "read only", "ptxwheel, paged"}),
         (training, {"FlashAttention-2", "ptxwheel, deterministic"}),
         (quantised, {"ptxwheel, q8_0", "ptxwheel, q4_0", "ptxwheel, fp8"}),
-        (masks, {"FlexAttention", "ptxwheel, raw mask"}),
+        (masks, {"FlexAttention", "ptxwheel, raw mask", "ptxwheel, BlockMask"}),
         (overhead, set()),
         (model, {"PyTorch", "ptxwheel, first load"}),
     ],

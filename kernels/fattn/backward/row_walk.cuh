@@ -2,7 +2,7 @@
 //
 // It goes from the last rows to the first, so that the blocks of a causal sequence read the same rows at
 // about the same time. A split takes every `p.splits`-th tile. A whole warp walks together: each lane looks
-// up the class of one of the next 32 tiles.
+// up the class of one of the next 32 tiles, and in a sparse mask the walk leaps over the hidden ones.
 #pragma once
 
 #include "../common/key_walk.cuh"
@@ -57,11 +57,36 @@ template <int ROWS, int KEYS> class RowWalk {
   INLINE void look_ahead(const Problem& p) {
     const int first_row = row - int(thread_from_here() % 32) * p.splits * ROWS;
     u32 tile_class = 0;
-    if (!is_past_the_end(first_row))
-      tile_class = p.mask_classes ? read_class(p, first_row) : ANY_VISIBLE | ANY_BIAS;
+    int visible_end = 0;  // no row is visible from here to the end of the lane's tile
+    if (!is_past_the_end(first_row)) {
+      if (mask_element() == SPARSE) {
+        const Survey found = survey(p, first_row);
+        tile_class = found.tile_class, visible_end = max(-found.next_visible, 0) * MASK_CELL * p.group;
+      } else {
+        tile_class = p.mask_classes ? read_class(p, first_row) : ANY_VISIBLE | ANY_BIAS;
+      }
+    }
     visible = __ballot_sync(ALL_LANES, tile_class & ANY_VISIBLE);
     biased = __ballot_sync(ALL_LANES, tile_class & ANY_BIAS);
-    unseen_row = row - 32 * p.splits * ROWS;
+    const int step = p.splits * ROWS;
+    unseen_row = row - 32 * step;
+    if (mask_element() != SPARSE) return;
+    visible_end = __shfl_sync(ALL_LANES, visible_end, 31);
+    if (unseen_row >= visible_end) unseen_row -= (u32(unseen_row - visible_end) / step + 1) * step;
+  }
+
+  static INLINE Survey survey(const Problem& p, int first_row) {
+    const WorkItem& own = saved_item().sequence;
+    const u32 first_key = saved_item().first_key, last_key = min(int(first_key) + KEYS, own.key_end) - 1;
+    const int first_cell = u32(row_of(p, own, first_row).query) / MASK_CELL;
+    const int last_cell = u32(row_of(p, own, first_row + ROWS - 1).query) / MASK_CELL;
+    Survey found;
+#pragma unroll 1
+    for (int head = p.class_strides.head ? p.group - 1 : 0; head >= 0; --head)
+#pragma unroll 1
+      for (u32 column = first_key / MASK_CELL; column <= last_key / MASK_CELL; ++column)
+        found.add(p, line_of_column(p, own.batch, own.first_head + head, column), ~last_cell, ~first_cell);
+    return found;
   }
 
   static INLINE u32 read_class(const Problem& p, int first_row) {

@@ -6,7 +6,7 @@
 #include "older_gpus.cuh"
 
 // Mirrored by Element in check/features.py.
-enum Element { NO_ELEMENT, BOOLEAN, FLOAT16, BFLOAT16, FLOAT32, PREPARED };
+enum Element { NO_ELEMENT, BOOLEAN, FLOAT16, BFLOAT16, FLOAT32, PREPARED, SPARSE };
 
 // The tensor-core families are compiled per type; the others learn it when they are assembled.
 INLINE bool is_bf16() {

@@ -62,12 +62,33 @@ INLINE void add_raw_mask(const Problem& p, const char* row, int key, int last_ke
   }
 }
 
+// A fragment's first key is a multiple of its width, so only an odd width can straddle the edge of a cell.
+template <int N>
+INLINE void add_sparse_mask(const Problem& p, const WorkItem& item, Row row, u32 key, int half,
+                            float (&scores)[N]) {
+  constexpr int WIDTH = 2 * N, CELL_VALUES = MASK_CELL / 4;
+  const char* line = line_of_row(p, item.batch, row.head, u32(row.query) / MASK_CELL);
+#pragma unroll
+  for (int first = 0; first < N / 2; first += CELL_VALUES) {
+    const u32 cell = key / MASK_CELL + first / CELL_VALUES, offset = key % MASK_CELL;
+    u64 seen = visible_keys(p, line, row.query, cell) >> offset;
+    if (WIDTH % MASK_CELL && MASK_CELL % WIDTH && offset + min(WIDTH - 4 * first, MASK_CELL) - 6 > MASK_CELL)
+      seen |= visible_keys(p, line, row.query, cell + 1) << (MASK_CELL - offset);
+#pragma unroll
+    for (int j = first; j < first + CELL_VALUES && j < N / 2; ++j) {
+      const int bit = fragment_column(j - first);
+      if (!(u32(seen >> bit / 32 * 32) & 1u << bit % 32)) scores[fragment_index(half, j)] = MINUS_INFINITY;
+    }
+  }
+}
+
 template <int N>
 INLINE void add_mask(const Problem& p, const WorkItem& item, Row row, int key, int half, float (&scores)[N]) {
   const char* values = p.mask + p.mask_strides.offset(item.batch, row.query, row.head);
   const int last_key = item.key_end - 1;
   key = from_here(key);
-  if (mask_element() == PREPARED) add_prepared_mask(p, values, key, half, scores);
+  if (mask_element() == SPARSE) add_sparse_mask(p, item, row, key, half, scores);
+  else if (mask_element() == PREPARED) add_prepared_mask(p, values, key, half, scores);
   else if (mask_element() == BOOLEAN) add_raw_mask<BOOLEAN>(p, values, key, last_key, half, scores);
   else if (mask_element() == FLOAT16) add_raw_mask<FLOAT16>(p, values, key, last_key, half, scores);
   else if (mask_element() == BFLOAT16) add_raw_mask<BFLOAT16>(p, values, key, last_key, half, scores);

@@ -66,7 +66,7 @@ struct Problem {
   int tile_rows, pairs_tiles, tma_key_rows, tma_output;  // for wgmma.cu alone
 };
 
-// A tile whose sums nearly fill the registers is compiled without explicit masks, which would make it spill.
+// A tile whose sums nearly fill the registers is compiled without dense masks, which would make it spill.
 #ifndef TAKES_MASK
 #define TAKES_MASK 1
 #endif
@@ -74,7 +74,10 @@ struct Problem {
 // JIT-time constants: the assembler removes the code of every option that is off.
 enum ScoreForm { PLAIN_SCORES, PRESCALED_SCORES, CAPPED_SCORES };
 INLINE int score_form() { return PTXWHEEL_CONSTANT(SCORE_FORM); }
-INLINE int mask_element() { return TAKES_MASK ? PTXWHEEL_CONSTANT(MASK) : NO_ELEMENT; }
+INLINE int mask_element() {
+  const int element = PTXWHEEL_CONSTANT(MASK);
+  return TAKES_MASK ? element : element == SPARSE ? SPARSE : NO_ELEMENT;
+}
 INLINE bool has_alibi() { return PTXWHEEL_CONSTANT(ALIBI); }
 INLINE bool has_lower_bound() { return PTXWHEEL_CONSTANT(LOWER_BOUND); }  // a left window or left padding
 INLINE bool is_paged() { return PTXWHEEL_CONSTANT(PAGED); }

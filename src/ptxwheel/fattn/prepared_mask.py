@@ -6,13 +6,15 @@ from typing import Any
 from ptxwheel.fattn.integers import ceil_div
 
 CELL = 64  # MASK_CELL in common/elements.cuh
+SPARSE_TYPE = "int32"  # of both buffers of a sparse mask
 _SLACK = 128  # values after the last row, since the widest tile may reach past it
 
 
 class PreparedMask:
     """What `prepare_mask` returns: biases, and a class for each cell of 64 x 64. Both are flat.
 
-    The biases have the mask's own type, or float16 if it was boolean.
+    The biases have the mask's own type, or float16 if it was boolean. A sparse mask holds the bits of its
+    mixed cells as `values`, and an index of its visible cells as `classes`.
     """
 
     def __init__(self, values: Any, classes: Any, shape: tuple[int, ...]) -> None:

@@ -89,7 +89,7 @@ class Workload(Record):
         for mask in self.masks():
             if mask is Element.prepared:
                 yield from (classifier_request(Element[source]) for source in MASK_TYPES)
-            elif mask is not Element.none:
+            elif mask not in (Element.none, Element.sparse):
                 yield classifier_request(mask)
 
     def quantised(self, qk_size: int, v_size: int) -> tuple[formats.Row, formats.Row] | None:
@@ -104,7 +104,7 @@ class Workload(Record):
         return v_size < qk_size and k_format is v_format
 
     def masks(self) -> list[Element]:
-        kinds = ("prepared", *MASK_TYPES)
+        kinds = ("prepared", "sparse", *MASK_TYPES)
         return [
             Element.none if each is None or each is False else Element[_type_name(each, "mask", kinds)]
             for each in listed(self.mask)

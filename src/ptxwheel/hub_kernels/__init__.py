@@ -2,6 +2,8 @@
 
 import os
 
+__all__: list[str] = []
+
 _REPOSITORIES = ("flash-attn2", "flash-attn3", "vllm-flash-attn3", "flash-attn4")
 
 

@@ -4,6 +4,7 @@ from ptxwheel.torch.attention_ops.operators import kernel
 from ptxwheel.torch.calls import append, attention, merge, prepare_mask
 from ptxwheel.torch.custom_ops.operator import custom_op
 from ptxwheel.torch.fallback import FallbackWarning
+from ptxwheel.torch.flex import flex_attention
 from ptxwheel.torch.sdpa import scaled_dot_product_attention
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "append",
     "attention",
     "custom_op",
+    "flex_attention",
     "kernel",
     "merge",
     "prepare_mask",

@@ -17,7 +17,7 @@ from ptxwheel.torch.attention_ops import operators
 from ptxwheel.torch.attention_ops.arguments import new_seed, operands
 from ptxwheel.torch.attention_ops.callers_names import rename_in
 from ptxwheel.torch.loaded_kernels import has_kernels
-from ptxwheel.torch.mask_tensors import collapsed, is_causal_bias
+from ptxwheel.torch.mask_tensors import collapsed, is_block_mask, is_causal_bias
 from ptxwheel.torch.modes import is_watched, may_autocast
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -67,8 +67,19 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor], *, layout: str = "bshd
     return result
 
 
-def prepare_mask(mask: Tensor) -> PreparedMask:
-    """`fattn.prepare_mask(mask)`: copy and classify a mask once, for all layers."""
+def prepare_mask(mask: Any, *, batch: int | None = None, heads: int | None = None) -> PreparedMask:
+    """`fattn.prepare_mask(mask)`: copy and classify a mask once, for all layers.
+
+    A `BlockMask` gives a sparse mask, and waits for the GPU. If its blocks are shared by sequences or heads
+    that its `mask_mod` tells apart, pass their numbers as `batch` and `heads`.
+    """
+    if is_block_mask(mask):
+        from ptxwheel.torch.sparse_masks.block_masks import prepare
+
+        sparse: PreparedMask = prepare(mask, batch, heads)
+        return sparse
+    if batch is not None or heads is not None:
+        raise ArgumentTypeError("batch and heads are for a BlockMask: a tensor broadcasts by its shape")
     require_tensors(mask=mask)
     tensors = _tensors_among(mask)
     if modes.wants_gradient(tensors):

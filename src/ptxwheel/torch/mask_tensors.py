@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ptxwheel.errors import UnsupportedError
 from ptxwheel.fattn import PreparedMask, prepared_layout
 
 HIDDEN = -65504.0  # the kernels take this value, and any lower one, to hide a key
@@ -14,6 +15,11 @@ HIDDEN = -65504.0  # the kernels take this value, and any lower one, to hide a k
 def is_causal_bias(mask: object) -> bool:
     """Whether it is from `torch.nn.attention.bias`: a tensor in name, whose memory holds nothing."""
     return isinstance(mask, Tensor) and type(mask).__module__ == "torch.nn.attention.bias"
+
+
+def is_block_mask(mask: object) -> bool:
+    """Whether it is FlexAttention's, whose module is slow to import."""
+    return hasattr(mask, "kv_num_blocks")
 
 
 def is_top_left(bias: Any) -> bool:
@@ -42,6 +48,10 @@ def collapsed(mask: Tensor) -> Tensor:
 
 def unprepared(mask: PreparedMask) -> Tensor:
     """A prepared mask as an additive tensor again, with -inf for each hidden key."""
+    if mask.values.dtype == torch.int32:
+        raise UnsupportedError(
+            "this call needs a dense mask, and attn_mask was prepared from a BlockMask: pass a boolean tensor"
+        )
     *rows, columns = mask.shape
     pitch = prepared_layout((2, columns))[0][0] - prepared_layout((1, columns))[0][0]
     values = mask.values[: math.prod(rows) * pitch].view(*rows, pitch)[..., :columns]

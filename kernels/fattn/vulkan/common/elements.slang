@@ -14,7 +14,7 @@ static const int THREADS = 128;  // the most that every device allows
 [SpecializationConstant] const bool BFLOAT = false;
 
 // Mirrored by Element in check/features.py.
-static const int NO_ELEMENT = 0, BOOLEAN = 1, FLOAT16 = 2, BFLOAT16 = 3, FLOAT32 = 4, PREPARED = 5;
+static const int NO_ELEMENT = 0, BOOLEAN = 1, FLOAT16 = 2, BFLOAT16 = 3, FLOAT32 = 4, PREPARED = 5, SPARSE = 6;
 
 static const float LOG2_E = 1.4426950409, LN_2 = 0.6931471806;
 static const uint INFINITY_BITS = 0x7F800000, SIGN_BIT = 0x80000000, NAN_PAIR = 0x7FFF7FFF;

@@ -1,7 +1,7 @@
 // Masking, for every family: which key tiles are visited, and what happens to each score in them.
 #pragma once
 
-#include "work_item.slang"
+#include "sparse_mask.slang"
 
 static const int PLAIN_SCORES = 0, PRESCALED_SCORES = 1, CAPPED_SCORES = 2;
 
@@ -32,11 +32,31 @@ struct KeyWalk {
   }
 
   [mutating] void skip_hidden() {
+    if (MASK == SPARSE) return leap_over_hidden();
     for (; MASK != NO_ELEMENT && !is_done(); first_key += KEYS) {
       const uint tile_class = p.mask_classes != 0 ? read_class() : ANY_VISIBLE | ANY_BIAS;
       is_mixed = (tile_class & ANY_BIAS) != 0;
       if ((tile_class & ANY_VISIBLE) != 0) return;
     }
+  }
+
+  // Its loops test at their ends, for the reason that `advance` gives.
+  [mutating] void leap_over_hidden() {
+    if (is_done()) return;
+    const int first_row = row_of(0).query / MASK_CELL, rows = row_of(ROWS).query / MASK_CELL + 1 - first_row;
+    const int lines = rows * (p.class_strides.head != 0 ? p.packed_heads.value : 1);
+    do {
+      const int first = first_key / MASK_CELL, last = (min(first_key + KEYS, item.key_end) - 1) / MASK_CELL;
+      int next_visible = NO_CELL, line = 0;
+      is_mixed = false;
+      do {
+        const Run run = find_run(item.first_head + line / rows, first_row + line % rows, first);
+        next_visible = min(next_visible, run.begin);
+        is_mixed |= run.begin > first | run.end <= last | run.bits >= 0;
+      } while (++line < lines);
+      if (next_visible <= last) return;
+      first_key = max(first_key + KEYS, next_visible * MASK_CELL / KEYS * KEYS);
+    } while (!is_done());
   }
 
   // A tile has at most two cells' worth of keys, and its rows touch at most two cells of each head.
@@ -69,6 +89,9 @@ struct RowMask {
   float k_scale, score_factor, inverse_unit, slope;
   Address values;
   int column_stride;
+  Row own;
+  int word;   // of a sparse mask: the latest that was read,
+  uint seen;  // and its bits
 
   __init(Row row) {
     position = item.position + row.query;
@@ -82,15 +105,19 @@ struct RowMask {
       slope = *(float*)(p.alibi_slopes + item.batch * p.slope_batch_stride + row.head * p.slope_head_stride);
     values = p.mask + p.mask_strides.offset(item.batch, row.query, row.head);
     column_stride = int(p.mask_strides.column);
+    own = row, word = -1, seen = 0;
   }
 
   // A hidden score is replaced, because it may be NaN.
-  float apply(float score, int key, bool is_mixed) {
+  [mutating] float apply(float score, int key, bool is_mixed) {
     if (K_FORMAT == FP8) score *= k_scale;
     if (SCORE_FORM != PLAIN_SCORES) score *= score_factor;
     if (SCORE_FORM == CAPPED_SCORES) score = safe_tanh(score);
     if (ALIBI) score -= slope * inverse_unit * abs(float(position - key));
-    if (MASK != NO_ELEMENT && is_mixed) {
+    if (MASK == SPARSE && is_mixed) {
+      if (key / 32 != word) word = key / 32, seen = visible_keys(own, word);
+      if ((seen >> key % 32 & 1) == 0) score = LOWEST_SCORE;
+    } else if (MASK != NO_ELEMENT && is_mixed) {
       const float bias = load_mask_bias(values + int64_t(min(key, item.key_end - 1)) * column_stride, MASK);
       score = is_minus_infinity(bias) ? LOWEST_SCORE : fma(bias, inverse_unit, score);
     }

@@ -17,6 +17,7 @@ from ptxwheel.fattn.check.layout import (
 from ptxwheel.fattn.check.options import CallOptions, check_dropout
 from ptxwheel.fattn.check.scalars import check_seed_array
 from ptxwheel.fattn.check.values import check_flag, check_optional_count
+from ptxwheel.fattn.prepared_mask import SPARSE_TYPE
 
 MASK_TYPES = ("bool", *FLOAT_TYPES)
 
@@ -152,6 +153,8 @@ class Call:
         mask = self.arrays.get("mask")
         if mask and mask.dtype == "float16" and "mask_classes" in self.arrays:
             return Element.prepared
+        if mask and mask.dtype == SPARSE_TYPE and "mask_classes" in self.arrays:
+            return Element.sparse
         return Element[mask.require_type(*MASK_TYPES).dtype] if mask else Element.none
 
 

@@ -15,6 +15,7 @@ class Element(IntEnum):
     bfloat16 = 3
     float32 = 4
     prepared = 5
+    sparse = 6
 
 
 class ScoreForm(IntEnum):
@@ -42,6 +43,13 @@ class Features(NamedTuple):
     @property
     def module_prefix(self) -> str:
         return "dropout_" if self.dropout else "quantised_" if self.quantised else ""
+
+    @property
+    def suits_full_tiles(self) -> bool:
+        """Whether tiles whose sums nearly fill the registers may run it. Of masks, they take a sparse one."""
+        if self.mask is not Element.sparse:
+            return self.mask is Element.none
+        return not (self.score_form or self.alibi or self.paged or self.strided or self.quantised)
 
     def constants(self) -> dict[str, int]:
         constants: dict[str, int] = {

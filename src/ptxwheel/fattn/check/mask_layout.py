@@ -8,7 +8,7 @@ from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.layout import FLOAT_TYPES, MAX_COUNT, ArrayLayout, Strides, require_at_most
 from ptxwheel.fattn.check.queries import Queries
 from ptxwheel.fattn.integers import VECTOR_BYTES
-from ptxwheel.fattn.prepared_mask import CELL, prepared_layout
+from ptxwheel.fattn.prepared_mask import CELL, SPARSE_TYPE, prepared_layout
 
 
 class Mask:
@@ -18,6 +18,7 @@ class Mask:
     stored_shape: tuple[int, ...]  # 1 in each expanded dimension
     class_strides: Strides
     cells: int
+    is_sparse = False
 
     def classify(self) -> "Mask":
         """Lay out one class for each cell of the mask."""
@@ -62,6 +63,8 @@ def check_prepared_mask(given: Sequence[int], values: ArrayView, classes: ArrayV
         raise ArgumentError(
             f"{name} is a prepared mask of shape {list(given)}: use prepare_mask's own shape."
         )
+    if values.dtype == SPARSE_TYPE:
+        return _check_sparse_mask(shape, values, classes, name)
     (value_count,), (class_count,) = prepared_layout(shape)
     _check_buffer(values, name, FLOAT_TYPES, value_count, VECTOR_BYTES, shape)
     _check_buffer(classes, name, ("uint8",), class_count, 1, shape)
@@ -73,12 +76,32 @@ def check_prepared_mask(given: Sequence[int], values: ArrayView, classes: ArrayV
     return mask.classify()
 
 
+def _check_sparse_mask(shape: tuple[int, ...], bits: ArrayView, index: ArrayView, name: str) -> Mask:
+    """The index begins with the start of each line: for each plane, its rows of cells, then its columns."""
+    batch, heads, rows, columns = shape
+    rows, columns = -(-rows // CELL), -(-columns // CELL)
+    _check_buffer(bits, name, (SPARSE_TYPE,), 0, VECTOR_BYTES, shape)
+    _check_buffer(index, name, (SPARSE_TYPE,), batch * heads * (rows + columns) + 1, VECTOR_BYTES, shape)
+    item = ITEM_SIZES[SPARSE_TYPE]
+    by_batch, _, by_head, _ = _dense_strides(batch, heads, rows + columns, item, 0)
+    mask = Mask()
+    mask.shape = mask.stored_shape = shape
+    mask.strides, mask.class_strides = (0, 0, 0, 0), (by_batch, item, by_head, rows * item)
+    mask.cells, mask.is_sparse = 0, True
+    return mask
+
+
 def fit_mask(
     call: Call, mask: Mask, given: Queries, capacity: int, max_seqlen_k: int | None
 ) -> tuple[int, int]:
     """Check that the mask covers the call. Returns the most queries and keys that a sequence can have."""
     batch, heads, rows, columns = mask.shape
     queries = given.rows
+    if mask.is_sparse and (rows == 1 < queries or columns == 1 < capacity):
+        raise ArgumentError(
+            f"mask has shape {list(mask.shape)}, and a sparse mask does not broadcast over queries or keys: "
+            f"make it for {queries} and {capacity}."
+        )
     if (batch == 1 or batch == call.batch) and (heads == 1 or heads == call.heads):
         if (rows == 1 or rows == queries) and (columns == 1 or columns == capacity):
             return queries, capacity

@@ -45,7 +45,7 @@ def backward_requests(
     constants = features._replace(v_in_k=False).constants()
     yield tile.module, {**constants, "DROPS": features.dropout, "STAGES": tile.stages}
     yield ROWS_MODULE, constants
-    if features.mask not in (Element.none, Element.prepared):
+    if features.mask not in (Element.none, Element.prepared, Element.sparse):
         yield classifier_request(features.mask)
 
 

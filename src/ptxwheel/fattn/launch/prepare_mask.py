@@ -50,7 +50,8 @@ def prepare(
     elif isinstance(out, PreparedMask):
         # On a GPU the buffers are ours to write, even in a library whose arrays are immutable.
         values, classes = (scope.view(each, "out", is_host_array(each)) for each in (out.values, out.classes))
-        check_prepared_mask(mask.stored_shape, values, classes, "out")
+        if check_prepared_mask(mask.stored_shape, values, classes, "out").is_sparse:
+            raise ArgumentTypeError("out is a sparse mask, which cannot be refilled: leave it out.")
         if values.dtype not in types:
             raise ArgumentTypeError(
                 f"out holds {values.dtype} values, which would round those of a {view.dtype} mask: "

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ptxwheel.devices import Device
 from ptxwheel.errors import UnsupportedError
-from ptxwheel.fattn.check.features import Element, Features
+from ptxwheel.fattn.check.features import Features
 from ptxwheel.fattn.integers import ceil_div, round_up
 from ptxwheel.fattn.planning.tiles import Exports
 
@@ -54,7 +54,7 @@ def _mma_tiles(exports: Exports, features: Features, qk_size: int, v_size: int) 
             sizes["qk_size"] >= qk_size
             and sizes["v_size"] >= v_size
             and (sizes["takes_bf16"] or features.dtype != "bfloat16")
-            and (sizes["takes_mask"] or features.mask is Element.none)
+            and (sizes["takes_mask"] or features.suits_full_tiles)
         ):
             shape = sizes["tile_rows"], sizes["item_keys"], sizes["qk_size"]
             for stages in range(sizes["min_stages"], sizes["max_stages"] + 1):

@@ -6,7 +6,7 @@ from typing import Self
 
 from ptxwheel.devices import Device
 from ptxwheel.fattn.check.call import Call
-from ptxwheel.fattn.check.features import Element, Features
+from ptxwheel.fattn.check.features import Features
 from ptxwheel.fattn.integers import ceil_div
 from ptxwheel.fattn.planning import tma
 from ptxwheel.fattn.planning.architectures import architecture_of
@@ -37,7 +37,7 @@ class Planner:
         heads = features.dtype, qk_size, v_size, features.dropout, features.quantised
         if heads not in self._tiles:
             self._tiles[heads] = available_tiles(self.exports, self.device, features, qk_size, v_size)
-        return [tile for tile in self._tiles[heads] if tile.takes_mask or features.mask is Element.none]
+        return [tile for tile in self._tiles[heads] if tile.takes_mask or features.suits_full_tiles]
 
     def usable_tiles(self, call: Call, queries: QuerySummary, keys: KeySummary) -> list[Tile]:
         """Those of `tiles` that can also read this call's tensors."""

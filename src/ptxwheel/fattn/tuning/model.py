@@ -64,6 +64,10 @@ class Model(Workload):
         if heads % kv_heads:
             raise ArgumentError(f"heads is {heads} and must be a multiple of kv_heads, which is {kv_heads}.")
         require_at_most(check_integer(self.page_size, "page_size", 1), MAX_LENGTH, "page_size")
+        if Element.sparse in self.masks():
+            raise ArgumentError(
+                'tune cannot time a sparse mask, whose cost is its pattern\'s: use "prepared".'
+            )
         lengths = dict.fromkeys(self._lengths())
         for dtype, qk_size, v_size in self.head_types():
             v_in_k = qk_size == _LATENT_HEAD_SIZE if self.v_in_k is None else self.v_in_k

@@ -1,0 +1,1 @@
+"""Turns FlexAttention's `BlockMask` into a sparse prepared mask. Importing this imports torch's compiler."""
