@@ -14,7 +14,7 @@ from ptxwheel import ArgumentError, ArgumentTypeError, Kernel, UnsupportedError
 from ptxwheel.targets import VULKAN
 from ptxwheel.vulkan import asarray
 from ptxwheel.vulkan.batch import Batch
-from tests.support.fixtures import build_cache, root_logger_kept, sample  # noqa: F401
+from tests.support.fixtures import build_cache, plain_environment, root_logger_kept, sample  # noqa: F401
 from tests.support.on_vulkan import device_name, report_as
 from tests.support.projects import CHECKOUT, call_hook
 from tests.support.shaders import needs_slang, shader
