@@ -36,5 +36,5 @@ def test_every_head_size_has_a_tile_and_each_fits(kib, kind, vendor):
 
 def test_the_baseline_needs_no_subgroups_and_no_small_types():
     for name, info in find_bundle("fattn").modules(VULKAN).items():
-        if not name.startswith(("matrix", "probe", "decode_for_cpu")):
+        if not name.startswith(("matrix", "probe", "decode_for_cpu", "prefill_for_cpu")):
             assert set(features.needed_for(info.capabilities)) == {"shaderInt64", "bufferDeviceAddress"}

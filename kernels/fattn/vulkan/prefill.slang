@@ -7,10 +7,22 @@
 
 static const int TEAM_ROWS = ROWS * SLAB_CHUNKS / THREADS, LANE_KEYS = KEYS / SLAB_CHUNKS;
 
+static const int KEYS_A_TURN = FOR_CPU ? 4 : 1;  // a software driver stores the outputs after each turn
+
 static Chunk outputs[V_SLABS][TEAM_ROWS];
+static int team;
 
 int lane() { return thread & SLAB_CHUNKS - 1; }
-int team_row(int row) { return int(uint(thread) / SLAB_CHUNKS) * TEAM_ROWS + row; }
+Chunk staged(int key, int chunk) { return unpack_chunk(bit_cast<uint4>(slab[key * SLAB_PITCH + chunk])); }
+int team_row(int row) { return team * TEAM_ROWS + row; }
+
+void join_team() {
+  team = uint(thread) / SLAB_CHUNKS;
+#if FOR_CPU
+  // An address that all lanes are known to share is loaded once. The planner keeps a subgroup within a team.
+  team = WaveReadLaneFirst(team);
+#endif
+}
 
 void compute_scores(int first_key) {
   float sums[LANE_KEYS][TEAM_ROWS];
@@ -22,8 +34,7 @@ void compute_scores(int first_key) {
     const int first_chunk = number * SLAB_CHUNKS;
     [loop] for (int chunk = 0; chunk < min(SLAB_CHUNKS, K_CHUNKS - first_chunk); ++chunk) {
       Chunk keys[LANE_KEYS];
-      [unroll] for (int i = 0; i < LANE_KEYS; ++i)
-        keys[i] = unpack_chunk(slab[(lane() + i * SLAB_CHUNKS) * SLAB_PITCH + chunk]);
+      [unroll] for (int i = 0; i < LANE_KEYS; ++i) keys[i] = staged(lane() + i * SLAB_CHUNKS, chunk);
       [unroll] for (int row = 0; row < TEAM_ROWS; ++row) {
         const Chunk query = unpack_chunk(queries[team_row(row) * Q_PITCH + first_chunk + chunk]);
         [unroll] for (int i = 0; i < LANE_KEYS; ++i) sums[i][row] = query.add_dot_to(sums[i][row], keys[i]);
@@ -41,11 +52,12 @@ void add_values(int first_key) {
     unpark();
     stage_slab(v, V_FORMAT, V_CHUNKS, first_key, number);
     [unroll] for (int row = 0; row < TEAM_ROWS; ++row) outputs[number][row].scale(factors[team_row(row)]);
-    [loop] for (int key = 0; key < KEYS; ++key) {
-      const Chunk values = unpack_chunk(slab[key * SLAB_PITCH + lane()]);
-      [unroll] for (int row = 0; row < TEAM_ROWS; ++row)
-        outputs[number][row].add(scores[score_index(key, team_row(row))], values);
-    }
+    [loop] for (int first = 0; first < KEYS; first += KEYS_A_TURN)
+      [ForceUnroll] for (int i = 0; i < KEYS_A_TURN; ++i) {
+        const Chunk values = staged(first + i, lane());
+        [unroll] for (int row = 0; row < TEAM_ROWS; ++row)
+          outputs[number][row].add(scores[score_index(first + i, team_row(row))], values);
+      }
   }
 }
 
@@ -66,6 +78,7 @@ void attention(uniform Problem* problem, uniform uint first_group, uint group: S
   if (!begin_work(problem, first_group + group, index)) return;
   Softmax softmax = Softmax();
   locate_caches();
+  join_team();
   [unroll] for (int number = 0; number < V_SLABS; ++number)
     [unroll] for (int row = 0; row < TEAM_ROWS; ++row) outputs[number][row] = zero_chunk();
   stage_queries();

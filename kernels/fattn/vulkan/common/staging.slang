@@ -20,7 +20,13 @@ void stage_queries() {
 static const int SLAB_PITCH = SLAB_CHUNKS + 1;
 static const int K_SLABS = (K_CHUNKS + SLAB_CHUNKS - 1) / SLAB_CHUNKS;
 static const int V_SLABS = (V_CHUNKS + SLAB_CHUNKS - 1) / SLAB_CHUNKS;
-groupshared uint4 slab[KEYS * SLAB_PITCH];
+
+#if FOR_CPU
+typealias Staged = uint64_t2;  // a software driver loads one component at a time
+#else
+typealias Staged = uint4;
+#endif
+groupshared Staged slab[KEYS * SLAB_PITCH];
 
 // The whole workgroup calls this. The loads are issued before it waits for the last slab's readers.
 void stage_slab(Cache cache, int format, int row_chunks, int first_key, int number) {
@@ -33,6 +39,6 @@ void stage_slab(Cache cache, int format, int row_chunks, int first_key, int numb
   }
   barrier();
   [unroll] for (int i = 0; i < STEPS; ++i)
-    slab[(key + i * KEY_STEP) * SLAB_PITCH + place] = chunk < row_chunks ? loaded[i] : 0;
+    slab[(key + i * KEY_STEP) * SLAB_PITCH + place] = bit_cast<Staged>(chunk < row_chunks ? loaded[i] : 0);
   barrier();
 }

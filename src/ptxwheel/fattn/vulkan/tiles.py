@@ -31,6 +31,7 @@ class Vendor(NamedTuple):
 
     sums: int = 32  # of the output, for each thread
     scores: int = 8  # likewise, on the baseline
+    lone_row_parts: int = 4  # threads that share a key when there is one row
     staged_chunks: int = 8  # of K or V, on their way to shared memory
     lacks_scalar_registers: bool = False  # see PARKED in common/work_item.slang
 
@@ -40,7 +41,7 @@ _VENDORS = {
     "NVIDIA": Vendor(sums=64, scores=16),
     "Intel": Vendor(staged_chunks=4, lacks_scalar_registers=True),
 }
-_ON_A_CPU = Vendor(sums=64, scores=16)
+_ON_A_CPU = Vendor(sums=64, scores=16, lone_row_parts=2)
 _FOR_CPU_NEEDS = {"shaderFloat16", "shaderInt16", "storageBuffer16BitAccess"}
 
 
@@ -96,8 +97,8 @@ def available_tiles(adapter: Adapter, matrices: Matrices | None, qk_size: int, v
         constants = {"ROWS": shape.rows, "KEYS": shape.keys, "K_HEAD": qk_size, "V_HEAD": v_size}
         constants |= {"SLAB_CHUNKS": shape.slab_chunks} if shape.slab_chunks else {"PARTS": shape.parts}
         module, constants["PARKED"] = shape.family, vendor.lacks_scalar_registers
-        if module == "decode" and adapter.kind == SOFTWARE and adapter.features >= _FOR_CPU_NEEDS:
-            module = "decode_for_cpu"
+        if _suits_cpu_module(adapter, shape):
+            module += "_for_cpu"
         if matrices and shape.family == "matrix":
             module, constants["SUBGROUP_SIZE"] = matrices.module("matrix"), matrices.subgroup_size
         sizes = shape.rows, shape.keys, v_size, THREADS, shape.shared_bytes(qk_size)
@@ -106,10 +107,21 @@ def available_tiles(adapter: Adapter, matrices: Matrices | None, qk_size: int, v
     return list(tiles.values())
 
 
+def _suits_cpu_module(adapter: Adapter, shape: _Shape) -> bool:
+    if adapter.kind != SOFTWARE or not adapter.features >= _FOR_CPU_NEEDS:
+        return False
+    subgroups_lie_in_teams = (
+        "subgroupBallot" in adapter.features and adapter.subgroup_size <= shape.slab_chunks
+    )
+    return shape.family == "decode" or (shape.family == "prefill" and subgroups_lie_in_teams)
+
+
 def _shapes(vendor: Vendor, matrices: Matrices | None, v_size: int) -> Iterator[_Shape]:
     """Among those with as many rows, the better come first."""
     for rows in (1, 2, 4, 8):
-        yield _Shape("decode", rows, 128 if rows <= 2 else 64, parts=4)
+        yield _Shape(
+            "decode", rows, 128 if rows <= 2 else 64, parts=vendor.lone_row_parts if rows == 1 else 4
+        )
     slabs = (16, 8) if ceil_div(v_size, 64) % 2 == 0 else (8,)
     steps = [
         (keys, slab_chunks)
