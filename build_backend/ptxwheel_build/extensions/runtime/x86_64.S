@@ -57,9 +57,8 @@ ptxwheel_identity: .byte \json, 0
 \name: jmp ptxwheel_module
 .endm
 
-  .text
-.Lbind:
-  .cfi_startproc
+// Calls `function` with %r11 and the saved registers, which it may change, and leaves its result in %r11.
+.macro WITH_REGISTERS function
   sub $FRAME, %rsp
   .cfi_adjust_cfa_offset FRAME
   SAVE %rsp
@@ -67,27 +66,23 @@ ptxwheel_identity: .byte \json, 0
   mov %rax, 56(%rsp)
   mov %r11, %rdi
   mov %rsp, %rsi
-  call ptxwheel_bind
+  call \function
   mov %rax, %r11
   RESTORE %rsp
   add $FRAME, %rsp
   .cfi_adjust_cfa_offset -FRAME
+.endm
+
+  .text
+.Lbind:
+  .cfi_startproc
+  WITH_REGISTERS ptxwheel_bind
   jmp *%r11
   .cfi_endproc
 
 .Lguard:
   .cfi_startproc
-  sub $FRAME, %rsp
-  .cfi_adjust_cfa_offset FRAME
-  SAVE %rsp
-  lea FRAME + 8(%rsp), %rax
-  mov %rax, 56(%rsp)
-  mov %r11, %rdi
-  mov %rsp, %rsi
-  call ptxwheel_guard
-  RESTORE %rsp
-  add $FRAME, %rsp
-  .cfi_adjust_cfa_offset -FRAME
+  WITH_REGISTERS ptxwheel_guard
   ret
   .cfi_endproc
 
