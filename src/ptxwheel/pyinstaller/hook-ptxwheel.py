@@ -5,9 +5,15 @@ import os
 from pathlib import Path
 
 from PyInstaller.config import CONF
-from PyInstaller.utils.hooks import collect_data_files, collect_submodules, copy_metadata
+from PyInstaller.utils.hooks import (
+    collect_data_files,
+    collect_submodules,
+    copy_metadata,
+    get_module_file_attribute,
+)
 
 from ptxwheel.assemblers.wheels import NVIDIA_PTXAS, NVJITLINK, find_in_wheels
+from ptxwheel.bundle import Bundle
 from ptxwheel.bundle.wheel_paths import FOLDER, REGISTRATION_SUFFIX, normalize_name
 from ptxwheel.loader.discovery import find_bundle, installed_kernels
 
@@ -21,10 +27,21 @@ _ON_REQUEST = (
     "torch",
     "transformers",
 )
+_FOR_TORCH_EXTENSIONS = "ptxwheel.host.torch_"
 
 
 def _is_needed(module: str) -> bool:
-    return module.partition(".")[2].partition(".")[0] not in (*_ON_REQUEST, "__main__")
+    is_on_request = module.partition(".")[2].partition(".")[0] in (*_ON_REQUEST, "__main__")
+    return not (is_on_request or module.startswith(_FOR_TORCH_EXTENSIONS))
+
+
+def _imports_of_extension(bundle: Bundle) -> list[str]:
+    """Nothing for a kernel. An extension's modules are its source files."""
+    modules = [name for target in bundle.targets[:1] for name in bundle.modules(target)]
+    if not any(name.endswith(".cu") for name in modules):
+        return []
+    uses_torch = b"aoti_torch_" in Path(get_module_file_attribute(bundle.kernel)).read_bytes()
+    return [bundle.kernel, *(collect_submodules("ptxwheel.host") if uses_torch else ())]
 
 
 # cuda-bindings is compiled, so PyInstaller cannot read its imports. It is absent on macOS.
@@ -45,5 +62,6 @@ for kernel in installed_kernels():
     registration = Path(CONF["workpath"], normalize_name(bundle.distribution) + REGISTRATION_SUFFIX)
     registration.write_text(json.dumps({"package": kernel.package, "bundles": folder}), "utf-8")
     datas += [(kernel.path, folder), (str(registration), ".")]
+    hiddenimports += _imports_of_extension(bundle)
     if bundle.interface:
         hiddenimports.append(bundle.interface.partition(":")[0])
