@@ -4,7 +4,9 @@ It is lavapipe, or the device that --vulkan names. With that option, a test that
 VK_LAYER_LOG_FILENAME turns the validation layers on.
 """
 
+import ctypes
 import functools
+import json
 import os
 from pathlib import Path
 
@@ -18,6 +20,10 @@ _real_adapters = adapters.all_adapters
 _options = None
 _LOG_NAME = os.environ.get("VK_LAYER_LOG_FILENAME")
 _VALIDATION_LOG = _LOG_NAME and Path(f"{_LOG_NAME}.{os.getpid()}")
+if _VALIDATION_LOG and "VK_LAYER_PATH" in os.environ:
+    # conda-forge's layers need their own libstdc++, so they must load before NumPy brings the system's.
+    for manifest in Path(os.environ["VK_LAYER_PATH"]).glob("*.json"):
+        ctypes.CDLL(json.loads(manifest.read_text())["layer"]["library_path"])
 
 
 def pytest_addoption(parser):
