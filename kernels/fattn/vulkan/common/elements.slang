@@ -36,7 +36,9 @@ uint magnitude_bits(float x) { return asuint(x) & ~SIGN_BIT; }
 bool is_nan(float x) { return magnitude_bits(x) > INFINITY_BITS; }
 
 uint bit_in_word(Address address) { return 8 * (uint(address) & 3); }
-uint word_around(Address address) { return *(uint*)(address & ~3ull); }
+// Masking the low bits would crash lavapipe's compiler when its subgroups have 16 lanes.
+Address word_start(Address address) { return address - (uint(address) & 3); }
+uint word_around(Address address) { return *(uint*)word_start(address); }
 uint load_byte(Address address) { return word_around(address) >> bit_in_word(address) & 0xFF; }
 #if FOR_CPU
 uint load_short(Address address) { return *(uint16_t*)address; }
@@ -47,7 +49,7 @@ int load_index(Address vector, int64_t stride, int i) { return *(int*)(vector + 
 
 // The rest of the word may be another thread's.
 void store_in_word(Address address, uint mask, uint bits) {
-  uint* word = (uint*)(address & ~3ull);
+  uint* word = (uint*)word_start(address);
   InterlockedAnd(*word, ~(mask << bit_in_word(address)));
   InterlockedOr(*word, (bits & mask) << bit_in_word(address));
 }

@@ -76,7 +76,7 @@ uint2 load_eight_bytes(Address row, int64_t stride, int first, bool is_aligned) 
   return shorts.xz | shorts.yw << 16;
 #else
   if (is_aligned) return *(uint2*)address;
-  const uint2 words = *(uint2*)(address & ~3ull);
+  const uint2 words = *(uint2*)word_start(address);
   if (bit_in_word(address) == 0) return words;
   return words >> 16 | uint2(words.y, word_around(address + 6)) << 16;
 #endif

@@ -110,10 +110,9 @@ def available_tiles(adapter: Adapter, matrices: Matrices | None, qk_size: int, v
 def _suits_cpu_module(adapter: Adapter, shape: _Shape) -> bool:
     if adapter.kind != SOFTWARE or not adapter.features >= _FOR_CPU_NEEDS:
         return False
-    subgroups_lie_in_teams = (
-        "subgroupBallot" in adapter.features and adapter.subgroup_size <= shape.slab_chunks
-    )
-    return shape.family == "decode" or (shape.family == "prefill" and subgroups_lie_in_teams)
+    # A subgroup must lie within a team. With 16 lanes, lavapipe also crashes on making a 64-bit value of two.
+    has_small_subgroups = "subgroupBallot" in adapter.features and adapter.subgroup_size <= 8
+    return shape.family == "decode" or (shape.family == "prefill" and has_small_subgroups)
 
 
 def _shapes(vendor: Vendor, matrices: Matrices | None, v_size: int) -> Iterator[_Shape]:
