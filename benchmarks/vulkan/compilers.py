@@ -1,7 +1,7 @@
 """What a GPU's own compiler makes of attention's shaders. Nothing is launched, so a drm-shim device will do.
 
-It reads the statistics of Mesa's drivers for AMD and Intel. docs/internals/on-a-gpu.md says how to run those
-with no GPU.
+It reads the statistics of Mesa's drivers for AMD and Intel. docs/performance.md says how to run those with
+no GPU.
 """
 
 import argparse

@@ -96,6 +96,7 @@ WITH_MATRICES = {"matrix_shapes": ((16, 16, 16),), "granted_subgroup_sizes": (32
         ({"vendor": "AMD", "driver": "RADV"}, set()),
         ({"vendor": "Intel", "least_subgroup_size": 8}, {Quirk.SLOW_MATRICES}),
         ({"vendor": "Intel", "least_subgroup_size": 16}, set()),
+        ({"driver": "lavapipe", "driver_version": 26 << 22, "subgroup_size": 16}, {Quirk.WRONG_MATRICES}),
         ({"vendor": "Apple", "driver": "MoltenVK"}, {Quirk.WRONG_HOST_IMPORT}),
     ],
     ids=str,

@@ -24,6 +24,8 @@ _TABLE: tuple[tuple[Quirk, Callable[[Adapter], bool]], ...] = (
     (Quirk.WRONG_MATRICES, lambda a: a.vendor == "NVIDIA" and a.warps_per_multiprocessor == 32),
     # AMD's own driver reports matrices before RDNA3, which has the first hardware for them.
     (Quirk.WRONG_MATRICES, lambda a: a.driver == "AMD" and not a.has_mixed_dot_product),
+    # lavapipe reports them at any vector width, and its compiler crashes on them at 512 bits.
+    (Quirk.WRONG_MATRICES, lambda a: a.driver == "lavapipe" and a.subgroup_size != 8),
     # Before Xe2, such as the Arc A770, apart from integrated GPUs on Intel's Windows driver.
     (
         Quirk.SLOW_MATRICES,
