@@ -98,6 +98,10 @@ def test_run_passes_on_arguments_and_the_exit_status():
 def test_libraries_run_on_us_as_flash_attention(library, tolerance):
     if not importlib.util.find_spec(library):
         pytest.skip(f"needs {library}")
+    if library == "kernels":
+        pytest.importorskip(
+            "transformers", minversion="5", reason="kernels needs the hub client of version 5"
+        )
     program = sys.executable, "-m", "tests.support.flash_attn_users", library
     done = run(*RUN, "--sdpa", *program, PTXWHEEL_DEVICE="cpu", HF_HUB_OFFLINE="1")
     assert done.returncode == 0, done.stderr

@@ -36,18 +36,15 @@ def transformers_cases():
 
 def kernels_cases():
     """Each of the hub's names, through transformers. gpt-oss has sinks."""
-    import transformers
-
-    if int(transformers.__version__.split(".")[0]) >= 5:
-        experts = {"num_local_experts": 2, "num_experts_per_tok": 2, "num_key_value_heads": 2, "head_dim": 16}
-        yield from model_cases(
-            ("llama", "kernels-community/flash-attn2", {}),
-            ("qwen2", "kernels-community/flash-attn3", {"num_key_value_heads": 2}),
-            ("gpt_oss", "kernels-community/vllm-flash-attn3", experts),
-            ("gemma", "kernels-community/flash-attn4", {"num_key_value_heads": 2, "head_dim": 16}),
-        )
-
     import kernels
+
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 2, "num_key_value_heads": 2, "head_dim": 16}
+    yield from model_cases(
+        ("llama", "kernels-community/flash-attn2", {}),
+        ("qwen2", "kernels-community/flash-attn3", {"num_key_value_heads": 2}),
+        ("gpt_oss", "kernels-community/vllm-flash-attn3", experts),
+        ("gemma", "kernels-community/flash-attn4", {"num_key_value_heads": 2, "head_dim": 16}),
+    )
 
     q, k, v = torch.randn(3, 1, 5, 2, 32).half()
     expected, starts = attend(q, k, v)[0], torch.tensor([0, 5], dtype=torch.int32)
