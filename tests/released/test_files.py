@@ -74,6 +74,11 @@ def test_the_pickle_loads(written):
     assert isinstance(kernel, Kernel) and (kernel.name, str(kernel.arch)) == ("toy", "8.0")
 
 
+def test_a_pickle_of_a_devices_properties_loads():
+    properties = pickle.loads(Path(__file__).with_name("device.pickle").read_bytes())
+    assert properties == load_kernel("toy", arch="8.0").properties
+
+
 def test_a_new_pickle_names_only_the_public_function():
     named = {argument for _, argument, _ in pickletools.genops(pickle.dumps(load_kernel("toy", arch="8.0")))}
     assert {name for name in named if str(name).startswith("ptxwheel")} == {"ptxwheel"}

@@ -125,11 +125,15 @@ def test_views_of_one_allocation(any_memory):
         any_memory(q[:, 1:], k[:, :-1], v[:, :-1], out=k[:, 1:])
 
 
-def test_read_only_arrays_and_files(any_memory, tmp_path):
+def test_read_only_arrays_and_files_are_never_imported(any_memory, tmp_path, monkeypatch):
     q, k, v = qkv(1, 3, 70)
     k.tofile(tmp_path / "k")
     v.flags.writeable = False
-    check(any_memory, q, np.memmap(tmp_path / "k", FLOAT16, "r", shape=k.shape), v)
+    k, asked, imported = np.memmap(tmp_path / "k", FLOAT16, "r", shape=k.shape), [], memory.Heap.imported
+    monkeypatch.setattr(memory.Heap, "imported", lambda *given: asked.append(given[1]) or imported(*given))
+    check(any_memory, q, k, v)
+    on_device(k)
+    assert asked and not {k.ctypes.data, v.ctypes.data} & set(asked)
 
 
 def test_threads_that_write_interleaved_parts_of_one_output(any_memory):
@@ -141,6 +145,25 @@ def test_threads_that_write_interleaved_parts_of_one_output(any_memory):
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(lambda part: any_memory(*part[:3], out=part[3]), parts))
         np.testing.assert_allclose(out, expected, atol=1e-3)
+
+
+def test_threads_that_append_to_different_rows_of_one_host_cache(any_memory):
+    _, k, v = qkv(8, 1, 5)
+    caches = np.zeros((2, *k.shape), FLOAT16)
+
+    def append(row):
+        for token in range(5):
+            new = (each[row : row + 1, token : token + 1] for each in (k, v))
+            any_memory.append(*caches, *new, ints(token), kv_batch_index=ints(row))
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(append, range(8)))
+    assert same_bits(caches, np.stack([k, v]))
+
+
+def test_views_that_fit_of_an_allocation_that_does_not(monkeypatch):
+    k, v = normal(2, 1, 5000, 1, 64)
+    check(vulkan_attention(monkeypatch, largest_allocation=1 << 20), normal(1, 1, 1, 64), k, v)
 
 
 def test_written_views_of_an_allocation_that_is_too_large_to_take_whole(attention):

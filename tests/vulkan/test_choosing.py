@@ -45,7 +45,11 @@ def test_software_is_used_only_when_it_is_named():
 
 @pytest.mark.parametrize(
     ("fields", "cause"),
-    [({"version": (1, 1)}, "it has Vulkan 1.1"), ({"features": frozenset()}, "bufferDeviceAddress")],
+    [
+        ({"version": (1, 1)}, "it has Vulkan 1.1"),
+        ({"features": frozenset()}, "bufferDeviceAddress"),
+        ({"driver": "MoltenVK", "driver_version": 10211}, "MoltenVK before 1.3"),
+    ],
 )
 def test_an_unfit_device_is_refused_with_the_cause(fields, cause):
     with pytest.raises(ptxwheel.NoDeviceError, match=f"{cause}.* Install "):

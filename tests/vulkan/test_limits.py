@@ -84,6 +84,12 @@ def test_long_work_goes_in_several_submissions(monkeypatch, submissions):
     assert len(submissions) > 6
 
 
+def test_a_submission_is_sized_for_the_longest_sequence_that_a_packed_batch_could_have(attention):
+    q, k, v = (each[0] for each in qkv(1, 64, 4096 + 63, 1))
+    check(attention, q, k, v, cu_seqlens_q=boundaries([1] * 64), cu_seqlens_k=boundaries([4096] + [1] * 63))
+    assert attention.plans[-1].key_tiles * attention.plans[-1].tile.keys >= 4096
+
+
 @pytest.mark.parametrize("family", ["decode", "prefill"])
 def test_one_split_over_very_many_keys(attention, family):
     attention.override(family=family)

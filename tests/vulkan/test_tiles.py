@@ -38,3 +38,10 @@ def test_the_baseline_needs_no_subgroups_and_no_small_types():
     for name, info in find_bundle("fattn").modules(VULKAN).items():
         if not name.startswith(("matrix", "probe", "decode_for_cpu", "prefill_for_cpu")):
             assert set(features.needed_for(info.capabilities)) == {"shaderInt64", "bufferDeviceAddress"}
+
+
+@pytest.mark.parametrize("name", ["append", "decode", "matrix_16x16x16"])
+def test_the_arithmetic_that_must_round_as_written_is_marked_so(name):
+    words = memoryview(find_bundle("fattn").spirv(VULKAN, name)).cast("I")
+    decorate, no_contraction = 3 << 16 | 71, 42
+    assert any((words[i], words[i + 2]) == (decorate, no_contraction) for i in range(len(words) - 2))

@@ -42,10 +42,13 @@ uint rotated(Vector source, int column, uint position) {
   const int step = a.interleaved != 0 ? 1 : a.rotary_pairs;
   const bool is_second = a.interleaved != 0 ? column % 2 == 1 : column >= step;
   const int first = is_second ? column - step : column, pair = a.interleaved != 0 ? first / 2 : first;
-  const float cosine = load_float(a.rotary_cos + position * a.cos_row_stride + pair * a.cos_column_stride, a.rotary_element);
-  const float sine = load_float(a.rotary_sin + position * a.sin_row_stride + pair * a.sin_column_stride, a.rotary_element);
+  const float cosine =
+      load_float(a.rotary_cos + position * a.cos_row_stride + pair * a.cos_column_stride, a.rotary_element);
+  const float sine =
+      load_float(a.rotary_sin + position * a.sin_row_stride + pair * a.sin_column_stride, a.rotary_element);
   const float x = unpack(load_short(source.at(first))).x, y = unpack(load_short(source.at(first + step))).x;
-  precise float value = is_second ? x * sine + y * cosine : x * cosine - y * sine;
+  const float value =
+      exact_sum(exact_product(x, is_second ? sine : cosine), exact_product(y, is_second ? cosine : -sine));
   return round_to_16_bits(value);
 }
 
@@ -59,21 +62,22 @@ uint to_e4m3(float x) {
 }
 
 uint level_of(int format, float value, float inverse_scale) {
-  precise float scaled = value * inverse_scale, shifted = scaled + 8.5;
+  const float scaled = exact_product(value, inverse_scale);
   if (magnitude_bits(scaled) >= INFINITY_BITS) return 0;
-  if (format == Q4_0) return min(int(shifted), 15);
+  if (format == Q4_0) return min(int(exact_sum(scaled, 8.5)), 15);
   const float whole = trunc(scaled);
   return int(whole) + (abs(scaled - whole) >= 0.5 ? sign(scaled) : 0);
 }
 
 // One byte of a row of blocks, by the arithmetic of ggml's reference code.
 uint block_byte(int format, int byte) {
-  const int first = byte / block_bytes(format) * BLOCK_VALUES, place = byte % block_bytes(format) - BLOCK_SCALE_BYTES;
+  const int first = byte / block_bytes(format) * BLOCK_VALUES;
+  const int place = byte % block_bytes(format) - BLOCK_SCALE_BYTES;
   float extreme = staged_value(first);  // the first of the largest magnitudes, among which NaN counts
   for (int i = 1; i < BLOCK_VALUES; ++i)
     if (magnitude_bits(staged_value(first + i)) > magnitude_bits(extreme)) extreme = staged_value(first + i);
-  precise float scale = format == Q8_0 ? abs(extreme) / 127 : extreme * -0.125;
-  precise float inverse = magnitude_bits(scale) == 0 ? 0 : 1 / scale;
+  const float scale = format == Q8_0 ? exact_quotient(abs(extreme), 127) : extreme * -0.125;
+  const float inverse = magnitude_bits(scale) == 0 ? 0 : exact_quotient(1, scale);
   if (place >= 0) {
     const uint level = level_of(format, staged_value(first + place), inverse);
     return format == Q8_0 ? level : level | level_of(format, staged_value(first + place + 16), inverse) << 4;
@@ -86,17 +90,19 @@ uint block_byte(int format, int byte) {
 }
 
 // The whole workgroup calls this.
-void write_row(Vector source, Vector target, int size, int rotary_pairs, uint position, int format, float scale) {
+void write_row(Vector source, Vector target, int size, int rotary_pairs, uint position, int format,
+               float scale) {
   barrier();
   for (int column = thread; column < size; column += THREADS)
-    staged[column] = column < 2 * rotary_pairs ? rotated(source, column, position) : load_short(source.at(column));
+    staged[column] =
+        column < 2 * rotary_pairs ? rotated(source, column, position) : load_short(source.at(column));
   barrier();
   if (format == PLAIN) {
     for (int column = 2 * thread; column < size; column += 2 * THREADS)
       store_pair(target.at(column), target.stride, staged[column] | staged[column + 1] << 16);
   } else if (format == FP8) {
     for (int column = thread; column < size; column += THREADS) {
-      precise float scaled = staged_value(column) / scale;
+      const float scaled = exact_quotient(staged_value(column), scale);
       store_in_word(target.at(column), 0xFF, to_e4m3(scaled));
     }
   } else {
@@ -116,26 +122,32 @@ void append_token(int batch, int slot, int token, int head, int position) {
     slot = a.paging.page_of(a.block_table, slot, position, row);
     if (!a.paging.has(slot)) return;
   }
-  write_row(vector_of(a.k, a.k_strides, batch, token, head), vector_of(a.k_cache, a.k_cache_strides, slot, row, head),
-            a.qk_size, a.rotary_pairs, position, K_FORMAT, K_FORMAT == FP8 ? scale_of(&a.k_scale, batch, head) : 1);
-  write_row(vector_of(a.v, a.v_strides, batch, token, head), vector_of(a.v_cache, a.v_cache_strides, slot, row, head),
+  write_row(vector_of(a.k, a.k_strides, batch, token, head),
+            vector_of(a.k_cache, a.k_cache_strides, slot, row, head), a.qk_size, a.rotary_pairs, position,
+            K_FORMAT, K_FORMAT == FP8 ? scale_of(&a.k_scale, batch, head) : 1);
+  write_row(vector_of(a.v, a.v_strides, batch, token, head),
+            vector_of(a.v_cache, a.v_cache_strides, slot, row, head),
             a.v_size, 0, 0, V_FORMAT, V_FORMAT == FP8 ? scale_of(&a.v_scale, batch, head) : 1);
 }
 
 [shader("compute")]
 [numthreads(THREADS, 1, 1)]
-void append(uniform Append* block, uniform uint first_group, uint group: SV_GroupID, int index: SV_GroupIndex) {
+void append(uniform Append* block, uniform uint first_group, uint group: SV_GroupID,
+            int index: SV_GroupIndex) {
   a = block;
   thread = index;
   const uint all_heads = clamp(a.kv_heads + a.heads, 1, MOST_HEADS_AT_ONCE), number = first_group + group;
-  const int first_head = number % all_heads, token = number / all_heads % a.tokens, batch = number / all_heads / a.tokens;
-  const int slot = a.kv_batch_index != 0 ? load_index(a.kv_batch_index, a.kv_batch_index_stride, batch) : batch;
+  const int first_head = number % all_heads;
+  const int token = number / all_heads % a.tokens, batch = number / all_heads / a.tokens;
+  const int slot =
+      a.kv_batch_index != 0 ? load_index(a.kv_batch_index, a.kv_batch_index_stride, batch) : batch;
   // Every negative length becomes 2^31, which stays out of range whatever token is added to it.
   const uint length = min(uint(load_index(a.kv_lengths, a.kv_lengths_stride, batch)), SIGN_BIT);
   const uint end = length + a.new_keys;
   const bool fits = end <= (uint(slot) < a.kv_batch ? a.capacity : 0);
   if (token == 0 && first_head == 0) {
-    const bool lacks_page = fits && a.block_table != 0 && a.paging.lacks_page(a.block_table, slot, length, end, thread);
+    const bool lacks_page =
+        fits && a.block_table != 0 && a.paging.lacks_page(a.block_table, slot, length, end, thread);
     const bool failed = vote(uint(lacks_page || !fits), thread) != 0;
     if (thread == 0) ((int*)a.new_lengths)[batch] = failed ? FAILED : int(end);
   }

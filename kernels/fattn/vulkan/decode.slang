@@ -22,7 +22,8 @@ void compute_scores(int first_key) {
   }
   for (int chunk = part; chunk < K_CHUNKS; chunk += PARTS) {
     Chunk keys[LANE_KEYS];
-    [unroll] for (int i = 0; i < LANE_KEYS; ++i) keys[i] = load_chunk(K_FORMAT, rows[i], k.column_stride, chunk);
+    [unroll] for (int i = 0; i < LANE_KEYS; ++i)
+      keys[i] = load_chunk(K_FORMAT, rows[i], k.column_stride, chunk);
     [unroll] for (int row = 0; row < ROWS; ++row) {
       const Chunk query = unpack_chunk(queries[row * Q_PITCH + chunk]);
       [unroll] for (int i = 0; i < LANE_KEYS; ++i) sums[i][row] = query.add_dot_to(sums[i][row], keys[i]);
@@ -39,7 +40,8 @@ void add_values(int first_key) {
   [unroll] for (int row = 0; row < ROWS; ++row) outputs[row].scale(factors[row]);
   for (int key = group < KEY_GROUPS ? group : KEYS; key < KEYS; key += KEY_GROUPS) {
     const Chunk values = load_chunk(V_FORMAT, v.row(first_key + key), v.column_stride, chunk);
-    [unroll] for (int row = 0; row < ROWS; ++row) outputs[row].add(shared_weights[score_index(key, row)], values);
+    [unroll] for (int row = 0; row < ROWS; ++row)
+      outputs[row].add(shared_weights[score_index(key, row)], values);
   }
 }
 
@@ -67,7 +69,8 @@ void add_up_groups_and_store() {
 
 [shader("compute")]
 [numthreads(THREADS, 1, 1)]
-void attention(uniform Problem* problem, uniform uint first_group, uint group: SV_GroupID, int index: SV_GroupIndex) {
+void attention(uniform Problem* problem, uniform uint first_group, uint group: SV_GroupID,
+               int index: SV_GroupIndex) {
   if (!begin_work(problem, first_group + group, index)) return;
   Softmax softmax = Softmax();
   locate_caches();

@@ -28,8 +28,10 @@ void compute_scores(int first_key) {
     const int first_chunk = number * SLAB_CHUNKS;
     [loop] for (int chunk = 0; chunk < min(SLAB_CHUNKS, K_CHUNKS - first_chunk); chunk += K / 8) {
       const Left query = Left.Load<BY_ROW>(queries, first_row() * Q_PITCH + first_chunk + chunk, Q_PITCH);
-      [unroll] for (int i = 0; i < SCORE_MATRICES; ++i)
-        sums[i] = add_product(sums[i], query, Right.Load<BY_COLUMN>(slab, first_column(i) * SLAB_PITCH + chunk, SLAB_PITCH));
+      [unroll] for (int i = 0; i < SCORE_MATRICES; ++i) {
+        const Right keys = Right.Load<BY_COLUMN>(slab, first_column(i) * SLAB_PITCH + chunk, SLAB_PITCH);
+        sums[i] = add_product(sums[i], query, keys);
+      }
     }
   }
   [unroll] for (int i = 0; i < SCORE_MATRICES; ++i)
@@ -54,7 +56,8 @@ void add_values(int first_key) {
     const Sums factor = Sums.Load<BY_COLUMN>(factors, first_row(), 0);  // every column is the same
     [unroll] for (int i = 0; i < SLAB_MATRICES; ++i) outputs[i] = outputs[i] * factor;
     [loop] for (int key = 0; key < KEYS; key += K) {
-      const Left weight = Left.Load<BY_ROW>(shared_weights, first_row() * WEIGHT_PITCH + key / 8, WEIGHT_PITCH);
+      const Left weight =
+          Left.Load<BY_ROW>(shared_weights, first_row() * WEIGHT_PITCH + key / 8, WEIGHT_PITCH);
       [unroll] for (int i = 0; i < SLAB_MATRICES; ++i) {
         const Right values = Right.Load<BY_ROW>(slab, key * SLAB_PITCH + first_column(i) / 8, SLAB_PITCH);
         outputs[i] = add_product(outputs[i], weight, values);
@@ -74,7 +77,8 @@ void store_outputs() {
   static const int TEAM_CHUNKS = TEAM_COLUMNS / 8;
   [loop] for (int turn = 0; turn * TEAM_CHUNKS < V_CHUNKS; ++turn) {
     [unroll] for (int i = 0; i < V_SLABS * SLAB_MATRICES; ++i)
-      if (i == turn) outputs[i].Store<BY_ROW>(scores, first_row() * TEAM_COLUMNS + first_column(0), TEAM_COLUMNS);
+      if (i == turn)
+        outputs[i].Store<BY_ROW>(scores, first_row() * TEAM_COLUMNS + first_column(0), TEAM_COLUMNS);
     barrier();
     for (uint chunk = thread; chunk < ROWS * TEAM_CHUNKS; chunk += THREADS) {
       Chunk values;
@@ -90,7 +94,8 @@ void store_outputs() {
 
 [shader("compute")]
 [numthreads(THREADS, 1, 1)]
-void attention(uniform Problem* problem, uniform uint first_group, uint group: SV_GroupID, int index: SV_GroupIndex) {
+void attention(uniform Problem* problem, uniform uint first_group, uint group: SV_GroupID,
+               int index: SV_GroupIndex) {
   if (!begin_work(problem, first_group + group, index)) return;
   Softmax softmax = Softmax();
   locate_caches();

@@ -24,7 +24,8 @@ groupshared Partial of_threads[THREADS];
 
 [shader("compute")]
 [numthreads(THREADS, 1, 1)]
-void merge(uniform Problem* problem, uniform uint first_group, uint group: SV_GroupID, int index: SV_GroupIndex) {
+void merge(uniform Problem* problem, uniform uint first_group, uint group: SV_GroupID,
+           int index: SV_GroupIndex) {
   p = problem;
   const uint number = first_group + group, column_groups = (p.v_size + COLUMNS - 1) / COLUMNS;
   const uint teams = p.merge_teams, team = index / TEAM, team_in_row = team % teams;
@@ -35,7 +36,8 @@ void merge(uniform Problem* problem, uniform uint first_group, uint group: SV_Gr
 
   Partial merged = Partial(float4(0), float2(LOWEST_SCORE, 0));
   for (int split = team_in_row; exists && split < p.splits; split += teams)
-    merged.add(Partial(loadAligned<16>((float4*)(partial_output(split, row) + 4 * column)), *partial_total(split, row)));
+    merged.add(Partial(loadAligned<16>((float4*)(partial_output(split, row) + 4 * column)),
+                       *partial_total(split, row)));
   of_threads[index] = merged;
   barrier();
   if (team_in_row != 0 || !exists) return;

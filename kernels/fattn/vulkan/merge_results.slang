@@ -22,7 +22,8 @@ bool saw_no_key(float lse) { return magnitude_bits(lse) == INFINITY_BITS; }
 
 [shader("compute")]
 [numthreads(THREADS, 1, 1)]
-void merge_results(uniform Results* r, uniform uint first_group, uint group: SV_GroupID, int thread: SV_GroupIndex) {
+void merge_results(uniform Results* r, uniform uint first_group, uint group: SV_GroupID,
+                   int thread: SV_GroupIndex) {
   const uint row = (first_group + group) * (THREADS / ROW_THREADS) + thread / ROW_THREADS;
   if (row >= r.rows) return;
   const uint head = row % r.heads, query = row / r.heads % r.queries, batch = row / r.heads / r.queries;
@@ -40,14 +41,16 @@ void merge_results(uniform Results* r, uniform uint first_group, uint group: SV_
       const Result part = r.parts[i];
       const float lse = *(float*)(part.lse + part.lse_strides.offset(batch, query, head));
       if (saw_no_key(lse)) continue;  // its output may hold anything
-      const Address value = part.out + part.out_strides.offset(batch, query, head) + column * part.out_strides.column;
+      const Address value =
+          part.out + part.out_strides.offset(batch, query, head) + column * part.out_strides.column;
       const float weight = exp2((lse - largest) * LOG2_E);
       total += weight;
       sum += weight * load_float(value, int(part.element));
     }
     const bool is_empty = asuint(total) == 0;
     const float value = is_empty ? 0 : sum / total;
-    const Address out = merged.out + merged.out_strides.offset(batch, query, head) + column * merged.out_strides.column;
+    const Address out =
+        merged.out + merged.out_strides.offset(batch, query, head) + column * merged.out_strides.column;
     if (merged.element == FLOAT32) *(float*)out = value;
     else store_in_word(out, 0xFFFF, round_to_16_bits(value, merged.element == BFLOAT16));
     if (column == 0)

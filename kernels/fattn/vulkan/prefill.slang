@@ -7,7 +7,7 @@
 
 static const int TEAM_ROWS = ROWS * SLAB_CHUNKS / THREADS, LANE_KEYS = KEYS / SLAB_CHUNKS;
 
-static const int KEYS_A_TURN = FOR_CPU ? 4 : 1;  // a software driver stores the outputs after each turn
+static const int KEYS_A_TURN = FOR_CPU != 0 ? 4 : 1;  // a software driver stores the outputs every turn
 
 static Chunk outputs[V_SLABS][TEAM_ROWS];
 static int team;
@@ -74,7 +74,8 @@ void store_outputs() {
 
 [shader("compute")]
 [numthreads(THREADS, 1, 1)]
-void attention(uniform Problem* problem, uniform uint first_group, uint group: SV_GroupID, int index: SV_GroupIndex) {
+void attention(uniform Problem* problem, uniform uint first_group, uint group: SV_GroupID,
+               int index: SV_GroupIndex) {
   if (!begin_work(problem, first_group + group, index)) return;
   Softmax softmax = Softmax();
   locate_caches();
@@ -88,7 +89,8 @@ void attention(uniform Problem* problem, uniform uint first_group, uint group: S
     compute_scores(tile.first_key);
     barrier();
     softmax.take_tile(tile);
-    [unroll] for (int i = 0; i < OWN_KEYS; ++i) scores[score_index(first_own_key() + i, own_row())] = weights[i];
+    [unroll] for (int i = 0; i < OWN_KEYS; ++i)
+      scores[score_index(first_own_key() + i, own_row())] = weights[i];
     add_values(tile.first_key);
   } while (tile.advance());
   softmax.finish(tile);

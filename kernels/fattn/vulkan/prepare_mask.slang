@@ -30,12 +30,14 @@ void prepare_mask(uniform MaskSource* block, uniform uint first_group, uint grou
   uint cell_class = 0;
   const uint end_row = min(first_row + MASK_CELL, source.rows);
   for (uint row = first_row + thread / ROW_THREADS; row < end_row; row += THREADS / ROW_THREADS) {
-    const Address start = source.mask + source.strides.offset(plane / source.heads, row, plane % source.heads);
+    const Address start =
+        source.mask + source.strides.offset(plane / source.heads, row, plane % source.heads);
     float2 biases;
     [ForceUnroll] for (int i = 0; i < 2; ++i) {
       // Past the mask's edge a thread repeats the last column, which changes no class.
       biases[i] = load_mask_bias(start + min(column + i, source.columns - 1) * source.strides.column, MASK);
-      cell_class |= (is_minus_infinity(biases[i]) ? 0 : ANY_VISIBLE) | (magnitude_bits(biases[i]) == 0 ? 0 : ANY_BIAS);
+      cell_class |=
+          (is_minus_infinity(biases[i]) ? 0 : ANY_VISIBLE) | (magnitude_bits(biases[i]) == 0 ? 0 : ANY_BIAS);
     }
     if (source.values == 0) continue;
     const uint64_t place = (uint64_t(plane) * source.rows + row) * cell_columns * MASK_CELL + column;

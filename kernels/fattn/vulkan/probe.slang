@@ -27,7 +27,8 @@ void probe(uniform uint* passed, int thread: SV_GroupIndex) {
   bool is_right = WaveActiveCountBits(true) == SUBGROUP_SIZE;
   const Left left = Left.Load<BY_ROW>(operands, 0, PITCH);
   Sums sums = add_product(Sums(0.0), left, Right.Load<BY_ROW>(operands, 0, PITCH));
-  sums = add_product(sums, left, Right.Load<BY_COLUMN>(operands, 0, PITCH)) * Sums.Load<BY_COLUMN>(factors, 0, 0);
+  sums = add_product(sums, left, Right.Load<BY_COLUMN>(operands, 0, PITCH));
+  sums = sums * Sums.Load<BY_COLUMN>(factors, 0, 0);
   sums.Store<BY_ROW>(results, min(subgroup(), SUBGROUPS - 1) * M * N, N);
   barrier();
 

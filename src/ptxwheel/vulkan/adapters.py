@@ -24,6 +24,8 @@ _VENDORS = {
 }
 _DRIVERS = {1: "AMD", 2: "AMD", 3: "RADV", 5: "Intel", 13: "lavapipe", 14: "MoltenVK", 23: "Dozen"}
 
+_FIRST_GOOD_MOLTENVK = 10300  # it counts in decimal
+
 HOST_IMPORT = "VK_EXT_external_memory_host"
 _MATRIX_TYPES = [0, 0, 1, 1]  # fp16 operands and fp32 sums
 _SUBGROUP_SCOPE, _COMPUTE_STAGE = 3, 0x20
@@ -71,6 +73,8 @@ class Adapter(NamedTuple):
     def unfit_because(self) -> str | None:
         if self.version < api.VERSION:
             return f"it has Vulkan {self.version[0]}.{self.version[1]}, and ptxwheel needs 1.2"
+        if self.driver == "MoltenVK" and self.driver_version < _FIRST_GOOD_MOLTENVK:
+            return "MoltenVK before 1.3 ignores the specialization constants that size an array"
         missing = [name for name in features.ESSENTIAL if name not in self.features]
         return f"it lacks the Vulkan feature {' and '.join(missing)}" if missing else None
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import itertools
 import struct
+import threading
 import time
 from collections.abc import Iterable, Iterator
 
@@ -60,9 +61,9 @@ class Batch:
             self._imported.append(buffer)
         return buffer
 
-    def upload(self, target: Buffer, offset: int, host: int, nbytes: int) -> None:
+    def upload(self, target: Buffer, offset: int, host: int, nbytes: int, may_import: bool) -> None:
         """The host's memory must stay as it is until the batch has run."""
-        if source := self.imported(host, host + nbytes):
+        if may_import and (source := self.imported(host, host + nbytes)):
             return self._copy(source, target, [(host - source.host, offset, nbytes)])
         for done in range(0, nbytes, _MOST_STAGED_BYTES):
             size = min(nbytes - done, _MOST_STAGED_BYTES)
@@ -146,6 +147,8 @@ class Streams:
         self._idle: list[Batch] = []
         self._open: dict[int, Batch] = {}
         self._numbers = itertools.count(1)
+        self.copying_back = threading.RLock()
+        """Held from the upload of a host array until its copy back, which could undo another's writes."""
 
     def open(self) -> tuple[int, Batch]:
         self._context.require_usable()

@@ -73,7 +73,10 @@ class Heap:
             self._trim(MOST_IDLE_BYTES)
 
     def imported(self, begin: int, end: int) -> Buffer | None:
-        """The pages around these host addresses, if that is worthwhile and the driver takes them."""
+        """The pages around these host addresses, if that is worthwhile and the driver takes them.
+
+        They must be writable: some drivers accept read-only pages, and then lose the device.
+        """
         if not self._imports or end - begin < LEAST_IMPORTED_BYTES:
             return None
         page = self.adapter.import_alignment
@@ -84,7 +87,7 @@ class Heap:
                 if end - begin <= self.adapter.largest_allocation
                 else None
             )
-        except DriverError:  # such as the pages of a read-only file
+        except DriverError:  # such as the pages of a mapped file
             return None
 
     def destroy(self, buffer: Buffer) -> None:

@@ -14,7 +14,8 @@ static const int THREADS = 128;  // the most that every device allows
 [SpecializationConstant] const bool BFLOAT = false;
 
 // Mirrored by Element in check/features.py.
-static const int NO_ELEMENT = 0, BOOLEAN = 1, FLOAT16 = 2, BFLOAT16 = 3, FLOAT32 = 4, PREPARED = 5, SPARSE = 6;
+static const int NO_ELEMENT = 0, BOOLEAN = 1, FLOAT16 = 2, BFLOAT16 = 3, FLOAT32 = 4;
+static const int PREPARED = 5, SPARSE = 6;
 
 static const float LOG2_E = 1.4426950409, LN_2 = 0.6931471806;
 static const uint INFINITY_BITS = 0x7F800000, SIGN_BIT = 0x80000000, NAN_PAIR = 0x7FFF7FFF;
@@ -28,7 +29,28 @@ struct Strides {
   int64_t offset(int b, int r, int h) { return b * batch + r * row + h * head; }
 }
 
-void barrier() { GroupMemoryBarrierWithGroupSync(); }
+// Matrices bring Vulkan's memory model, in which a barrier must also make writes available and visible.
+void barrier() {
+#ifdef M
+  const uint WORKGROUP = 2, SEMANTICS = 0x6108;
+  spirv_asm { OpControlBarrier $WORKGROUP $WORKGROUP $SEMANTICS };
+#else
+  GroupMemoryBarrierWithGroupSync();
+#endif
+}
+
+// A driver may not fuse or reorder these. Slang's `precise` does not tell it so.
+#define EXACT(name, operation)                  \
+  float name(float a, float b) {                \
+    return spirv_asm {                          \
+      %value:$$float = operation $a $b;         \
+      OpDecorate %value NoContraction;          \
+      result:$$float = OpCopyObject %value      \
+    };                                          \
+  }
+EXACT(exact_sum, OpFAdd)
+EXACT(exact_product, OpFMul)
+EXACT(exact_quotient, OpFDiv)
 
 float minus_infinity() { return asfloat(SIGN_BIT | INFINITY_BITS); }
 bool is_minus_infinity(float x) { return asuint(x) == (SIGN_BIT | INFINITY_BITS); }
@@ -73,7 +95,9 @@ float2 unpack(uint pair, bool is_bf16 = BFLOAT) {
 #endif
 }
 
-uint without_low_bits(uint bits, uint count) { return bits + (1u << count - 1) - 1 + (bits >> count & 1) >> count; }
+uint without_low_bits(uint bits, uint count) {
+  return (bits + (1u << (count - 1)) - 1 + (bits >> count & 1)) >> count;
+}
 
 // To nearest even. A driver's own conversion may round towards zero.
 uint round_to_16_bits(float x, bool is_bf16 = BFLOAT) {

@@ -41,7 +41,8 @@ struct Chunk {
   }
 
   float add_dot_to(float sum, Chunk other) {
-    [ForceUnroll] for (int i = 0; i < 4; ++i) sum = fma(high[i], other.high[i], fma(low[i], other.low[i], sum));
+    [ForceUnroll] for (int i = 0; i < 4; ++i)
+      sum = fma(high[i], other.high[i], fma(low[i], other.low[i], sum));
     return sum;
   }
 }
@@ -67,7 +68,8 @@ uint4 load_plain_chunk(Address row, int64_t stride, int chunk) {
 uint2 load_eight_bytes(Address row, int64_t stride, int first, bool is_aligned) {
   if (STRIDED) {
     uint2 words = 0;
-    [ForceUnroll] for (int i = 0; i < 8; ++i) words[i / 4] |= load_byte(row + (first + i) * stride) << 8 * (i % 4);
+    [ForceUnroll] for (int i = 0; i < 8; ++i)
+      words[i / 4] |= load_byte(row + (first + i) * stride) << 8 * (i % 4);
     return words;
   }
   const Address address = row + uint(first);

@@ -67,8 +67,10 @@ struct KeyWalk {
     uint tile_class = 0;
     for (int head = strides.head != 0 ? p.packed_heads.value - 1 : 0; head >= 0; --head)
       [ForceUnroll] for (int corner = 0; corner < 4; ++corner) {
-        const Address cells = p.mask_classes + strides.offset(item.batch, rows[corner / 2], item.first_head + head);
-        if (corner % 2 == 0 || KEYS > MASK_CELL) tile_class |= load_byte(cells + columns[corner % 2] * strides.column);
+        const Address cells =
+            p.mask_classes + strides.offset(item.batch, rows[corner / 2], item.first_head + head);
+        if (corner % 2 == 0 || KEYS > MASK_CELL)
+          tile_class |= load_byte(cells + columns[corner % 2] * strides.column);
       }
     return tile_class;
   }
@@ -105,7 +107,9 @@ struct RowMask {
       slope = *(float*)(p.alibi_slopes + item.batch * p.slope_batch_stride + row.head * p.slope_head_stride);
     values = p.mask + p.mask_strides.offset(item.batch, row.query, row.head);
     column_stride = int(p.mask_strides.column);
-    own = row, word = -1, seen = 0;
+    own = row;
+    word = -1;
+    seen = 0;
   }
 
   // A hidden score is replaced, because it may be NaN.
@@ -115,7 +119,10 @@ struct RowMask {
     if (SCORE_FORM == CAPPED_SCORES) score = safe_tanh(score);
     if (ALIBI) score -= slope * inverse_unit * abs(float(position - key));
     if (MASK == SPARSE && is_mixed) {
-      if (key / 32 != word) word = key / 32, seen = visible_keys(own, word);
+      if (key / 32 != word) {
+        word = key / 32;
+        seen = visible_keys(own, word);
+      }
       if ((seen >> key % 32 & 1) == 0) score = LOWEST_SCORE;
     } else if (MASK != NO_ELEMENT && is_mixed) {
       const float bias = load_mask_bias(values + int64_t(min(key, item.key_end - 1)) * column_stride, MASK);

@@ -51,7 +51,8 @@ struct Problem {
 
   Strides q_strides, out_strides, lse_strides;
   int64_t sink_stride, slope_batch_stride, slope_head_stride;
-  int64_t kv_lengths_stride, kv_starts_stride, kv_batch_index_stride, cu_seqlens_q_stride, cu_seqlens_k_stride;
+  int64_t kv_lengths_stride, kv_starts_stride, kv_batch_index_stride, cu_seqlens_q_stride,
+      cu_seqlens_k_stride;
   int64_t output_rows;
   Paging paging;
   int batch, heads, group, qk_size, v_size, q_rows;
@@ -94,8 +95,7 @@ static const float LOWEST_SCORE = -3.402823466e38;
 
 // The maximum is subtracted before the scale is applied, or a large score would swallow a small difference.
 float weight_below(float maximum, float score, float log2_unit) {
-  precise float difference = score - maximum;
-  return exp2(difference * log2_unit);
+  return exp2(exact_sum(score, -maximum) * log2_unit);
 }
 
 // Returns what turns a row's weighted sum into its output. A row that saw no key gives 0.
@@ -104,7 +104,7 @@ float total_row(int head, float maximum, float sum, out float log_sum_exp) {
   if (p.sinks != 0) sink = load_float(p.sinks + head * p.sink_stride, p.sink_element);
   log_sum_exp = sink;
   if (asuint(sum) == 0) return 0;
-  precise float largest = maximum * p.unit;
+  const float largest = exact_product(maximum, p.unit);
   const bool has_sink = !is_minus_infinity(sink), sink_leads = has_sink && sink > largest;
   const float lesser = has_sink ? exp2(-abs(largest - sink) * LOG2_E) : 0;
   const float total = sink_leads ? sum * lesser + 1 : sum + lesser;

@@ -60,9 +60,10 @@ struct Softmax {
     const float factor = weight_below(largest, maximum, log2_unit);
     if (thread < ROWS) factors[thread] = factor;
     // A tile's weights are added up first, or a large sum would swallow small ones singly.
-    precise float in_tile = 0;
+    float in_tile = 0;
     [unroll] for (int i = 0; i < OWN_KEYS; ++i) {
-      weights[i] = asuint(weights[i]) == asuint(LOWEST_SCORE) ? 0 : weight_below(largest, weights[i], log2_unit);
+      weights[i] =
+          asuint(weights[i]) == asuint(LOWEST_SCORE) ? 0 : weight_below(largest, weights[i], log2_unit);
       in_tile += weights[i];
     }
     sum = fma(sum, factor, in_tile);
@@ -85,9 +86,11 @@ struct Softmax {
       } else {
         factor = total_row(row.head, maximum, total, log_sum_exp);
         if (p.lse != 0)
-          *(float*)(p.lse + p.lse_strides.offset(item.batch, item.first_token + row.query, row.head)) = log_sum_exp;
+          *(float*)(p.lse + p.lse_strides.offset(item.batch, item.first_token + row.query, row.head)) =
+              log_sum_exp;
       }
-      factors[thread] = factor / gain * (V_FORMAT == FP8 ? scale_of(&p.v_scale, item.batch, item.kv_head) : 1);
+      factors[thread] =
+          factor / gain * (V_FORMAT == FP8 ? scale_of(&p.v_scale, item.batch, item.kv_head) : 1);
     }
     barrier();
   }
@@ -109,7 +112,8 @@ void store_output(int tile_row, int chunk, Chunk sums) {
     storeAligned<16>(place + 1, values.high);
   } else {
     const Address out = p.out + p.out_strides.offset(item.batch, item.first_token + row.query, row.head);
-    const uint4 pairs = uint4(pack(values.low.xy), pack(values.low.zw), pack(values.high.xy), pack(values.high.zw));
+    const uint4 pairs =
+        uint4(pack(values.low.xy), pack(values.low.zw), pack(values.high.xy), pack(values.high.zw));
     storeAligned<16>((uint4*)out + chunk, pairs);
   }
 }

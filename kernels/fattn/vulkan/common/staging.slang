@@ -11,7 +11,8 @@ void stage_queries() {
     const int tile_row = i / Q_CHUNKS, chunk = i % Q_CHUNKS;
     const Row row = row_of(tile_row);
     const Address start = p.q + p.q_strides.offset(item.batch, item.first_token + row.query, row.head);
-    queries[tile_row * Q_PITCH + chunk] = chunk < K_CHUNKS ? load_plain_chunk(start, p.q_strides.column, chunk) : 0;
+    queries[tile_row * Q_PITCH + chunk] =
+        chunk < K_CHUNKS ? load_plain_chunk(start, p.q_strides.column, chunk) : 0;
   }
 }
 
@@ -31,7 +32,8 @@ groupshared Staged slab[KEYS * SLAB_PITCH];
 // The whole workgroup calls this. The loads are issued before it waits for the last slab's readers.
 void stage_slab(Cache cache, int format, int row_chunks, int first_key, int number) {
   static const int KEY_STEP = THREADS / SLAB_CHUNKS, STEPS = KEYS / KEY_STEP;
-  const int key = uint(thread) / SLAB_CHUNKS, place = thread & SLAB_CHUNKS - 1, chunk = number * SLAB_CHUNKS + place;
+  const int key = uint(thread) / SLAB_CHUNKS, place = thread & SLAB_CHUNKS - 1;
+  const int chunk = number * SLAB_CHUNKS + place;
   uint4 loaded[STEPS];
   [unroll] for (int i = 0; i < STEPS; ++i) {
     const Address row = cache.row(first_key + key + i * KEY_STEP);

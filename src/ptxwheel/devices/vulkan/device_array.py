@@ -84,12 +84,13 @@ class VulkanArray:
     def __setitem__(self, index: Any, values: Any) -> None:
         target = self[index]
         dense = _dense(values, target.shape, self.dtype)
-        source = host_arrays.describe(dense, "the value", "Vulkan").view.pointer
+        host = host_arrays.describe(dense, "the value", "Vulkan")
+        source = host.view.pointer
         buffer, layout = self._buffer, target._layout
         starts, length = runs(target.view.pointer - buffer.address, *layout)
         with self._streams.batch() as batch:
             if len(starts) == 1:
-                batch.upload(buffer, starts[0], source, length)
+                batch.upload(buffer, starts[0], source, length, host.may_write)
             else:
                 batch.scatter(buffer, starts, source, length)
 
@@ -152,4 +153,4 @@ def _dense(values: Any, shape: tuple[int, ...], dtype: str) -> Any:
         )
     if is_tensor(values):
         return values.expand(shape).contiguous()
-    return numpy.asarray(numpy.broadcast_to(values, shape), order="C")
+    return numpy.asarray(values if values.shape == shape else numpy.broadcast_to(values, shape), order="C")

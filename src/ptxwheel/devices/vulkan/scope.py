@@ -55,6 +55,7 @@ class VulkanScope:
         self._first: Any = array
         self._regions: list[_Region] = []
         self._held: list[object] = []
+        self._copies_back = False
         self.device = device
         self.stream, self._batch = streams.open()
 
@@ -71,6 +72,8 @@ class VulkanScope:
             if self._batch.has_work:
                 self._run_and_copy_back()
         finally:
+            if self._copies_back:
+                self._streams.copying_back.release()
             self._streams.close(self.stream)
             self.stream, self._first, self._regions, self._held = 0, None, [], []
 
@@ -108,7 +111,9 @@ class VulkanScope:
         if begin == end:
             return view._replace(pointer=self.workspace(0))  # an address of 0 would mean an absent array
         region = next((each for each in self._regions if each.begin <= begin and end <= each.end), None)
-        region = region or self._new_region(*_allocation_around(view.owner, begin, end))
+        if region is None:
+            around = _allocation_around(view.owner, begin, end, self._heap.adapter.largest_allocation)
+            region = self._new_region(*around, host.may_write)
         for other in self._regions:
             touches = other is not region and other.begin < end and begin < other.end
             if touches and (is_written or other.written):
@@ -119,16 +124,22 @@ class VulkanScope:
         region.names.append(name)
         if is_written:
             region.written.append(host)
+            if not (region.buffer.host or is_new or self._copies_back):
+                self._streams.copying_back.acquire()
+                self._copies_back = True
+                for each in self._regions:
+                    each.copied.clear()  # they may be out of date by now
         if not (region.buffer.host or is_new or any(a <= begin and end <= b for a, b in region.copied)):
             if self._batch.has_work and any(each is not host for each in region.written):
                 self._run_and_copy_back()  # or else this copy would undo what a launch wrote
-            self._batch.upload(region.buffer, begin + region.shift, begin, end - begin)
+            self._batch.upload(region.buffer, begin + region.shift, begin, end - begin, host.may_write)
             region.copied.append((begin, end))
         return view._replace(pointer=region.buffer.address + view.pointer + region.shift)
 
-    def _new_region(self, begin: int, end: int) -> _Region:
+    def _new_region(self, begin: int, end: int, may_import: bool) -> _Region:
         # A card reads its own memory many times faster than the host's, and attention reads K and V often.
-        buffer = None if self._heap.adapter.kind == DISCRETE else self._batch.imported(begin, end)
+        imports = may_import and self._heap.adapter.kind != DISCRETE
+        buffer = self._batch.imported(begin, end) if imports else None
         origin = buffer.host if buffer else begin - begin % _ALIGNMENT
         buffer = buffer or self._batch.scratch(end - origin)
         self._regions.append(_Region(begin, end, buffer, -origin, [], [], []))
@@ -151,7 +162,7 @@ class VulkanScope:
                 ctypes.memmove(start, start + shift, length)
 
 
-def _allocation_around(array: Any, begin: int, end: int) -> tuple[int, int]:
+def _allocation_around(array: Any, begin: int, end: int, most_bytes: int) -> tuple[int, int]:
     if is_tensor(array):
         storage = array.untyped_storage()
         low, high = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
@@ -159,5 +170,5 @@ def _allocation_around(array: Any, begin: int, end: int) -> tuple[int, int]:
         while isinstance(array.base, sys.modules["numpy"].ndarray):
             array = array.base
         low, high = extent(array.__array_interface__["data"][0], array.shape, array.strides, array.itemsize)
-    is_small = high - low <= max(_LARGEST_ALLOCATION, 2 * (end - begin))
+    is_small = high - low <= min(max(_LARGEST_ALLOCATION, 2 * (end - begin)), most_bytes - _ALIGNMENT)
     return (low, high) if is_small and low <= begin and end <= high else (begin, end)

@@ -257,6 +257,7 @@ class Runner:
             keys.v_in_k,
             sized.keys_suit_tma,
             shared_mask,
+            not max_seqlen_k,
         )
         sized.launch = launch = self._launches.get(summaries) or self._plan(summaries)
         row_tiles = count_row_tiles(call, queries.rows * launch.packed_heads, launch.tile_rows)

@@ -35,6 +35,7 @@ class KeySummary(NamedTuple):
     v_in_k: bool = False
     suits_tma: bool = True
     raw_mask_is_shared: bool = False  # between queries, heads or sequences
+    may_pass_usual: bool = False  # the caller did not name the longest
 
 
 def planned_length(keys: int) -> int:

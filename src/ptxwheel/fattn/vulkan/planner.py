@@ -7,8 +7,8 @@ from ptxwheel.errors import UnsupportedError
 from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.features import Features
 from ptxwheel.fattn.integers import ceil_div
-from ptxwheel.fattn.planning.overrides import Table
-from ptxwheel.fattn.planning.plan import tile_rows_of, unsplit_blocks, visible_keys
+from ptxwheel.fattn.planning.overrides import Choice, Table
+from ptxwheel.fattn.planning.plan import Plan, tile_rows_of, unsplit_blocks, visible_keys
 from ptxwheel.fattn.planning.planner import Planner
 from ptxwheel.fattn.planning.summary import KeySummary, QuerySummary
 from ptxwheel.fattn.planning.tiles import Tile, smallest_tile_for
@@ -49,6 +49,14 @@ class VulkanPlanner(Planner):
                 f"shared memory of {self._adapter}. Use another device."
             )
         return tiles
+
+    def plan(self, call: Call, queries: QuerySummary, keys: KeySummary, choice: Choice | None = None) -> Plan:
+        """`key_tiles` decides how much goes in one submission, so here it is a bound and no estimate."""
+        plan = super().plan(call, queries, keys, choice)
+        longest = keys._replace(usual=keys.most) if keys.may_pass_usual else keys
+        return plan._replace(
+            key_tiles=ceil_div(visible_keys(call, queries, longest, plan.tile), plan.tile.keys)
+        )
 
     def require_backward(self) -> None:
         raise refuse("The backward pass")
