@@ -24,9 +24,12 @@ def modules_that_begin_at(target):
     """Those whose PTX no earlier target has."""
     records = {each: bundle().modules(each).records for each in bundle().ptx_targets}
     earlier = [
-        record["body"] for each in records if each < parse_target(target) for record in records[each].values()
+        record["parts"]
+        for each in records
+        if each < parse_target(target)
+        for record in records[each].values()
     ]
-    return [name for name, record in records[parse_target(target)].items() if record["body"] not in earlier]
+    return [name for name, record in records[parse_target(target)].items() if record["parts"] not in earlier]
 
 
 def planner(target, arch=None):
