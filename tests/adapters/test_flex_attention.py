@@ -1,7 +1,10 @@
 """`flex_attention` and sparse masks, against attention in float64 under the mask that torch evaluates."""
 
+import operator
 import pickle
+from collections import UserDict
 
+import numpy as np
 import pytest
 
 pytest.importorskip("torch", reason="the adapters need torch")
@@ -138,7 +141,7 @@ def test_mask_mod_runs_once_for_all_layers_and_again_when_its_inputs_change(devi
         matches(3)
         before = cursor.calls
         matches(3)
-        assert cursor.calls == before
+        assert cursor.calls == before + 1, "on one pair, to see that nothing has changed"
         cursor.offset.add_(4)
         matches(7)
         cursor.offset = 20
@@ -150,6 +153,29 @@ def test_mask_mod_runs_once_for_all_layers_and_again_when_its_inputs_change(devi
         matches(31)
         blocks.kv_num_blocks.zero_()
         matches(-1)
+
+
+def test_changes_that_leave_no_mark_are_noticed(device):
+    def matches(visible):
+        assert_close(
+            flex_attention(q, k, v, block_mask=blocks), reference(q, k, v, visible(torch.arange(50)))[0]
+        )
+
+    def rule(b, h, q, k):
+        return state["compare"](
+            k, offset + len(cache) + int(array[0]) + torch.as_tensor(array, device=device)[1]
+        )
+
+    q, (k, v) = random(1, 2, 1, 32), random(2, 1, 2, 50, 32)
+    offset, cache, array, state = torch.tensor(1), [], np.ones(2, int), UserDict(compare=operator.le)
+    blocks = pytorch.create_block_mask(rule, None, None, 1, 50, device)
+    changes = [lambda: None, lambda: offset.data.add_(1), lambda: cache.append(0)]
+    changes += [lambda: array.put(0, 2), lambda: array.put(1, 2)]
+    for last, change in enumerate(changes, 3):
+        change()
+        matches(lambda keys, last=last: keys <= last)
+    state["compare"] = operator.ge
+    matches(lambda keys: keys >= 7)
 
 
 def test_a_long_window_evaluates_and_keeps_only_its_edges(device):
