@@ -5,6 +5,7 @@ import gc
 import importlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -89,6 +90,21 @@ def test_an_ignored_fault_reaches_the_caller_and_no_later_one(classic):
     assert classic.row_sums(torch.ones(1, 3)).item() == 3
 
 
+@pytest.mark.parametrize(("rows", "shared_bytes"), [(65536, 0), (0, 0), (1, 65536)])
+def test_a_refused_launch_is_raised_even_if_unchecked(classic, rows, shared_bytes):
+    for call in (classic.unchecked, torch.ops.classic.unchecked):
+        x = torch.ones(1)
+        storage = weakref.ref(x.untyped_storage())
+        with pytest.raises(RuntimeError, match="CUDA error: invalid"):
+            call(x, rows, shared_bytes)
+        with pytest.raises(RuntimeError, match="x is empty"):
+            call(x[:0], rows, shared_bytes)
+        assert call(x, 1, 0).item() == 1
+        del x
+        gc.collect()
+        assert storage() is None
+
+
 def test_kernels_may_touch_a_storage_until_it_is_freed_or_moved(classic):
     x = torch.zeros(4)
     address = classic.address(x[2:])
@@ -154,6 +170,33 @@ def launch_in_threads():
     module, together = importlib.import_module("classic_c"), threading.Barrier(4)
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda _: (together.wait(), module.launch_once())[1], range(4))) == [1] * 4
+
+
+def test_bound_functions_beside_threads_and_forks():
+    code = "from tests.adapters.test_extensions import use_threads_and_fork; use_threads_and_fork()"
+    # Python's debugging allocator ends a process that calls it without the GIL.
+    more = {"PTXWHEEL_DEVICE": "cpu", "PTXWHEEL_CPU_ARCH": "8.0", "PYTHONMALLOC": "debug"}
+    run_python(code, environment_with("classic", **more))
+
+
+def use_threads_and_fork():
+    module = importlib.import_module("classic_c")
+    module.in_thread(x := torch.full((2,), 3.0))
+    assert x.tolist() == [1, 6]
+    assert module.with_objects("given") == ["given", [1.5], None]
+
+    (has_begun, begin), (has_ended, end) = os.pipe(), os.pipe()
+    threading.Thread(target=module.echo, args=(begin, has_ended), daemon=True).start()
+    os.read(has_begun, 1)
+    if not (child := os.fork()):
+        signal.alarm(20)
+        os._exit(len(module.with_objects(None)))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
+    os.write(end, b"x")
+
+    # A daemon thread that is still making calls must not spoil the exit.
+    module.launch_once()
+    threading.Thread(target=lambda: all(iter(module.launch_once, None)), daemon=True).start()
 
 
 def test_a_library_that_is_loaded_by_its_path_registers_its_operators():
@@ -242,6 +285,7 @@ def test_sources_on_the_stable_abi(monkeypatch):
 LACKING = """
 #include <torch/extension.h>
 void f(at::Tensor x) { x.erfinv(); at::native::unknown(x); torch::randn({1}); x.view(1, 2, 3); }
+void g(at::Tensor x) { x.index({true}); }
 struct F : torch::autograd::Function<F> {};
 PYBIND11_MODULE(m, m) { py::class_<F> c; m.def("f", [](std::set<int>) {}); }
 """
@@ -261,6 +305,7 @@ def test_what_the_stand_in_lacks_is_named(tmp_path, file):
     assert_mentions(
         error.splitlines()[-1], "stand-in", "at::Tensor::erfinv", "torch::randn", "at::Tensor::view"
     )
+    assert_mentions(error, "TensorIndex::TensorIndex(", "deleted function")
     assert "lacks <ATen/Generator.h>" in error_of("#include <ATen/Generator.h>\n")
 
 

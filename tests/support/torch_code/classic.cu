@@ -2,8 +2,10 @@
 #include <ATen/cuda/CUDAContext.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <torch/extension.h>
+#include <unistd.h>
 
 #include <ATen/cuda/Atomic.cuh>
+#include <thread>
 
 using torch::Tensor;
 
@@ -48,6 +50,12 @@ void mark_on_cpu(Tensor x, int64_t) { x.fill_(-1); }
 
 __global__ void nothing() {}
 
+Tensor unchecked(Tensor x, int64_t rows, int64_t shared_bytes) {
+  nothing<<<dim3(1, rows), 1, shared_bytes>>>();
+  TORCH_CHECK(x.numel(), "x is empty");
+  return x;
+}
+
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("row_sums", row_sums).def("mixed", mixed).def("mark_first", mark_first);
   m.def("address", [](Tensor x) { return reinterpret_cast<size_t>(x.data_ptr()); });
@@ -72,6 +80,19 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
     static int once = (nothing<<<1, 1>>>(), 1);
     return once;
   });
+  m.def("unchecked", unchecked);
+  m.def("in_thread", [](Tensor x) { std::thread([&] { mark_first(x.mul_(2), 1); }).join(); });
+  m.def("with_objects", [](py::object given) {
+    std::vector<py::object> all{given, py::cast(std::vector{1.5}), py::none()};
+    py::gil_scoped_release release;
+    py::gil_scoped_acquire acquire;
+    { py::gil_scoped_release again; }
+    return all;
+  });
+  m.def("echo", [](int to, int from) {
+    char byte = 0;
+    return write(to, &byte, 1) + read(from, &byte, 1);
+  });
   m.def("new_tensors", [](Tensor x) {
     return std::vector{x.new_empty({2}), torch::empty_like(x.t()),
                        torch::zeros({2}, x.options().pinned_memory(true))};
@@ -85,6 +106,7 @@ TORCH_LIBRARY(classic, m) {
   m.def("row_sums(Tensor x) -> Tensor");
   for (const char* name : {"cpu_first", "cuda_first", "cpu_only"})
     m.def(c10::str(name, "(Tensor(a!) x, int count) -> ()"));
+  m.def("unchecked", unchecked);
   m.def("mistyped(Tensor(a!) x, float count) -> ()");
   m.impl("cpu_first", torch::kCPU, mark_on_cpu).impl("cpu_only", torch::kCPU, mark_on_cpu);
 }

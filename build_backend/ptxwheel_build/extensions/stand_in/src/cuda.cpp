@@ -17,6 +17,9 @@ void ptxwheel::aten::failInCuda(cudaError_t error) {
   throw c10::Error(message);
 }
 
+// In the usual build torch's next check finds such an error. Here torch has another runtime, and never would.
+void ptxwheel::aten::checkLaunches() { C10_CUDA_KERNEL_LAUNCH_CHECK(); }
+
 // For STD_CUDA_CHECK. torch's own functions would ask its libcudart, which knows nothing of this library's
 // errors.
 #pragma GCC visibility push(hidden)

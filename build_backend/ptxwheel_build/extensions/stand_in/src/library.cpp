@@ -1,4 +1,5 @@
 // Registering operators' kernels, for TORCH_LIBRARY and for sources on torch's stable ABI.
+#include <ptxwheel/aten/cuda_errors.h>
 #include <ptxwheel/aten/library.h>
 
 #include "python_c.h"
@@ -33,7 +34,9 @@ void endCall() {
   ptxwheelBeginCall();
   try {
     entry.kernel.run(stack, arguments, results);
+    checkLaunches();
   } catch (...) {
+    cudaGetLastError();  // or a later call would be blamed for it
     endCall();
     throw;
   }

@@ -1,4 +1,6 @@
 // The functions of a module: matching a call's arguments to an overload, and reporting what it threw.
+#include <pthread.h>
+#include <ptxwheel/aten/cuda_errors.h>
 #include <ptxwheel/host.h>
 
 #include <deque>
@@ -89,11 +91,16 @@ struct Function {
   }
 };
 
-// Bound functions take turns. Their authors count on the GIL for that, but a kernel's first launch lets go of
-// it. A second thread could then wait, holding the GIL, for a static variable that the first is still
-// initializing.
+// Bound functions take turns. Their authors count on the GIL for that, but their bodies let go of it.
 std::mutex turn;
-thread_local bool has_turn;
+thread_local bool has_turn, body_let_go;
+
+// The thread whose turn it was does not exist in a forked child.
+[[gnu::constructor]] void freeTurnInChildren() {
+  pthread_atfork(nullptr, nullptr, [] {
+    if (!has_turn) new (&turn) std::mutex;
+  });
+}
 
 class Turn {
  public:
@@ -121,6 +128,7 @@ PyObject* guarded(Body body) {
     Object result = body();
     return ptxwheelEndCall() ? nullptr : result.release();
   } catch (...) {
+    cudaGetLastError();  // or a later call would be blamed for it
     if (!ptxwheelEndCall()) raiseInPython();
     return nullptr;
   }
@@ -128,10 +136,30 @@ PyObject* guarded(Body body) {
 
 PyObject* enter(PyObject* self, PyObject* const* values, ptrdiff_t positional, PyObject* keywords) {
   auto& function = *static_cast<Function*>(PyCapsule_GetPointer(self, nullptr));
-  return guarded([&] { return function({values, size_t(positional), keywords}); });
+  return guarded([&] {
+    Object result = function({values, size_t(positional), keywords});
+    checkLaunches();
+    return result;
+  });
 }
 
 }  // namespace
+
+WithoutGil::WithoutGil(bool lets_go)
+    : thread_(lets_go ? PyEval_SaveThread() : nullptr), before_(std::exchange(body_let_go, lets_go)) {}
+
+WithoutGil::~WithoutGil() noexcept(false) {
+  body_let_go = before_;
+  if (thread_) PyEval_RestoreThread(thread_);
+}
+
+BodysGil::BodysGil() {
+  if (body_let_go) state_ = PyGILState_Ensure();
+}
+
+BodysGil::~BodysGil() {
+  if (state_) PyGILState_Release(*state_);
+}
 }  // namespace ptxwheel::aten
 
 namespace pybind11 {
@@ -148,14 +176,17 @@ gil_scoped_release::~gil_scoped_release() {
 }
 
 void module_::Attribute::set(const object& value) {
+  BodysGil gil;
   if (PyObject_SetAttrString(owner.ptr(), name, value.ptr())) throwPythonError();
 }
 
 module_ module_::def_submodule(const char* name, const char* doc) {
+  BodysGil gil;
   return module_(helper(Helpers::Module, "submodule", {module_object_, cast(name), cast(doc)}));
 }
 
 module_& module_::add(const char* name, Overload overload) {
+  BodysGil gil;
   // A function lives as long as its library, which is never unloaded.
   static auto& functions = *new std::map<std::pair<PyObject*, std::string>, Function*>;
   Function*& function = functions[{module_object_.ptr(), name}];

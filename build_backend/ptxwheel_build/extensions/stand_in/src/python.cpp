@@ -80,7 +80,9 @@ void raise(const char* builtin, std::string_view message) {
 }  // namespace
 
 Object::~Object() {
-  if (pointer_) Py_DecRef(pointer_);
+  if (!pointer_) return;
+  BodysGil gil;
+  Py_DecRef(pointer_);
 }
 Object Object::own(PyObject* result) {
   if (!result) throwPythonError();
@@ -89,6 +91,7 @@ Object Object::own(PyObject* result) {
   return object;
 }
 Object Object::share(PyObject* borrowed) {
+  BodysGil gil;
   return borrowed ? (Py_IncRef(borrowed), own(borrowed)) : Object();
 }
 Object Object::none() { return share(&_Py_NoneStruct); }

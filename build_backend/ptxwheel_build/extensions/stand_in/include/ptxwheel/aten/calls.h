@@ -60,6 +60,9 @@ at::Tensor call(const char* name, Arguments arguments);
 template <class Result>
 Result callFor(const char* name, Arguments arguments);
 
+// Throws the CUDA error that host code has left unchecked, if there is one.
+void checkLaunches();
+
 // torch's C interface passes each value as a word. A boxed word owns what it points to.
 uint64_t box(const Argument& argument);
 std::vector<uint64_t> unboxList(uint64_t word);

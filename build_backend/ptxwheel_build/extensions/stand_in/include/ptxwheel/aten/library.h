@@ -95,6 +95,7 @@ struct Kernel {
         function(std::get<i>(held)...);
       } else {
         auto store = [&](const auto&... results) {
+          checkLaunches();  // now, since nothing frees what is on the stack of a call that throws
           ((*stack++ = Boxed<std::decay_t<decltype(results)>>::give(results)), ...);
         };
         std::apply(store, Results(function(std::get<i>(held)...)));

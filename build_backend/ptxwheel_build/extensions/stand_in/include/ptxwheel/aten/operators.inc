@@ -80,6 +80,8 @@ PTXWHEEL_OPERATOR(any, "any", ())
 PTXWHEEL_OPERATOR(amax, "amax", (dims, keepdim), IntArrayRef dims = {}, bool keepdim = false)
 PTXWHEEL_OPERATOR(argmax, "argmax", (dim, keepdim), optional<int64_t> dim = nullopt, bool keepdim = false)
 PTXWHEEL_OPERATOR(argsort, "argsort", (dim, descending), int64_t dim = -1, bool descending = false)
+PTXWHEEL_OPERATOR(argsort, "argsort.stable", (stable, dim, descending), bool stable, int64_t dim = -1,
+                  bool descending = false)
 PTXWHEEL_OPERATOR(bmm, "bmm", (other), const Tensor& other)
 PTXWHEEL_OPERATOR(cumsum, "cumsum", (dim, dtype), int64_t dim, optional<ScalarType> dtype = nullopt)
 PTXWHEEL_OPERATOR(matmul, "matmul", (other), const Tensor& other)
@@ -91,6 +93,8 @@ PTXWHEEL_RETURNING(bool, equal, "equal", (other), const Tensor& other)
 PTXWHEEL_RETURNING(TwoTensors, max, "max.dim", (dim, keepdim), int64_t dim, bool keepdim = false)
 PTXWHEEL_RETURNING(TwoTensors, min, "min.dim", (dim, keepdim), int64_t dim, bool keepdim = false)
 PTXWHEEL_RETURNING(TwoTensors, sort, "sort", (dim, descending), int64_t dim = -1, bool descending = false)
+PTXWHEEL_RETURNING(TwoTensors, sort, "sort.stable", (stable, dim, descending), optional<bool> stable,
+                   int64_t dim = -1, bool descending = false)
 PTXWHEEL_RETURNING(TwoTensors, topk, "topk", (k, dim, largest, sorted), int64_t k, int64_t dim = -1,
                    bool largest = true, bool sorted = true)
 // clang-format on

@@ -39,6 +39,7 @@ class gil_scoped_release {
   ~gil_scoped_release();
 
  private:
+  ptxwheel::aten::BodysGil gil_;
   void* thread_;
   bool had_turn_;
 };
@@ -97,6 +98,24 @@ struct GuardOf<pybind11::call_guard<Guard>> {
   Guard guard;
 };
 
+// A body runs without the GIL, since a thread that it waits for needs the GIL for its first calls.
+class WithoutGil {
+ public:
+  explicit WithoutGil(bool lets_go);
+  WithoutGil(const WithoutGil&) = delete;
+  ~WithoutGil() noexcept(false);  // at exit, Python ends a daemon thread by unwinding it from here
+
+ private:
+  void* thread_;
+  bool before_;
+};
+
+#ifdef Py_LIMITED_API  // some source includes Python.h, whose functions need the GIL
+constexpr bool kKeepsGil = true;
+#else
+constexpr bool kKeepsGil = false;
+#endif
+
 // A parameter that is a reference gets the held value itself, and any other has it moved in.
 template <class Parameter, class Held>
 decltype(auto) pass(Held& held) {
@@ -119,6 +138,8 @@ Overload overloadOf(Function function, Signature<Result, Parameters...>, std::in
     std::tuple<Caster<std::decay_t<Parameters>>...> casters;
     if (!(std::get<i>(casters).load(values[i], converts[i]) && ...)) return {};
     auto run = [&]() -> Result {
+      using Releasing = pybind11::call_guard<pybind11::gil_scoped_release>;
+      WithoutGil unlocked(!kKeepsGil && !(std::is_same_v<Extras, Releasing> || ...));
       [[maybe_unused]] std::tuple<GuardOf<Extras>...> guards;
       return function(pass<Parameters>(std::get<i>(casters).value)...);
     };

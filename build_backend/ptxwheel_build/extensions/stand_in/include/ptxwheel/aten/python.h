@@ -7,6 +7,17 @@ struct _object;  // PyObject, whose layout differs between builds of Python
 
 namespace ptxwheel::aten {
 
+// Takes the GIL for a scope, if a bound function's body has let go of it unasked. Its author may count on it.
+class BodysGil {
+ public:
+  BodysGil();
+  BodysGil(const BodysGil&) = delete;
+  ~BodysGil();
+
+ private:
+  std::optional<int> state_;
+};
+
 class Object {
  public:
   Object() = default;
@@ -119,6 +130,7 @@ struct Caster<T, std::enable_if_t<std::is_integral_v<T> && !std::is_same_v<T, ch
 
 template <class T>
 Object cast(const T& value) {
+  BodysGil gil;
   return Caster<std::decay_t<const T>>::cast(value);
 }
 

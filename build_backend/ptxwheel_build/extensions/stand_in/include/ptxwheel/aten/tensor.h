@@ -283,6 +283,7 @@ struct Slice {
 struct TensorIndex : std::variant<nullopt_t, EllipsisIndexType, int64_t, Slice, Tensor> {
   using variant::variant;
   TensorIndex(int index) : variant(int64_t(index)) {}
+  TensorIndex(bool) = delete;  // in torch it adds a dimension, and is no row's number
 };
 }  // namespace indexing
 
