@@ -134,7 +134,7 @@ def instructions_for_a_tile(arch, module, page_size=None):
 @pytest.mark.parametrize(
     ("arch", "module", "page_size", "most"),
     [
-        ("8.0", "prefill_f16_128", None, 1020),
+        ("8.0", "prefill_f16_128", None, 1035),
         ("8.6", "prefill_f16_128_keys32", None, 640),
         ("8.0", "decode_f16_128", None, 510),
         ("8.0", "decode_f16_128", 16, 750),

@@ -84,7 +84,7 @@ def test_inspect_shows_source_signatures(capsys, site):
     assert "put(int* out)" in command(capsys, "inspect", "toy").output
     (target,) = command(capsys, "inspect", "toy", "--json").data["kernels"][0]["targets"]
     assert target["modules"][0]["functions"][0]["parameters"] == [
-        {"name": "out", "type": "int*", "element": "int32"}
+        {"name": "out", "type": "int*", "element": "int32", "fields": []}
     ]
 
 

@@ -1,7 +1,6 @@
 """Turns a model's description into the calls that are worth tuning."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ptxwheel.errors import ArgumentError
@@ -32,7 +31,6 @@ class Shape(NamedTuple):
     quantised: tuple[Row, Row] | None = None
 
 
-@dataclass(frozen=True)
 class Model(Workload):
     """The options of `warm`, and those that only tuning needs. docs/tuning.md describes them."""
 
