@@ -12,6 +12,7 @@ from ptxwheel import cpu, load_kernel
 from ptxwheel.cache import Settings
 from ptxwheel.cli import main
 from ptxwheel.fattn import table_files
+from ptxwheel.fattn.launch.modules import attention_request
 from ptxwheel.fattn.planning.overrides import Choice, Winner
 from ptxwheel.fattn.tuning import Tuner
 from ptxwheel.fattn.tuning.bench import Bench
@@ -113,8 +114,8 @@ def test_every_option_reaches_the_calls_that_are_measured(arch, more):
     (result,) = tuner.run()
     assert result.tried > 1 and not result.wrong
     warm_options = {name: value for name, value in (MODEL | more).items() if name in vars(Workload)}
-    constants = result.best.plan.features.constants() | {"SLOTS": result.best.plan.tile.slots}
-    assert (result.best.plan.tile.module, constants) in fresh(arch).modules_for(**warm_options)
+    _, constants = request = attention_request(result.best.plan.tile, result.best.plan.features)
+    assert request in fresh(arch).modules_for(**warm_options)
     assert constants["V_IN_K"] == more.get("v_in_k", False)
     assert ("K_FORMAT" in constants, result.best.plan.features.dropout) == (
         "kv_format" in more,

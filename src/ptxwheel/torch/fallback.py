@@ -105,7 +105,8 @@ def why_not_kernels_for(tensor: Tensor) -> str | None:
     if not has_kernels(tensor):
         if tensor.is_cpu:
             return (
-                "the tensors are in host memory. Move them to a GPU, or set PTXWHEEL_DEVICE to vulkan or cpu"
+                "the tensors are in host memory. Move them to a GPU, or set PTXWHEEL_DEVICE=vulkan, "
+                "or PTXWHEEL_DEVICE=cpu for tests"
             )
         return f"the tensors are on {tensor.device.type}, which is not an NVIDIA GPU"
     if tensor.dtype not in HALF_TYPES:
