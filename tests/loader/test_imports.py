@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import sys
 import tomllib
 from pathlib import Path
 
@@ -59,6 +60,8 @@ SLOW_MODULES = {
     "argparse", "ast", "concurrent", "copy", "ctypes", "cuda", "dataclasses", "difflib", "importlib.metadata",
     "inspect", "logging", "lzma", "numpy", "platformdirs", "shutil", "subprocess", "tempfile", "textwrap",
 }  # fmt: skip
+if sys.version_info >= (3, 14):
+    SLOW_MODULES.remove("ast")  # NamedTuple imports it
 UNNEEDED_PARTS = (
     "assemblers", "bundle.packing", "cache.upkeep", "cpu", "devices.cpu", "devices.vulkan", "driver.api",
     "fattn.launch", "fattn.planning", "host", "launch.function", "ptx.module", "vulkan",
