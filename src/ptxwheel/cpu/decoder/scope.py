@@ -24,6 +24,9 @@ class Scope:
     def new_register(self, name: str, bits: int) -> int:
         if self.function is None:
             raise StatementError("registers outside a function", unsupported=True)
+        if bits == 128:  # the core takes it as a vector of its two halves
+            halves = tuple(self.new_register(f"{name}.{half}", 64) for half in ("low", "high"))
+            return self.declare(name, Operand(Tag.LIST, parts=halves))
         self.function.register_bits.append(bits)
         return self.declare(name, Operand(Tag.REGISTER, len(self.function.register_bits) - 1))
 

@@ -47,7 +47,7 @@ void Cluster::start(Launch& owner, u64 number, u64* counts) {
     for (NamedBarrier& barrier : block.barriers)
       barrier.arrived = barrier.voters = barrier.votes = 0, barrier.waiting.clear(),
       barrier.knowledge.clear();
-    block.mbarriers.clear(), block.exits.clear();
+    block.mbarriers.clear(), block.exits.clear(), block.tensor_memory = {};
     for (u32 warp = 0; warp < warps_per_block; ++warp)
       block.warps[warp]->counts = counts, block.warps[warp]->start(block, warp);
   }

@@ -207,6 +207,7 @@ struct Block {
   NamedBarrier barriers[16];
   Knowledge exits;  // of the warps that have ended
   List<Owned<Mbarrier>> mbarriers;
+  Owned<Details> tensor_memory;  // a TensorMemory, from the first tcgen05 instruction on
 };
 
 // A cluster that is WAITING spins on global memory, perhaps for a block that has not started. One that is
@@ -287,6 +288,7 @@ struct Launch {
 // In barriers.cpp: what follows when a warp has no lanes left, and the checks at a block's end.
 void note_warp_exit(Warp& warp);
 void check_mbarriers_idle(const Block& block);
+void check_tensor_memory_freed(const Block& block);
 void check_product_registers(Warp& warp, const Instruction& instruction, u32 lanes);
 u64 nanoseconds();
 void yield_thread();

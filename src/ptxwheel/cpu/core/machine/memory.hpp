@@ -59,6 +59,7 @@ void acquire_flags(Warp& w);
 u64 update_atomically(Warp& w, const Instruction& i, u8* at, u64 b, u64 c);
 // Takes the operation of `atom`, `red` or a bulk reduction, and gives it to the instruction as `mode`.
 void bind_atomic_operation(class Binder& b);
+void bind_wide_atomic(Binder& b);  // in wide.cpp
 
 // The heap of device `malloc`, in system_calls.cpp.
 bool find_in_heap(u64 address, Region& region);

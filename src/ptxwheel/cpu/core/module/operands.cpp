@@ -43,7 +43,6 @@ Operand Binder::register_operand(const Node& node, Type type, bool may_be_wider)
   if (node.tag != Tag::REGISTER) invalid("an operand must be a register");
   Operand place = places[node.value];
   const i64 bits = text->register_bits[node.value];
-  if (bits > 64) unsupported("a 128-bit register");
   if (bits < type.width() || (place.bytes != lane_bytes(type) && !(may_be_wider && lane_bytes(type))))
     invalid(formatted("a register has %d bits where %d are needed", int(bits), type.width()));
   if ((place.negated = node.extra) && place.bytes) invalid("only a predicate can be negated");

@@ -139,7 +139,7 @@ void check_block_idle(Block& block) {
     if (index % 4 == 0) check_waited(w, w.products, PRODUCTS, "wgmma");
     if (strict) check_waited(w, w.small_copies, SMALL_COPIES, "copy");
   }
-  check_mbarriers_idle(block);
+  check_mbarriers_idle(block), check_tensor_memory_freed(block);
   for (const NamedBarrier& barrier : block.barriers)
     if (strict && barrier.arrived) {
       barrier.last_warp->current = barrier.last;

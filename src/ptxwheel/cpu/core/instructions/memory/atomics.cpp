@@ -96,6 +96,7 @@ void atomic(Warp& w, const Instruction& i, u32 lanes) {
 
 template <bool RETURNS>
 void bind_atomic(Binder& b) {
+  if (RETURNS && b.take("b128")) return bind_wide_atomic(b);
   Instruction& i = *b.instruction;
   i.space = b.space(), i.elements = b.vector(), i.type = b.type();
   b.expect(i.type.width() >= 16 && i.type.width() * i.elements <= 128);

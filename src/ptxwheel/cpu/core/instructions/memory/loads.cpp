@@ -82,8 +82,9 @@ void store(Warp& w, const Instruction& i, u32 lanes) {
 template <bool LOADS>
 void bind_access(Binder& b) {
   Instruction& i = *b.instruction;
-  i.space = b.space(), i.elements = b.vector();
-  const Type type = b.type();
+  const bool wide = b.take("b128");  // such a register is a vector of two halves
+  i.space = b.space(), i.elements = wide ? 2 : b.vector();
+  const Type type = wide ? B64 : b.type();
   i.type = {type.is_signed() ? Kind::SIGNED : Kind::BITS, u8(type.width())};
   b.expect(type.width() >= 8 && type.width() / 8 * i.elements <= int(WIDEST_ACCESS));
   b.ordering();
