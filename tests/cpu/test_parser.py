@@ -88,7 +88,7 @@ def test_integers_in_every_base(seed):
     ("statement", "kind", "words"),
     [
         ("tex.1d.v4.f32.s32 {%r0, %r1, %r2, %r3}, [%d0, {%r4}];", UnsupportedError, "`tex.1d.v4.f32.s32`"),
-        ("tcgen05.fence::before_thread_sync;", UnsupportedError, "`tcgen05.fence::before_thread_sync`"),
+        ("tcgen05.shift.cta_group::1.down [0];", UnsupportedError, "`tcgen05.shift.cta_group::1.down`"),
         ("bra END; frobnicate.u32 %r0; END:", UnsupportedError, "`frobnicate.u32`"),
         ("add.fast.u32 %r0, %r1, %r2;", UnsupportedError, "the modifier .fast in `add.fast.u32`"),
         ("cvt.rn.satfinite.e2m1x2.f32 %h0, %r0, %r1;", UnsupportedError, "e2m1x2"),

@@ -65,11 +65,12 @@ struct Groups {
   }
 };
 
-// What wgmma is doing with a register.
+// What wgmma or tcgen05.ld is doing with a register.
 struct Watch {
   u32 written_until, read_until;  // steps of the warp's products
   u32 touched_at;                 // how many fences had passed, plus 1, when another instruction wrote it
   const Instruction* product;
+  u32 loaded_at;  // the step of the tcgen05.ld that its value comes from
 };
 
 struct Warp {
@@ -290,5 +291,6 @@ void note_warp_exit(Warp& warp);
 void check_mbarriers_idle(const Block& block);
 void check_tensor_memory_freed(const Block& block);
 void check_product_registers(Warp& warp, const Instruction& instruction, u32 lanes);
+void note_use_of_tensor_load(Warp& w, u32 step);
 u64 nanoseconds();
 void yield_thread();

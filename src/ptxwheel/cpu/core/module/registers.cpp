@@ -41,7 +41,7 @@ List<Life> find_lives(const Image& image, const FunctionText& text, const Functi
 
 }  // namespace
 
-// The registers that wgmma works on, and those that are copied from them.
+// The registers that wgmma works on or tcgen05.ld fills, and those that are copied from them.
 void watch_products(const Image& image, const FunctionText& text, Module& module, List<Operand>& places) {
   bool grew = false;
   const auto watch = [&](const Node& node) {
@@ -54,6 +54,9 @@ void watch_products(const Image& image, const FunctionText& text, Module& module
     if (image.starts_with(statement, "wgmma.mma_async"))
       for (i64 operand : statement.operands)
         if (image.nodes[operand].tag == Tag::LIST) image.for_leaves(operand, watch);
+  for (const Statement& statement : text.statements)
+    if (image.starts_with(statement, "tcgen05.ld") && statement.operands.size)
+      image.for_leaves(statement.operands[0], watch);
   while (grew) {
     grew = false;
     for (const Statement& statement : text.statements) {

@@ -59,14 +59,46 @@ void bind_real(Binder& b, size_t sources, Real real, Handler plain = nullptr, Ha
   if (!i.run) i.run = in_reals;
 }
 
-inline float flush(float x) {
-  return bits_as<float>(bits_as<u32>(x) & (bits_as<u32>(x) & 0x7F800000 ? ~0u : 1u << 31));
+inline float flush(float x, u32 kept_of_tiny = 1u << 31) {
+  return bits_as<float>(bits_as<u32>(x) & (bits_as<u32>(x) & 0x7F800000 ? ~0u : kept_of_tiny));
 }
 
 #define FLOATS(SOURCES, expression)                                         \
   IN_ALL_LANES(float, float, float, float, SOURCES, canonical(expression)), \
       IN_ALL_LANES(float, float, float, float, SOURCES,                     \
                    (a = flush(a), b = flush(b), c = flush(c), flush(canonical(expression))))
+
+// A warp's f32x2 are 64 floats in a row. The host rounds them, as they are never computed in double.
+template <class Compute>
+inline void in_pairs(Warp& w, const Instruction& i, u32 lanes, Compute compute) {
+  const float *a = w.lanes_of<float>(i.operands[1]), *b = w.lanes_of<float>(i.operands[2]),
+              *c = w.lanes_of<float>(i.operands[i.count - 1]);
+  const u32 kept_of_tiny = i.has(FLUSH) ? 1u << 31 : ~0u;
+  alignas(64) u64 pairs[LANES];
+  INDEPENDENT_LANES
+  for (int index = 0; index < 2 * LANES; ++index)
+    reinterpret_cast<float*>(pairs)[index] =
+        flush(canonical(compute(flush(a[index], kept_of_tiny), flush(b[index], kept_of_tiny),
+                                flush(c[index], kept_of_tiny))),
+              kept_of_tiny);
+  put(w, i.operands[0], pairs, lanes);
+}
+
+#define PAIRS(expression)                                                        \
+  Handler([](Warp& w, const Instruction& i, u32 lanes) {                         \
+    in_pairs(w, i, lanes, [](float a, float b, float c) { return expression; }); \
+  })
+
+void use_for_pairs(Binder& b, Handler pairs) {
+  Instruction& i = *b.instruction;
+  if (i.type.kind != Kind::F32 || i.type.count != 2 || i.flags & ~FLUSH) return;
+  i.finish = pairs;
+  if (i.rounding == Rounding::NEAREST) return use(b, pairs);
+  use(b, Handler([](Warp& w, const Instruction& i, u32 lanes) {
+        const HostRounding mode(i.rounding);
+        i.finish(w, i, lanes);
+      }));
+}
 
 Binder& arithmetic(Binder& b) {
   b.rounding(), b.flag("sat", SATURATE), b.flag("relu", RELU);
@@ -80,7 +112,10 @@ Binder& rounded_or_approximate(Binder& b) {
   return b;
 }
 
-void bind_fused(Binder& b) { bind_real(arithmetic(b), 3, fused, FLOATS(3, __builtin_fmaf(a, b, c))); }
+#define BIND_ARITHMETIC(SOURCES, real, expression) \
+  (bind_real(arithmetic(b), SOURCES, real, FLOATS(SOURCES, expression)), use_for_pairs(b, PAIRS(expression)))
+
+void bind_fused(Binder& b) { BIND_ARITHMETIC(3, fused, __builtin_fmaf(a, b, c)); }
 
 void bind_divide(Binder& b) {
   // The approximate form multiplies by a reciprocal, which is flushed to zero for so large a divisor.
@@ -111,8 +146,10 @@ double any_extreme(const Instruction& i, double a, double b, double c) {
 template <bool LARGER>
 void bind_float_extreme(Binder& b) {
   b.flag("NaN", KEEP_NAN), b.flag("xorsign", XOR_SIGN);
-  if ((b.instruction->mode = b.take("abs")) || b.operand_count() == 4)
-    bind_real(b, b.operand_count() == 4 ? 3 : 2, any_extreme<LARGER>);
+  const size_t sources = b.operand_count() == 4 ? 3 : 2;
+  if ((b.instruction->mode = b.take("abs"))) bind_real(b, sources, any_extreme<LARGER>);
+  else if (sources == 3)
+    bind_real(b, 3, any_extreme<LARGER>, FLOATS(3, extreme<LARGER>(extreme<LARGER>(a, b), c)));
   else bind_real(b, 2, any_extreme<LARGER>, FLOATS(2, extreme<LARGER>(a, b)));
 }
 
@@ -175,9 +212,9 @@ void bind_test(Binder& b) {
 }  // namespace
 
 const Opcode FLOAT_OPCODES[] = {
-    {"add", [](Binder& b) { bind_real(arithmetic(b), 2, REAL(fused(i, a, 1, b)), FLOATS(2, a + b)); }},
-    {"sub", [](Binder& b) { bind_real(arithmetic(b), 2, REAL(fused(i, b, -1, a)), FLOATS(2, a - b)); }},
-    {"mul", [](Binder& b) { bind_real(arithmetic(b), 2, ROUNDED(a * b), FLOATS(2, a * b)); }},
+    {"add", [](Binder& b) { BIND_ARITHMETIC(2, REAL(fused(i, a, 1, b)), a + b); }},
+    {"sub", [](Binder& b) { BIND_ARITHMETIC(2, REAL(fused(i, b, -1, a)), a - b); }},
+    {"mul", [](Binder& b) { BIND_ARITHMETIC(2, ROUNDED(a * b), a * b); }},
     {"fma", bind_fused},
     {"mad", bind_fused},
     {"div", bind_divide},

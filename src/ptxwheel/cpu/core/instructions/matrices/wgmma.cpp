@@ -238,6 +238,7 @@ void bind_group_step(Binder& b, Handler handler) { b.ignore({"sync", "aligned"})
 // of a value, and only passes on that it is not ready.
 void check_product_registers(Warp& w, const Instruction& i, u32 lanes) {
   Watch passed_on{0, 0, w.product_fences + 1, nullptr};
+  u32 loaded_at = 0;
   for (const bool written : {false, true})
     for (int index = 0; index < i.count; ++index) {
       if (!i.operands[index].watched || i.operands[index].written != written) continue;
@@ -248,7 +249,10 @@ void check_product_registers(Warp& w, const Instruction& i, u32 lanes) {
                 formatted("it %s a register before the wait for the wgmma that is using it",
                           written ? "writes" : "reads"),
                 watch.product);
-      if (written) watch = passed_on;
+      if (!written && watch.loaded_at && !i.has(COPIES_REGISTERS))
+        note_use_of_tensor_load(w, exchange(watch.loaded_at, 0));
+      if (!written) loaded_at = max(loaded_at, watch.loaded_at);
+      if (written) watch = passed_on, watch.loaded_at = loaded_at;
       else if (i.has(COPIES_REGISTERS) &&
                (!passed_on.product || watch.written_until > passed_on.written_until))
         passed_on = {watch.written_until, 0, watch.touched_at, watch.product};

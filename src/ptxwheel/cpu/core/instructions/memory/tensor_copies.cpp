@@ -32,6 +32,7 @@ constexpr Type ELEMENT_TYPES[] = {
 
 struct TensorAddresses : Details {
   i64 map = 0, mbarrier = 0;
+  bool to_pair = false;
 };
 
 // One lane's copy. The operands are shared memory, the map, the coordinates, and for a load its mbarrier and
@@ -106,13 +107,16 @@ class BoxCopy {
 };
 
 void load_box(Warp& w, const Instruction& i, u32 lanes) {
+  const TensorAddresses& more = i.as<TensorAddresses>();
   FOR_LANES(lane, lanes) {
     BoxCopy copy(w, i, lane);
     const Operand* rest = i.operands + 2 + i.elements;
     FOR_LANES(rank, i.has(MULTICAST) ? u16(w.get(rest[1], lane)) : 1) {
       const auto there = [&](u64 own) { return i.has(MULTICAST) ? in_block(own, rank) : own; };
-      Mbarrier& barrier =
-          find_mbarrier(w, lane, i.space, there(w.get(rest[0], lane) + i.as<TensorAddresses>().mbarrier));
+      // With .cta_group::2, the mbarrier's address chooses either block of the pair that gets the data.
+      const u64 given = w.get(rest[0], lane) + more.mbarrier, peer_bit = u64(more.to_pair) << RANK_SHIFT;
+      Mbarrier& barrier = find_mbarrier(w, lane, more.to_pair ? Space::CLUSTER : i.space,
+                                        (there(given) & ~peer_bit) | (given & peer_bit));
       const Accessor by = begin_copy(w, lane, barrier);
       copy.for_chunks(i.space, there(w.get(i.operands[0], lane) + i.displacement), false,
                       [&](Place shared, const u8* global, u32 size) {
@@ -157,6 +161,7 @@ void bind_box_copy(Binder& b) {
   if (b.choose({"im2col", "im2col_no_offs", "tile::gather4", "tile::scatter4"}) >= 0) b.unsupported();
   if (REDUCES) i.flags |= STRONG, bind_atomic_operation(b);
   TensorAddresses& more = b.details<TensorAddresses>();
+  more.to_pair = loads && b.take("cta_group::2");
   i.displacement = b.address(b.operand(!loads));
   const Node& tensor = b.operand(loads);
   more.map = b.address(tensor);
