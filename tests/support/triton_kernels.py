@@ -55,3 +55,17 @@ def statistics(x, out, total, length, TILE: tl.constexpr):
     tl.store(own, tl.cumsum(powers / tl.sum(powers, 0), 0))
     tl.store(own + TILE, tl.sort(row))
     tl.atomic_add(total, tl.argmax(row, 0))
+
+
+@triton.jit
+def specialised_matmul(a, b, out, m, n, k, TILE: tl.constexpr, DEPTH: tl.constexpr):
+    """Each block takes a row of tiles, and has warps of its own for loads and for products."""
+    left = tl.make_tensor_descriptor(a, [m, k], [k, 1], [TILE, DEPTH])
+    right = tl.make_tensor_descriptor(b, [k, n], [n, 1], [DEPTH, 64])
+    result = tl.make_tensor_descriptor(out, [m, n], [n, 1], [TILE, 64])
+    row = tl.program_id(0) * TILE
+    for column in tl.range(0, n, 64, flatten=True, warp_specialize=True):
+        sums = tl.zeros((TILE, 64), tl.float32)
+        for start in range(0, k, DEPTH):
+            sums = tl.dot(left.load([row, start]), right.load([start, column]), sums)
+        result.store([row, column], sums)

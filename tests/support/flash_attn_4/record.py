@@ -103,7 +103,7 @@ class Recorder:
 
     def run(self, case):
         import torch
-        from cutlass import cute
+        from cutlass import cute, utils
         from flash_attn.cute import interface
 
         compile_function, make_zeros = cute.compile, torch.zeros
@@ -117,6 +117,11 @@ class Recorder:
             mock.patch.object(interface, "is_fake_mode", lambda: False),  # or it would only compile
             mock.patch.object(cute, "compile", lambda *a, **k: self.recording(compile_function(*a, **k))),
             mock.patch.object(torch, "zeros", zeros),
+            mock.patch.multiple(  # which would ask the driver
+                utils.HardwareInfo,
+                __init__=lambda *_: None,
+                get_device_multiprocessor_count=lambda _: int(os.environ["FLASH_ATTENTION_NUM_SMS"]),
+            ),
         ):
             arrays = {
                 name: torch.empty(shape, dtype=getattr(torch, dtype), device="cuda")

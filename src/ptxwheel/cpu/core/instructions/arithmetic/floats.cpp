@@ -17,8 +17,9 @@ void in_reals(Warp& w, const Instruction& i, u32 lanes) {
     for (int shift = 0; shift < i.type.width(); shift += i.type.bits) {
       double sources[3] = {};
       for (int index = 1; index < i.count; ++index) {
-        const u64 bits = low_bits(w.get(i.operands[index], lane) >> shift, i.type.bits);
-        sources[index - 1] = widen(i.has(FLUSH) ? flushed(bits, i.type.kind) : bits, i.type.kind);
+        const Type type = index + 1 < i.count ? i.source_type : i.type;
+        const u64 bits = low_bits(w.get(i.operands[index], lane) >> shift, type.bits);
+        sources[index - 1] = widen(i.has(FLUSH) ? flushed(bits, type.kind) : bits, type.kind);
       }
       result |= finish_float(i, i.real(i, sources[0], sources[1], sources[2])) << shift;
     }
@@ -51,10 +52,14 @@ Type float_type(Binder& b) {
 // `plain` serves f32 with no modifier that matters, and `flushing` serves it with .ftz alone.
 void bind_real(Binder& b, size_t sources, Real real, Handler plain = nullptr, Handler flushing = nullptr) {
   Instruction& i = *b.instruction;
-  const Type type = float_type(b);
-  b.operands(type, {type});
-  for (size_t index = 2; index <= sources; ++index) b.read(index, type);
-  const bool simple = type.kind == Kind::F32 && type.count == 1 && i.rounding == Rounding::NEAREST;
+  // In mixed precision, as of `fma.f32.bf16`, all sources but the last are of the second type.
+  const Type type = float_type(b), narrower = b.optional_type();
+  b.expect(!narrower.bits ||
+           (type.kind == Kind::F32 && type.count == 1 && narrower.is_float() && narrower.width() == 16));
+  i.source_type = narrower.bits ? narrower : type;
+  b.write(size_t(0), type);
+  for (size_t index = 1; index <= sources; ++index) b.read(index, index < sources ? i.source_type : type);
+  const bool simple = i.source_type.kind == Kind::F32 && type.count == 1 && i.rounding == Rounding::NEAREST;
   i.real = real, i.run = !simple ? nullptr : !i.flags ? plain : i.flags == FLUSH ? flushing : nullptr;
   if (!i.run) i.run = in_reals;
 }

@@ -132,7 +132,11 @@ void load_box(Warp& w, const Instruction& i, u32 lanes) {
 }
 
 void store_box(Warp& w, const Instruction& i, u32 lanes) {
+  const int first = first_lane(lanes);
   FOR_LANES(lane, lanes) {
+    // Where a whole warp issues the same store, the assembler makes one of it.
+    const auto repeats = [&](Operand each) { return w.get(each, lane) == w.get(each, first); };
+    if (lane != first && !i.has(STRONG) && all_of(i.operands, i.operands + i.count, repeats)) continue;
     BoxCopy copy(w, i, lane);
     Instruction reduction = i;
     reduction.type = copy.type;
