@@ -27,7 +27,7 @@ MAX_VARIANTS = 512
 
 _TOP_KEYS = ("interface", "include")
 _MODULE_KEYS = ("name", "source", "targets", "variants", "instantiate")
-_SHARED_KEYS = ("compiler", "headers", "options", "defines", "constants", "layouts")
+_SHARED_KEYS = ("compiler", "headers", "options", "defines", "constants", "layouts", "source-lines")
 _CUDA_KEYS = ("compiler", "headers", "instantiate")
 _LIKE_SHADERS = (".slang", ".spv", ".spirv", ".spvasm", ".hlsl", ".glsl", ".comp", ".wgsl")
 _PLACEHOLDER = r"\{([^{}]*)\}"
@@ -52,6 +52,8 @@ class ModuleSpec:
     """C++ names of kernels, such as "gemm<float, 64>", by the short names that they are shipped under."""
     layouts: bool = True
     """Whether the bundle records the fields of struct parameters."""
+    source_lines: bool = True
+    """Whether it records the line of source behind each line of PTX."""
 
     @property
     def sources(self) -> tuple[Path, ...]:
@@ -182,12 +184,11 @@ def with_settings(module: ModuleSpec, *tables: Table) -> ModuleSpec:
         in_options = {word[2:].partition("=")[0] for word in options.compiler if word[:2] in ("-D", "-U")}
         inherited = {name: text for name, text in module.defines.items() if name not in in_options}
         constants = table.table("constants")
-        if not isinstance(layouts := table.values.get("layouts", module.layouts), bool):
-            raise table.error("layouts", f"expected true or false without quotes, not {layouts!r}.")
         module = replace(
             module,
             compiler=compiler,
-            layouts=layouts,
+            layouts=_flag(table, "layouts", module.layouts),
+            source_lines=_flag(table, "source-lines", module.source_lines),
             headers=tuple(dict.fromkeys([*module.headers, *_headers(table)])),
             defines={**inherited, **read_defines(table, "defines")},
             constants={
@@ -199,6 +200,12 @@ def with_settings(module: ModuleSpec, *tables: Table) -> ModuleSpec:
             ),
         )
     return module
+
+
+def _flag(table: Table, key: str, inherited: bool) -> bool:
+    if not isinstance(value := table.values.get(key, inherited), bool):
+        raise table.error(key, f"expected true or false without quotes, not {value!r}.")
+    return value
 
 
 def _options(table: Table, module: ModuleSpec, compiler: str, *, is_top: bool) -> Options:
