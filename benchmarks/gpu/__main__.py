@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.gpu import schedule
 from benchmarks.gpu.supervisor import Supervisor
 
-SUITES = ("prefill", "decode", "training", "quantised", "masks", "overhead", "loading", "model")
+SUITES = ("prefill", "decode", "training", "dropout", "quantised", "masks", "overhead", "loading", "model")
 QUICK_MINUTES = 3
 
 

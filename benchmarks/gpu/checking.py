@@ -23,22 +23,20 @@ class Expected:
         queries, keys = q.shape[1], k.shape[1]
         self._sequences = sorted({0, len(q) - 1})
         self._rows = torch.linspace(0, queries - 1, min(queries, _ROWS), device=q.device).long()
-        q, k, v = self._sample(q), k[self._sequences].double(), v[self._sequences].double()
+        q, k, v = self.sample(q), k[self._sequences].double(), v[self._sequences].double()
         scores = torch.einsum("bqhgd,bkhd->bhgqk", q.unflatten(2, (k.shape[2], -1)), k) * q.shape[-1] ** -0.5
         if visible:
             seen = visible(self._rows[:, None], torch.arange(keys, device=q.device))
             scores = scores.masked_fill(~seen, -torch.inf)
-        self._values = torch.einsum("bhgqk,bkhd->bqhgd", scores.softmax(-1), v).flatten(2, 3)
+        self.values = torch.einsum("bhgqk,bkhd->bqhgd", scores.softmax(-1), v).flatten(2, 3)
 
     def check(self, out, tolerance):
         # Row by row, as the first rows of a causal result are so much larger that they would hide the rest.
-        errors = (self._sample(out) - self._values).flatten(2).norm(dim=2) / self._values.flatten(2).norm(
-            dim=2
-        )
+        errors = (self.sample(out) - self.values).flatten(2).norm(dim=2) / self.values.flatten(2).norm(dim=2)
         if not (errors.max() <= tolerance and out.isfinite().all()):
             raise WrongResultError(f"a wrong result, with a relative error of {errors.max():.3g}")
 
-    def _sample(self, tensor):
+    def sample(self, tensor):
         return tensor[self._sequences][:, self._rows].double()
 
 

@@ -35,7 +35,8 @@ INLINE void clear_unused_rows(const Problem& p, const Storage& storage) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-attention(const GRID_CONSTANT TensorMaps maps, const GRID_CONSTANT Problem p) {
+attention(const GRID_CONSTANT TensorMaps maps, const GRID_CONSTANT Problem p,
+          const GRID_CONSTANT Dropout dropout) {
   if (p.partials) allow_next_kernel();
   if (!write_uncovered_tokens(p)) return;
   const Storage storage;
@@ -57,6 +58,6 @@ attention(const GRID_CONSTANT TensorMaps maps, const GRID_CONSTANT Problem p) {
     else if (warp == 1) Scheduler(p, maps).run();
   } else {
     claim_registers<CONSUMER_REGISTERS>();
-    Consumer(p, maps, warp / 4 - 1).run();
+    Consumer(p, maps, dropout, warp / 4 - 1).run();
   }
 }

@@ -16,6 +16,7 @@ import torch
 from benchmarks.gpu import (
     checking,
     decode,
+    dropout,
     loading,
     masks,
     model,
@@ -38,6 +39,7 @@ TINY = {
     prefill: [prefill.Case(256, True, 16, 32, 512), prefill.Case(512, False, 16, 32, 512)],
     decode: [decode.Case("a", 2, 4, 64, 4, 2, 64, 64, 1), decode.Case("b", 1, 1, 32, 2, 1, 576, 512, 1)],
     training: [prefill.Case(64, True, 48, 96, 128), prefill.Case(128, False, 16, 16, 128)],
+    dropout: [prefill.Case(64, True, 128, 128, 128)],
     quantised: [
         decode.Case("a", 2, 4, 64, 4, 2, 64, 64, 1),
         decode.Case("b", 1, 1, 64, 2, 1, 576, 512, 1),
@@ -115,6 +117,7 @@ def rig(monkeypatch):
         (prefill, {"FlashAttention-2", "FlexAttention"}),
         (decode, {"matmul + softmax", "read only", "ptxwheel, paged"}),
         (training, {"FlashAttention-2", "ptxwheel, deterministic"}),
+        (dropout, {"ptxwheel, target 8.0"}),
         (quantised, {"ptxwheel, q8_0", "ptxwheel, q4_0", "ptxwheel, fp8"}),
         (masks, {"FlexAttention", "ptxwheel, raw mask", "ptxwheel, BlockMask"}),
         (overhead, set()),
@@ -188,6 +191,14 @@ def test_a_wrong_result_is_never_timed(rig):
     assert "wrong result" in row.absent["a peer"]
     with pytest.raises(checking.WrongResultError):
         checking.admit(rig, row, OURS, lambda: out, expected)
+
+
+def test_a_result_with_another_rate_of_dropout_is_never_timed(rig):
+    tensors = rig.random(3, 1, 128, 1, 64)
+    expected = dropout.ExpectedWithNoise(*tensors)
+    for rate in 0, 2 * dropout.RATE:
+        with pytest.raises(checking.WrongResultError, match="noise"):
+            expected.check(rig.kernel()(*tensors, dropout=rate, seed=0), checking.OUR_TOLERANCE)
 
 
 def test_a_wrong_gradient_is_never_timed(rig):

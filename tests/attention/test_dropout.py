@@ -38,6 +38,31 @@ def test_exactly_the_defined_weights_are_dropped(attention, splits, size, dtype)
         assert np.array_equal(out[sequence].transpose(1, 0, 2) * size, factors)
 
 
+@pytest.mark.parametrize(
+    ("module", "size"),
+    [("wgmma_f16_64", 64), ("wgmma_f16_64_rows128", 64), ("wgmma_f16_128", 128), ("wgmma_f16_192", 192),
+     ("wgmma_f16_256", 256), ("dropout_prefill_f16_128", 128)],
+)  # fmt: skip
+def test_each_of_hoppers_tiles_drops_the_defined_weights(hopper, module, size):
+    """The keys that V shows lie in later tiles. Those of 80 keys may start in the middle of a draw."""
+    shown, keys = min(size, 128), 300
+    q, k = np.zeros((1, 70, 3, size), FLOAT16), np.zeros((1, keys, 1, size), FLOAT16)
+    v = np.eye(keys, shown, -110, FLOAT16)[None, :, None]
+    hopper.override(module=module)
+    out = hopper(q, k, v, dropout=0.3, seed=11, num_splits=1)
+    assert hopper.plans[-1].tile.module == module
+    factors = dropout_factors(0.3, 11, 0, 3, 70, keys)[..., 110 : 110 + shown]
+    assert np.allclose(out[0].transpose(1, 0, 2), factors / keys, rtol=2e-3, atol=0)
+
+
+def test_hopper_uses_wgmma_wherever_tma_can_read_the_keys(hopper):
+    q, k, v = qkv(1, 70, 48)
+    check(hopper, q, k, v, dropout=0.2, seed=3)
+    k, v, table = paged(k, v, 8)
+    check(hopper, q, k, v, dropout=0.2, seed=3, block_table=table, kv_lengths=ints(48))
+    assert [plan.tile.family for plan in hopper.plans] == ["wgmma", "prefill"]
+
+
 def test_the_share_that_is_dropped_and_its_independence():
     kept = np.stack(
         [dropout_factors(0.1, seed, batch, 4, 256, 256) > 0 for seed in (0, 1) for batch in (0, 1)]
@@ -83,6 +108,8 @@ def test_the_ends_of_the_range(host):
     assert same_bits(host(*tensors, dropout=0.0, seed=1), host(*tensors))
     assert not any(plan.tile.module.startswith("dropout") for plan in host.plans)
     assert not host(*tensors, dropout=1.0, seed=1).any()
+    assert not host(*tensors, dropout=1 - 2**-20, seed=1).any()  # it rounds to 65,536 of 65,536
+    assert host(*tensors, dropout=2**-20, seed=1).all()
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_each_shipped_kernel_takes_a_block_of_the_size_that_is_packed(target):
         "merge_results": parameters.RESULTS_HEADER.size + results * parameters.RESULT.size,
     }
     more = {
-        "wgmma": TENSOR_MAP_BYTES,
+        "wgmma": TENSOR_MAP_BYTES + parameters.DROPOUT.size,
         "dropout": parameters.DROPOUT.size,
         "quantised": parameters.CACHE_SCALES.size,
     }

@@ -35,6 +35,9 @@ def quantised(kind, size):
         ("8.0", "prefill_bf16_128_keys32", SCORING._replace(mask=Element.sparse)),
         ("9.0", "wgmma_bf16_128", SCORING._replace(mask=Element.sparse)),
         ("9.0", "wgmma_bf16_64", Features("bfloat16", mask=Element.sparse)),
+        ("9.0", "wgmma_bf16_64", SCORING._replace(dropout=True)),
+        ("9.0", "wgmma_bf16_128", SCORING._replace(mask=Element.sparse, dropout=True)),
+        ("9.0", "wgmma_bf16_256", SCORING._replace(mask=Element.float32, dropout=True)),
         ("7.5", "prefill_f16_256", SCORING._replace(dtype="float16")),
         ("7.5", "prefill_f16_256_keys16", SCORING._replace(dtype="float16", mask=Element.prepared)),
         ("8.0", "quantised_prefill_bf16_128", quantised(Format.q4_0, 128)),
@@ -51,7 +54,8 @@ def quantised(kind, size):
 def test_options_cause_no_spill(tmp_path, monkeypatch, arch, module, features):
     monkeypatch.delenv("PTXWHEEL_TARGET", raising=False)
     fattn, source = load_kernel("fattn", arch=arch), tmp_path / "module.ptx"
-    source.write_text(fattn.ptx(module, **features.constants()))
+    drops = {"DROPS": True} if features.dropout else {}
+    source.write_text(fattn.ptx(module, **features.constants(), **drops))
     machine = "sm_" + fattn.target.replace(".", "")
     command = [find_ptxas(), "-v", f"-arch={machine}", source, "-o", tmp_path / "module.cubin"]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stderr

@@ -106,6 +106,7 @@ def test_an_alternative_with_a_wrong_result_never_wins(monkeypatch):
         ("8.6", {"kv_format": ("fp8", None), "prefill": 64, "batch": 0, "strided": True}),
         ("8.0", {"kv_format": "q4_0", "head_size": 128, "value_size": 64, "v_in_k": True}),
         ("8.0", {"dropout": 0.1}),
+        ("9.0", {"dropout": 0.1}),
     ],
 )
 @pytest.mark.slow

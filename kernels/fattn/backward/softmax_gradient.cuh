@@ -6,8 +6,6 @@
 #include "../common/mask.cuh"
 #include "key_item.cuh"
 
-INLINE bool has_dropout() { return PTXWHEEL_CONSTANT(DROPS); }
-
 // For BLOCKS fragments of 16 rows. Sum the scores and call `mask`. Then `weigh` and `differentiate` each one.
 template <int BLOCKS, int N> class SoftmaxGradient {
   static_assert(N <= 32, "each value has one bit of `dropped`");

@@ -1,14 +1,16 @@
 // A consumer warpgroup: the main loop and the epilogue for its 64 rows.
 #pragma once
 
+#include "../common/dropout.cuh"
 #include "../common/epilogue.cuh"
 #include "../common/mask.cuh"
 #include "products.cuh"
 
 class Consumer {
  public:
-  INLINE Consumer(const Problem& problem, const TensorMaps& tensor_maps, int consumer_index)
-      : p(problem), maps(tensor_maps), index(consumer_index) {}
+  INLINE Consumer(const Problem& problem, const TensorMaps& tensor_maps, const Dropout& dropout_fields,
+                  int consumer_index)
+      : p(problem), maps(tensor_maps), dropout(dropout_fields), index(consumer_index) {}
 
   INLINE void run() {
     if (index == CONSUMERS - 1) pass_turn();
@@ -32,10 +34,12 @@ class Consumer {
   static constexpr int FIRST_BARRIER = 1;  // 0 is __syncthreads'
   const Problem& p;
   const TensorMaps& maps;
+  const Dropout& dropout;
   const int index;
   Storage storage;
   u32 items_done = 0, tiles_done = 0;
 
+  INLINE static bool drops() { return QK_SIZE <= 256 && has_dropout(); }  // wider heads are refused
   INLINE int row_group() const { return COLUMN_GROUPS == 1 ? index : 0; }
   INLINE int column_group() const { return COLUMN_GROUPS == 1 ? 0 : index; }
   INLINE int warp() const { return index * 4 + threadIdx.x / 32 % 4; }
@@ -63,7 +67,7 @@ class Consumer {
     u32 note = start_scores(scores);
     wgmma_wait<0>();
     finish_scores(note, softmax, scores);
-    pack_fragment(scores, weights);
+    pack_weights(note, scores, weights);
     await_next_keys(note);
 
 #pragma unroll 1
@@ -79,7 +83,7 @@ class Consumer {
       pin(scores), await_next_keys(note);
       finish_sum(tiles_done - 1, output);
       if (raised) softmax.rescale_output(output);
-      pack_fragment(scores, weights);
+      pack_weights(note, scores, weights);
     }
     start_sum(tiles_done, weights, output);
     finish_sum(tiles_done++, output);
@@ -126,6 +130,12 @@ class Consumer {
     return raises;
   }
 
+  // Dropout waits until here, where the last tile's weights have left their registers to the generator.
+  INLINE void pack_weights(u32 note, float (&scores)[TILE_KEYS / 2], u32 (&weights)[TILE_KEYS / 4]) const {
+    if (drops()) drop_weights(p, dropout, item(), first_row(), note & ~TILE_FLAGS, scores);
+    pack_fragment(scores, weights);
+  }
+
   // Two consumers that share rows each sum over half of the head. Addition commutes, so both get the same
   // bits.
   INLINE void add_other_half(float (&scores)[TILE_KEYS / 2]) const {
@@ -150,6 +160,7 @@ class Consumer {
 
   INLINE void write_rows(const Softmax& softmax, float (&output)[OWN_V_COLUMNS / 2]) const {
     const WorkItem done = item();
+    if (drops()) scale_fragment(output, dropout.keep_scale);
     normalise_rows(p, done, first_row(), column_group() == 0, softmax, output);
     // TMA stops at the tensor's end, but not at a packed sequence's. The vote keeps the warp together.
     if (STAGED_OUTPUT && p.tma_output && __any_sync(ALL_LANES, first_row() + 16 <= done.rows))

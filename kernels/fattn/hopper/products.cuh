@@ -11,9 +11,9 @@ INLINE u64 matrix_descriptor(u32 address, u32 panel_bytes) {
   return u64(EIGHT_ROWS | SWIZZLE_128_BYTES) << 32 | (address % (1 << 18) / 16 | panel_bytes / 16 << 16);
 }
 
-// Only the low word moves, so no step needs a 64-bit addition.
+// Only the low word moves, so no step needs a 64-bit addition. The intrinsic joins the words by a move.
 INLINE u64 advance_descriptor(u64 descriptor, u32 bytes) {
-  return descriptor >> 32 << 32 | (u32(descriptor) + bytes / 16);
+  return __double_as_longlong(__hiloint2double(descriptor >> 32, u32(descriptor) + bytes / 16));
 }
 
 template <int ROWS> INLINE constexpr u32 column_offset(int column) {

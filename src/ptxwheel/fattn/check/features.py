@@ -49,7 +49,7 @@ class Features(NamedTuple):
         """Whether tiles whose sums nearly fill the registers may run it. Of masks, they take a sparse one."""
         if self.mask is not Element.sparse:
             return self.mask is Element.none
-        return not (self.score_form or self.alibi or self.paged or self.strided or self.quantised)
+        return not any((self.score_form, self.alibi, self.paged, self.strided, self.dropout, self.quantised))
 
     def constants(self) -> dict[str, int]:
         constants: dict[str, int] = {

@@ -64,6 +64,7 @@ class _Launch:
         self.tensor_maps = (
             TensorMaps(functions.kernel.compute_device, plan) if tile.family == "wgmma" else None
         )
+        self.no_dropout = bytes(parameters.DROPOUT.size) if tile.family == "wgmma" else b""
         self.classifier = Classifier(functions, plan.features.mask) if plan.classifies_mask else None
         self.counts_items = plan.counts_items
         self.counter_offset = plan.partial_floats * _FLOAT_BYTES
@@ -196,7 +197,7 @@ class Runner:
             arguments = problem + variant
         else:
             maps = launch.tensor_maps.at(sized.tensor_sizes, q.pointer, k.pointer, v.pointer, out.pointer)
-            arguments = maps + problem
+            arguments = maps + problem + (variant or launch.no_dropout)
         launch.attend(arguments, sized.grid.blocks, launch.block, launch.shared_bytes, stream)
         if merge:
             # As a dependent launch, the merge starts up while attention runs.

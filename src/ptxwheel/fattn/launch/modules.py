@@ -16,6 +16,8 @@ from ptxwheel.loader.kernel import Kernel, Request
 
 def attention_request(tile: Tile, features: Features) -> Request:
     constants = {**features.constants(), "SLOTS": tile.slots, **dict(tile.constants)}
+    if tile.family == "wgmma":
+        constants["DROPS"] = features.dropout
     # Their defaults mean the module's own sizes, for which the build has already found the dead code.
     if (constants.get("K_HEAD"), constants.get("V_HEAD")) == (tile.qk_size, tile.v_size):
         del constants["K_HEAD"], constants["V_HEAD"]

@@ -45,9 +45,11 @@ def available_tiles(
     exports: Exports, device: Device, features: Features, qk_size: int, v_size: int
 ) -> list[Tile]:
     """Every launch that fits the device, of each family's narrowest modules that take these heads."""
-    dtype, prefix = features.dtype, features.module_prefix
+    dtype = features.dtype
     tiles: list[Tile] = []
     for family in ("decode", "prefill", "wgmma"):
+        # The wgmma modules learn of dropout from a constant.
+        prefix = "" if family == "wgmma" and features.dropout else features.module_prefix
         widths = {
             name: sizes["qk_size"] + sizes["v_size"]
             for name, sizes in _named(exports, f"{prefix}{family}_{_TYPE_LABELS[dtype]}_")
@@ -60,7 +62,8 @@ def available_tiles(
         return tiles
 
     # The CUDA-core kernel takes a head that is wider than its own in several passes.
-    simt = sorted((sizes["v_size"], name) for name, sizes in _named(exports, f"{prefix}simt_"))
+    modules = _named(exports, f"{features.module_prefix}simt_")
+    simt = sorted((sizes["v_size"], name) for name, sizes in modules)
     for _, name in [each for each in simt if each[0] >= v_size][:1] or simt[-1:]:
         if tiles := list(_launches("simt", name, exports[name], device, features)):
             return tiles
