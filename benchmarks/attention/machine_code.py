@@ -13,8 +13,9 @@ from typing import NamedTuple
 from ptxwheel.assemblers.wheels import find_in_wheels
 
 _LINE = re.compile(r"^(\.L_x_\d+):|^\s+/\*[0-9a-f]+\*/\s+(.*?)\s*;", re.MULTILINE)
-_JUMP = re.compile(r"(@!?U?P\d )?(BRA|EXIT|RET|BPT\.TRAP)\b(.*?)(?:`\((\S+)\))?$")
-_ESSENTIAL = re.compile(r"\b(HG?MMA|UTC\w*MMA|LDGSTS|LDTM|REDG?|UBLKRED|UTMAREDG|SYNCS\.PHASECHK)")
+# The assembler leaves some long loops by a CALL of a label.
+_JUMP = re.compile(r"(@!?U?P\d )?(BRA|CALL(?=.*\.L_x_)|EXIT|RET|BPT\.TRAP)\b(.*?)(?:`\((\S+)\))?$")
+_ESSENTIAL = re.compile(r"\b(HG?MMA|UTC\w*MMA|LDGSTS|LDTM|F2FP|REDG?|UBLKRED|UTMAREDG|SYNCS\.PHASECHK)")
 _ROUNDS_PAIR = re.compile(r"F2FP\.B?F16")
 _LEAST_EXPONENTIALS = 8  # an epilogue takes a few
 
@@ -83,7 +84,7 @@ def _flow_graph(code):
         jump = _JUMP.match(block[-1]) if block else None
         goes_on = index + 1 < len(blocks) and (not jump or jump[1] or "," in jump[3])
         # BRA.DIV leads to a slow copy of the code, for a warp that has split.
-        jumps = jump and jump[2] == "BRA" and not jump[3].startswith(".DIV")
+        jumps = jump and jump[2] in ("BRA", "CALL") and not jump[3].startswith(".DIV")
         successors.append([index + 1] * bool(goes_on) + ([labels[jump[4]]] if jumps else []))
     return blocks, successors
 
