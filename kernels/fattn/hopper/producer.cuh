@@ -79,8 +79,7 @@ class Producer {
     return tile.first_key;
   }
 
-  // TMA cannot stop at a length that only the device knows, and a weight of 0 does not cancel a NaN.
-  // So a V tile that overhangs the keys lands on a private barrier, and its overhang is zeroed first.
+  // A tile that overhangs the keys lands on a private barrier, so that its overhang can be zeroed first.
   INLINE void send_values(int first_key) {
     const u32 tile = storage.v(tiles_sent), full = storage.v_channel().full(tiles_sent);
     const int begin = item().key_begin - first_key, end = item().key_end - first_key;
@@ -89,15 +88,7 @@ class Producer {
     load_tile<V_SIZE>(maps.v, tile, overhangs ? storage.zeroing_barrier() : full, first_key);
     if (!overhangs) return;
     mbarrier_wait(storage.zeroing_barrier(), zeroed_tiles++ % 2);
-    const int lane = thread_from_here() % 32;
-#pragma unroll 1
-    for (int rows = 0; rows < TILE_KEYS; rows += 4)
-      if (const int row = rows + lane / 8; row < begin || row >= end)
-#pragma unroll
-        for (int column = 0; column < V_SIZE; column += PANEL_COLUMNS)
-          store_shared(tile + swizzled_offset<TILE_KEYS>(row, column / 8 + lane % 8), uint4{});
-    fence_async_proxy();
-    __syncwarp();
+    zero_overhang<TILE_KEYS, V_SIZE>(tile, begin, end);
     if (elect_one()) mbarrier_arrive(full);
   }
 

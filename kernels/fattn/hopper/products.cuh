@@ -16,10 +16,6 @@ INLINE u64 advance_descriptor(u64 descriptor, u32 bytes) {
   return __double_as_longlong(__hiloint2double(descriptor >> 32, u32(descriptor) + bytes / 16));
 }
 
-template <int ROWS> INLINE constexpr u32 column_offset(int column) {
-  return column / PANEL_COLUMNS * ROWS * PANEL_ROW_BYTES + column % PANEL_COLUMNS * 2;
-}
-
 // scores = Q K^T over this consumer's columns, at which both addresses start.
 INLINE void issue_scores(u32 q_rows, u32 k_tile, float (&scores)[TILE_KEYS / 2]) {
   const u64 q = matrix_descriptor(q_rows, 16), k = matrix_descriptor(k_tile, 16);

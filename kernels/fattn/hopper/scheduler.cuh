@@ -13,9 +13,8 @@ class Scheduler {
       if (STAGED_OUTPUT && p.tma_output) prefetch_tensor_map(maps.out);
     }
 #pragma unroll 1
-    for (int index = blockIdx.x * (1 + p.pairs_tiles); index < p.work_items; index = next_index(index)) {
-      const RowTile tile = p.pairs_tiles ? tile_in_pairs(p, index) : tile_in_sections(p, index);
-      WorkItem item = locate_item<TILE_KEYS>(p, tile, p.tile_rows);
+    for (int index = first_item_index(p); index < p.work_items; index = next_item_index(p, index)) {
+      WorkItem item = locate_dealt_item<TILE_KEYS>(p, index);
       if (broadcast(item.rows) <= 0) continue;
       if (is_paged() && __any_sync(ALL_LANES, lacks_page(p, item, lane_index(), 32))) item.invalidate();
       if (elect_one()) offer(item), prefetch_queries(item);
@@ -30,13 +29,6 @@ class Scheduler {
   const TensorMaps& maps;
   Storage storage;
   u32 items_offered = 0;
-
-  // Items of equal length, or pairs of equal length, are dealt in turn. Others come from a shared counter.
-  INLINE int next_index(int index) const {
-    if (p.pairs_tiles) return index % 2 ? index - 1 + 2 * gridDim.x : index + 1;
-    if (!p.next_item) return index + gridDim.x;
-    return gridDim.x + broadcast(lane_index() == 0 ? atomicAdd(p.next_item, 1u) : 0u);
-  }
 
   INLINE void offer(const WorkItem& item) const {
     store_shared(storage.item(items_offered), item);

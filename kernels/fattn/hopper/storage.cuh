@@ -2,10 +2,8 @@
 #pragma once
 
 #include "../common/key_walk.cuh"
-#include "../common/swizzle.cuh"
-#include "../ptx/hopper.cuh"
+#include "../common/tma_pipeline.cuh"
 
-constexpr int WARPGROUP = 128;
 constexpr int CONSUMERS = ROW_GROUPS * COLUMN_GROUPS;
 constexpr int THREADS = WARPGROUP * (1 + CONSUMERS);
 constexpr int TILE_ROWS = 64 * ROW_GROUPS;
@@ -21,46 +19,12 @@ constexpr u32 OUTPUT_BYTES = STAGED_OUTPUT ? TILE_ROWS * V_SIZE * 2 : 0;
 constexpr u32 WARP_SCORE_BYTES = 16 * TILE_KEYS * 4;
 constexpr u32 SCORE_BYTES = COLUMN_GROUPS > 1 ? 2 * 4 * CONSUMERS * WARP_SCORE_BYTES : 0;
 
-struct TensorMaps {
-  TensorMap q, k, v, out;
-};
-
-// The box of Q or of the output that starts at this row of a tile. A box spans the packed heads of its
-// queries, so it fills consecutive rows of the tile.
-INLINE Box query_box(const Problem& p, const WorkItem& item, int tile_row, int column) {
-  const Row row = row_of(p, item, tile_row);
-  return {column, row.head, item.first_token + row.query, p.cu_seqlens_q ? 0 : item.batch};
-}
-
 // The producer describes each key tile in one word: its first key, with these flags in the low bits.
 constexpr u32 EDGE_TILE = 1, MIXED_TILE = 2, LAST_TILE = 4, TILE_FLAGS = 7;
 static_assert(TILE_KEYS % 16 == 0);
 
 // What the consumers are to do with a work item.
 enum Order : int { ATTEND, WRITE_EMPTY_ROWS, STOP };
-
-// Of a value that all lanes share. It tells the assembler that branches on it keep the warp together.
-INLINE int broadcast(int value) { return __shfl_sync(ALL_LANES, value, 0); }
-
-// A buffer that one warp fills and READERS warps empty, again and again. `use` counts the fills.
-template <int COPIES, int READERS = 4 * CONSUMERS> struct Channel {
-  u32 barriers;
-
-  INLINE u32 full(u32 use) const { return barriers + use % COPIES * 16; }
-  INLINE u32 free(u32 use) const { return full(use) + 8; }
-  INLINE void wait_until_full(u32 use) const { mbarrier_wait(full(use), use / COPIES % 2); }
-  INLINE void wait_until_free(u32 use) const { mbarrier_wait(free(use), (use / COPIES + 1) % 2); }
-
-  INLINE void release(u32 use) const {
-    if (lane_index() == 0) mbarrier_arrive(free(use));
-  }
-
-  INLINE void init() const {
-#pragma unroll
-    for (int copy = 0; copy < COPIES; ++copy)
-      mbarrier_init(full(copy), 1), mbarrier_init(free(copy), READERS);
-  }
-};
 
 struct Storage {
   static constexpr u32 ALIGNMENT = 1024;  // the swizzle repeats every 8 rows
@@ -87,9 +51,9 @@ struct Storage {
   }
   INLINE u32 zeroing_barrier() const { return base + ZEROING_BARRIER; }
 
-  INLINE Channel<1> q_channel() const { return {base + BARRIERS}; }
-  INLINE Channel<STAGES> k_channel() const { return {base + BARRIERS + 16}; }
-  INLINE Channel<STAGES> v_channel() const { return {base + BARRIERS + 16 * (1 + STAGES)}; }
+  INLINE Channel<1, 4 * CONSUMERS> q_channel() const { return {base + BARRIERS}; }
+  INLINE Channel<STAGES, 4 * CONSUMERS> k_channel() const { return {base + BARRIERS + 16}; }
+  INLINE Channel<STAGES, 4 * CONSUMERS> v_channel() const { return {base + BARRIERS + 16 * (1 + STAGES)}; }
   INLINE Channel<1, 1> item_channel() const { return {base + BARRIERS + 16 * (1 + 2 * STAGES)}; }
 };
 static_assert(Storage::BYTES <= 227 * 1024);
