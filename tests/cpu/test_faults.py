@@ -126,6 +126,7 @@ CASES = {
         f"{MBARRIER} {EXPECT} {LOAD} bar.sync 0; <|{WAIT}>\n ld.shared.u32 %r2, [%r1]; !",
     ),
     "ends during a load": ("async", "in flight", f"{MBARRIER} {EXPECT} {LOAD} !\n <|{WAIT}>"),
+    "ends during a store": ("async", "in flight", f"{STORE} !\n <|{STORED}>"),
     "overwrites a store's source": (
         "async",
         "read by",
@@ -227,7 +228,7 @@ FORGIVEN = {
     "an arrival is left over": "setp.lt.u32 %p1, %t, 32; @%p1 bar.arrive 1, 64;",
     "lanes return early": f"{ODD} @%p2 bra END; bar.sync 0; END: ret;",
     "a copy is left in flight": COPY,
-    "a store is left in flight": STORE,
+    "a store is never committed": STORE.removesuffix(" cp.async.bulk.commit_group;"),
 }
 
 

@@ -115,6 +115,35 @@ def test_pairs_are_two_of_one(name):
         assert_same(pairs.view(dtype), apply(opcode.format(name), dtype, *arrays), *arrays)
 
 
+@pytest.mark.parametrize("flushing", ["", ".ftz"])
+@pytest.mark.parametrize("mode", MODES)
+def test_pairs_of_f32_are_two_of_one(mode, flushing):
+    arrays = [values(np.float32, seed) for seed in range(3)]
+    for opcode in ("add.{} $0, $1, $2", "sub.{} $0, $1, $2", "mul.{} $0, $1, $2", "fma.{} $0, $1, $2, $3"):
+        single = opcode.format(f"{mode}{flushing}.f32")
+        pairs = apply(single.replace("f32", "f32x2"), np.uint64, *(each.view(np.uint64) for each in arrays))
+        assert np.array_equal(pairs.view(np.uint32), apply(single, np.uint32, *arrays))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", ["f16", "bf16"])
+def test_mixed_precision(name, mode):
+    a, b = (values(TYPES[name], seed, finite=True) for seed in range(2))
+    c, types = values(np.float32, 2, finite=True), f"{mode}.f32.{name}"
+    assert_rounds(f"fma.{types} $0, $1, $2, $3", np.float32, mode, lambda a, b, c: a * b + c, a, b, c)
+    assert_rounds(f"sub.{types} $0, $1, $2", np.float32, mode, lambda a, c: a - c, a, c)
+
+
+def test_extremes_of_three_and_of_a_warp():
+    three = np.stack([values(np.float32, seed)[:576] for seed in range(3)]) + np.float32(0)
+    for opcode, function in {"min": np.fmin, "max": np.fmax, "max.NaN": np.maximum}.items():
+        for modifier, given in ("", three), (".abs", abs(three)):
+            found = apply(f"{opcode}{modifier}.f32 $0, $1, $2, $3", np.float32, *three)
+            assert_same(found, function.reduce(given), *three)
+            found = apply(f"redux.sync.{opcode}{modifier}.f32 $0, $1, -1", np.float32, three[0])
+            assert_same(found, function.reduce(given[0].reshape(-1, 32), 1).repeat(32), three[0])
+
+
 @pytest.mark.parametrize(
     ("instruction", "given", "expected"),
     [

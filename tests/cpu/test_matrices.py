@@ -133,3 +133,22 @@ def test_a_bulk_copy_reaches_each_block_of_a_cluster():
         out, given, grid=2, block=32, shared=136, cluster=2
     )
     assert np.array_equal(out, [given, given])
+
+
+def test_matrices_of_bytes():
+    given = np.random.default_rng(0).integers(0, 256, (32, 16), np.uint8)
+    loaded, stored = np.zeros_like(given), np.zeros_like(given)
+    body = f"""{copy_words("given", 128, into_shared=True)} mad.lo.u32 %r1, %t, 16, %s;
+        ldmatrix.sync.aligned.m16n16.x2.trans.shared.b8 {names(2, 4)}, [%r1];
+        {store_registers("loaded", 2, 4)} {load_registers("given", 2, 4)}
+        stmatrix.sync.aligned.m16n8.x4.trans.shared.b8 [%r1], {names(2, 4)};
+        {copy_words("stored", 128, into_shared=False)}"""
+    kernel = kernel_of(body, ("given", "loaded", "stored"), target="sm_100a")
+    kernel(given, loaded, stored, grid=1, block=32, shared=512)
+    thread, register, byte = np.indices((32, 4, 4)).reshape(3, 32, 16)
+    assert np.array_equal(
+        loaded, given[register // 2 * 16 + thread % 4 * 4 + byte, register % 2 * 8 + thread // 4]
+    )
+    assert np.array_equal(
+        given, stored[register * 8 + thread % 4 * 2 + byte % 2, byte // 2 * 8 + thread // 4]
+    )

@@ -1,4 +1,4 @@
-"""Another compiler's use of ldmatrix, mma, cp.async, TMA and wgmma. Compiling needs no GPU and no torch."""
+"""Another compiler's use of mma, cp.async, TMA, wgmma and tcgen05. Compiling needs no GPU and no torch."""
 
 import ml_dtypes
 import numpy as np
@@ -9,18 +9,19 @@ pytest.importorskip("triton", reason="these kernels are Triton's")
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ptxwheel import load_ptx
+from ptxwheel import KernelFault, cpu, load_ptx
 from tests.support import triton_kernels
 from tests.support.attention_inputs import qkv
 from tests.support.cpu_programs import aligned_copy
 from tests.support.differential import run_beside_its_cut
+from tests.support.mutations import faults_without
 from tests.support.reference import assert_right
 
 NAMES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int32": "i32", "float8_e5m2": "fp8e5"}
 
 
 def run(kernel, arch, grid, arguments, warps=4, **constants):
-    """Returns the PTX."""
+    """Returns the PTX, and a function that runs an edited form of it in the same way."""
     kinds = [
         f"*{NAMES[each.dtype.name]}" if hasattr(each, "dtype") else {int: "i32", float: "fp32"}[type(each)]
         for each in arguments
@@ -33,25 +34,27 @@ def run(kernel, arch, grid, arguments, warps=4, **constants):
     compiled = triton.compile(
         source, target=GPUTarget("cuda", arch, 32), options={"num_warps": warps, "num_stages": 3}
     )
-    function = load_ptx(compiled.asm["ptx"], device="cpu").function(compiled.metadata.name)
+    ptx, name = compiled.asm["ptx"], compiled.metadata.name
+    function = load_ptx(ptx, device="cpu").function(name)
     scratch = aligned_copy(np.zeros(np.prod(grid) * compiled.metadata.global_scratch_size + 1, np.uint8))
     extra = [scratch, *[0] * (len(function.info.parameters) - len(arguments) - 1)]
     launch = {"grid": grid, "block": 32 * compiled.metadata.num_warps, "shared": compiled.metadata.shared}
-    run_beside_its_cut(compiled.asm["ptx"], compiled.metadata.name, arguments, extra, **launch)
-    return compiled.asm["ptx"]
+    run_beside_its_cut(ptx, name, arguments, extra, **launch)
+    return ptx, lambda edited: load_ptx(edited, device="cpu").function(name)(*arguments, *extra, **launch)
 
 
 def multiplied(kernel, arch, dtype, **options):
     a, b = (np.random.default_rng(0).integers(-3, 4, shape) for shape in ((200, 320), (320, 128)))
     out = aligned_copy(np.zeros((200, 128), np.float32))
     arguments = aligned_copy(a.astype(dtype)), aligned_copy(b.astype(dtype)), out, 200, 128, 320
-    ptx = run(kernel, arch, (-(-200 // options["TILE"]), 128 // options["TILE"]), arguments, **options)
+    ran = run(kernel, arch, (-(-200 // options["TILE"]), 128 // options["TILE"]), arguments, **options)
     assert np.array_equal(out, a @ b)
-    return ptx
+    return ran
 
 
 @pytest.mark.parametrize(
-    ("arch", "instructions"), [(80, ("ldmatrix", "mma.sync", "cp.async")), (90, ("wgmma",))]
+    ("arch", "instructions"),
+    [(80, ("ldmatrix", "mma.sync", "cp.async")), (90, ("wgmma",)), (100, ("tcgen05.mma",))],
 )
 @pytest.mark.parametrize(
     ("dtype", "depth"),
@@ -64,19 +67,41 @@ def multiplied(kernel, arch, dtype, **options):
     ],
 )
 def test_matmul(arch, instructions, dtype, depth):
-    ptx = multiplied(triton_kernels.matmul, arch, dtype, TILE=64, DEPTH=depth)
+    ptx, _ = multiplied(triton_kernels.matmul, arch, dtype, TILE=64, DEPTH=depth)
     assert all(each in ptx for each in instructions)
 
 
 @pytest.mark.parametrize(("tile", "depth", "warps"), [(64, 64, 4), (128, 32, 8), (64, 16, 4)])
-def test_matmul_by_tma(tile, depth, warps):
-    ptx = multiplied(
-        triton_kernels.matmul_by_descriptors, 90, np.float16, TILE=tile, DEPTH=depth, warps=warps
+@pytest.mark.parametrize("arch", [90, 100])
+def test_matmul_by_tma(arch, tile, depth, warps):
+    ptx, _ = multiplied(
+        triton_kernels.matmul_by_descriptors, arch, np.float16, TILE=tile, DEPTH=depth, warps=warps
     )
     assert "cp.async.bulk.tensor.2d.global.shared" in ptx
 
 
-@pytest.mark.parametrize("arch", [80, 90])
+def test_matmul_with_specialised_warps():
+    ptx, _ = multiplied(triton_kernels.specialised_matmul, 100, np.float16, TILE=128, DEPTH=64)
+    assert "setmaxnreg" in ptx and "tcgen05.mma" in ptx
+
+
+def test_a_missing_wait_or_fence_is_found_on_blackwell():
+    ptx, rerun = multiplied(triton_kernels.matmul_by_descriptors, 100, np.float16, TILE=64, DEPTH=64)
+    for opcode, kind in {
+        "tcgen05.wait::st": "async",
+        "tcgen05.commit": "deadlock",
+        "tcgen05.dealloc": "leak",
+        "mbarrier.try_wait": "async",
+    }.items():
+        assert set(faults_without(opcode, ptx, rerun)) == {kind}, opcode
+    # The others come before any load, and protect nothing.
+    assert faults_without("fence.proxy.async", ptx, rerun)[-1] == "fence"
+    assert faults_without("cp.async.bulk.wait_group", ptx, rerun)[-1] == "async"
+    with cpu.strict(), pytest.raises(KernelFault, match="thread_sync"):
+        rerun(ptx)
+
+
+@pytest.mark.parametrize("arch", [80, 90, 100])
 def test_attention(arch):
     q, k, v = map(aligned_copy, qkv(1, 128, 320, 1))
     out = aligned_copy(np.zeros_like(q))
@@ -84,7 +109,7 @@ def test_attention(arch):
     assert_right(out, None, q, k, v)
 
 
-@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("arch", [80, 90, 100])
 def test_reductions_scans_and_sorting(arch):
     x = aligned_copy(np.random.default_rng(0).standard_normal((3, 200), np.float32))
     out, total = aligned_copy(np.zeros((3, 2, 256), np.float32)), aligned_copy(np.zeros(1, np.int32))

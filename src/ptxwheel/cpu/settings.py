@@ -15,8 +15,9 @@ def strict() -> Iterator[None]:
     """Also fault on what a GPU forgives, but is seldom meant.
 
     That is a warp that exits while others wait for it at a barrier, and a block that ends with arrivals at
-    a barrier, `cp.async` copies or bulk stores that nobody has waited for. With tensor memory, it is a
-    missing `tcgen05.fence` or `tcgen05.wait::ld`, and an address that leaves out the warp's first lane.
+    a barrier or with `cp.async` copies that nobody has waited for, or with bulk stores that nobody has
+    committed. With tensor memory, it is a missing `tcgen05.fence` or `tcgen05.wait::ld`, and an address that
+    leaves out the warp's first lane.
     """
     token = is_strict.set(True)
     try:

@@ -135,7 +135,9 @@ void check_block_idle(Block& block) {
   const bool strict = block.cluster->launch->request.strict;
   for (u32 index = 0; index < block.warp_count; ++index) {
     Warp& w = *block.warps[index];
-    if (strict) check_waited(w, w.bulk_stores, BULK_STORES, "copy");
+    // flash-attn-4 ends with stores that it has not even committed, and so never meant to wait for.
+    const bool committed = w.bulk_stores.last_step < w.bulk_stores.open;
+    if (strict || committed) check_waited(w, w.bulk_stores, BULK_STORES, "copy");
     if (index % 4 == 0) check_waited(w, w.products, PRODUCTS, "wgmma");
     if (strict) check_waited(w, w.small_copies, SMALL_COPIES, "copy");
   }

@@ -97,7 +97,27 @@ void finish_reduction(Warp& w, const Instruction& i, u32 lanes) {
   }
 }
 
+// `mode` is 1 for the larger, plus 2 for magnitudes. A NaN loses to a number, and -0 is less than +0.
+void finish_float_reduction(Warp& w, const Instruction& i, u32 lanes) {
+  constexpr u32 MAGNITUDE = 0x7FFFFFFF, INFINITE = 0x7F800000;  // the former is also the canonical NaN
+  const auto rank = [](u32 bits) { return i32(bits >> 31 ? bits ^ MAGNITUDE : bits); };
+  FOR_LANES(lane, lanes) {
+    u32 best = MAGNITUDE;
+    bool has_nan = false;
+    FOR_LANES(other, w.members[lane] & w.alive) {
+      const u32 bits = w.offered[other] & (i.mode & 2 ? MAGNITUDE : ~0u);
+      if ((bits & MAGNITUDE) > INFINITE) has_nan = true;
+      else if (best == MAGNITUDE || (rank(bits) > rank(best)) == (i.mode & 1)) best = bits;
+    }
+    w.set(i.operands[0], lane, has_nan && i.has(KEEP_NAN) ? MAGNITUDE : best);
+  }
+}
+
 void bind_reduction(Binder& b) {
+  if (b.take("f32")) {
+    b.instruction->mode = b.require({"min", "max"}) + 2 * b.take("abs"), b.flag("NaN", KEEP_NAN);
+    return b.operands(F32, {F32}), take_members(b, 2, finish_float_reduction);
+  }
   b.instruction->mode = b.require({"add", "min", "max", "and", "or", "xor"});
   const Type type = b.instruction->type = b.type();
   b.expect(type.is_integer() && type.bits == 32);

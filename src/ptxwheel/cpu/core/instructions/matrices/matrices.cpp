@@ -31,6 +31,30 @@ void store_matrices(Warp& w, const Instruction& i, u32 lanes) {
   rows.store(w.accessor(Access::WRITE), reinterpret_cast<u8*>(data), 16), w.end_step();
 }
 
+// Matrices of bytes are always transposed. A register holds one column of eight, in four of sixteen rows.
+void load_byte_matrices(Warp& w, const Instruction& i, u32 lanes) {
+  if (!w.converge_whole(lanes)) return;
+  const Places rows(w, i.space, i.operands[0], i.displacement, low_bits(ALL_LANES, 8 * i.elements), 16,
+                    false);
+  rows.note_reads(Access::READ), w.end_step();
+  for (int index = 0; index < i.elements; ++index)
+    for (int byte = 0; byte < 4 * LANES; ++byte)
+      w.lanes_of<u8>(i.operands[1 + index])[byte] =
+          rows.at[index / 2 * 16 + byte % 16][index % 2 * 8 + byte / 16];
+}
+
+// Here a register holds two columns, eight apart, in two of eight rows.
+void store_byte_matrices(Warp& w, const Instruction& i, u32 lanes) {
+  if (!w.converge_whole(lanes)) return;
+  const Places rows(w, i.space, i.operands[0], i.displacement, low_bits(ALL_LANES, 8 * i.elements), 16, true);
+  u8 data[4][8][16];
+  for (int index = 0; index < i.elements; ++index)
+    for (int byte = 0; byte < 4 * LANES; ++byte)
+      data[index][byte / 4 % 4 * 2 + byte % 2][byte / 2 % 2 * 8 + byte / 16] =
+          w.lanes_of<u8>(i.operands[1 + index])[byte];
+  rows.store(w.accessor(Access::WRITE), data[0][0], 16), w.end_step();
+}
+
 void move_matrix(Warp& w, const Instruction& i, u32 lanes) {
   if (!w.converge_whole(lanes)) return;
   memmove(w.lanes_of<u16>(i.operands[0]), w.lanes_of<u16>(i.operands[1]), 128);
@@ -44,13 +68,17 @@ void take_small_matrix(Binder& b) {
 template <bool LOADS>
 void bind_matrices(Binder& b) {
   Instruction& i = *b.instruction;
-  take_small_matrix(b);
-  i.space = b.space(), i.elements = 1 << b.require({"x1", "x2", "x4"});
+  const bool of_bytes = b.take(LOADS ? "m16n16" : "m16n8");
+  if (of_bytes) b.ignore({"sync", "aligned"}), b.require({"trans"}), b.require({"b8"});
+  else take_small_matrix(b);
+  i.space = b.space(), i.elements = (LOADS && of_bytes ? 2 : 1) << b.require({"x1", "x2", "x4"});
+  b.expect(i.elements <= 4);
   i.displacement = b.address(b.operand(LOADS));
   for (const Node* node : b.elements(b.operand(!LOADS), i.elements))
     if (LOADS) b.write(*node, B32);
     else b.read(*node, B32);
-  use(b, LOADS ? load_matrices : store_matrices);
+  if (of_bytes) use(b, LOADS ? load_byte_matrices : store_byte_matrices);
+  else use(b, LOADS ? load_matrices : store_matrices);
 }
 
 // The operands are the registers of d, a, b and c.

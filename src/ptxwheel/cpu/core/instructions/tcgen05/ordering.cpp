@@ -49,6 +49,8 @@ void TensorAccess::check(const TensorUse& earlier, u32 strip, u32 column, bool w
   } else if (ordered) {
     if (follows(earlier, tensor_user(w).fenced)) return;
     why = "with no tcgen05.fence::after_thread_sync since the barrier that follows";
+  } else if (is_product && use.unit == TensorUse::PRODUCT) {
+    kind = "race", why = "in a race: no barrier orders it with";
   } else if (is_product) {
     kind = "async", why = "before a tcgen05.commit, and a wait for its mbarrier, have shown the end of";
   } else if (earlier.step <= theirs.knowledge.of(earlier.agent)) {
