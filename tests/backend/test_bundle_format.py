@@ -82,7 +82,7 @@ def read_everything(data):
 def test_what_is_written_is_read(entries):
     bundle = Bundle(written(entries), "k.ptxb")
     assert set(bundle.targets) == {entry.target for entry in entries}
-    for target, info, body, _ in entries:
+    for target, info, body, *_ in entries:
         assert bundle.info(target, info.name)._replace(digest="", ptx_bytes=0) == info
         assert bundle.ptx(target, info.name) == packing.with_header(body, info.ptx_version, target)
 

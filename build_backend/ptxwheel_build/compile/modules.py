@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from ptxwheel.bundle.manifest import Field
 from ptxwheel.bundle.staleness import file_digest
 from ptxwheel.targets import Target
+from ptxwheel_build.compile import line_tables
 from ptxwheel_build.compile.alternatives import chosen_for, thresholds
 from ptxwheel_build.compile.cache import BuildCache
 from ptxwheel_build.compile.compiler import Compiler, Output, Rejected, Request
@@ -86,6 +87,12 @@ class CudaSources:
         self._spec, self._tree, self._compiler, self._known, self._cache = spec, tree, compiler, known, cache
         self._libraries = [find_library(name) for name in spec.headers]
         self._reach = tree.add(spec)
+        # On Windows, NVRTC garbles other names in line information, or fails.
+        self._has_line_table = (
+            spec.source_lines
+            and line_tables.OPTION not in spec.options.compiler
+            and all(map(str.isascii, self._reach.files))
+        )
         self._suspect_constants = self._constants_in_directives()
         self._preprocessed: dict[Request, Preprocessed] = {}
         self._system_digest = functools.cache(file_digest)
@@ -113,8 +120,9 @@ class CudaSources:
             for name in sorted({name for text in texts for name in text.project_files})
             if _reads_the_clock(self._tree.text(name))
         ]
+        ptx = link(units) if len(units) > 1 else units[requests[0].source]
         return Made(
-            body=read_body(link(units) if len(units) > 1 else units[requests[0].source]),
+            body=read_body(ptx, splits_off_lines=self._has_line_table),
             kernels=[kernel for text in texts for kernel in text.kernels],
             log="\n\n".join(filter(None, [*(warnings_in(output.log) for output in outputs), *clock_readers])),
             int64_type=outputs[0].int64_type,
@@ -135,6 +143,7 @@ class CudaSources:
         spec = self._spec
         defines = {name: "1" for library in self._libraries for name in library.defines} | dict(spec.defines)
         options = (*spec.options.compiler, *(f"-D{name}={text}" for name, text in defines.items()))
+        options += (line_tables.OPTION,) * self._has_line_table
         folders = tuple(dict.fromkeys(folder for library in self._libraries for folder in library.folders))
         include, is_linked = tuple(self._tree.include), len(spec.sources) > 1
         names = map(self._tree.name_of, spec.sources)

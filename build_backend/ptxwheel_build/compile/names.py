@@ -89,6 +89,14 @@ def source_parameters(
     )
 
 
+def named_parameters(symbol: str, count: int, kernels: list[Declaration]) -> tuple[SourceParameter, ...]:
+    """As `source_parameters`, with no probe. An `extern "C"` kernel's then have names and no types."""
+    if symbol.startswith("_Z"):
+        return source_parameters(symbol, count, None, kernels)
+    declared = [each for each in kernels if each.has_c_linkage and each.name.rpartition(":")[2] == symbol]
+    return tuple(SourceParameter(name, "") for name in _parameter_names(declared, [""] * count))
+
+
 def pointer_spelling(demangled_type: str) -> str:
     return re.sub(r"^([^*(]+) const\*", r"const \1*", demangled_type)
 

@@ -141,9 +141,9 @@ class _Build:
         warnings = []
         for number, unit, checked in self._stage(work, [unit for unit, _ in results]):
             say(f"[{number}/{len(results)}] checked {unit}")
-            text = made[id(unit)].body.text
+            body = made[id(unit)].body
             unit.module.kernel.modules += [
-                ShippedModule(target, info, text, unit.module.source)
+                ShippedModule(target, info, body.text, unit.module.source, body.source_lines)
                 for target, info in checked.infos.items()
             ]
             warnings += [f"{unit.module} {warning}" for warning in checked.warnings]

@@ -17,6 +17,7 @@ from ptxwheel.ptx.signatures import Parameter, signatures
 from ptxwheel.ptx.statements import BodyDirective, mentioning
 from ptxwheel.ptx.tokens import PtxSyntaxError, excerpt, placed_names, without_comments
 from ptxwheel.targets import Target, Version, parse_target
+from ptxwheel_build.compile.line_tables import split_off_lines
 from ptxwheel_build.compile.probes import Answers, read_answers
 from ptxwheel_build.errors import BuildError
 
@@ -39,6 +40,8 @@ class Body:
     type_symbols: Mapping[str, str] = field(default_factory=dict)
     """For each `extern "C"` kernel, a symbol that spells its type."""
     layout_symbols: Sequence[str] = ()
+    source_lines: bytes = b""
+    """The table of line information that was taken out of `text`."""
 
     @functools.cached_property
     def digest(self) -> str:
@@ -64,7 +67,7 @@ def reading_compiled(ptx: str) -> Iterator[PtxModule]:
         raise BuildError(f"Its PTX is malformed at {place}: {error}. Check its inline assembly.") from None
 
 
-def read_body(ptx: str, *, keeps_variables: bool = False) -> Body:
+def read_body(ptx: str, *, keeps_variables: bool = False, splits_off_lines: bool = False) -> Body:
     """Read what a compiler wrote. Host code may use a variable that no kernel does."""
     ptx = ptx.replace("\t// begin inline asm\n", "").replace("\t// end inline asm\n", "")
     with reading_compiled(ptx) as module:
@@ -73,6 +76,7 @@ def read_body(ptx: str, *, keeps_variables: bool = False) -> Body:
         unneeded = () if keeps_variables else _unneeded(module, answers)
         removals = sorted(_with_its_line(ptx, each) for each in (*unneeded, *_load_hints(module)))
         text = module.edited([Edit(0, target.end), *removals]).removeprefix("\n")
+        text, source_lines = split_off_lines(text) if splits_off_lines else (text, b"")
         return Body(
             text=_as_ascii(text),
             stamped_version=version,
@@ -82,6 +86,7 @@ def read_body(ptx: str, *, keeps_variables: bool = False) -> Body:
             instances=answers.instances,
             type_symbols=answers.types,
             layout_symbols=answers.layouts,
+            source_lines=source_lines,
         )
 
 

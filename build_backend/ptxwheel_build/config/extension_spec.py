@@ -13,7 +13,7 @@ from ptxwheel_build.config.tables import Table
 
 CUDA_SUFFIX, C_SUFFIX = ".cu", ".c"
 _SUFFIXES = (CUDA_SUFFIX, ".cpp", ".cc", ".cxx", C_SUFFIX)
-_KEYS = ("name", "sources", "include", "defines", "options", "headers")
+_KEYS = ("name", "sources", "include", "defines", "options", "headers", "source-lines")
 # What setuptools and torch call them.
 _FORMER_KEYS = {
     "source": "Write `sources`",
@@ -36,6 +36,7 @@ class ExtensionSpec:
     headers: tuple[str, ...]
     searched: tuple[Path, ...] = ()
     """The folders in which a pattern of `sources` found files."""
+    source_lines: bool = True
 
     @property
     def library_path(self) -> str:
@@ -90,6 +91,7 @@ def _read(root: Path, table: Table) -> ExtensionSpec:
         options=settings.options,
         headers=settings.headers,
         searched=tuple(sorted(searched)),
+        source_lines=settings.source_lines,
     )
 
 

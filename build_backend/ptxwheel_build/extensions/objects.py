@@ -18,7 +18,10 @@ from ptxwheel.bundle.writer import ShippedModule
 from ptxwheel.targets import Target
 from ptxwheel_build.compile.alternatives import chosen_for, split_at, thresholds
 from ptxwheel_build.compile.cache import BuildCache
+from ptxwheel_build.compile.compiler import read_output
+from ptxwheel_build.compile.cpp_parser import Declaration, find_kernels
 from ptxwheel_build.compile.local_paths import without_local_paths
+from ptxwheel_build.compile.names import named_parameters, source_names
 from ptxwheel_build.compile.ptx import read_body
 from ptxwheel_build.compile.ptxas import PtxasCheck
 from ptxwheel_build.compile.toolchain import find_toolchain
@@ -130,21 +133,27 @@ class SourceCompiler:
             )
             say(f"compiled {source} for {listed(targets)}")
             body = without_local_paths(ptx, [*tools.local_folders, tools.root])
-            return json.dumps([body, stub.replace(f"{folder}/", "")]).encode()
+            preprocessed = read_output(file_of(tools.steps[targets[0]].preprocess_device, "-o", folder))
+            return json.dumps([body, stub.replace(f"{folder}/", ""), find_kernels(preprocessed)]).encode()
 
-        ptx, stub = json.loads(self._cached(tools.digest([text, source], command), make))
+        ptx, stub, found = json.loads(self._cached(tools.digest([text, source, "kernels"], command), make))
+        kernels = [Declaration(*fields) for fields in found]
         groups = split_at(thresholds(ptx), targets)
-        modules = [self._checked(source, chosen_for(group[0], ptx), group) for group in groups]
+        modules = [self._checked(source, chosen_for(group[0], ptx), group, kernels) for group in groups]
         return _DeviceCode([module for each in modules for module in each], stub)
 
-    def _checked(self, source: str, ptx: str, targets: list[Target]) -> list[ShippedModule]:
-        body, oldest = read_body(ptx, keeps_variables=True), targets[0]
+    def _checked(
+        self, source: str, ptx: str, targets: list[Target], kernels: list[Declaration]
+    ) -> list[ShippedModule]:
+        body = read_body(ptx, keeps_variables=True, splits_off_lines=self._tools.has_line_table)
+        oldest = targets[0]
         toolchain = find_toolchain() if oldest < self._tools.oldest_known else self._tools.toolchain
         ptxas = PtxasCheck(toolchain, self._cache, body, self._assembler_options)
         floors = ptxas.floors(targets, {})
         # The loader needs the registers of a kernel that trades them.
         is_measured = body.signatures and (self._assembles or body.needs_whole_program)
         usage = ptxas.assemble(floors[oldest], oldest, {}).usage if is_measured else {}
+        names = source_names(body.signatures)
         info = ModuleInfo(
             name=source,
             digest="",
@@ -152,13 +161,21 @@ class SourceCompiler:
             whole_program=body.needs_whole_program,
             assembler_options=self._assembler_options,
             functions={
-                symbol: FunctionInfo(symbol, parameters, *usage.get(symbol, (None, None, None)))
+                symbol: FunctionInfo(symbol, parameters, *usage.get(symbol, (None, None, None)))._replace(
+                    source_parameters=named_parameters(symbol, len(parameters), kernels),
+                    source_name=names[symbol],
+                )
                 for symbol, parameters in body.signatures.items()
             },
             measured_on=str(oldest) if usage else "",
             int64_type="long",
         )
-        return [ShippedModule(t, info._replace(ptx_version=floors[t]), body.text, source) for t in targets]
+        return [
+            ShippedModule(
+                target, info._replace(ptx_version=floors[target]), body.text, source, body.source_lines
+            )
+            for target in targets
+        ]
 
     def _host_code(self, source: str, folder: Path, stub: str) -> bytes:
         tools, steps = self._tools, self._tools.steps[max(self._tools.steps)]

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ptxwheel.targets import Target
+from ptxwheel_build.compile import line_tables
 from ptxwheel_build.compile.libraries import find_library
 from ptxwheel_build.compile.nvcc import Nvcc, execute
 from ptxwheel_build.config.extension_spec import ExtensionSpec
@@ -87,6 +88,8 @@ class Tools:
         if "clang" not in nvcc.identity:
             self.host_flags.append("-fno-gnu-unique")
         others = [word for word in options if word not in macros and not re.match(r"--?std=", word)]
+        self.has_line_table = spec.source_lines and line_tables.OPTION not in options
+        others += [line_tables.OPTION] * self.has_line_table
         listed = ",".join(dict.fromkeys(_arch_number(target) for target in targets))
         self.steps = {target: self._ask_nvcc(others, target, listed) for target in targets}
 

@@ -1,4 +1,4 @@
-"""How code is stored, several items to an xz block: the parts of PTX without its header, or SPIR-V."""
+"""How code is stored, several items to an xz block: the parts of PTX, SPIR-V, or tables of source lines."""
 
 import hashlib
 import itertools

@@ -17,6 +17,7 @@ from ptxwheel.targets import VULKAN, Target, Version, choose_target, oldest_cuda
 
 if TYPE_CHECKING:
     from ptxwheel.bundle.parts import Part
+    from ptxwheel.ptx.source_lines import SourceLines
 
 MAGIC = b"\x89PTXB\r\n\x1a"
 FORMAT = 3
@@ -138,6 +139,16 @@ class Bundle:
         with _errors_as_damage(self.path):
             found = self._unpack_json(self._slice(self._modules_of(target).records[name]["parts"]))[2:3]
             return None if found in ([], [None]) else {key: int(count) for key, count in found[0].items()}
+
+    def source_lines(self, target: Target, info: ModuleInfo) -> "SourceLines | None":
+        """The line of source behind each line of a module's PTX, if the build kept that beside it."""
+        from ptxwheel.ptx.source_lines import SourceLines
+
+        with _errors_as_damage(self.path):
+            if not (span := self._modules_of(target).records[info.name].get("source_lines")):
+                return None
+            block, start, size = span
+            return SourceLines.decode(self._unpack(info, block, start + size)[start:])
 
     def spirv(self, target: Target | str, name: str) -> bytes:
         """A shader's SPIR-V. Its constants are given to the driver, under `ModuleInfo.constant_ids`."""

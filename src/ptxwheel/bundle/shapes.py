@@ -34,6 +34,7 @@ MODULE = {
     "name": str,
     "body": _Nullable((int, int, int)),
     "parts": _Nullable(_SPAN),
+    "source_lines": _Nullable((int, int, int)),
     "digest": str,
     "ptx_version": (int, int),
     "ptx_bytes": int,

@@ -26,6 +26,8 @@ class ShippedModule(NamedTuple):
     """The PTX after its `.version` and `.target` lines, or the SPIR-V."""
     family: str = ""
     """Only bodies of one family, such as one source file, share a block."""
+    source_lines: bytes = b""
+    """An encoded `SourceLines`, for PTX that lacks line information of its own."""
 
 
 class _Divided(NamedTuple):
@@ -57,7 +59,8 @@ def write_bundle(
     for entry in entries:
         if (key := _key(entry)) not in bodies:
             bodies[key] = _divide(entry, outline)
-    groups = list(_group(bodies.values()))
+    tables = [_Divided([each.source_lines], (), each.family) for each in entries if each.source_lines]
+    groups = list(_group([*bodies.values(), *tables]))
     blocks = pack_blocks(groups) if pack_blocks else map(packing.pack_block, groups)
     payload = bytearray()
 
@@ -81,11 +84,12 @@ def write_bundle(
     locations = {key: locate(body) for key, body in bodies.items()}
     manifests: dict[Target, list[dict[str, Any]]] = {}
     for entry in entries:
-        target, info, body, _ = entry
+        target, info, body, _, source_lines = entry
         code = packing.with_header(body, info.ptx_version, target) if isinstance(body, str) else body
         _check_size(f"Module {info.name!r}", len(code), reader.MAX_MODULE_BYTES)
         info = info._replace(digest=packing.digest(code), ptx_bytes=len(code))
-        manifests.setdefault(target, []).append(info.to_json() | locations[_key(entry)])
+        lines = {"source_lines": places[source_lines]} if source_lines else {}
+        manifests.setdefault(target, []).append(info.to_json() | locations[_key(entry)] | lines)
 
     index = {
         "kernel": kernel,

@@ -2,7 +2,6 @@
 
 import collections
 import hashlib
-import re
 from collections.abc import Mapping
 
 from ptxwheel.bundle import FunctionInfo, ModuleInfo
@@ -15,6 +14,7 @@ from ptxwheel.loader.modules import open_module
 from ptxwheel.ptx.module import PtxModule
 from ptxwheel.ptx.register_trades import trades_registers
 from ptxwheel.ptx.signatures import signatures
+from ptxwheel.ptx.symbols import plain_name
 from ptxwheel.ptx.tokens import PtxSyntaxError
 from ptxwheel.targets import Target, parse_target
 
@@ -77,21 +77,9 @@ def load_ptx(text: str | bytes, device: object = None, arch: object = None) -> M
 def _functions(module: PtxModule) -> dict[str, FunctionInfo]:
     """Each kernel by its name in the source, or by its symbol where several share that name."""
     parameters = signatures(module)
-    names = {symbol: _source_name(symbol) for symbol in parameters}
+    names = {symbol: plain_name(symbol) for symbol in parameters}
     uses = collections.Counter(names.values())
     return {
         name if uses[name] == 1 else symbol: FunctionInfo(symbol, parameters[symbol])
         for symbol, name in names.items()
     }
-
-
-def _source_name(symbol: str) -> str:
-    """The namespaces and the name at the start of a C++ symbol."""
-    start = re.match(r"_Z(N?)L?", symbol)
-    parts: list[str] = []
-    rest = symbol[start.end() :] if start else ""
-    while (length := re.match(r"\d{1,4}", rest)) and start and (start[1] or not parts):
-        end = length.end() + int(length[0])
-        parts.append(rest[length.end() : end])
-        rest = rest[end:]
-    return "::".join(parts) or symbol

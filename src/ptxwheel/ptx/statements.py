@@ -57,6 +57,9 @@ Statement = Instruction | Label | Brace | Location | BodyDirective | Declaration
 _new: Callable[..., Instruction] = tuple.__new__  # skips the slower keyword handling
 
 _PLACE = r"\d{1,9}+\s++\d{1,9}+\s++\d{1,9}+"
+_LOCATION = rf"""\.loc\s++(?P<place>{_PLACE})
+    (?:\s*+,\s*+function_name\s++(?P<function>(?:{NAME}|{WORD})(?:\s*+\+\s*+\d++)?)
+       \s*+,\s*+inlined_at\s++(?P<caller>{_PLACE}))?+"""
 _STATEMENT = re.compile(
     rf"""\s*+(?P<statement>
         (?:@\s*+(?P<guard>!?\s*+{NAME})\s*+)?+
@@ -64,9 +67,7 @@ _STATEMENT = re.compile(
         (?P<operands>[^;]*+);
       | (?P<label>{NAME})\s*+:
       | (?P<brace>[{{}}])
-      | \.loc\s++(?P<place>{_PLACE})
-        (?:\s*+,\s*+function_name\s++(?P<function>(?:{NAME}|{WORD})(?:\s*+\+\s*+\d++)?)
-           \s*+,\s*+inlined_at\s++(?P<caller>{_PLACE}))?+
+      | {_LOCATION}
       | (?P<target>\.target)\s++\w++(?:\s*+,\s*+\w++)*+
       | (?P<directive>(?!\.(?:loc|file|target)\b){WORD})(?P<arguments>[^;]*+);
       | \S | \Z
@@ -89,8 +90,7 @@ def statements(module: PtxModule, function: Function) -> Iterator[Statement]:
         elif match["brace"]:
             yield Brace(match["brace"] == "{", start, end)
         elif match["place"]:
-            place, caller = (tuple(map(int, (match[group] or "").split())) for group in ("place", "caller"))
-            yield Location(place, caller or None, match["function"] or "", start, end)
+            yield _location(match, start, end)
         elif match["directive"] in DECLARING:
             try:
                 yield read_declaration(Tokens(code, start))
@@ -102,6 +102,19 @@ def statements(module: PtxModule, function: Function) -> Iterator[Statement]:
             yield BodyDirective(".target", code[match.end("target") : end], start, end)
         elif start < end:
             raise PtxSyntaxError(f"{excerpt(code[start : start + 200])} is not a statement").at(code, start)
+
+
+def locations(module: PtxModule, function: Function) -> Iterator[Location]:
+    """Far quicker than picking them from `statements`."""
+    for match in re.compile(_LOCATION, re.VERBOSE | re.ASCII).finditer(
+        module.code, function.body, function.end
+    ):
+        yield _location(match, *match.span())
+
+
+def _location(match: re.Match[str], start: int, end: int) -> Location:
+    place, caller = (tuple(map(int, (match[group] or "").split())) for group in ("place", "caller"))
+    return Location(place, caller or None, match["function"] or "", start, end)
 
 
 def mentioning(module: PtxModule, function: Function, text: str) -> Iterator[Statement]:
