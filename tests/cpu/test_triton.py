@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ptxwheel import KernelFault, cpu, load_ptx
-from tests.support import triton_kernels
+from tests.support import triton_atomics, triton_kernels
 from tests.support.attention_inputs import qkv
 from tests.support.cpu_programs import aligned_copy
 from tests.support.differential import run_beside_its_cut
@@ -119,3 +119,35 @@ def test_reductions_scans_and_sorting(arch):
     )
     assert np.array_equal(out[:, 1, 56:], np.sort(x))
     assert total == x.argmax(1).sum()
+
+
+def zeros(shape, dtype=np.float32):
+    return aligned_copy(np.zeros(shape, dtype))
+
+
+def small_integers(shape, dtype):
+    return aligned_copy(np.random.default_rng(0).integers(30, size=shape).astype(dtype))
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_locks(arch):
+    x, partial = small_integers((12, 200), np.float32), zeros((3, 200))
+    arguments = x, partial, zeros(6, np.int32), 200
+    run(triton_atomics.column_sums_under_locks, arch, (12,), arguments, GROUPS=3, TILE=256)
+    assert np.array_equal(partial, x.reshape(4, 3, 200).sum(0))
+
+
+def test_the_last_program_reads_what_the_others_wrote():
+    x, out = small_integers(1000, np.float32), zeros(1)
+    run(triton_atomics.last_program_sums, 80, (8,), (x, zeros(8), zeros(1, np.int32), out, 1000), TILE=128)
+    assert out == x.sum()
+
+
+def test_atomics():
+    a, b, out = small_integers((32, 100), np.float16), small_integers((100, 32), np.float16), zeros((32, 32))
+    run(triton_atomics.split_k, 90, (4,), (a, b, out, 100), TILE=32)
+    assert np.array_equal(out, a.astype(np.float32) @ b)
+
+    x, counts, most = small_integers(1000, np.int32), zeros(32, np.int32), zeros(1, np.int32)
+    run(triton_atomics.histogram_and_maximum, 80, (4,), (x, counts, most, 1000), TILE=256)
+    assert np.array_equal(counts, np.bincount(x, minlength=32)) and most == x.max()
