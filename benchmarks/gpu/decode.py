@@ -47,16 +47,20 @@ CASES = (
     Case("Gemma 4", 1, 4, 32768, 32, 4, 512, 512),
     Case("DeepSeek", 1, 1, 32768, 16, 1, 576, 512),
     Case("DeepSeek", 32, 1, 8192, 16, 1, 576, 512),
+    Case("Llama 3", 4, 1, 2048, 32, 8, 128, 128),
+    Case("Qwen2.5", 1, 1, 6000, 14, 2, 64, 64),
 )
 QUICK = CASES[1], CASES[2], CASES[8]
 LARGE_BYTES, PAGE_SIZE = 10**8, 16
-PAGED, FLOOR = f"{OURS}, paged", "read only"
+MOST_OVER_UNCLUSTERED = 1.02  # where the planner takes no cluster, the two differ only by noise
+PAGED, UNCLUSTERED, FLOOR = f"{OURS}, paged", f"{OURS}, no clusters", "read only"
 PEERS = {
     peers.CUDNN: partial(peers.sdpa, peers.CUDNN),
     peers.FLASH: partial(peers.folded, partial(peers.sdpa, peers.FLASH)),
     peers.MATMUL: partial(peers.folded, peers.matmul),
 }
 OVER_BEST, OVER_FLOOR, PAGED_OVER_OURS = "ours ÷ best peer", "ours ÷ read only", "paged ÷ contiguous"
+OVER_UNCLUSTERED = "ours ÷ no clusters"
 _AT_THE_FLOOR = 1.02
 
 
@@ -69,6 +73,7 @@ def tabulate(rows):
     table.require(OVER_FLOOR, most=1.10, among=rows_where(large, lambda case: not case.v_in_k))
     table.require(OVER_FLOOR, most=1.25, among=rows_where(large, lambda case: case.v_in_k))
     table.require(PAGED_OVER_OURS, most=1.10)
+    table.require(OVER_UNCLUSTERED, most=MOST_OVER_UNCLUSTERED)
     return [table]
 
 
@@ -95,6 +100,7 @@ def measure(rig, case):
     gathered = Expected(q, *(x[table].flatten(1, 2) for x in pages(buffers[0])))
     contenders = {
         OURS: (fattn, plain, expected),
+        UNCLUSTERED: (without_clusters(rig), plain, expected),
         PAGED: (partial(fattn, block_table=table), pages, gathered),
         **{name: (peer, plain, expected) for name, peer in PEERS.items()},
     }
@@ -112,7 +118,15 @@ def measure(rig, case):
     row.compare(OVER_BEST, OURS, row.best(PEERS, min))
     row.compare(OVER_FLOOR, OURS, FLOOR)
     row.compare(PAGED_OVER_OURS, PAGED, OURS)
+    row.compare(OVER_UNCLUSTERED, OURS, UNCLUSTERED)
     return row
+
+
+def without_clusters(rig):
+    """The same splits, all of them merged by a second launch."""
+    fattn = rig.kernel()
+    fattn.override(cluster=1)
+    return fattn
 
 
 def call_each(calls):

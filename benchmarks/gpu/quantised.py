@@ -15,6 +15,8 @@ CASES = [*decode.CASES, *(case for case in prefill.CASES if case.length == 4096)
 QUICK = [decode.CASES[1], prefill.Case(128, True, 4096)]
 LEAST_DECODE_GAINS = {"q8_0": 1.6, "fp8": 1.6, "q4_0": 2.2}
 LEAST_PREFILL_SHARE, JUDGED_KEYS = 0.8, 32768
+SMALLEST = "q4_0"  # where partial results weigh most
+UNCLUSTERED = f"{OURS}, {SMALLEST}, no clusters"
 
 
 class Cache:
@@ -71,9 +73,9 @@ def _decode(rig, case, row):
     plain = rig.random(1 if case.v_in_k else 2, case.batch, case.keys, case.kv_heads, case.qk_size)
     replays, counts, reader = {}, {}, rig.reader()
 
-    def enter(name, buffers, tensors, expected, **options):
+    def enter(name, attend, buffers, tensors, expected, **options):
         copies = [buffers.clone() for _ in range(max(2, round(case.all_buffers_bytes / buffers.nbytes)))]
-        calls = [partial(fattn, q, *tensors(each), **options) for each in copies]
+        calls = [partial(attend, q, *tensors(each), **options) for each in copies]
         if admit(rig, row, name, calls[0], expected):
             replays[name], counts[name] = rig.graphed(name, partial(decode.call_each, calls)), len(calls)
         return copies
@@ -82,19 +84,19 @@ def _decode(rig, case, row):
         return buffers[0], buffers[-1][..., :v_size]
 
     kept = [
-        enter(OURS, plain, plain_tensors, Expected(q, *plain_tensors(plain)))
+        enter(OURS, fattn, plain, plain_tensors, Expected(q, *plain_tensors(plain)))
     ]  # a graph holds only addresses
     for name in LEAST_DECODE_GAINS:
         cache = Cache(fattn, name, plain[0], plain[-1], v_size)
-        kept.append(
-            enter(
-                contender(name), cache.buffers, cache.tensors, Expected(q, *cache.values()), **cache.options
-            )
-        )
+        inputs = cache.buffers, cache.tensors, Expected(q, *cache.values())
+        if name == SMALLEST:
+            kept.append(enter(UNCLUSTERED, decode.without_clusters(rig), *inputs, **cache.options))
+        kept.append(enter(contender(name), fattn, *inputs, **cache.options))
         if rig.allows(row, floor := f"{decode.FLOOR}, {name}"):
             reads = [partial(reader, each) for each in kept[-1]]
             replays[floor], counts[floor] = rig.graphed(floor, partial(decode.call_each, reads)), len(reads)
     row.values = {name: 1e6 * seconds / counts[name] for name, seconds in rig.seconds(replays).items()}
+    row.compare(decode.OVER_UNCLUSTERED, contender(SMALLEST), UNCLUSTERED)
 
 
 def _prefill(rig, case, row):
@@ -124,4 +126,5 @@ def tabulate(rows):
             gain(name), least=least, among=rows_where(decodes, lambda case: case.keys == JUDGED_KEYS)
         )
         prefilling.require(gain(name), least=LEAST_PREFILL_SHARE)
+    decoding.require(decode.OVER_UNCLUSTERED, most=decode.MOST_OVER_UNCLUSTERED)
     return decoding, prefilling

@@ -15,12 +15,19 @@
 #include "quantised/expansion.cuh"
 #endif
 
-// Only a decode is short enough to gain from starting the merge early. Leaving the instruction out of the
-// prefill tiles lets 8.0 to 9.0 share their PTX.
-#if MIN_GROUPS == 1
+// Only a decode is short enough to gain from clusters, or from starting the merge early. Leaving their
+// instructions out of the prefill tiles lets 8.0 to 9.0 share their PTX.
+#define IN_CLUSTERS (MIN_GROUPS == 1 && __CUDA_ARCH__ >= 800)
+#if IN_CLUSTERS
 #include "ptx/dependent_launch.cuh"
+#include "splits/cluster.cuh"
+static_assert(MAX_GROUPS * GROUP_ROWS * CLUSTER_ROW_BYTES <= 2 * SLOT_BYTES + MAX_GROUPS * GROUP_BYTES,
+              "the merge takes the place of the slots and of Q");
 #else
 INLINE void allow_next_kernel() {}
+INLINE WorkItem locate_share_of_item(const Problem& p, int rows) {
+  return locate_block_item<TILE_KEYS>(p, rows);
+}
 #endif
 
 PTXWHEEL_EXPORT(qk_size, QK_SIZE);
@@ -48,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(MAX_GROUPS * GROUP_THREADS, 1)
   const int groups = MIN_GROUPS == MAX_GROUPS ? MIN_GROUPS : blockDim.x / GROUP_THREADS;
   if (p.partials) allow_next_kernel();
   if (!write_uncovered_tokens(p) || p.work_items == 0) return;
-  const WorkItem located = locate_block_item<TILE_KEYS>(p, groups * GROUP_ROWS);
+  const WorkItem located = locate_share_of_item(p, groups * GROUP_ROWS);
   if (located.rows <= 0) return;
   const int group = threadIdx.x / GROUP_THREADS, slice = threadIdx.x / 32 % COLUMN_WARPS;
   const int first_row = group * GROUP_ROWS;
@@ -127,6 +134,11 @@ extern "C" __global__ void __launch_bounds__(MAX_GROUPS * GROUP_THREADS, 1)
   copy_wait<0>();  // Q is still in flight if there was no tile
 
   const WorkItem done = item();
+#if IN_CLUSTERS
+  static_assert(ROW_BLOCKS == 1 && !DROPOUT && !QUANTISED);
+  if (cluster_blocks() > 1)
+    return merge_in_cluster(p, done, first_row, slice * WARP_COLUMNS, softmax[0], output[0]);
+#endif
 #pragma unroll
   for (int m = 0; m < ROW_BLOCKS; ++m) {
 #if DROPOUT

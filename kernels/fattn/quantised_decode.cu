@@ -9,12 +9,14 @@
 #include "ptx/dependent_launch.cuh"
 #include "quantised/products.cuh"
 #include "quantised/ring.cuh"
+#include "splits/cluster.cuh"
 
 constexpr int WARPS = 4, ROWS = 16, WARP_KEYS = TILE_KEYS / WARPS, WARP_COLUMNS = V_SIZE / WARPS;
 using Ring = QuantisedRing<WARPS, DECODE_K_PITCH_STEP>;
 
 // At the end, the ring's memory holds each lane's totals, and then eight rows of each warp's output.
 constexpr u32 TOTALS_BYTES = WARPS * 32 * sizeof(float4), OUTPUT_PITCH = (V_SIZE + 8) * sizeof(float);
+static_assert(ROWS * CLUSTER_ROW_BYTES <= WARPS * 8 * OUTPUT_PITCH, "a cluster's merge follows in its place");
 
 PTXWHEEL_EXPORT(qk_size, QK_SIZE);
 PTXWHEEL_EXPORT(v_size, V_SIZE);
@@ -76,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
     attention(const GRID_CONSTANT Problem p, const GRID_CONSTANT CacheScales scales) {
   if (p.partials) allow_next_kernel();
   if (!write_uncovered_tokens(p) || p.work_items == 0) return;
-  const WorkItem item = locate_block_item<TILE_KEYS>(p, ROWS);
+  const WorkItem item = locate_share_of_item(p, ROWS);
   if (item.rows <= 0) return;
   const int warp = threadIdx.x / 32, first_key = warp * WARP_KEYS;
 
@@ -84,7 +86,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
   Ring ring(p, walk, shared_base());
   ring.start(item);
   const Blocks k_blocks{0, RowShape(false).blocks()}, v_blocks{0, RowShape(true).blocks()};
-  const Queries<QK_SIZE / BLOCK_VALUES> q(p, item, k_blocks, remaining_factor(scales, false, item));
+  const auto load_q = [&](int row, int column) { return load_query_chunk(p, item, row, column); };
+  const Queries<QK_SIZE / BLOCK_VALUES> q(k_blocks, remaining_factor(scales, false, item), load_q);
   Softmax softmax{!multiplies_in_bf16(format_of(true))};
   float output[V_SIZE / 2] = {};
 
@@ -117,6 +120,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
   join_outputs(0, output, joined);
   if (item.rows > 8) __syncthreads(), join_outputs(1, output, joined);
   scale_fragment(joined, remaining_factor(scales, true, item));
+  if (cluster_blocks() > 1) return merge_in_cluster(p, item, 0, warp * WARP_COLUMNS, softmax, joined);
   normalise_rows(p, item, 0, warp == 0, softmax, joined);
   store_rows(p, item, 0, warp * WARP_COLUMNS, joined);
 }

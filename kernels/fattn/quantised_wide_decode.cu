@@ -9,6 +9,7 @@
 #include "ptx/dependent_launch.cuh"
 #include "quantised/products.cuh"
 #include "quantised/ring.cuh"
+#include "splits/cluster.cuh"
 
 constexpr int WARPS = 4, ROWS = 16, WARP_COLUMNS = V_SIZE / WARPS, WARP_BLOCKS = WARP_COLUMNS / BLOCK_VALUES;
 constexpr int TAIL_BLOCKS = (QK_SIZE - V_SIZE) / BLOCK_VALUES, TAIL_KEYS = TILE_KEYS / WARPS;
@@ -29,6 +30,38 @@ PTXWHEEL_EXPORT(max_slots, 4);
 PTXWHEEL_EXPORT(k_pitch_step, DECODE_K_PITCH_STEP);
 PTXWHEEL_EXPORT(v_pitch_step, PITCH_STEP);
 PTXWHEEL_EXPORT(fixed_bytes, PARTS_BYTES);
+PTXWHEEL_EXPORT(least_shared_bytes, ROWS * CLUSTER_ROW_BYTES);
+
+// Q can be a quarter of what a block reads. So each block of a cluster reads only some of its rows, and holds
+// them for the others, where the parts of the scores will be.
+struct ClusterQueries {
+  static constexpr int ROW_CHUNKS = QK_SIZE / 8, MOST_ROWS = ROWS / 2, THREADS = WARPS * 32;
+  static constexpr u32 PITCH = 2 * QK_SIZE + 64;  // a quarter of a warp reads 64 bytes from each of two rows
+  static_assert(MOST_ROWS * PITCH <= PARTS_BYTES);
+  const u32 block_rows = (ROWS - 1) / u32(cluster_blocks()) + 1;
+
+  // The whole cluster calls this.
+  INLINE void publish(const Problem& p, const WorkItem& item) const {
+    constexpr int STEPS = (MOST_ROWS * ROW_CHUNKS - 1) / THREADS + 1;
+    const u32 first_row = rank_in_cluster() * block_rows;
+    uint4 chunks[STEPS] = {};
+#pragma unroll
+    for (u32 step = 0, chunk = threadIdx.x; step < STEPS; ++step, chunk += THREADS)
+      if (const u32 row = chunk / ROW_CHUNKS; row < block_rows)
+        chunks[step] = load_query_chunk(p, item, first_row + row, chunk % ROW_CHUNKS * 8);
+#pragma unroll
+    for (u32 step = 0, chunk = threadIdx.x; step < STEPS; ++step, chunk += THREADS)
+      if (const u32 row = chunk / ROW_CHUNKS; row < block_rows)
+        store_shared(address(row, chunk % ROW_CHUNKS * 8), chunks[step]);
+    sync_cluster();
+  }
+
+  INLINE uint4 load(u32 row, int column) const {
+    return load_from_block(row / block_rows, address(row % block_rows, column));
+  }
+
+  INLINE static u32 address(int row, int column) { return shared_base() + row * PITCH + 2 * column; }
+};
 
 INLINE Blocks own_blocks(bool values) {
   const int first = threadIdx.x / 32 * WARP_BLOCKS, all = RowShape(values).blocks();
@@ -74,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
     attention(const GRID_CONSTANT Problem p, const GRID_CONSTANT CacheScales scales) {
   if (p.partials) allow_next_kernel();
   if (!write_uncovered_tokens(p) || p.work_items == 0) return;
-  const WorkItem item = locate_block_item<TILE_KEYS>(p, ROWS);
+  const WorkItem item = locate_share_of_item(p, ROWS);
   if (item.rows <= 0) return;
   const int warp = threadIdx.x / 32;
 
@@ -82,8 +115,15 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
   Ring ring(p, walk, shared_base() + PARTS_BYTES);
   ring.start(item);
   const float k_factor = remaining_factor(scales, false, item);
-  const Queries<WARP_BLOCKS> q(p, item, own_blocks(false), k_factor);
-  const Queries<TAIL_BLOCKS> tail_q(p, item, tail_blocks(), k_factor);
+  const bool in_cluster = cluster_blocks() > 1;
+  const ClusterQueries shared_q;
+  if (in_cluster) shared_q.publish(p, item);
+  const auto load_q = [&](int row, int column) {
+    return in_cluster ? shared_q.load(row, column) : load_query_chunk(p, item, row, column);
+  };
+  const Queries<WARP_BLOCKS> q(own_blocks(false), k_factor, load_q);
+  const Queries<TAIL_BLOCKS> tail_q(tail_blocks(), k_factor, load_q);
+  if (in_cluster) sync_cluster();
   Softmax softmax{!multiplies_in_bf16(format_of(true))};
   float output[WARP_COLUMNS / 2] = {};
 
@@ -118,6 +158,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
 
   restore_column_order(output);
   scale_fragment(output, remaining_factor(scales, true, item));
+  if (in_cluster) return merge_in_cluster(p, item, 0, warp * WARP_COLUMNS, softmax, output);
   normalise_rows(p, item, 0, warp == 0, softmax, output);
   store_rows(p, item, 0, warp * WARP_COLUMNS, output);
 }

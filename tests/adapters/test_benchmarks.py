@@ -115,7 +115,7 @@ def rig(monkeypatch):
     ("suite", "peers"),
     [
         (prefill, {"FlashAttention-2", "FlexAttention"}),
-        (decode, {"matmul + softmax", "read only", "ptxwheel, paged"}),
+        (decode, {"matmul + softmax", "read only", "ptxwheel, paged", "ptxwheel, no clusters"}),
         (training, {"FlashAttention-2", "ptxwheel, deterministic"}),
         (dropout, {"ptxwheel, target 8.0"}),
         (quantised, {"ptxwheel, q8_0", "ptxwheel, q4_0", "ptxwheel, fp8"}),

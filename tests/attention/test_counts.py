@@ -2,7 +2,9 @@
 
 import pytest
 
+from benchmarks.attention import cache_bytes as benchmark
 from ptxwheel import cpu, load_kernel
+from ptxwheel.fattn.check.formats import Format
 from tests.support.attention_inputs import ints, paged, qkv
 from tests.support.quantised_caches import FORMATS, quantised
 from tests.support.shipped import exports
@@ -45,7 +47,8 @@ def test_no_bank_conflicts(arch, module):
     tensors = qkv(1, 20, 2 * sizes["tile_keys"] + 9, 1, 1, sizes.get("qk_size", 64), sizes["v_size"])
     for splits in (1, 2):
         counts = counted(fattn, *tensors, num_splits=splits)
-        assert counts.launches == splits and not counts.bank_conflicts, counts.bank_conflicts_by_line
+        assert not counts.bank_conflicts, counts.bank_conflicts_by_line
+        assert counts.launches == (1 if (arch, module[:6]) == ("9.0", "decode") else splits)
     assert {plan.tile.module for plan in fattn.plans} == {module}
 
 
@@ -100,6 +103,22 @@ def test_dequantising_has_few_bank_conflicts(kv_format, queries, size):
     counts = counted(load_kernel("fattn", device="cpu", arch="9.0"), q, k, v, **options)
     # Some remain in copies of 4 or 8 bytes, where a decode reads K's block scales, and at a decode's end.
     assert counts.bank_conflicts <= (0.04 if queries == 1 and size <= 256 else 0.01) * counts.instructions
+
+
+@pytest.mark.parametrize(
+    ("like", "kind", "busy", "cluster"),
+    [
+        ("Qwen2.5", Format.plain, 106, 1),
+        ("DeepSeek", Format.plain, 132, 2),
+        ("DeepSeek", Format.q4_0, 120, 4),
+        pytest.param("DeepSeek", Format.q8_0, 132, 2, marks=pytest.mark.slow),
+        pytest.param("DeepSeek", Format.fp8, 132, 2, marks=pytest.mark.slow),
+    ],
+)
+def test_a_small_cache_outweighs_what_its_splits_read(like, kind, busy, cluster):
+    case = next(case for case in benchmark.CASES if case.like == like)
+    read = benchmark.decode(case, kind)
+    assert 1 < read.over_cache <= case.most_over_cache and read.busy >= busy and read.cluster == cluster
 
 
 def test_latent_attention_reads_v_with_k(monkeypatch):

@@ -1,6 +1,7 @@
 """The planner's pure functions, on the real modules' sizes. Nothing is launched."""
 
 import itertools
+import math
 
 import pytest
 
@@ -13,7 +14,7 @@ from ptxwheel.fattn.check.options import CallOptions
 from ptxwheel.fattn.check.queries import check_queries
 from ptxwheel.fattn.planning.architectures import Architecture
 from ptxwheel.fattn.planning.overrides import Choice
-from ptxwheel.fattn.planning.splits import choose_splits
+from ptxwheel.fattn.planning.splits import Room, Work, choose_splits
 from ptxwheel.fattn.planning.summary import KeySummary, QuerySummary
 from ptxwheel.fattn.planning.tiles import available_tiles
 from ptxwheel.hardware import nominal_device
@@ -120,7 +121,9 @@ def test_small_pages_go_to_mma(page_size, family):
 def test_a_small_decode_reads_its_keys_once_and_fills_the_gpu_in_one_wave(shape):
     planned = plan(*shape)
     assert planned.schedule.row_tiles == 1 and planned.schedule.packed_heads == shape[3] // shape[4]
-    assert 0.9 * H100.multiprocessors <= planned.grid[0] <= H100.multiprocessors * planned.tile.residents
+    assert (
+        0.9 * H100.multiprocessors <= math.prod(planned.grid) <= H100.multiprocessors * planned.tile.residents
+    )
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -151,7 +154,7 @@ def test_a_packed_batch_is_planned_for_a_sequence_that_is_most_of_it(longest, fa
 
 
 def test_a_window_is_split_by_its_own_width():
-    assert plan(1, 1, 131072, 64, 8, 64, window=(127, 0)).schedule.splits <= 3
+    assert plan(1, 1, 131072, 64, 8, 64, window=(127, 0)).splits.blocks <= 3
 
 
 def test_a_raw_mask_is_classified_only_where_it_is_read_again():
@@ -164,14 +167,31 @@ def test_a_raw_mask_is_classified_only_where_it_is_read_again():
 
 def test_no_split_is_left_without_a_tile():
     for items, tiles, fill in itertools.product([1, 3, 8, 100, 133, 5000], [1, 2, 17, 512, 4099], [0.5, 1]):
-        sizes = {"work_items": items, "key_tiles": tiles, "partial_tiles": items / 16}
-        splits = choose_splits(Architecture(), **sizes, fill=fill, multiprocessors=132, residents=2)
-        assert 1 <= splits <= tiles and (splits == 1 or items * splits <= 8 * 132)
+        work = Work(items, tiles, fill, query_tiles=items / 32, partial_tiles=items / 16)
+        splits, cluster = choose_splits(work, Room(132, residents=2, largest_cluster=8), Architecture())
+        assert 1 <= splits <= tiles and (splits == 1 or items * splits <= 8 * 132) and splits % cluster == 0
+
+
+@pytest.mark.parametrize("multiprocessors", [16, 48, 132, 170])
+def test_clusters_fit_the_multiprocessors_that_they_can_reach(multiprocessors):
+    room = Room(multiprocessors, residents=1, largest_cluster=8)
+    for items, tiles in itertools.product([1, 2, 3, 8, 30], [2, 8, 33, 1024]):
+        splits, cluster = choose_splits(Work(items, tiles, 1, items * 2, items * 3), room, Architecture())
+        assert cluster <= max(2, multiprocessors // 8)
+        assert cluster <= 2 or items * splits <= 0.91 * multiprocessors or splits == cluster
+
+
+@pytest.mark.parametrize(
+    "shape", [(16, 1, 4096, 32, 8, 128), (8, 1, 1024, 32, 8, 128), (1, 1, 256, 32, 8, 128)]
+)
+def test_a_decode_with_few_splits_takes_one_launch_and_no_workspace(shape):
+    planned = plan(*shape)
+    assert planned.splits.cluster > 1 and planned.merge_grid is None and not planned.partial_floats
 
 
 def test_latent_attention_at_batch_one_writes_few_partial_results():
     planned = plan(1, 1, 32768, 16, 1, 576, 512, v_in_k=True)
-    assert planned.schedule.splits <= 132 and 4 * planned.partial_floats < 32768 * 576 * 2 / 8
+    assert planned.splits.blocks <= 132 and 4 * planned.partial_floats < 32768 * 576 * 2 / 8
 
 
 @pytest.mark.parametrize(
@@ -184,8 +204,8 @@ def test_hopper_takes_a_shorter_tile_where_a_tall_one_would_be_wasted(length, ca
 def test_a_choice_replaces_the_planners_decisions():
     shape = 1, 1, 4096, 32, 8, 128
     planned = plan(*shape, choice=Choice(rows=32, slots=3, splits=5))
-    assert (planned.tile.rows, planned.tile.slots, planned.schedule.splits) == (32, 3, 5)
-    assert plan(*shape, choice=Choice(splits=5), num_splits=2).schedule.splits == 2
+    assert (planned.tile.rows, planned.tile.slots, planned.splits.blocks) == (32, 3, 5)
+    assert plan(*shape, choice=Choice(splits=5), num_splits=2).splits.blocks == 2
     assert plan(*shape, choice=Choice(module="decode_f16_64", splits=5)) == plan(*shape)
 
 

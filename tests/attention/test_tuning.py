@@ -49,7 +49,7 @@ def choice_of_a_call(fattn=None, batch=4, keys=512, **options):
         check(fattn, *qkv(batch, 1, keys, 4, 1), **options)
     plan = fattn.plans[-1]
     assert counts.launches == 1 + bool(plan.merge_grid), "nothing may be measured during a call"
-    return Choice.of(plan.tile, plan.schedule.splits)._replace(family=None)
+    return Choice.of(plan.tile, *plan.splits)._replace(family=None)
 
 
 @pytest.fixture
@@ -75,6 +75,27 @@ def test_the_cheapest_alternative_wins_and_later_calls_use_it(monkeypatch):
         assert choice_of_a_call(kernel, batch=1) == result.best.choice._replace(family=None)
     (again,) = Tuner(fresh(), **ONE_DECODE).run()
     assert again.default == result.default, "the gain is over the planner, not over the last table"
+
+
+@pytest.mark.parametrize("cluster", [1, 2])
+def test_clusters_are_tried_and_the_table_keeps_the_faster_way(monkeypatch, cluster):
+    def cost(bench, _):
+        return 1.0 if bench.fattn.plans[-1].splits == (4, cluster) else 2.0
+
+    monkeypatch.setattr(Bench, "cost", cost)
+    (result,) = Tuner(fresh("9.0"), **ONE_DECODE).run()
+    assert not result.wrong and choice_of_a_call(fresh("9.0"), batch=1)[-2:] == (4, cluster)
+
+
+def test_an_entry_that_names_no_cluster_runs_as_it_was_measured():
+    fattn = fresh("9.0")
+    choice_of_a_call(fattn)
+    table_files.store(fattn, fattn.plans[-1].kind, UNUSUAL._replace(cluster=2))
+    assert choice_of_a_call(fresh("9.0")) == UNUSUAL.choice_for()._replace(cluster=2)
+    assert choice_of_a_call(fresh("9.0"), batch=3)[-2:] == (4, 2), "five splits would make no pairs"
+    path = table_files.prepare_path(fattn)
+    path.write_text(path.read_text().replace(', "cluster": 2', ""))
+    assert choice_of_a_call(fresh("9.0")) == UNUSUAL.choice_for()
 
 
 def test_an_alternative_with_a_wrong_result_never_wins(monkeypatch):

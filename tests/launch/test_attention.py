@@ -122,9 +122,23 @@ def test_the_merge_is_a_dependent_launch_where_its_ptx_can_wait(target, overlaps
     os.environ["PTXWHEEL_TARGET"] = target
     seen, fattn, _ = start()
     q, k, v = tensors(1, 200)
-    assert_right(fetch(fattn(*map(DLPackArray, (q, k, v)), num_splits=2)), None, q, k, v)
+    assert_right(fetch(fattn(*map(DLPackArray, (q, k, v)), num_splits=3)), None, q, k, v)
     assert [(each.function, each.dependent) for each in seen] == [("attention", False), ("merge", overlaps)]
     assert ("griddepcontrol.wait" in fattn.ptx("merge")) == overlaps
+
+
+@on_fake_driver(devices=["9.0"])
+def test_a_cluster_merges_its_splits_with_no_workspace_and_no_second_launch():
+    seen, fattn, _ = start()
+    q, k, v = tensors(1, 300)
+    out = np.empty_like(q)
+    fattn.override(splits=4, cluster=4)
+    fattn(*map(DLPackArray, (q, k, v)), out=DLPackArray(out))
+    assert_right(out, None, q, k, v)
+    assert [(each.function, each.grid, each.cluster) for each in seen] == [
+        ("attention", (1, 1, 4), (1, 1, 4))
+    ]
+    assert not inside.calls("cuMemAllocFromPoolAsync")
 
 
 @on_fake_driver(devices=["8.6"])

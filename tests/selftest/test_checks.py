@@ -96,5 +96,7 @@ def test_every_check_passes_on_the_cpu_device(family):
         assert 0 < check.run(Trial(kernel, dtype)) <= 1
         if check.family:
             assert {plan.tile.family for plan in kernel.plans} == {check.family}
-        if check.name.endswith("splits"):
-            assert [f"{plan.schedule.splits} splits" for plan in kernel.plans] == [check.name]
+        if "splits" in check.name:
+            ((splits, cluster),) = [plan.splits for plan in kernel.plans]
+            ending = {1: "", splits: " in one cluster"}.get(cluster, f" in clusters of {cluster}")
+            assert check.name == f"{splits} splits{ending}"

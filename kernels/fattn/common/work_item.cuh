@@ -112,15 +112,20 @@ INLINE Sequence locate_sequence(const Problem& p, WorkItem& item) {
   return {queries, valid ? keys : 0, left_padding, valid};
 }
 
+// One of the parts into which keys are divided.
+struct Share {
+  int index = 0, count = 1;
+};
+
 // Narrows the keys to this split's share of whole tiles. The shares follow the length on the
 // device, so one captured graph stays balanced while its cache grows.
-template <int KEYS> INLINE void take_split(const Problem& p, WorkItem& item) {
+template <int KEYS> INLINE void take_split(WorkItem& item, Share split) {
   const u32 first = u32(item.key_begin) / KEYS;
   const u32 tiles = u32(item.key_end + KEYS - 1) / KEYS - first;
-  const int share = tiles / p.splits, longer = tiles % p.splits;
-  const int begin = first + item.split * share + min(item.split, longer);
+  const int share = tiles / split.count, longer = tiles % split.count;
+  const int begin = first + split.index * share + min(split.index, longer);
   item.key_begin = max(item.key_begin, begin * KEYS);
-  item.key_end = min(item.key_end, (begin + share + (item.split < longer)) * KEYS);
+  item.key_end = min(item.key_end, (begin + share + (split.index < longer)) * KEYS);
 }
 
 // A key range is one (sequence, split, head): all of its row tiles read the same keys.
@@ -146,8 +151,10 @@ INLINE RowTile tile_in_pairs(const Problem& p, u32 index) {
   return {index / 2 / range_pairs, index % 2 == 0 ? longer : shorter < longer ? shorter : p.row_tiles};
 }
 
-// The result has rows <= 0 for an empty tile, such as a gap between packed sequences.
-template <int KEYS> INLINE WorkItem locate_item(const Problem& p, RowTile row_tile, int tile_rows) {
+// The result has rows <= 0 for an empty tile, such as a gap between packed sequences. Where several blocks
+// work on one item, `own` is this one's part of its keys.
+template <int KEYS>
+INLINE WorkItem locate_item(const Problem& p, RowTile row_tile, int tile_rows, Share own = {}) {
   const u32 range = row_tile.range, head_tiles = p.packed_heads.divide(p.heads);
   int tile = row_tile.number;
 
@@ -170,7 +177,8 @@ template <int KEYS> INLINE WorkItem locate_item(const Problem& p, RowTile row_ti
     const int window_begin = item.position + row_of(p, item, 0).query - p.window_left;
     item.key_begin = clamp(max(sequence.left_padding, window_begin), 0, item.key_end);
   }
-  if (p.splits > 1) take_split<KEYS>(p, item);
+  const Share split{item.split * own.count + own.index, p.splits * own.count};
+  if (split.count > 1) take_split<KEYS>(item, split);
   if (!sequence.is_valid) item.invalidate();
   return item;
 }
@@ -182,8 +190,8 @@ INLINE bool lacks_page(const Problem& p, const WorkItem& item, int thread, int t
 }
 
 // For a kernel whose blocks take one item each. The whole block calls this.
-template <int KEYS> INLINE WorkItem locate_block_item(const Problem& p, int tile_rows) {
-  WorkItem item = locate_item<KEYS>(p, tile_in_sections(p, blockIdx.x), tile_rows);
+template <int KEYS> INLINE WorkItem locate_block_item(const Problem& p, int tile_rows, Share own = {}) {
+  WorkItem item = locate_item<KEYS>(p, tile_in_sections(p, blockIdx.x), tile_rows, own);
   if (is_paged() && any_in_block(lacks_page(p, item, threadIdx.x, blockDim.x))) item.invalidate();
   return item;
 }

@@ -20,6 +20,14 @@ INLINE float remaining_factor(const CacheScales& scales, bool values, const Work
   return format_of(values) == Q4_0 ? Q4_0_HEADROOM : scales.of(values, item.batch, item.kv_head);
 }
 
+// Eight columns of a query, or zeros beyond the tile's rows or the head.
+INLINE uint4 load_query_chunk(const Problem& p, const WorkItem& item, int tile_row, int column) {
+  const char* row;
+  if (!query_address(p, item, tile_row, row) || column >= p.qk_size) return {};
+  return is_strided() ? gather_chunk(row + column * p.q_strides.column, p.q_strides.column)
+                      : load_global<uint4>(row + 2 * column);
+}
+
 // A score's terms may be summed in any order, so a lane takes the same eight neighbouring columns of each
 // block from Q and from K.
 template <int BLOCKS>
@@ -28,21 +36,15 @@ struct Queries {
   uint4 columns[2][BLOCKS];
   float factors[2];  // for each row's scores
 
-  INLINE Queries(const Problem& p, const WorkItem& item, Blocks own, float k_factor)
-      : blocks(own), factors{k_factor, k_factor} {
+  // `load` takes a row of the tile and a column, and gives what load_query_chunk would.
+  template <class Load>
+  INLINE Queries(Blocks own, float k_factor, Load load) : blocks(own), factors{k_factor, k_factor} {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const char* row;
-      const bool readable = query_address(p, item, lane_row(half), row);
+    for (int half = 0; half < 2; ++half)
 #pragma unroll
-      for (int block = 0; block < BLOCKS; ++block) {
-        const int column = (blocks.first + block) * BLOCK_VALUES + lane_index() % 4 * 8;
-        uint4& chunk = columns[half][block] = {};
-        if (!readable || column >= p.qk_size) continue;
-        chunk = is_strided() ? gather_chunk(row + column * p.q_strides.column, p.q_strides.column)
-                             : load_global<uint4>(row + 2 * column);
-      }
-    }
+      for (int block = 0; block < BLOCKS; ++block)
+        columns[half][block] =
+            load(lane_row(half), (blocks.first + block) * BLOCK_VALUES + lane_index() % 4 * 8);
     if (BF16 && !multiplies_in_bf16(format_of(false))) convert_to_f16(0), convert_to_f16(1);
   }
 

@@ -83,7 +83,9 @@ def _describe(result: "ShapeResult") -> dict[str, Any]:
 
 
 def _spell(choice: dict[str, Any]) -> str:
-    return "{module}, {rows} rows, {slots} slots, ".format(**choice) + counted(choice["splits"], "split")
+    splits = counted(choice["splits"], "split")
+    clusters = f" in clusters of {choice['cluster']}" if choice["cluster"] > 1 else ""
+    return "{module}, {rows} rows, {slots} slots, ".format(**choice) + splits + clusters
 
 
 def _render(data: dict[str, Any], largest_bytes: int) -> str:

@@ -324,6 +324,7 @@ class FlashAttention(Kernel):
         rows: int | None = None,
         slots: int | None = None,
         splits: int | None = None,
+        cluster: int | None = None,
     ) -> None:
         """Make these decisions for the planner, in every later call through this object that can use them.
 
@@ -336,10 +337,10 @@ class FlashAttention(Kernel):
             raise ArgumentError(f"family must be one of {', '.join(FAMILIES)}, not {family!r}.")
         if module is not None:
             self.info(module)
-        for name, count in (("rows", rows), ("slots", slots), ("splits", splits)):
+        for name, count in (("rows", rows), ("slots", slots), ("splits", splits), ("cluster", cluster)):
             if count is not None:
                 check_integer(count, name, 1)
-        choice = Choice(family, module, rows, slots, splits)
+        choice = Choice(family, module, rows, slots, splits, cluster)
         self._choice = choice if any(choice) else None
         self._runners.clear()
 

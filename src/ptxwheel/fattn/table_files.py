@@ -147,8 +147,9 @@ def _parse(data: bytes) -> Any:
 
 
 def _record(kind: type[_Record], entry: Any) -> _Record | None:
+    entry = kind._field_defaults | (entry if isinstance(entry, dict) else {})
     for name, field_type in kind.__annotations__.items():
-        value: Any = entry.get(name) if isinstance(entry, dict) else None
+        value: Any = entry.get(name)
         if type(value) is not field_type or (field_type is int and not 0 <= value <= _LARGEST_NUMBER):
             return None
     return kind._make(entry[name] for name in kind._fields)

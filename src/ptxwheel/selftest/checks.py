@@ -34,8 +34,9 @@ def _paged(trial: Trial, queries: int, head_size: int) -> float:
     return trial.attend(*tensors, _up_to(lengths, keys), paged=True, kv_lengths=given, num_splits=1)
 
 
-def _split(trial: Trial, splits: int) -> float:
-    """The second sequence is so short that most of its splits are empty."""
+def _split(trial: Trial, splits: int, cluster: int = 1) -> float:
+    """The second sequence is so short that most of its splits are empty. Before 9.0 there are no clusters."""
+    trial.kernel.override(cluster=cluster)
     keys = 128 * splits - 5
     lengths = np.array([keys, 70])
     tensors, given = trial.tensors(3, keys, 128), trial.upload(lengths, "int32")
@@ -100,7 +101,11 @@ def _appended(trial: Trial, paged: bool) -> float:
 
 _OTHERS = {
     "merge": [Check(f"{count} splits", functools.partial(_split, splits=count)) for count in (3, 19)]
-    + [Check("three results", _merged)],
+    + [
+        Check("8 splits in one cluster", functools.partial(_split, splits=8, cluster=8)),
+        Check("6 splits in clusters of 2", functools.partial(_split, splits=6, cluster=2)),
+        Check("three results", _merged),
+    ],
     "append": [
         Check("contiguous cache", functools.partial(_appended, paged=False)),
         Check("paged cache", functools.partial(_appended, paged=True)),

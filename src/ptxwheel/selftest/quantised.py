@@ -37,7 +37,9 @@ def _rounding(values: Array, kind: Format) -> Array:
     return bound
 
 
-def _written_and_read(trial: Trial, kinds: tuple[Format, Format], queries: int, head_size: int) -> float:
+def _written_and_read(
+    trial: Trial, kinds: tuple[Format, Format], queries: int, head_size: int, splits: int
+) -> float:
     keys = 141
     q, *tensors = trial.tensors(queries, keys, head_size)
     options: dict[str, Any] = {"kv_format": [kind.name for kind in kinds]}
@@ -56,21 +58,25 @@ def _written_and_read(trial: Trial, kinds: tuple[Format, Format], queries: int, 
             * (_FP8_SCALE if kind is Format.fp8 else 1)
         )
         reference.require_within(held[-1], values, _rounding(values, kind), f"the {name} cache")
+    options["num_splits"] = splits
     out, lse = map(
         trial.download, trial.kernel(trial.upload(q), *caches, causal=True, return_lse=True, **options)
     )
     return reference.judge_attention(out, lse, q, held[0], held[1], causal_bias(queries, keys), trial.dtype)
 
 
-def _check(family: str, k: Format, v: Format, queries: int, head_size: int) -> Check:
-    run = functools.partial(_written_and_read, kinds=(k, v), queries=queries, head_size=head_size)
+def _check(family: str, k: Format, v: Format, queries: int, head_size: int, splits: int = 0) -> Check:
+    run = functools.partial(
+        _written_and_read, kinds=(k, v), queries=queries, head_size=head_size, splits=splits
+    )
     return Check(f"{family}, {k.name} and {v.name}, head size {head_size}", run, family, head_size)
 
 
 CHECKS = [
     _check("decode", Format.q8_0, Format.q4_0, 3, 128),
     _check("decode", Format.q4_0, Format.fp8, 3, 96),
-    _check("decode", Format.fp8, Format.q8_0, 3, 256),
+    _check("decode", Format.fp8, Format.q8_0, 3, 256, splits=2),
+    _check("decode", Format.q4_0, Format.q4_0, 3, 512, splits=2),
     _check("prefill", Format.q4_0, Format.q8_0, 77, 128),
     _check("prefill", Format.fp8, Format.fp8, 77, 64),
     _check("matrix", Format.q8_0, Format.fp8, 77, 128),

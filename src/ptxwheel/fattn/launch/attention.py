@@ -5,6 +5,7 @@ holds what follows from a plan, which lasts for a range of lengths. A `_Sized` h
 follow from the exact lengths and strides of the arrays.
 """
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -56,6 +57,8 @@ class _Launch:
         sizes = functions.exports("merge")
         self.plan, tile = plan, plan.tile
         self.attend, self.merge = launchers
+        if (cluster := plan.splits.cluster) > 1:
+            self.attend = functools.partial(self.attend, cluster=(1, 1, cluster))
         self.block, self.shared_bytes = (tile.threads, 1, 1), tile.shared_bytes
         self.merge_grid, self.merge_block = plan.merge_grid, (sizes["threads"], 1, 1)
         self.merge_shared_bytes = sizes["shared_bytes"]

@@ -20,9 +20,11 @@ class Architecture(NamedTuple):
     # Costs, in units of the time that a busy multiprocessor takes for one tile of keys.
     block_cost: float = 2.0  # loading Q, filling the pipeline and writing the result
     merge_cost: float = 2.0  # the second launch
+    cluster_cost: float = 0.125  # for each block of a cluster, all of which wait for the slowest
     counter_cost: float = 3.0  # clearing the persistent scheduler's counter, and its uneven last round
     lone_block_slowdown: float = 1.3  # where a multiprocessor has room for two blocks and runs one
     least_split_gain: float = 1.05  # more splits take more memory, so they must be clearly faster
+    spread_reads: float = 0.1  # Q and partial results, over the cache, that filling the GPU may cost
     tall_tile_gain: float = 1.15  # of three consumer warpgroups over two, for the same area
     least_packing_gain: float = 1.05  # on Hopper, where packed heads may cost a tile its TMA store
 

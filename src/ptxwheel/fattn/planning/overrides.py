@@ -15,10 +15,11 @@ class Choice(NamedTuple):
     rows: int | None = None
     slots: int | None = None
     splits: int | None = None
+    cluster: int | None = None  # the most splits that merge in one
 
     @classmethod
-    def of(cls, tile: Tile, splits: int | None) -> "Choice":
-        return cls(tile.family, tile.module, tile.rows, tile.slots, splits)
+    def of(cls, tile: Tile, splits: int | None, cluster: int | None = None) -> "Choice":
+        return cls(tile.family, tile.module, tile.rows, tile.slots, splits, cluster)
 
     def allows(self, tile: Tile) -> bool:
         return (
@@ -37,13 +38,17 @@ class Winner(NamedTuple):
     slots: int
     splits: int
     unsplit_blocks: int  # of the call that was measured
+    cluster: int = 1
 
     def choice_for(self, unsplit_blocks: int | None = None) -> Choice:
         """A call of the same kind may have a larger or smaller batch. It keeps the number of blocks."""
         splits = self.splits
         if unsplit_blocks and splits > 1:
             splits = max(1, splits * self.unsplit_blocks // unsplit_blocks)
-        return Choice(module=self.module, rows=self.rows, slots=self.slots, splits=splits)
+            splits -= splits % self.cluster if splits > self.cluster > 1 else 0
+        return Choice(
+            module=self.module, rows=self.rows, slots=self.slots, splits=splits, cluster=self.cluster
+        )
 
 
 Table = Mapping[CallKind, Winner]

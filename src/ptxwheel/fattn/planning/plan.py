@@ -17,12 +17,24 @@ from ptxwheel.fattn.planning.tiles import Tile
 TOTAL_FLOATS = 2  # beside a split's output row: its maximum score and its sum of weights
 
 
+class Splits(NamedTuple):
+    """How many blocks share the keys of each row, and how many of them at a time merge in a cluster."""
+
+    blocks: int = 1
+    cluster: int = 1
+
+    @property
+    def partials(self) -> int:
+        """The results for a second launch to merge, if there are several."""
+        return self.blocks // self.cluster
+
+
 class Schedule(NamedTuple):
     """The plan's fields in the kernels' parameter block. common/work_item.cuh explains them."""
 
     packed_heads: int
     row_tiles: int
-    splits: int
+    splits: int  # to the kernels, a cluster is one split
     key_ranges: int
     section_ranges: int
     work_items: int
@@ -39,7 +51,7 @@ class Plan(NamedTuple):
     tile: Tile
     features: Features
     schedule: Schedule
-    grid: Dimensions
+    grid: Dimensions  # its z is one cluster
     merge_grid: Dimensions | None  # None where the attention kernel writes the output itself
     partial_floats: int
     classifies_mask: bool
@@ -49,12 +61,16 @@ class Plan(NamedTuple):
     unsplit_blocks: int
     key_tiles: int
 
+    @property
+    def splits(self) -> Splits:
+        return Splits(self.schedule.splits * self.grid[2], self.grid[2])
+
     def with_row_tiles(self, row_tiles: int) -> "Plan":
-        schedule, (blocks, passes, _) = self.schedule, self.grid
+        schedule, (blocks, passes, cluster) = self.schedule, self.grid
         items = min(schedule.key_ranges * round_up(row_tiles, 1 + schedule.pairs_tiles), schedule.work_items)
         return self._replace(
             schedule=schedule._replace(row_tiles=row_tiles, work_items=items),
-            grid=(max(min(items // (1 + schedule.pairs_tiles), blocks), 1), passes, 1),
+            grid=(max(min(items // (1 + schedule.pairs_tiles), blocks), 1), passes, cluster),
         )
 
 
@@ -112,13 +128,13 @@ def complete_plan(
     queries: QuerySummary,
     keys: KeySummary,
     tile: Tile,
-    splits: int,
+    division: Splits,
     device: Device,
     merge: Mapping[str, int],
 ) -> Plan:
     """`merge` holds the merge module's exports."""
     constants, is_hopper = architecture_of(device.arch), tile.family == "wgmma"
-    tiling = tile_rows_of(call, queries, tile, constants)
+    tiling, splits = tile_rows_of(call, queries, tile, constants), division.partials
     packed_heads, tile_rows, row_tiles, head_tiles = tiling
     key_ranges = splits * head_tiles * (1 if call.packed_q else call.batch)
     pairs_tiles = is_hopper and splits == 1 and _pairing_pays(call, queries, keys, tile, tiling, device)
@@ -128,7 +144,7 @@ def complete_plan(
 
     range_bytes = ceil_div(max(keys.usual, 1), splits) * (call.k_row.nbytes + call.v_row.nbytes)
     kv_heads_in_l2 = max(device.l2_bytes // constants.l2_copies // range_bytes, 1)
-    merges = splits > 1 or queries.out_strided
+    merges = splits > 1 or (queries.out_strided and division.cluster == 1)
     # Each row gets enough teams, a power of two, to have all of its splits in flight at once.
     merge_teams = min(1 << (ceil_div(splits, merge["splits_in_flight"]) - 1).bit_length(), merge["teams"])
     merge_blocks = ceil_div(queries.output_rows(call), merge["teams"] // merge_teams)
@@ -153,7 +169,7 @@ def complete_plan(
             tma_key_rows=tma.key_rows(call, tile) if is_hopper else 0,
             tma_output=box_fits_heads and not merges and queries.out_suits_tma,
         ),
-        grid=(blocks, ceil_div(call.v_size, tile.v_size), 1),
+        grid=(blocks, ceil_div(call.v_size, tile.v_size), division.cluster),
         merge_grid=(merge_blocks, ceil_div(call.v_size, merge["columns"]), 1) if merges else None,
         partial_floats=splits * queries.output_rows(call) * (call.v_size + TOTAL_FLOATS) if merges else 0,
         classifies_mask=_classifying_pays(call, queries, keys, constants),

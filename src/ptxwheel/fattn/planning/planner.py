@@ -13,12 +13,13 @@ from ptxwheel.fattn.planning.architectures import architecture_of
 from ptxwheel.fattn.planning.overrides import Choice, Table
 from ptxwheel.fattn.planning.plan import (
     Plan,
+    Splits,
     complete_plan,
     features_of,
     tile_rows_of,
     unsplit_blocks,
 )
-from ptxwheel.fattn.planning.splits import splits_for
+from ptxwheel.fattn.planning.splits import Room, choose_splits, given_splits, work_of
 from ptxwheel.fattn.planning.summary import CallKind, KeySummary, QuerySummary, options_of
 from ptxwheel.fattn.planning.tile_choice import choose_tile, fullest_tile
 from ptxwheel.fattn.planning.tiles import Exports, Tile, at_best_depth, available_tiles
@@ -63,7 +64,13 @@ class Planner:
         asked = call.forced_splits or (choice.splits if choice and chosen else None)
         forced = max(1, min(asked, ceil_div(keys.most, tile.keys))) if asked else 0
         splits = self._choose_splits(call, queries, keys, tile, forced)
+        if choice and chosen and choice.cluster:
+            splits = given_splits(splits.blocks, self.room_for(tile), choice.cluster)
         return complete_plan(call, queries, keys, tile, splits, self.device, self.exports["merge"])
+
+    def room_for(self, tile: Tile) -> Room:
+        largest_cluster = self.exports["merge"]["largest_cluster"] if tile.family == "decode" else 1
+        return Room(self.device.multiprocessors, tile.residents, largest_cluster)
 
     def untuned(self) -> Self:
         twin = copy.copy(self)
@@ -87,8 +94,12 @@ class Planner:
 
     def _choose_splits(
         self, call: Call, queries: QuerySummary, keys: KeySummary, tile: Tile, forced: int
-    ) -> int:
-        return forced or splits_for(call, queries, keys, tile, self.device)
+    ) -> Splits:
+        if forced:
+            return given_splits(forced, self.room_for(tile))
+        return choose_splits(
+            work_of(call, queries, keys, tile, self.device), self.room_for(tile), self._constants
+        )
 
     def _tuned_choice(
         self, call: Call, queries: QuerySummary, keys: KeySummary, tiles: Sequence[Tile]

@@ -1,80 +1,121 @@
 """How many ways to split each row's keys, so that a small batch still fills the GPU."""
 
+from typing import NamedTuple
+
 from ptxwheel.devices import Device
 from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.options import UNLIMITED
 from ptxwheel.fattn.integers import ceil_div
 from ptxwheel.fattn.planning.architectures import Architecture, architecture_of
-from ptxwheel.fattn.planning.plan import (
-    tile_rows_of,
-    unsplit_blocks,
-    visible_keys,
-)
+from ptxwheel.fattn.planning.plan import TOTAL_FLOATS, Splits, tile_rows_of, unsplit_blocks, visible_keys
 from ptxwheel.fattn.planning.summary import KeySummary, QuerySummary
 from ptxwheel.fattn.planning.tiles import Tile
 
 _BLOCKS_PER_MULTIPROCESSOR = (0.25, 0.5, 1, 2, 3, 4, 6, 8)
-_PARTIAL_ITEM_SIZE = 4
+_QUERY_ITEM_SIZE, _PARTIAL_ITEM_SIZE = 2, 4
+_SHORTEST_PLANNED_SHARE = 15 / 16  # a plan also serves lengths this much shorter
+
+# A cluster lies within one of about eight groups of multiprocessors (GPCs), whose sizes are even and differ.
+# So pairs reach every multiprocessor, and larger clusters about this share: on an H100, 120 of 132.
+_GROUPS, _SHARE_REACHED = 8, {1: 1.0, 2: 1.0, 4: 0.91, 8: 0.75}
 
 
-def splits_for(call: Call, queries: QuerySummary, keys: KeySummary, tile: Tile, device: Device) -> int:
-    constants = architecture_of(device.arch)
+class Work(NamedTuple):
+    """What there is to split. Sizes are measured in tiles of K and V."""
+
+    items: int  # the number of blocks when nothing is split
+    key_tiles: int  # of the longest item
+    fill: float  # the items' mean length, as a share of the longest
+    query_tiles: float  # Q, which every split reads again
+    partial_tiles: float  # one split's results
+
+
+class Room(NamedTuple):
+    """Where a tile's blocks can run."""
+
+    multiprocessors: int
+    residents: int
+    largest_cluster: int  # that the tile's module can merge in
+
+    @property
+    def clusters(self) -> list[int]:
+        """The sizes worth trying. A small GPU, or a part of one, may refuse a large cluster."""
+        most = min(self.largest_cluster, max(2, self.multiprocessors // _GROUPS))
+        return [size for size in _SHARE_REACHED if size <= most]
+
+    def reached_by(self, cluster: int) -> int:
+        return int(self.multiprocessors * _SHARE_REACHED[cluster])
+
+
+def work_of(call: Call, queries: QuerySummary, keys: KeySummary, tile: Tile, device: Device) -> Work:
     visible, fill = visible_keys(call, queries, keys, tile), 1.0
     if call.window_right < UNLIMITED and visible == keys.usual:
         fill -= min(max(queries.usual - tile.rows, 0), visible) / visible / 2
     if call.ragged_keys and call.batch > 1:
         fill /= 2  # the lengths are on the device, and a batch is seldom full
     tile_bytes = tile.keys * (call.k_row.nbytes + (0 if keys.v_in_k else call.v_row.nbytes))
-    return choose_splits(
-        constants,
-        work_items=unsplit_blocks(call, queries, tile, tile_rows_of(call, queries, tile, constants)),
+    rows, tiling = queries.output_rows(call), tile_rows_of(call, queries, tile, architecture_of(device.arch))
+    return Work(
+        items=unsplit_blocks(call, queries, tile, tiling),
         key_tiles=ceil_div(visible, tile.keys),
         fill=fill,
-        partial_tiles=queries.output_rows(call) * call.v_size * _PARTIAL_ITEM_SIZE / tile_bytes,
-        multiprocessors=device.multiprocessors,
-        residents=tile.residents,
+        query_tiles=rows * call.qk_size * _QUERY_ITEM_SIZE / tile_bytes,
+        partial_tiles=rows * (call.v_size + TOTAL_FLOATS) * _PARTIAL_ITEM_SIZE / tile_bytes,
     )
 
 
-def split_counts(work_items: int, key_tiles: int, multiprocessors: int) -> list[int]:
-    """The counts that are worth comparing, in rising order. Each gives the GPU a round number of blocks."""
-    counts = [1]
+def given_splits(count: int, room: Room, most_in_cluster: int = 2) -> Splits:
+    """Pairs suit any grid. So the batch does not decide the cluster, nor the bits of a sequence's result."""
+    sizes = range(1, min(most_in_cluster, room.largest_cluster) + 1)
+    return Splits(count, max(size for size in sizes if count % size == 0))
+
+
+def split_choices(items: int, key_tiles: int, room: Room) -> list[list[Splits]]:
+    """Those worth comparing: for each round number of blocks, in rising order, the ways to get it."""
+    choices = [[Splits()]]
     for blocks in _BLOCKS_PER_MULTIPROCESSOR:
-        most = min(int(blocks * multiprocessors) // work_items, key_tiles)
-        if most > counts[-1]:
-            # The fewest splits that keep the longest split this short.
-            fewest = ceil_div(key_tiles, ceil_div(key_tiles, most))
-            if fewest > counts[-1]:
-                counts.append(fewest)
-    return counts
+        ways = []
+        for cluster in room.clusters:
+            most = min(int(blocks * room.reached_by(cluster)) // items, key_tiles) // cluster * cluster
+            if cluster == 1 < most:
+                # The fewest splits that keep the longest split this short.
+                ways.append(Splits(ceil_div(key_tiles, ceil_div(key_tiles, most))))
+            elif most == cluster or (most and blocks <= 1):
+                # Where blocks share a multiprocessor, a cluster must save the second launch.
+                ways.append(Splits(most, cluster))
+        if new := [way for way in ways if not any(way in earlier for earlier in choices)]:
+            choices.append(new)
+    return choices
 
 
-def choose_splits(
-    constants: Architecture,
-    *,
-    work_items: int,
-    key_tiles: int,
-    fill: float,
-    partial_tiles: float,
-    multiprocessors: int,
-    residents: int,
-) -> int:
-    """The count with the least estimated time.
+def choose_splits(work: Work, room: Room, constants: Architecture) -> Splits:
+    """Those with the least estimated time."""
 
-    `work_items` is the number of blocks when nothing is split, and `key_tiles` the length of the longest.
-    `fill` is their mean length as a share of the longest. `partial_tiles` is the size of one split's partial
-    results, measured in tiles of K and V.
-    """
+    def cost(splits: Splits) -> float:
+        blocks = ceil_div(work.items * splits.blocks, room.reached_by(splits.cluster))
+        load = max(blocks * work.fill, 1.0)
+        # Only a block's later tiles gain from a neighbour, since all blocks wait for their first at once.
+        later_load = max(load, constants.lone_block_slowdown) if room.residents > 1 else load
+        total = load + later_load * (ceil_div(work.key_tiles, splits.blocks) - 1)
+        total += ceil_div(blocks, room.residents) * constants.block_cost
+        if splits.cluster > 1:
+            total += splits.cluster * constants.cluster_cost
+        if splits.partials > 1:  # they are written and then read
+            total += constants.merge_cost + 2 * splits.partials * work.partial_tiles / room.multiprocessors
+        return total
 
-    def cost(splits: int) -> float:
-        blocks = ceil_div(work_items * splits, multiprocessors)
-        load = max(blocks * fill, constants.lone_block_slowdown if residents > 1 else 1.0)
-        attention = load * ceil_div(key_tiles, splits) + ceil_div(blocks, residents) * constants.block_cost
-        traffic = 2 * splits * partial_tiles / multiprocessors  # partial results are written and then read
-        return attention + constants.merge_cost + traffic if splits > 1 else attention
-
-    best, least = 1, cost(1)
-    for splits in split_counts(work_items, key_tiles, multiprocessors)[1:]:
-        if (estimate := cost(splits)) * constants.least_split_gain < least:
+    best, least = Splits(), cost(Splits())
+    for ways in split_choices(work.items, work.key_tiles, room)[1:]:
+        estimate, splits = min((cost(way), way) for way in ways)
+        if estimate * constants.least_split_gain < least:
             best, least = splits, estimate
-    return best
+    return _spread(best, work, room, constants)
+
+
+def _spread(splits: Splits, work: Work, room: Room, constants: Architecture) -> Splits:
+    """Give idle multiprocessors a split each, while that adds little to what the call reads."""
+    if splits.blocks == 1 or splits.cluster > 1:
+        return splits
+    cache_tiles = work.items * work.key_tiles * work.fill * _SHORTEST_PLANNED_SHARE
+    affordable = int(constants.spread_reads * cache_tiles / (work.query_tiles + work.partial_tiles))
+    return Splits(max(min(affordable, room.multiprocessors // work.items, work.key_tiles), splits.blocks))

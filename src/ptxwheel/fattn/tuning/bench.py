@@ -1,5 +1,6 @@
 """Runs attention on memory of its own, with no array library, and says what the calls cost."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -104,8 +105,7 @@ class Bench:
         if self.is_timed:
             return total / len(calls)
         # With no clock, the cost is the instructions of each busy multiprocessor.
-        across, down, _ = self.fattn.plans[-1].grid
-        return total / min(across * down, self.device.properties.multiprocessors)
+        return total / min(math.prod(self.fattn.plans[-1].grid), self.device.properties.multiprocessors)
 
 
 def as_bits(values: Any, dtype: str) -> Any:

@@ -12,7 +12,7 @@ from ptxwheel.fattn.interface import FlashAttention
 from ptxwheel.fattn.launch.modules import attention_request, merge_request
 from ptxwheel.fattn.planning.overrides import Choice, Winner
 from ptxwheel.fattn.planning.plan import Plan
-from ptxwheel.fattn.planning.splits import split_counts
+from ptxwheel.fattn.planning.splits import split_choices
 from ptxwheel.fattn.planning.tiles import Tile
 from ptxwheel.fattn.tuning import inputs
 from ptxwheel.fattn.tuning.bench import Bench
@@ -34,7 +34,7 @@ class Measured(NamedTuple):
 
     @property
     def choice(self) -> Choice:
-        return Choice.of(self.plan.tile, self.plan.schedule.splits)
+        return Choice.of(self.plan.tile, *self.plan.splits)
 
 
 class ShapeResult(NamedTuple):
@@ -71,8 +71,8 @@ class Tuner:
             result = _Search(self._bench, inputs.make_calls(self._bench, self._model, shape), shape).run()
             self._bench.scope.drop_results()
             plan = result.best.plan
-            tile = plan.tile
-            winner = Winner(tile.module, tile.rows, tile.slots, plan.schedule.splits, plan.unsplit_blocks)
+            tile, (splits, cluster) = plan.tile, plan.splits
+            winner = Winner(tile.module, tile.rows, tile.slots, splits, plan.unsplit_blocks, cluster)
             table_files.store(self._kernel, plan.kind, winner)
             self._kernel.reload_tuning()
             yield result
@@ -98,8 +98,9 @@ class _Search:
         for tile in tiles:
             self._try(Choice.of(tile, None))
         for plan, _ in self._ranking()[:_TILES_TO_SPLIT]:
-            for splits in split_counts(plan.unsplit_blocks, plan.key_tiles, fattn.properties.multiprocessors):
-                self._try(Choice.of(plan.tile, splits))
+            for ways in split_choices(plan.unsplit_blocks, plan.key_tiles, fattn.planner.room_for(plan.tile)):
+                for splits in ways:
+                    self._try(Choice.of(plan.tile, *splits))
 
         best = self._ranking()[0]
         if best is not default and self._bench.is_timed:
@@ -127,7 +128,7 @@ class _Search:
         if choice in self._measured:
             return
         plan, results = self._run(choice)
-        taken = Choice.of(plan.tile, plan.schedule.splits)
+        taken = Choice.of(plan.tile, *plan.splits)
         if taken in self._measured or taken in self._wrong:
             return
         self._expected = self._expected or results

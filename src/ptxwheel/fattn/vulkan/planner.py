@@ -8,7 +8,7 @@ from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.features import Features
 from ptxwheel.fattn.integers import ceil_div
 from ptxwheel.fattn.planning.overrides import Choice, Table
-from ptxwheel.fattn.planning.plan import Plan, tile_rows_of, unsplit_blocks, visible_keys
+from ptxwheel.fattn.planning.plan import Plan, Splits, tile_rows_of, unsplit_blocks, visible_keys
 from ptxwheel.fattn.planning.planner import Planner
 from ptxwheel.fattn.planning.summary import KeySummary, QuerySummary
 from ptxwheel.fattn.planning.tiles import Tile, smallest_tile_for
@@ -82,7 +82,7 @@ class VulkanPlanner(Planner):
 
     def _choose_splits(
         self, call: Call, queries: QuerySummary, keys: KeySummary, tile: Tile, forced: int
-    ) -> int:
+    ) -> Splits:
         longest = ceil_div(min(keys.most, call.window_left + tile.rows + call.window_right), tile.keys)
         most_tiles = (
             _MOST_TILES_IN_SHORT_LOOPS if Quirk.SHORT_LOOPS in self._quirks else _MOST_TILES_IN_A_SPLIT
@@ -92,7 +92,7 @@ class VulkanPlanner(Planner):
             _WORKGROUPS_TO_FILL * self.device.multiprocessors // blocks,
             visible_keys(call, queries, keys, tile) // (_FEWEST_TILES_IN_A_SPLIT * tile.keys),
         )
-        return max(forced or filling, ceil_div(longest, most_tiles), 1)
+        return Splits(max(forced or filling, ceil_div(longest, most_tiles), 1))
 
     @functools.cached_property
     def _matrices_work(self) -> bool:

@@ -20,7 +20,7 @@ _SUBGROUP_SIZES: dict[Shape, int] = {(16, 16, 16): 32, (8, 16, 16): 16, (8, 8, 1
 # What the PTX modules export. A shader cannot, so these repeat its constants.
 _BLOCK = {"threads": THREADS, "shared_bytes": 0}
 EXPORTS: Exports = {
-    "merge": _BLOCK | {"teams": 16, "columns": 32, "splits_in_flight": 4},
+    "merge": _BLOCK | {"teams": 16, "columns": 32, "splits_in_flight": 4, "largest_cluster": 1},
     "merge_results": _BLOCK | {"block_rows": 4, "most_parts": 16},
     **dict.fromkeys(("prepare_mask", "append", "quantised_append"), _BLOCK),
 }
