@@ -150,7 +150,12 @@ class Streams:
         self.copying_back = threading.RLock()
         """Held from the upload of a host array until its copy back, which could undo another's writes."""
 
-    def open(self) -> tuple[int, Batch]:
+    def open(self, asked: object = None) -> tuple[int, Batch]:
+        """`asked` is the stream that a caller gave, if any."""
+        if asked not in (None, 0):
+            raise ArgumentError(
+                "A call on Vulkan has ended when it returns, and takes no stream: leave it out."
+            )
         self._context.require_usable()
         try:
             batch = self._idle.pop()
@@ -171,11 +176,7 @@ class Streams:
         if stream in self._open:
             yield self._open[stream]
             return
-        if stream:
-            raise ArgumentError(
-                "A call on Vulkan has ended when it returns, and takes no stream: leave it out."
-            )
-        stream, batch = self.open()
+        stream, batch = self.open(stream)
         try:
             yield batch
             batch.run()

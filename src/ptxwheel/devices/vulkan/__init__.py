@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 from ptxwheel import environment
 from ptxwheel.devices import host_arrays
 from ptxwheel.devices.programs import ModuleSource, Program
-from ptxwheel.devices.views import ITEM_SIZES, ArrayView, byte_count, contiguous_strides
-from ptxwheel.devices.vulkan.device_array import VulkanArray
+from ptxwheel.devices.views import ITEM_SIZES
+from ptxwheel.devices.vulkan.device_array import VulkanArray, new_view
 from ptxwheel.devices.vulkan.loading import LoadedShader, Loader
 from ptxwheel.devices.vulkan.scope import VulkanScope
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, UnsupportedError
@@ -111,11 +111,7 @@ class VulkanDevice:
         return array
 
     def empty(self, shape: Sequence[int], dtype: str) -> VulkanArray:
-        memory = self.allocate(byte_count(shape, dtype))
-        view = ArrayView(
-            memory.pointer, tuple(shape), contiguous_strides(shape), dtype, self.adapter.index, memory
-        )
-        return VulkanArray(view, self.streams)
+        return VulkanArray(new_view(self.heap, shape, dtype), self.streams)
 
     def default_stream(self) -> int:
         return 0

@@ -3,16 +3,16 @@
 import ctypes
 import importlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from ptxwheel.devices import host_arrays
 from ptxwheel.devices.torch_tensors import is_tensor
-from ptxwheel.devices.views import ITEM_SIZES, ArrayView, is_host_array
-from ptxwheel.devices.vulkan.extents import extent, runs
+from ptxwheel.devices.views import ITEM_SIZES, ArrayView, byte_count, contiguous_strides, is_host_array
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
+from ptxwheel.extents import extent, runs
 from ptxwheel.vulkan.batch import Streams
-from ptxwheel.vulkan.memory import Allocation, Buffer
+from ptxwheel.vulkan.memory import Allocation, Buffer, Heap
 
 _DLPACK_VULKAN = 7
 
@@ -123,6 +123,14 @@ class VulkanArray:
         pointer = self.view.pointer + offset * ITEM_SIZES[self.dtype]
         shape, strides = tuple(size for size, _ in axes), tuple(stride for _, stride in axes)
         return type(self)(self.view._replace(pointer=pointer, shape=shape, strides=strides), self._streams)
+
+
+def new_view(heap: Heap, shape: Sequence[int], dtype: str) -> ArrayView:
+    """Of contiguous device memory, which it owns."""
+    memory = Allocation(heap, byte_count(shape, dtype))
+    return ArrayView(
+        memory.pointer, tuple(shape), contiguous_strides(shape), dtype, heap.adapter.index, memory
+    )
 
 
 def _position(item: Any, size: int) -> int:

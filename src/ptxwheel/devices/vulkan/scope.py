@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Self
 from ptxwheel.devices import host_arrays
 from ptxwheel.devices.host_arrays import HostArray
 from ptxwheel.devices.torch_tensors import is_tensor
-from ptxwheel.devices.views import ArrayView, byte_count, contiguous_strides
-from ptxwheel.devices.vulkan.device_array import VulkanArray
-from ptxwheel.devices.vulkan.extents import extent, runs
+from ptxwheel.devices.views import ArrayView
+from ptxwheel.devices.vulkan.device_array import VulkanArray, new_view
 from ptxwheel.errors import ArgumentError
+from ptxwheel.extents import extent, runs
 from ptxwheel.vulkan.adapters import DISCRETE
 from ptxwheel.vulkan.batch import Streams
 from ptxwheel.vulkan.memory import Allocation, Buffer, Heap
@@ -47,17 +47,13 @@ class VulkanScope:
         stream: object = None,
         trusts_writable: bool = False,
     ) -> None:
-        if stream not in (None, 0):
-            raise ArgumentError(
-                "A call on Vulkan has ended when it returns, and takes no stream: leave it out."
-            )
         self._heap, self._streams, self._trusts_writable = heap, streams, trusts_writable
         self._first: Any = array
         self._regions: list[_Region] = []
         self._held: list[object] = []
         self._copies_back = False
         self.device = device
-        self.stream, self._batch = streams.open()
+        self.stream, self._batch = streams.open(stream)
 
     def __enter__(self) -> Self:
         return self
@@ -91,9 +87,8 @@ class VulkanScope:
 
     def empty(self, shape: Sequence[int], dtype: str) -> ArrayView:
         if isinstance(self._first, VulkanArray):
-            self._held.append(memory := Allocation(self._heap, byte_count(shape, dtype)))
-            index = self._heap.adapter.index
-            return ArrayView(memory.pointer, tuple(shape), contiguous_strides(shape), dtype, index, memory)
+            self._held.append(view := new_view(self._heap, shape, dtype))
+            return view
         array = host_arrays.new_array(self._first, shape, dtype)
         self._held.append(array)
         return self._map(host_arrays.describe(array, "a result", "Vulkan"), "a result", True, is_new=True)

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 
+from ptxwheel import extents
 from ptxwheel.arrays import ITEM_SIZES, ArrayView
 from ptxwheel.errors import ArgumentError
 from ptxwheel.fattn.integers import ceil_div
@@ -14,14 +15,8 @@ _MOST_STEPS = 20_000
 
 def extent(view: ArrayView) -> tuple[int, int]:
     """The offsets from an array's pointer to its first byte and to just past its last."""
-    below = above = 0
-    for size, stride in zip(view.shape, view.strides, strict=True):
-        if stride < 0:
-            below += (size - 1) * stride
-        else:
-            above += (size - 1) * stride
-    item = ITEM_SIZES[view.dtype]
-    return below * item, (above + 1) * item
+    (begin, end), item = extents.extent(0, view.shape, view.strides, 1), ITEM_SIZES[view.dtype]
+    return begin * item, end * item
 
 
 def danger_zones(written: ArrayView, read: Iterable[ArrayView]) -> list[tuple[int, int]]:
