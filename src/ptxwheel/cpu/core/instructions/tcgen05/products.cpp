@@ -86,6 +86,8 @@ struct ProductForm {
     };
     if (kind == KIND_F8 && !(a.type.bits && b.type.bits))
       access.w.fault("unsupported", access.lane, "4-bit and 6-bit floats");
+    if (kind == KIND_TF32 && (a.transposed || b.transposed))
+      access.w.fault("unsupported", access.lane, "transposed tf32, which needs a swizzle of 32-byte atoms");
     const bool may_sum_halves = kind == KIND_F8 || a.type.kind == Kind::F16;
     if (!a.type.bits || !b.type.bits || (sum_kind == Kind::SIGNED) != (kind == KIND_I8) ||
         (sum_kind == Kind::F16 && !may_sum_halves) || bits & 4)
