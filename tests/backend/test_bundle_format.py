@@ -81,7 +81,8 @@ def read_everything(data):
 @given(st.lists(entries, min_size=1, max_size=4, unique_by=lambda entry: (entry.target, entry.info.name)))
 def test_what_is_written_is_read(entries):
     bundle = Bundle(written(entries), "k.ptxb")
-    assert set(bundle.targets) == {entry.target for entry in entries}
+    assert set(bundle.targets) == {entry.target for entry in entries if not entry.is_addon}
+    assert set(bundle.addon_targets) == {entry.target for entry in entries if entry.is_addon}
     for target, info, body, *_ in entries:
         assert bundle.info(target, info.name)._replace(digest="", ptx_bytes=0) == info
         assert bundle.ptx(target, info.name) == packing.with_header(body, info.ptx_version, target)

@@ -70,7 +70,7 @@ class _Build:
         units = []
         passed_over: dict[tuple[str, str], list[ModuleBuild]] = {}
         for module in self.modules:
-            wanted = [target for target in matrix if target in module.spec.targets]
+            wanted = module.spec.targets_within(matrix)
             if not (wanted and self._prepare(module, wanted[0])):
                 continue
             refusals = {target: why for target in wanted if (why := module.maker.refusal(target))}
@@ -82,7 +82,8 @@ class _Build:
         if any(module.failures for module in self.modules):
             return units
         for kernel in self.kernels:
-            served = {unit.targets[0] for unit in units if unit.module.kernel is kernel}
+            own = [unit for unit in units if unit.module.kernel is kernel]
+            served = {unit.targets[0] for unit in own if not unit.module.spec.addon_target}
             served |= {shipped.target for shipped in kernel.modules}
             kinds = {module.is_shader for module in kernel.spec.modules}
             expected = [target for target in matrix if (target == VULKAN) in kinds] or matrix
@@ -141,9 +142,9 @@ class _Build:
         warnings = []
         for number, unit, checked in self._stage(work, [unit for unit, _ in results]):
             say(f"[{number}/{len(results)}] checked {unit}")
-            body = made[id(unit)].body
+            body, is_addon = made[id(unit)].body, bool(unit.module.spec.addon_target)
             unit.module.kernel.modules += [
-                ShippedModule(target, info, body.text, unit.module.source, body.source_lines)
+                ShippedModule(target, info, body.text, unit.module.source, body.source_lines, is_addon)
                 for target, info in checked.infos.items()
             ]
             warnings += [f"{unit.module} {warning}" for warning in checked.warnings]

@@ -26,7 +26,7 @@ MAX_VARIANTS = 512
 """The most modules that one `[[module]]` may expand to."""
 
 _TOP_KEYS = ("interface", "include")
-_MODULE_KEYS = ("name", "source", "targets", "variants", "instantiate")
+_MODULE_KEYS = ("name", "source", "targets", "addon-target", "variants", "instantiate")
 _SHARED_KEYS = ("compiler", "headers", "options", "defines", "constants", "layouts", "source-lines")
 _CUDA_KEYS = ("compiler", "headers", "instantiate")
 _LIKE_SHADERS = (".slang", ".spv", ".spirv", ".spvasm", ".hlsl", ".glsl", ".comp", ".wgsl")
@@ -54,6 +54,8 @@ class ModuleSpec:
     """Whether the bundle records the fields of struct parameters."""
     source_lines: bool = True
     """Whether it records the line of source behind each line of PTX."""
+    addon_target: Target | None = None
+    """An add-on is built for this alone, and is offered beside the modules of each target that it runs on."""
 
     @property
     def sources(self) -> tuple[Path, ...]:
@@ -72,7 +74,13 @@ class ModuleSpec:
         return self.source.suffix in (".slang", ".spv")
 
     def is_for(self, target: Target) -> bool:
+        if self.addon_target:
+            return self.addon_target.runs_on(target)
         return target == VULKAN if self.is_shader else target in self.targets
+
+    def targets_within(self, matrix: Iterable[Target]) -> list[Target]:
+        """Those that it is compiled for."""
+        return list(dict.fromkeys(self.addon_target or target for target in matrix if self.is_for(target)))
 
 
 @dataclass(frozen=True)
@@ -149,6 +157,8 @@ def _expand(table: Table, top: Table, folder: Path) -> Iterator[ModuleSpec]:
         _refuse_compiler_settings(table)
     if base.is_shader:
         _check_shader_settings(table, base)
+    elif "addon-target" in table.values:
+        base = replace(base, addon_target=_addon_target(table))
     elif "targets" in table.values:
         try:
             base = replace(base, targets=parse_ranges(table.values["targets"]))
@@ -170,6 +180,19 @@ def _expand(table: Table, top: Table, folder: Path) -> Iterator[ModuleSpec]:
         for axis, label in chosen.items():
             defines.update(axes[axis][label])
         yield replace(base, name=name, defines=defines)
+
+
+def _addon_target(table: Table) -> Target:
+    _refuse_keys(table, ["targets"], "an add-on is built for its `addon-target` alone. Remove one of them.")
+    try:
+        target = parse_target(table.string("addon-target"))
+    except TargetError as error:
+        raise table.error("addon-target", str(error)) from None
+    if not target.suffix:
+        raise table.error(
+            "addon-target", f'expected a target with a suffix, such as "10.0f". For {target}, use `targets`.'
+        )
+    return target
 
 
 def with_settings(module: ModuleSpec, *tables: Table) -> ModuleSpec:
@@ -281,7 +304,9 @@ def _refuse_compiler_settings(table: Table) -> None:
 
 def _check_shader_settings(table: Table, module: ModuleSpec) -> None:
     _refuse_keys(
-        table, _CUDA_KEYS, "this is for CUDA sources, and would have no effect on a shader. Remove it."
+        table,
+        [*_CUDA_KEYS, "addon-target"],
+        "this is for CUDA sources, and would have no effect on a shader. Remove it.",
     )
     if not module.is_slang:
         problem = "a .spv source is not compiled, so this would have no effect. Remove it."

@@ -114,7 +114,7 @@ def _describe(bundle: Bundle) -> Iterator[str]:
     yield f"ptxwheel: kernel {bundle.kernel}, {format_size(bundle.size)}"
     if bundle.ptx_targets:
         yield f"  {'target':<8}{'modules':<9}{'oldest driver':<18}modules that spill"
-    for target in bundle.ptx_targets:
+    for target in sorted({*bundle.ptx_targets, *bundle.addon_targets}):
         modules = bundle.modules(target).values()
         cuda, branch = oldest_driver(bundle.oldest_cuda(target))
         driver = f"CUDA {format_version(cuda)}" + (f" ({branch})" if branch else "")

@@ -53,14 +53,17 @@ class Bundle:
             self._analysis = index.get("analysis")
             self._blocks: list[list[int]] = index["blocks"]
             self._manifests = {parse_target(name): span for name, span in index["manifests"].items()}
+            self._addons = {parse_target(name): span for name, span in (index.get("addons") or {}).items()}
         self.targets = tuple(sorted(self._manifests))
+        self.addon_targets = tuple(sorted(self._addons))
+        """No device chooses these. Their modules are offered beside those of a target that they run on."""
         self.ptx_targets = tuple(target for target in self.targets if target != VULKAN)
 
     def __repr__(self) -> str:
         return f"<Bundle {self.kernel!r} of {self.distribution} {self.release}>"
 
     def modules(self, target: Target | str) -> Mapping[str, ModuleInfo]:
-        """The modules of one of `targets`, by name."""
+        """The modules of one of `targets` or `addon_targets`, by name."""
         return self._modules_of(parse_target(target))
 
     def info(self, target: Target | str, name: str) -> ModuleInfo:
@@ -213,13 +216,14 @@ class Bundle:
 
     def _modules_of(self, target: Target) -> "_Modules":
         if target not in self._modules:
-            if target not in self._manifests:
+            spans = [each[target] for each in (self._manifests, self._addons) if target in each]
+            if not spans:
                 raise TargetError(
                     f"Kernel {self.kernel!r} was not built for target {target}. "
                     f"The shipped targets are {', '.join(map(str, self.targets))}."
                 )
             with _errors_as_damage(self.path):
-                records = self._unpack_json(self._slice(self._manifests[target]))
+                records = [record for span in spans for record in self._unpack_json(self._slice(span))]
                 named = {record["name"]: record for record in records}
                 if not all(isinstance(name, str) for name in named):
                     raise ValueError("a module has no name")

@@ -24,6 +24,7 @@ INDEX = {
     "sources": _Nullable(_SOURCES),
     "blocks": [_SPAN],
     "manifests": {str: _SPAN},
+    "addons": _Nullable({str: _SPAN}),
 }
 _FIELDS: list[Any] = []
 _FIELDS.append((str, str, _Nullable(str), str, int, int, [int], _FIELDS))

@@ -28,6 +28,7 @@ class ShippedModule(NamedTuple):
     """Only bodies of one family, such as one source file, share a block."""
     source_lines: bytes = b""
     """An encoded `SourceLines`, for PTX that lacks line information of its own."""
+    is_addon: bool = False
 
 
 class _Divided(NamedTuple):
@@ -83,13 +84,15 @@ def write_bundle(
 
     locations = {key: locate(body) for key, body in bodies.items()}
     manifests: dict[Target, list[dict[str, Any]]] = {}
+    addons: dict[Target, list[dict[str, Any]]] = {}
     for entry in entries:
-        target, info, body, _, source_lines = entry
+        target, info, body, _, source_lines, is_addon = entry
         code = packing.with_header(body, info.ptx_version, target) if isinstance(body, str) else body
         _check_size(f"Module {info.name!r}", len(code), reader.MAX_MODULE_BYTES)
         info = info._replace(digest=packing.digest(code), ptx_bytes=len(code))
         lines = {"source_lines": places[source_lines]} if source_lines else {}
-        manifests.setdefault(target, []).append(info.to_json() | locations[_key(entry)] | lines)
+        record = info.to_json() | locations[_key(entry)] | lines
+        (addons if is_addon else manifests).setdefault(target, []).append(record)
 
     index = {
         "kernel": kernel,
@@ -102,6 +105,8 @@ def write_bundle(
         "blocks": block_spans,
         "manifests": {str(target): append(_pack_json(manifests[target])) for target in sorted(manifests)},
     }
+    if addons:
+        index["addons"] = {str(target): append(_pack_json(addons[target])) for target in sorted(addons)}
     packed_index = _pack_json(index)
     size = reader.HEADER.size + len(packed_index) + len(payload)
     _check_size(f"The bundle of kernel {kernel!r}", size, reader.MAX_FILE_BYTES)

@@ -40,12 +40,16 @@ def run(arguments: argparse.Namespace) -> Report:
         raise ArgumentError("--set goes with --ptx.")
     if target is not None:
         # Where none has the target, the first one's error lists those that it has.
-        bundles = [bundle for bundle in bundles if target in bundle.targets] or bundles
-    kernels = [_describe(bundle, (target,) if target else bundle.targets) for bundle in bundles]
+        bundles = [bundle for bundle in bundles if target in _targets(bundle)] or bundles
+    kernels = [_describe(bundle, (target,) if target else _targets(bundle)) for bundle in bundles]
     text = "\n\n".join(map(_render, kernels))
     if any(len(kernel["targets"]) > 1 for kernel in kernels):
         text += "\n\nAdd --target to list a target's modules."
     return Report({"kernels": kernels}, text)
+
+
+def _targets(bundle: Bundle) -> tuple[Target, ...]:
+    return tuple(sorted({*bundle.targets, *bundle.addon_targets}))
 
 
 def _bundles(arguments: argparse.Namespace) -> list[Bundle]:
@@ -69,7 +73,7 @@ def _dump(bundles: list[Bundle], target: Target | None, module: str, assignments
         raise ArgumentError(f"--ptx needs one --kernel of: {', '.join(each.kernel for each in bundles)}.")
     (bundle,) = bundles
     if target is None:
-        having = [each for each in bundle.targets if module in bundle.modules(each)]
+        having = [each for each in _targets(bundle) if module in bundle.modules(each)]
         target = (having or bundle.targets)[-1]
     constants, *others = options.combinations(assignments)
     if others:
@@ -133,6 +137,7 @@ def _describe_target(bundle: Bundle, target: Target) -> dict[str, Any]:
     return {
         "target": str(target),
         "format": target.format,
+        "addon": target not in bundle.targets,
         "oldest_assembler": format_version(bundle.oldest_cuda(target)),
         "oldest_driver": oldest_driver(bundle.oldest_cuda(target)),
         "modules": list(map(_describe_module, modules)),
@@ -156,7 +161,7 @@ def _target_row(target: dict[str, Any]) -> tuple[object, ...]:
     driver = target["oldest_driver"]
     is_measured = all(function["registers"] is not None for function in functions)
     return (
-        target["target"],
+        target["target"] + " (add-on)" * target["addon"],
         len(target["modules"]),
         format_size(sum(module["ptx_bytes"] for module in target["modules"])),
         max((function["registers"] for function in functions), default=0) if is_measured else _UNMEASURED,

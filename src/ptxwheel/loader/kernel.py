@@ -70,6 +70,12 @@ class Kernel:
         return tuple(self.bundle.modules(self._target))
 
     @functools.cached_property
+    def addons(self) -> Mapping[str, Target]:
+        """Further modules for this GPU, each with its own target. They may need a newer driver."""
+        targets = [t for t in self.bundle.addon_targets if t.runs_on(self._target) and t.runs_on(self.arch)]
+        return {name: t for t in targets for name in self.bundle.modules(t) if name not in self.modules}
+
+    @functools.cached_property
     def properties(self) -> Device:
         """The GPU's limits; with `arch=`, those of a typical GPU of that architecture."""
         return self._device.properties
@@ -87,7 +93,7 @@ class Kernel:
         """What the build recorded about a module. Nothing is unpacked or assembled."""
         if not isinstance(module, str):
             raise ArgumentTypeError(f"A module's name is a str, not {module!r}.")
-        return self.bundle.info(self._target, module)
+        return self.bundle.info(self.addons.get(module, self._target), module)
 
     def ptx(self, name: str, /, **constants: int) -> str:
         """A module's PTX as an assembler gets it, without the code that its constants switch off."""
@@ -110,7 +116,8 @@ class Kernel:
         return self._device.is_cached(self._source(name, constants))
 
     def _source(self, name: str, constants: Mapping[str, int]) -> ModuleSource:
-        return ModuleSource(self.bundle, self._target, self.info(name), constants)
+        info = self.info(name)
+        return ModuleSource(self.bundle, self.addons.get(name, self._target), info, constants)
 
     @functools.cached_property
     def scope_for(self) -> Callable[..., Scope]:
