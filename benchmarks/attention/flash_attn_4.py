@@ -127,6 +127,8 @@ def peer_work(case, inputs, folder, recount):
 
 def own_work(case, inputs):
     fattn = load_kernel("fattn", device="cpu", arch=case.arch)
+    if fattn.addons:
+        fattn.override(family="tcgen05")  # as after `ptxwheel tune`
     spy = mock.patch.object(EmulatedDevice, "program", autospec=True, side_effect=EmulatedDevice.program)
     with cpu.counting() as counts, spy as loads:
         if case.backward:

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 CUDNN, FLASH, EFFICIENT, FLEX = "cuDNN", "FlashAttention-2", "memory-efficient", "FlexAttention"
-MATMUL = "matmul + softmax"
+MATMUL, FLASH_4 = "matmul + softmax", "flash-attn-4"
 _BACKENDS = {
     CUDNN: SDPBackend.CUDNN_ATTENTION,
     FLASH: SDPBackend.FLASH_ATTENTION,
@@ -42,6 +42,14 @@ def flex(rig, visible, length):
         return functools.partial(_heads_second, rig.compile(flex_attention), block_mask=blocks)
 
     return lambda q, k, v: build()(q, k, v)
+
+
+def flash_attn_4(q, k, v, causal):
+    from flash_attn.cute import flash_attn_func
+
+    if flash_attn_func.__module__.startswith("ptxwheel"):
+        raise ImportError("flash_attn.cute is ptxwheel's stand-in")
+    return flash_attn_func(q, k, v, causal=causal)[0]
 
 
 def matmul(q, k, v):

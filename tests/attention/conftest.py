@@ -60,6 +60,8 @@ def family(request, monkeypatch):
     """One kernel family, even for shapes that the planner would give to another, wherever it can run them."""
     machine, target, name = request.param
     attention = load_attention(monkeypatch, machine, target)
+    if name == "tcgen05" and not attention.addons:
+        pytest.skip("tcgen05 needs compute capability 10.0 or 10.3")
     attention.override(family=name)
     attention.family = name
     return attention
@@ -68,6 +70,17 @@ def family(request, monkeypatch):
 @pytest.fixture(params=[on_machine("cpu", "9.0a"), on_machine("gpu", "9.0a")])
 def hopper(request, monkeypatch):
     return load_attention(monkeypatch, *request.param)
+
+
+@pytest.fixture(params=[on_machine("cpu", "10.0"), on_machine("gpu", "10.0")])
+def blackwell(request, monkeypatch):
+    """The tcgen05 kernel, which must take every call of the test."""
+    attention = load_attention(monkeypatch, *request.param)
+    if not attention.addons:
+        pytest.skip("tcgen05 needs compute capability 10.0 or 10.3")
+    attention.override(family="tcgen05")
+    yield attention
+    assert {plan.tile.family for plan in attention.plans} == {"tcgen05"}
 
 
 @pytest.fixture(params=[1, 3], ids=["unsplit", "split"])

@@ -30,7 +30,7 @@ VIEWS = {
 
 def assert_same_as_contiguous(family, out, expected):
     # What TMA cannot take goes to another family, which sums in another order.
-    if family.family == "wgmma":
+    if family.family in ("wgmma", "tcgen05"):
         np.testing.assert_allclose(out, expected, atol=2e-3)
     else:
         assert same_bits(out, expected)

@@ -46,6 +46,8 @@ def quantised(kind, size):
         ("12.0", "quantised_prefill_bf16_64", quantised(Format.q4_0, 64)),
         ("9.0", "quantised_decode_bf16_256", quantised(Format.q4_0, 256)),
         ("10.0", "quantised_decode_bf16_128", quantised(Format.q8_0, 128)._replace(paged=True)),
+        ("10.0", "tcgen05_bf16_128", Features("bfloat16", lower_bound=True)),
+        ("10.0", "tcgen05_f16_64", Features("float16", lower_bound=True)),
         ("10.0", "dropout_prefill_bf16_64", Features("bfloat16")),
         ("12.0", "dropout_prefill_bf16_128", Features("bfloat16")),
     ],
@@ -56,7 +58,7 @@ def test_options_cause_no_spill(tmp_path, monkeypatch, arch, module, features):
     fattn, source = load_kernel("fattn", arch=arch), tmp_path / "module.ptx"
     drops = {"DROPS": True} if features.dropout else {}
     source.write_text(fattn.ptx(module, **features.constants(), **drops))
-    machine = "sm_" + fattn.target.replace(".", "")
+    machine = "sm_" + str(fattn.addons.get(module, fattn.target)).replace(".", "")
     command = [find_ptxas(), "-v", f"-arch={machine}", source, "-o", tmp_path / "module.cubin"]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert re.findall(r"(\d+) bytes spill stores", report) == ["0"]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ptxwheel import NoDeviceError, driver
+from ptxwheel import NoDeviceError, driver, supervision
 from ptxwheel.cli import selftest as selftest_command
 from ptxwheel.selftest import supervisor
 from tests.support import sabotage
@@ -130,7 +130,7 @@ def test_a_hang_is_a_result_and_the_next_family_still_runs(on_gpu):
 def test_a_child_that_does_not_stop_itself_is_killed(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("import time; time.sleep(600)")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(supervisor, "_GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(supervision, "_GRACE_SECONDS", 0.2)
     report = supervisor.check_family("append", "cpu", "9.0", seconds=0.1)
     assert (report["outcome"], report["checks"][0]["name"]) == ("hung", "outside any check")
 

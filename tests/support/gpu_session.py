@@ -26,7 +26,7 @@ from ptxwheel.errors import DriverError
 
 _MOST_RESTARTS = 1000
 _MAKES_GPU_TESTS = re.compile(rb"mark\.gpu|support\.machines")
-_TARGET_IN_ID = re.compile(r"\bgpu-(\d+\.\d+[a-z]?)(-(?:simt|decode|prefill|wgmma)\b)?")
+_TARGET_IN_ID = re.compile(r"\bgpu-(\d+\.\d+[a-z]?)(-(?:simt|decode|prefill|wgmma|tcgen05)\b)?")
 
 
 @functools.cache

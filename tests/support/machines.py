@@ -18,14 +18,14 @@ MATRIX = [each for each in _LISTED if parse_target(each).format == "ptx"]
 CPU_TARGETS = ["5.0", "7.5", "8.0", "8.6", "9.0a"]
 CPU_FAMILIES = [
     ("5.0", "simt"), ("7.5", "decode"), ("7.5", "prefill"),
-    ("8.0", "decode"), ("8.0", "prefill"), ("9.0a", "wgmma"),
+    ("8.0", "decode"), ("8.0", "prefill"), ("9.0a", "wgmma"), ("10.0", "tcgen05"),
 ]  # fmt: skip
 
 
 def families_of(target):
     if parse_target(target).capability < (7, 5):
         return ["simt"]
-    return ["wgmma"] if target == "9.0a" else ["decode", "prefill"]
+    return ["wgmma"] if target == "9.0a" else ["decode", "prefill", *["tcgen05"] * (target == "10.0")]
 
 
 def on_machine(machine, *case):

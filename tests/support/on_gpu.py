@@ -41,6 +41,8 @@ class _Mirror:
 class GpuAttention:
     def __init__(self):
         self._kernel = load_kernel("fattn")
+        self._kernel.planner = self._kernel.planner.trusting()  # the session survives a hang
+        self.addons = self._kernel.addons
         self.properties, self.device, self.override = (
             self._kernel.properties,
             self._kernel.device,

@@ -10,6 +10,8 @@ from typing import Any
 from ptxwheel.errors import ArgumentError, TargetError
 from ptxwheel.targets import VULKAN, Target, parse_targets
 
+_MOST_SECONDS = 86400
+
 
 def add_package(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--package", help="the package to take the kernel from, if several have its name")
@@ -48,6 +50,17 @@ def device(text: str) -> int | str:
 
 def add_set(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help=purpose)
+
+
+def add_timeout(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument(
+        "--timeout", type=float, default=120, metavar="SECONDS", help=f"{purpose} (default: %(default)s)"
+    )
+
+
+def check_timeout(seconds: float) -> None:
+    if not 0 < seconds <= _MOST_SECONDS:
+        raise ArgumentError(f"--timeout must be more than 0 and at most {_MOST_SECONDS} seconds.")
 
 
 def architectures(words: list[str], shipped: Iterable[Target]) -> list[Target]:

@@ -22,7 +22,6 @@ from ptxwheel.targets import Target, format_version
 
 _RUNS_EVERY_FAMILY = Target(9, 0)
 _PACKAGE_PREFIXES = ("cuda-bindings", "numpy", "nvidia-cuda-nvcc", "nvidia-nvjitlink")
-_MOST_SECONDS = 86400
 _SHOWN_LOG_LINES = 8
 
 
@@ -37,13 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--arch", help="use the CPU device, acting as this compute capability (default: 9.0)")
     parser.add_argument("--quick", action="store_true", help="one call for each family and type")
-    parser.add_argument(
-        "--timeout",
-        type=float,
-        default=120,
-        metavar="SECONDS",
-        help="for each process (default: %(default)s)",
-    )
+    options.add_timeout(parser, "for each process")
 
 
 def run(arguments: argparse.Namespace) -> Report:
@@ -69,8 +62,7 @@ def run(arguments: argparse.Namespace) -> Report:
 def _check_arguments(arguments: argparse.Namespace) -> None:
     if unknown := [name for name in arguments.families if name not in FAMILIES]:
         raise ArgumentError(f"There is no family {unknown[0]!r}. Choose from: {', '.join(FAMILIES)}.")
-    if not 0 < arguments.timeout <= _MOST_SECONDS:
-        raise ArgumentError(f"--timeout must be more than 0 and at most {_MOST_SECONDS} seconds.")
+    options.check_timeout(arguments.timeout)
     if arguments.arch is not None and arguments.device not in (None, CPU):
         raise ArgumentError(
             "--arch is for the CPU device. To try another target on a GPU, set PTXWHEEL_TARGET."

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import statistics
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ptxwheel.cli import options
@@ -15,6 +16,8 @@ from ptxwheel.progress import Progress
 if TYPE_CHECKING:
     from ptxwheel.fattn.tuning import ShapeResult
 
+_VERDICT_FIELDS = "module", "outcome", "message", "cost", "rival_cost"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("kernel", nargs="?", default="fattn", choices=["fattn"], help="the kernel to tune")
@@ -25,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a GPU's index, vulkan, vulkan:N or cpu (default: the current GPU)",
     )
     parser.add_argument("--arch", help="the compute capability that the CPU device acts as")
+    options.add_timeout(parser, "for each process that tries the tcgen05 kernel")
     parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
 
 
@@ -35,6 +39,7 @@ def run(arguments: argparse.Namespace) -> Report:
         raise UnsupportedError(
             f"tune needs NumPy ({error}): install ptxwheel[cu12] or ptxwheel[cu13]."
         ) from None
+    options.check_timeout(arguments.timeout)
     kernel = _load(arguments)
     tuners = [Tuner(kernel, **description) for description in options.combinations(arguments.set)]
     progress = Progress(sum(len(tuner.shapes) for tuner in tuners), quiet=arguments.quiet)
@@ -42,6 +47,7 @@ def run(arguments: argparse.Namespace) -> Report:
     with contextlib.closing(progress):
         progress.show(0, kernel.properties.name)
         for tuner in tuners:
+            tuner.timeout = arguments.timeout
             for result in tuner.run():
                 shapes.append(_describe(result))
                 progress.show(len(shapes), kernel.properties.name)
@@ -53,7 +59,7 @@ def run(arguments: argparse.Namespace) -> Report:
         "shapes": shapes,
         "too_large": sum(len(tuner.too_large) for tuner in tuners),
     }
-    failed = not shapes or any(shape["wrong"] for shape in shapes)
+    failed = not shapes or any(shape["wrong"] or _addon_failed(shape) for shape in shapes)
     return Report(data, _render(data, search.LARGEST_SHAPE_BYTES), FAILED if failed else SUCCEEDED)
 
 
@@ -79,7 +85,28 @@ def _describe(result: "ShapeResult") -> dict[str, Any]:
         "gain": round(result.gain, 3),
         "tried": result.tried,
         "wrong": [choice._asdict() for choice in result.wrong],
+        "addon": result.verdict and {name: getattr(result.verdict, name) for name in _VERDICT_FIELDS},
     }
+
+
+def _addon_failed(shape: dict[str, Any]) -> bool:
+    return bool(shape["addon"]) and shape["addon"]["outcome"] not in ("faster", "slower", "unavailable")
+
+
+def _addon_lines(shapes: list[dict[str, Any]], unit: str) -> Iterator[str]:
+    for each in (each for each in shapes if each["addon"]):
+        module, outcome, message, cost, rival_cost = map(each["addon"].get, _VERDICT_FIELDS)
+        if outcome == "slower":
+            where = "{queries} queries and {keys} keys".format(**each)
+            costs = f"{cost:,.1f} {unit} against {rival_cost:,.1f}"
+            yield f"Not used at {where}, because it is no faster: {module}, with {costs}."
+        elif outcome == "unavailable":
+            yield f"Not used, because it cannot be loaded: {module}, which needs CUDA 12.9. {message}"
+        elif outcome != "faster":
+            yield (
+                f"Not used at any shape, because it failed ({outcome}): {module}. {message} "
+                "The usual kernels stay in use. Please report this as a bug."
+            )
 
 
 def _spell(choice: dict[str, Any]) -> str:
@@ -124,4 +151,4 @@ def _render(data: dict[str, Any], largest_bytes: int) -> str:
             "Please report this as a bug."
             for choice in each["wrong"]
         ]
-    return "\n".join(lines)
+    return "\n".join([*lines, *_addon_lines(shapes, data["unit"])])

@@ -1,6 +1,7 @@
 """Reads and writes tuning tables. What cannot be used is skipped: it never fails a call, and is never lost.
 
 An entry only chooses among tiles that can run the call, so one from another release or an edit is safe.
+An add-on module also needs a seal, which launch/seals.py checks.
 """
 
 import json
@@ -37,12 +38,14 @@ class _Contents(NamedTuple):
 
 def load_table(kernel: Kernel) -> dict[CallKind, Winner]:
     """Join the tables for the kernel's GPU. The cache root's entries win, then the layers', then ours."""
-    table: dict[CallKind, Winner] = {}
-    if kernel.device is None or environment.TUNING.read() is False:
-        return table
+    return {} if kernel.device is None or environment.TUNING.read() is False else _joined_tables(kernel)
+
+
+def _joined_tables(kernel: Kernel) -> dict[CallKind, Winner]:
     settings, identity = cache.Settings.from_environment(), _identity(kernel)
     roots = [root for root in (*reversed(settings.layers), settings.root) if root]
-    table |= _load(DEFAULTS / _file_name(identity), identity, is_shipped=True)
+    shipped = _load(DEFAULTS / _file_name(identity), identity, is_shipped=True)
+    table = {kind: winner._replace(seal="") for kind, winner in shipped.items()}  # no user's GPU passed it
     for root in roots:
         table |= _load(root / FOLDER / _file_name(identity), identity)
     return table
@@ -73,12 +76,19 @@ def store(kernel: Kernel, kind: CallKind, winner: Winner) -> None:
             copy = path.rename(path.with_suffix(f".{os.urandom(4).hex()}.old"))
             log.warning("The tuning table %s is kept as %s, because %s.", path, copy.name, problem)
         kept = [entry for entry in entries if _record(CallKind, entry) != kind]
-        kept.append(kind._asdict() | winner._asdict())
+        kept.append(kind._asdict() | {name: value for name, value in winner._asdict().items() if value != ""})
         kept.sort(key=lambda entry: _record(CallKind, entry) or ())
         lines = ",\n".join(map(json.dumps, kept))  # one entry to a line, so that damage costs only that line
         write_atomically(
             path, f'{json.dumps(identity)[:-1]}, "entries": [\n{lines}\n]}}\n'.encode(), mode=0o600
         )
+
+
+def break_seals(kernel: Kernel, module: str) -> None:
+    """After an add-on has failed. An entry of a read-only cache is hidden by one of ours."""
+    for kind, winner in _joined_tables(kernel).items():
+        if winner.module == module and winner.seal:
+            store(kernel, kind, winner._replace(seal=""))
 
 
 def _identity(kernel: Kernel) -> dict[str, Any]:

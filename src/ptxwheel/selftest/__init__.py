@@ -13,6 +13,7 @@ FAMILIES = {
     "decode": "attention for few queries",
     "prefill": "attention for many queries",
     "wgmma": "attention by wgmma and TMA",
+    "tcgen05": "attention by tcgen05 and TMA",
     "matrix": "attention by Vulkan's cooperative matrices",
     "merge": "joins the results of split or separate keys",
     "append": "writes to a KV cache, with rotary embedding",
@@ -23,5 +24,6 @@ FAMILIES = {
 
 
 def families_for(arch: Target) -> list[str]:
-    absent = ("simt", "wgmma", "backward") if arch == VULKAN else ("matrix",)
+    absent = ["simt", "wgmma", "backward"] if arch == VULKAN else ["matrix"]
+    absent += [] if Target(10, 0, "f").runs_on(arch) else ["tcgen05"]
     return [family for family in FAMILIES if family not in absent]

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from ptxwheel.selftest import backward, families_for, quantised, reference
+from ptxwheel.selftest import backward, families_for, quantised, reference, tcgen05
 from ptxwheel.selftest.reference import Array, last_place, rounded
 from ptxwheel.selftest.trial import BATCH, KV_HEADS, PAGE_SIZE, Check, Trial, bias_of, causal_bias
 from ptxwheel.targets import Target
@@ -114,6 +114,7 @@ _OTHERS = {
         Check("boolean mask", functools.partial(_prepared, additive=False)),
         Check("additive mask", functools.partial(_prepared, additive=True)),
     ],
+    "tcgen05": tcgen05.CHECKS,
     "quantised": quantised.CHECKS,
     "backward": backward.CHECKS,
 }

@@ -1,6 +1,5 @@
 """The process that runs one family's checks. Its arguments are the job, as JSON, and a file for events."""
 
-import faulthandler
 import itertools
 import json
 import logging
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from ptxwheel import environment
 from ptxwheel.devices.opening import device_at
-from ptxwheel.errors import UnsupportedError
+from ptxwheel.errors import AssemblyError, UnsupportedError
 from ptxwheel.fattn import FlashAttention
 from ptxwheel.loader.discovery import find_bundle
 from ptxwheel.loader.kernel import Request
@@ -20,7 +19,8 @@ from ptxwheel.loader.warming import Warming
 from ptxwheel.selftest.checks import checks_of
 from ptxwheel.selftest.reference import TYPES, WrongResultError
 from ptxwheel.selftest.supervisor import Job, append_event
-from ptxwheel.selftest.trial import Check, Trial
+from ptxwheel.selftest.trial import Check, Trial, run_check
+from ptxwheel.supervision import stop_after
 from ptxwheel.targets import VULKAN, parse_target
 
 
@@ -71,23 +71,21 @@ def _choose(kernels: list[FlashAttention], check: Check, dtype: str) -> FlashAtt
 
 
 def _run(kernel: FlashAttention, check: Check, dtype: str) -> dict[str, object]:
-    kernel.override(family=check.family)
+    kernel.planner = kernel.planner.trusting()
     try:
-        share = check.run(Trial(kernel, dtype))
-        # The planner passes over a family that cannot take the call, which would leave it unchecked.
-        if check.family and (used := {plan.tile.family for plan in kernel.plans}) != {check.family}:
-            raise RuntimeError(f"the call ran on {', '.join(used)} and not on {check.family}")
+        share = run_check(check, Trial(kernel, dtype))
     except WrongResultError as error:
         return {"outcome": "wrong", "message": str(error)}
     except Exception as error:
+        if isinstance(error, AssemblyError) and check.family == "tcgen05":  # it needs CUDA 12.9
+            return {"outcome": "skipped", "message": str(error)}
         traceback.print_exc()
         return {"outcome": "error", "message": f"{type(error).__name__}: {error}"}
     return {"outcome": "passed", "error_share": share}
 
 
 def main(job: Job, events: Path) -> None:
-    faulthandler.enable()
-    faulthandler.dump_traceback_later(job.seconds, exit=True)  # even if the supervisor has gone
+    stop_after(job.seconds)
     with device_at(job.device, parse_target(job.arch)).prepared():
         pass  # from the user's cache, since with an empty one the work would be done again
     environment.CACHE_DIR.set(os.path.join(job.cache, "ptxwheel"))

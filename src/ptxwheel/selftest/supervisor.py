@@ -1,21 +1,16 @@
 """Runs a family in child processes under a time limit, so that a crash or a hang is a result."""
 
 import json
-import os
-import signal
-import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ptxwheel import environment
 from ptxwheel.devices import DeviceId
+from ptxwheel.supervision import supervise
 
 GOOD_OUTCOMES = ("passed", "skipped")
-_GRACE_SECONDS = 5.0  # the child stops itself at the limit, and first prints where it was
 _LOG_CHARACTERS = 6000
 
 
@@ -82,40 +77,10 @@ def check_family(
 def _run(job: Job, stem: Path) -> _Run:
     events, log = stem.with_suffix(".jsonl"), stem.with_suffix(".log")
     events.touch()
-    started = time.monotonic()
-    status = _wait_for_child(job, events, log)
+    ending = supervise("ptxwheel.selftest.child", [json.dumps(job._asdict()), str(events)], log, job.seconds)
     checks = _read_events(events, "check")
-    if status != 0 or not _read_events(events, "end"):
+    if ending.status != 0 or not _read_events(events, "end"):
         starts, finished = _read_events(events, "start"), sum("target" in check for check in checks)
         subject = starts[-1] if len(starts) > finished else {"name": "outside any check", "dtype": None}
-        if time.monotonic() - started >= job.seconds:
-            ending = {"outcome": "hung", "message": f"The process was stopped after {job.seconds:g} s."}
-        else:
-            ending = {"outcome": "crashed", "message": f"The process ended with {_describe(status)}."}
-        checks.append(subject | ending)
+        checks.append(subject | {"outcome": ending.outcome, "message": ending.message})
     return _Run(checks, _read_events(events, "load"), log.read_text(errors="replace")[-_LOG_CHARACTERS:])
-
-
-def _wait_for_child(job: Job, events: Path, log: Path) -> int | None:
-    """The exit status, or None if the process had to be killed."""
-    command = [sys.executable, "-P", "-m", "ptxwheel.selftest.child", json.dumps(job._asdict()), str(events)]
-    # The child must import the ptxwheel that this process did, however that was found.
-    variables = environment.everything() | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    with log.open("wb") as output:
-        child = subprocess.Popen(
-            command, env=variables, stdin=subprocess.DEVNULL, stdout=output, stderr=output
-        )
-    try:
-        return child.wait(job.seconds + _GRACE_SECONDS)
-    except subprocess.TimeoutExpired:
-        return None
-    finally:
-        child.kill()
-        with suppress(subprocess.TimeoutExpired):  # a process that is stuck in the driver may never end
-            child.wait(_GRACE_SECONDS)
-
-
-def _describe(status: int | None) -> str:
-    if status is not None and status < 0:
-        return f"signal {-status} ({signal.strsignal(-status)})"
-    return f"exit status {status}"

@@ -64,9 +64,7 @@ class _Launch:
         self.merge_shared_bytes = sizes["shared_bytes"]
         self.packed_heads, self.tile_rows = plan.schedule.packed_heads, plan.schedule.tile_rows
         self.grids: dict[int, _Grid] = {}  # by the number of row tiles
-        self.tensor_maps = (
-            TensorMaps(functions.kernel.compute_device, plan) if tile.family == "wgmma" else None
-        )
+        self.tensor_maps = TensorMaps(functions.kernel.compute_device, plan) if tile.uses_tma else None
         self.no_dropout = bytes(parameters.DROPOUT.size) if tile.family == "wgmma" else b""
         self.classifier = Classifier(functions, plan.features.mask) if plan.classifies_mask else None
         self.counts_items = plan.counts_items

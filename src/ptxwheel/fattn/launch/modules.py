@@ -64,7 +64,12 @@ class Functions:
         self._loaded: dict[object, list[Module]] = {}
 
     def planner(self, table: Table) -> Planner:
-        return Planner(self.kernel.bundle.exports(self.kernel.target), self.kernel.properties, table)
+        kernel, addons = self.kernel, None
+        if kernel.addons:
+            from ptxwheel.fattn.launch.seals import addons_of
+
+            addons = addons_of(kernel, table)
+        return Planner(kernel.bundle.exports(kernel.target), kernel.properties, table, addons)
 
     def exports(self, module: str) -> Mapping[str, int]:
         return self.kernel.info(module).exports

@@ -1,4 +1,4 @@
-"""The tensor maps through which the Hopper kernel reads q, k and v, and may write the output."""
+"""The tensor maps through which the kernels on TMA read q, k and v, and may write the output."""
 
 from ptxwheel.devices import ComputeDevice
 from ptxwheel.devices.interface import TensorDescriptor
@@ -36,7 +36,7 @@ def tensor_sizes(call: Call, queries: Queries, keys: Keys) -> TensorSizes:
 
 
 class TensorMaps:
-    """TensorMaps in hopper/storage.cuh, for one plan and tensors of any sizes."""
+    """TensorMaps in common/tma_pipeline.cuh, for one plan and tensors of any sizes."""
 
     def __init__(self, device: ComputeDevice, plan: Plan) -> None:
         def boxes_of(heads: int, rows: int) -> TensorDescriptor:
@@ -48,7 +48,7 @@ class TensorMaps:
             return boxes_of(heads, tile_rows // heads)
 
         schedule = plan.schedule
-        self._q = boxes_of_queries(schedule.tile_rows)
+        self._q = boxes_of_queries(plan.tile.query_box_rows or schedule.tile_rows)
         self._k, self._v = boxes_of(1, schedule.tma_key_rows), boxes_of(1, schedule.tma_key_rows)
         self._out = boxes_of_queries(plan.tile.output_box_rows) if schedule.tma_output else None
 

@@ -39,6 +39,7 @@ class Winner(NamedTuple):
     splits: int
     unsplit_blocks: int  # of the call that was measured
     cluster: int = 1
+    seal: str = ""  # of an add-on module, from launch/seals.py
 
     def choice_for(self, unsplit_blocks: int | None = None) -> Choice:
         """A call of the same kind may have a larger or smaller batch. It keeps the number of blocks."""

@@ -85,7 +85,7 @@ class RowTiling(NamedTuple):
     @classmethod
     def of(cls, call: Call, queries: QuerySummary, tile: Tile, packed_heads: int) -> "RowTiling":
         # TMA loads all the packed heads of a query at once, so no query can straddle two tiles.
-        tile_rows = tile.rows // packed_heads * packed_heads if tile.family == "wgmma" else tile.rows
+        tile_rows = tile.rows // packed_heads * packed_heads if tile.uses_tma else tile.rows
         row_tiles = count_row_tiles(call, queries.rows * packed_heads, tile_rows)
         return cls(packed_heads, tile_rows, row_tiles, call.heads // packed_heads)
 
@@ -95,10 +95,11 @@ def count_row_tiles(call: Call, rows: int, tile_rows: int) -> int:
 
 
 def tile_rows_of(call: Call, queries: QuerySummary, tile: Tile, constants: Architecture) -> RowTiling:
-    """The mma.sync tiles always pack a whole group of heads. On Hopper, packing must save tiles."""
-    if tile.family != "wgmma":
+    """The mma.sync tiles always pack a whole group of heads. With TMA, packing must save tiles."""
+    if not tile.uses_tma:
         return RowTiling.of(call, queries, tile, call.group)
     counts = [count for count in range(1, min(call.group, tile.rows) + 1) if call.group % count == 0]
+    counts = [count for count in counts if tile.query_box_rows % count == 0]
     return min(
         (RowTiling.of(call, queries, tile, count) for count in counts),
         key=lambda each: (
@@ -133,7 +134,7 @@ def complete_plan(
     merge: Mapping[str, int],
 ) -> Plan:
     """`merge` holds the merge module's exports."""
-    constants, is_hopper = architecture_of(device.arch), tile.family == "wgmma"
+    constants, is_hopper = architecture_of(device.arch), tile.uses_tma
     tiling, splits = tile_rows_of(call, queries, tile, constants), division.partials
     packed_heads, tile_rows, row_tiles, head_tiles = tiling
     key_ranges = splits * head_tiles * (1 if call.packed_q else call.batch)

@@ -9,6 +9,7 @@ from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.features import Features
 from ptxwheel.fattn.integers import ceil_div
 from ptxwheel.fattn.planning import tma
+from ptxwheel.fattn.planning.addons import FAMILY, Addons, wins_when_smaller
 from ptxwheel.fattn.planning.architectures import architecture_of
 from ptxwheel.fattn.planning.overrides import Choice, Table
 from ptxwheel.fattn.planning.plan import (
@@ -20,7 +21,13 @@ from ptxwheel.fattn.planning.plan import (
     unsplit_blocks,
 )
 from ptxwheel.fattn.planning.splits import Room, choose_splits, given_splits, work_of
-from ptxwheel.fattn.planning.summary import CallKind, KeySummary, QuerySummary, options_of
+from ptxwheel.fattn.planning.summary import (
+    CallKind,
+    KeySummary,
+    QuerySummary,
+    nearest_power_of_two,
+    options_of,
+)
 from ptxwheel.fattn.planning.tile_choice import choose_tile, fullest_tile
 from ptxwheel.fattn.planning.tiles import Exports, Tile, at_best_depth, available_tiles
 
@@ -28,8 +35,11 @@ from ptxwheel.fattn.planning.tiles import Exports, Tile, at_best_depth, availabl
 class Planner:
     """Plans calls for one device and one target's modules."""
 
-    def __init__(self, exports: Exports, device: Device, table: Table | None = None) -> None:
+    def __init__(
+        self, exports: Exports, device: Device, table: Table | None = None, addons: Addons | None = None
+    ) -> None:
         self.exports, self.device, self._table = exports, device, table or {}
+        self._addons, self._trusts_overrides = addons, bool(addons and addons.are_harmless)
         self._constants = architecture_of(device.arch)
         self._tiles: dict[tuple[object, ...], list[Tile]] = {}
 
@@ -40,10 +50,14 @@ class Planner:
             self._tiles[heads] = available_tiles(self.exports, self.device, features, qk_size, v_size)
         return [tile for tile in self._tiles[heads] if tile.takes_mask or features.suits_full_tiles]
 
+    def addon_tile(self, features: Features, qk_size: int, v_size: int) -> Tile | None:
+        """It is none of `tiles`, and runs only where it is named and has passed."""
+        return self._addons.tile(features, qk_size, v_size) if self._addons else None
+
     def usable_tiles(self, call: Call, queries: QuerySummary, keys: KeySummary) -> list[Tile]:
         """Those of `tiles` that can also read this call's tensors."""
         tiles = self.tiles(call.features, call.qk_size, call.v_size)
-        return [tile for tile in tiles if tile.family != "wgmma" or tma.can_feed(call, queries, keys, tile)]
+        return [tile for tile in tiles if not tile.uses_tma or tma.can_feed(call, queries, keys, tile)]
 
     def reachable_tiles(self, features: Features, qk_size: int, v_size: int) -> list[Tile]:
         """The tiles that `plan` may choose for these heads, whatever the lengths."""
@@ -52,14 +66,20 @@ class Planner:
         wanted = features.dtype, qk_size, v_size, options_of(features)
         for kind, winner in self._table.items():
             if (kind.dtype, kind.qk_size, kind.v_size, kind.options) == wanted:
-                reachable += filter(winner.choice_for().allows, tiles)
+                choice, addon = winner.choice_for(), self.addon_tile(features, qk_size, v_size)
+                reachable += self._named_addon(choice, addon, features) or filter(choice.allows, tiles)
         return list(dict.fromkeys(reachable))
 
     def plan(self, call: Call, queries: QuerySummary, keys: KeySummary, choice: Choice | None = None) -> Plan:
         """`choice` takes the place of the tuning table. Either is ignored if its tile cannot run the call."""
         tiles = self.usable_tiles(call, queries, keys)
-        choice = choice or self._tuned_choice(call, queries, keys, tiles)
-        chosen = [tile for tile in tiles if choice.allows(tile)] if choice else []
+        features, is_trusted = features_of(call, queries, keys), bool(choice) and self._trusts_overrides
+        addon = self.addon_tile(features, call.qk_size, call.v_size)
+        addon = addon if addon and tma.can_feed(call, queries, keys, addon) else None
+        choice = choice or self._tuned_choice(call, queries, keys, [*tiles, addon] if addon else tiles)
+        chosen: list[Tile] = []
+        if choice:
+            chosen = self._named_addon(choice, addon, features, is_trusted) or [*filter(choice.allows, tiles)]
         tile = self._choose_tile(call, queries, keys, chosen or tiles)
         asked = call.forced_splits or (choice.splits if choice and chosen else None)
         forced = max(1, min(asked, ceil_div(keys.most, tile.keys))) if asked else 0
@@ -77,8 +97,21 @@ class Planner:
         twin._table = {}
         return twin
 
+    def trusting(self) -> Self:
+        """For a process that may hang or crash without harm: there, an override needs no seal."""
+        twin = copy.copy(self)
+        twin._trusts_overrides = True
+        return twin
+
     def require_backward(self) -> None:
         """Raises UnsupportedError on a kind of device that has no backward pass."""
+
+    def _named_addon(
+        self, choice: Choice, addon: Tile | None, features: Features, is_trusted: bool = False
+    ) -> list[Tile]:
+        if self._addons and addon and (choice.family or choice.module) and choice.allows(addon):
+            return [addon] if is_trusted or self._addons.admits(addon, features) else []
+        return []
 
     def _usual_tiles(self, tiles: Sequence[Tile], features: Features) -> list[Tile]:
         """Those that `_choose_tile` may choose."""
@@ -104,9 +137,13 @@ class Planner:
     def _tuned_choice(
         self, call: Call, queries: QuerySummary, keys: KeySummary, tiles: Sequence[Tile]
     ) -> Choice | None:
-        winner = self._table and self._table.get(
-            CallKind.of(call, queries, keys, features_of(call, queries, keys))
-        )
+        if not self._table:
+            return None
+        kind = CallKind.of(call, queries, keys, features_of(call, queries, keys))
+        winner = self._table.get(kind)
+        if winner is None and tiles[-1].family == FAMILY:
+            typical = kind._replace(queries=nearest_power_of_two(min(queries.mean, queries.usual)))
+            return Choice(family=FAMILY) if wins_when_smaller(self._table, typical) else None
         if winner and (tile := next(filter(winner.choice_for().allows, tiles), None)):
             return winner.choice_for(
                 unsplit_blocks(call, queries, tile, tile_rows_of(call, queries, tile, self._constants))

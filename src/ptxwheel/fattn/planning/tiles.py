@@ -14,8 +14,8 @@ from ptxwheel.fattn.planning.architectures import architecture_of
 Exports = Mapping[str, Mapping[str, int]]
 """Each module's exported sizes, by its name."""
 
-FAMILIES = ("simt", "decode", "prefill", "wgmma", "matrix")
-_TYPE_LABELS = {"float16": "f16", "bfloat16": "bf16"}
+FAMILIES = ("simt", "decode", "prefill", "wgmma", "tcgen05", "matrix")
+TYPE_LABELS = {"float16": "f16", "bfloat16": "bf16"}
 _MOST_REGISTERS = 256  # of one thread
 
 
@@ -35,6 +35,12 @@ class Tile(NamedTuple):
     takes_mask: bool = True
     constants: tuple[tuple[str, int], ...] = ()  # that give a shader this shape
     qk_size: int = 0  # 0 if the module takes any
+    query_box_rows: int = 0  # of a TMA load of Q, or 0 if one fills the tile
+
+    @property
+    def uses_tma(self) -> bool:
+        """These families also have persistent blocks."""
+        return self.family in ("wgmma", "tcgen05")
 
     @property
     def resident_warps(self) -> int:
@@ -52,12 +58,12 @@ def available_tiles(
         prefix = "" if family == "wgmma" and features.dropout else features.module_prefix
         widths = {
             name: sizes["qk_size"] + sizes["v_size"]
-            for name, sizes in _named(exports, f"{prefix}{family}_{_TYPE_LABELS[dtype]}_")
+            for name, sizes in _named(exports, f"{prefix}{family}_{TYPE_LABELS[dtype]}_")
             if sizes["qk_size"] >= qk_size and sizes["v_size"] >= v_size
         }
         for name in sorted(widths):
             if widths[name] == min(widths.values()):
-                tiles += _launches(family, name, exports[name], device, features)
+                tiles += launches(family, name, exports[name], device, features)
     if any(tile.family != "wgmma" for tile in tiles):
         return tiles
 
@@ -65,7 +71,7 @@ def available_tiles(
     modules = _named(exports, f"{features.module_prefix}simt_")
     simt = sorted((sizes["v_size"], name) for name, sizes in modules)
     for _, name in [each for each in simt if each[0] >= v_size][:1] or simt[-1:]:
-        if tiles := list(_launches("simt", name, exports[name], device, features)):
+        if tiles := list(launches("simt", name, exports[name], device, features)):
             return tiles
     raise UnsupportedError(
         f"No module of this target fits {dtype} heads of {qk_size}/{v_size} into the "
@@ -90,7 +96,7 @@ def _named(exports: Exports, start: str) -> list[tuple[str, Mapping[str, int]]]:
     return [(name, exports[name]) for name in exports if name.startswith(start)]
 
 
-def _launches(
+def launches(
     family: str, name: str, sizes: Mapping[str, int], device: Device, features: Features
 ) -> Iterator[Tile]:
     qk_size = sizes.get("qk_size", 0)
@@ -101,7 +107,9 @@ def _launches(
             shape = rows, sizes["tile_keys"], sizes["v_size"]
             box_rows, takes_mask = sizes.get("output_box_rows", 0), bool(sizes.get("takes_mask", True))
             yield Tile(
-                family, name, *shape, threads, shared, residents, slots, box_rows, takes_mask, qk_size=qk_size
+                *(family, name, *shape, threads, shared, residents, slots, box_rows, takes_mask),
+                qk_size=qk_size,
+                query_box_rows=sizes.get("query_box_rows", 0),
             )
 
     if "group_rows" not in sizes:

@@ -1,4 +1,4 @@
-"""Which tensors Hopper's tensor memory accelerator (TMA) can move, as the wgmma tiles need."""
+"""Which tensors the tensor memory accelerator (TMA) can move, as the wgmma and tcgen05 tiles need."""
 
 import math
 

@@ -55,6 +55,11 @@ class BenchScope:
         memory = self._compute_device.allocate(byte_count(shape, dtype))
         return contiguous_view(shape, dtype, memory.pointer)._replace(owner=memory)
 
+    def clear(self) -> None:
+        """So that the next call cannot pass by leaving an earlier one's results where they are."""
+        for view in (self._workspace, *self._results.values()):
+            self._compute_device.zero(view.pointer, byte_count(view.shape, view.dtype))
+
     def drop_results(self) -> None:
         self._results.clear()
 
@@ -79,10 +84,8 @@ class Bench:
         return view
 
     def take(self, view: ArrayView) -> Any:
-        """Read a result as float32, and clear it so that the next call cannot pass by leaving it there."""
-        size = byte_count(view.shape, view.dtype)
-        data = self.device.read(view.pointer, size)
-        self.device.zero(view.pointer, size)
+        """Read a result as float32."""
+        data = self.device.read(view.pointer, byte_count(view.shape, view.dtype))
         if view.dtype == "bfloat16":
             return (
                 (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(view.shape)

@@ -15,6 +15,7 @@ from ptxwheel.fattn.planning.plan import Plan
 from ptxwheel.fattn.planning.splits import split_choices
 from ptxwheel.fattn.planning.tiles import Tile
 from ptxwheel.fattn.tuning import inputs
+from ptxwheel.fattn.tuning.audition import FAILURES, Audition, Verdict, hold
 from ptxwheel.fattn.tuning.bench import Bench
 from ptxwheel.fattn.tuning.model import Model, Shape
 
@@ -36,6 +37,9 @@ class Measured(NamedTuple):
     def choice(self) -> Choice:
         return Choice.of(self.plan.tile, *self.plan.splits)
 
+    def beats(self, other: "Measured") -> bool:
+        return self.cost * _LEAST_GAIN <= other.cost
+
 
 class ShapeResult(NamedTuple):
     shape: Shape
@@ -43,6 +47,7 @@ class ShapeResult(NamedTuple):
     best: Measured
     tried: int
     wrong: list[Choice]  # the alternatives whose results differed from the default's
+    verdict: Verdict | None = None  # on the add-on module, where one was tried
 
     @property
     def gain(self) -> float:
@@ -51,6 +56,9 @@ class ShapeResult(NamedTuple):
 
 class Tuner:
     """Tunes one model on the kernel's device. The options are checked at once, and `run` measures."""
+
+    timeout = 120.0
+    """The seconds that a child process has to check and time an add-on module on one shape."""
 
     def __init__(self, kernel: FlashAttention, **description: object) -> None:
         if kernel.device is None:
@@ -64,21 +72,44 @@ class Tuner:
         self.path = table_files.prepare_path(kernel)
         self._bench = Bench(kernel)
         self.unit = self._bench.unit
+        self._verdicts: list[Verdict] = []
 
     def run(self) -> Iterator[ShapeResult]:
         """Each shape's winner is stored before its result is given, so an interrupt loses nothing."""
         for shape in self.shapes:
-            result = _Search(self._bench, inputs.make_calls(self._bench, self._model, shape), shape).run()
+            result = Search(self._bench, inputs.make_calls(self._bench, self._model, shape), shape).run()
             self._bench.scope.drop_results()
+            result, seal = self._with_addon(result)
             plan = result.best.plan
             tile, (splits, cluster) = plan.tile, plan.splits
-            winner = Winner(tile.module, tile.rows, tile.slots, splits, plan.unsplit_blocks, cluster)
+            winner = Winner(tile.module, tile.rows, tile.slots, splits, plan.unsplit_blocks, cluster, seal)
             table_files.store(self._kernel, plan.kind, winner)
             self._kernel.reload_tuning()
             yield result
 
+    def _with_addon(self, result: ShapeResult) -> tuple[ShapeResult, str]:
+        """Also returns the add-on's seal, if it won. One that failed or cannot load is not tried again."""
+        kernel, shape = self._kernel, result.shape
+        tile = kernel.planner.addon_tile(result.best.plan.features, shape.qk_size, shape.v_size)
+        if tile is None or tile.rows > 2 * shape.queries * shape.heads // shape.kv_heads:
+            return result, ""
+        earlier = [each for each in self._verdicts if each.module == tile.module]
+        if not all(each.seal for each in earlier):
+            return result, ""
+        place = kernel.device, str(kernel.arch), kernel.target
+        model = self._model.replace(dtype=shape.dtype, mask=None)  # the child need not import their library
+        seals = frozenset(each.seal for each in earlier)
+        verdict = hold(Audition(*place, model, shape, tile.module, result.best.choice, seals, self.timeout))
+        self._verdicts.append(verdict)
+        result = result._replace(verdict=verdict, tried=result.tried + 1)
+        if verdict.outcome in FAILURES:
+            table_files.break_seals(kernel, tile.module)
+        if verdict.outcome == "faster" and verdict.plan:
+            return result._replace(best=Measured(verdict.plan, verdict.cost)), verdict.seal
+        return result, ""
 
-class _Search:
+
+class Search:
     """First every tile with the planner's splits for it, then every number of splits for the best tiles."""
 
     def __init__(self, bench: Bench, calls: Sequence[Callable[[], Any]], shape: Shape) -> None:
@@ -89,8 +120,7 @@ class _Search:
 
     def run(self) -> ShapeResult:
         fattn = self._bench.fattn
-        self._try(Choice())
-        (default,) = self._measured.values()
+        default = self.start(Choice())
         features, tiles = default.plan.features, self._tiles_worth_trying(default.plan)
         fattn.assemble(
             [*(attention_request(tile, features) for tile in tiles), merge_request(features.dtype)]
@@ -98,16 +128,31 @@ class _Search:
         for tile in tiles:
             self._try(Choice.of(tile, None))
         for plan, _ in self._ranking()[:_TILES_TO_SPLIT]:
-            for ways in split_choices(plan.unsplit_blocks, plan.key_tiles, fattn.planner.room_for(plan.tile)):
-                for splits in ways:
-                    self._try(Choice.of(plan.tile, *splits))
+            self._try_splits(plan)
 
         best = self._ranking()[0]
         if best is not default and self._bench.is_timed:
             default, best = self._rematch(default, best)
-        if default.cost < best.cost * _LEAST_GAIN:
+        if not best.beats(default):
             best = default
         return ShapeResult(self._shape, default, best, len(self._measured) + len(self._wrong), self._wrong)
+
+    def start(self, choice: Choice) -> Measured:
+        """Measure the choice whose result all others must agree with."""
+        self._try(choice)
+        (first,) = self._measured.values()
+        return first
+
+    def challenge(self, first: Measured, tile: Tile) -> list[Measured] | None:
+        """`first` and the tile at its best splits, measured in turn. None if any of its results differs."""
+        self._try(Choice.of(tile, None))
+        for own in [each for each in self._ranking() if each.plan.tile == tile]:
+            self._try_splits(own.plan)
+        if self._wrong:
+            return None
+        best = next(each for each in self._ranking() if each.plan.tile == tile)
+        rivals = self._rematch(first, best) if self._bench.is_timed else [first, best]
+        return rivals if self._agree(*self._run(best.choice)[1]) else None
 
     def _tiles_worth_trying(self, default: Plan) -> list[Tile]:
         """Leave out those that are mostly empty, and those that would read K and V many times over."""
@@ -120,6 +165,12 @@ class _Search:
             if tile.rows <= max(2 * rows, own.rows)
             and ceil_div(rows, tile.rows) <= 2 * ceil_div(rows, own.rows)
         ]
+
+    def _try_splits(self, plan: Plan) -> None:
+        room = self._bench.fattn.planner.room_for(plan.tile)
+        for ways in split_choices(plan.unsplit_blocks, plan.key_tiles, room):
+            for splits in ways:
+                self._try(Choice.of(plan.tile, *splits))
 
     def _ranking(self) -> list[Measured]:
         return sorted(self._measured.values(), key=lambda each: each.cost)
@@ -139,6 +190,7 @@ class _Search:
 
     def _run(self, choice: Choice) -> tuple[Plan, list[Any]]:
         self._bench.fattn.override(**choice._asdict())
+        self._bench.scope.clear()
         results = [self._bench.take(view) for view in self._calls[0]()]
         return self._bench.fattn.plans[-1], results
 
