@@ -91,18 +91,18 @@ def _flow_graph(code):
 
 def _loops(successors):
     """The blocks of each loop, by its first."""
-    predecessors, backward_jumps, seen = [[] for _ in successors], [], set()
-
-    def visit(block, above):
-        seen.add(block)
-        for following in successors[block]:
-            predecessors[following].append(block)
-            if following in above:
-                backward_jumps.append((block, following))
-            elif following not in seen:
-                visit(following, above | {following})
-
-    visit(0, {0})
+    predecessors, backward_jumps = {0: []}, []
+    path = {0: iter(successors[0])}  # of a depth-first search, with each block's untried successors
+    while path:
+        block = next(reversed(path))
+        if (following := next(path[block], None)) is None:
+            del path[block]
+            continue
+        if following in path:
+            backward_jumps.append((block, following))
+        elif following not in predecessors:
+            path[following] = iter(successors[following])
+        predecessors.setdefault(following, []).append(block)
     loops = {}
     for last, head in backward_jumps:
         body, waiting = loops.setdefault(head, {head}), [last]
@@ -129,4 +129,6 @@ def _shortest_way_round(head, loops, blocks, successors):
         rests = [() if each == head else way_from(each) for each in onward]
         return min(((block, *rest) for rest in rests if rest is not None), key=rank, default=None)
 
+    for block in sorted(body, reverse=True):  # from the end, which keeps the recursion shallow
+        way_from(block)
     return Loop([each for block in way_from(head) for each in blocks[block]])
