@@ -20,16 +20,18 @@ constexpr bool HAS_ASYNC_COPY = true;
 
 INLINE u32 pack_bf16(float low, float high) { return convert_to_bf16(low, high); }
 
-// Copies 16 bytes, or writes zeros without reading. The bytes are there after copy_wait.
-INLINE void copy_async(u32 destination, const void* source, bool read) {
-  cp_async(destination, source, read);
+// Copies 16 bytes, or writes zeros without reading. The bytes are there after copy_wait. TO and FROM are
+// offsets in bytes.
+template <int TO = 0, int FROM = 0> INLINE void copy_async(u32 destination, const void* source, bool read) {
+  cp_async<TO, FROM>(destination, source, read);
 }
 INLINE void copy_commit() { cp_async_commit(); }
 template <int PENDING> INLINE void copy_wait() { cp_async_wait<PENDING>(); }
 
-// d (16x8) += a (16x16) * b (16x8)
-template <bool BFLOAT> INLINE void mma(float* d, const u32* a, u32 b0, u32 b1) {
-  mma_k16<BFLOAT>(d, a, b0, b1);
+// d (16x8) = or += a (16x16) * b (16x8)
+template <bool BFLOAT> INLINE void mma(float* d, const u32* a, u32 b0, u32 b1, bool add = true) {
+  if (add) mma_k16<BFLOAT, true>(d, a, b0, b1);
+  else mma_k16<BFLOAT, false>(d, a, b0, b1);
 }
 
 #else
@@ -43,15 +45,17 @@ INLINE u32 round_to_bf16(float x) {
 
 INLINE u32 pack_bf16(float low, float high) { return round_to_bf16(low) | round_to_bf16(high) << 16; }
 
-INLINE void copy_async(u32 destination, const void* source, bool read) {
-  store_shared(destination, read ? load_global<uint4>(source) : uint4{});
+template <int TO = 0, int FROM = 0> INLINE void copy_async(u32 destination, const void* source, bool read) {
+  source = static_cast<const char*>(source) + FROM;
+  store_shared(destination + TO, read ? load_global<uint4>(source) : uint4{});
 }
 
 INLINE void copy_commit() {}
 template <int PENDING> INLINE void copy_wait() {}
 
-template <bool BFLOAT> INLINE void mma(float* d, const u32* a, u32 b0, u32 b1) {
+template <bool BFLOAT> INLINE void mma(float* d, const u32* a, u32 b0, u32 b1, bool add = true) {
   static_assert(!BFLOAT, "tensor cores take bf16 from 8.0 on");
+  if (!add) d[0] = d[1] = d[2] = d[3] = 0.0f;
   mma_k8(d, a[0], a[1], b0);
   mma_k8(d, a[2], a[3], b1);
 }

@@ -35,7 +35,13 @@ INLINE void load_tile(u32 tile, u32 thread, int columns, i64 column_stride, Loca
   }
 }
 
-// The same for a tile of keys that are all there, one stride apart.
+// A thread's chunk of one key in each panel, at offsets that the instruction holds.
+template <int PANELS, int PANEL = 0> INLINE void copy_panels(u32 destination, const char* source) {
+  copy_async<PANEL * TILE_KEYS * PANEL_ROW_BYTES, PANEL * PANEL_ROW_BYTES>(destination, source, true);
+  if constexpr (PANEL + 1 < PANELS) copy_panels<PANELS, PANEL + 1>(destination, source);
+}
+
+// As `load_tile`, for a tile of keys that are all there, one stride apart.
 template <int COLUMNS>
 INLINE void load_whole_tile(u32 tile, const char* first_row, int first_key, i64 row_stride) {
   const char* source = first_row + (first_key + threadIdx.x / 8) * row_stride + threadIdx.x % 8 * 16;
@@ -44,9 +50,7 @@ INLINE void load_whole_tile(u32 tile, const char* first_row, int first_key, i64 
   const u32 destination = tile + swizzled_offset<TILE_KEYS>(threadIdx.x / 8, threadIdx.x % 8);
 #pragma unroll
   for (int step = 0; step < TILE_KEYS; step += ROWS_AT_ONCE, source += ROWS_AT_ONCE * row_stride)
-#pragma unroll
-    for (int column = 0; column < COLUMNS; column += PANEL_COLUMNS)
-      copy_async(swizzled_step<TILE_KEYS>(destination, step, column / 8), source + 2 * column, true);
+    copy_panels<COLUMNS / PANEL_COLUMNS>(destination + step * PANEL_ROW_BYTES, source);
 }
 
 // K and V tiles pass in turn through a ring of slots, and all but the one in use are in flight.
