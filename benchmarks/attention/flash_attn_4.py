@@ -23,6 +23,8 @@ from benchmarks.attention.machine_code import read_cubin
 from benchmarks.measuring import report
 from ptxwheel import KernelFault, UnsupportedError, cpu, load_kernel
 from ptxwheel.devices.cpu import EmulatedDevice
+from ptxwheel.fattn.check.features import Features
+from ptxwheel.fattn.planning.backward_tile_choice import available_tiles
 from ptxwheel.targets import Target
 from tests.support.fake_driver import find_ptxas
 from tests.support.flash_attn_4 import Case, recorded
@@ -129,6 +131,9 @@ def own_work(case, inputs):
     fattn = load_kernel("fattn", device="cpu", arch=case.arch)
     if fattn.addons:
         fattn.override(family="tcgen05")  # as after `ptxwheel tune`
+    if case.backward:  # so few heads would otherwise be split to fill the GPU, as below
+        described = fattn.planner.exports, fattn.properties, Features(case.dtype)
+        fattn.override(module=available_tiles(*described, case.head_dim, case.head_dim)[0].module, splits=1)
     spy = mock.patch.object(EmulatedDevice, "program", autospec=True, side_effect=EmulatedDevice.program)
     with cpu.counting() as counts, spy as loads:
         if case.backward:

@@ -6,12 +6,13 @@ import torch
 
 from benchmarks.gpu import peers, prefill
 from benchmarks.gpu.checking import WrongResultError, race
-from benchmarks.gpu.results import OURS, Row, Table
+from benchmarks.gpu.results import OURS, Row, Table, rows_where
 
-CASES = [case for case in prefill.CASES if not case.is_wide]
-QUICK = [prefill.Case(128, True, 4096)]
+CASES = prefill.CASES
+QUICK = [prefill.Case(128, True, 4096), prefill.Case(512, True, 4096)]
 DETERMINISTIC = f"{OURS}, deterministic"
 OVER_FLASH, OVER_CUDNN = "ours ÷ FlashAttention-2", "ours ÷ cuDNN"
+OVER_EFFICIENT, OVER_MMA = "ours ÷ memory-efficient", "ours ÷ target 8.0"
 _PRODUCTS = 7  # two forward and five backward
 _ROWS_AT_ONCE, _GROUP_ROWS = 1024, 16
 
@@ -42,10 +43,10 @@ class ExpectedGradients:
 
 
 def measure(rig, case):
-    row, fattn = Row(case.name), rig.kernel()
+    row, kernel = Row(case.name), rig.kernel()
     d_out, *tensors = rig.random(4, *case.shape).unbind()
 
-    def ours(deterministic):
+    def ours(fattn, deterministic):
         out, lse = fattn(*tensors, causal=case.causal, return_lse=True)
         return fattn.backward(d_out, *tensors, out, lse, causal=case.causal, deterministic=deterministic)
 
@@ -53,16 +54,28 @@ def measure(rig, case):
         leaves = [each.detach().requires_grad_() for each in tensors]
         return torch.autograd.grad(peers.sdpa(name, *leaves, is_causal=case.causal), leaves, d_out)
 
-    calls = {OURS: partial(ours, False), DETERMINISTIC: partial(ours, True)}
-    calls |= {name: partial(peer, name) for name in (peers.FLASH, peers.CUDNN)}
+    calls = {OURS: partial(ours, kernel, False), DETERMINISTIC: partial(ours, kernel, True)}
+    ratios = (
+        {OVER_EFFICIENT: peers.EFFICIENT}
+        if case.is_wide
+        else {OVER_FLASH: peers.FLASH, OVER_CUDNN: peers.CUDNN}
+    )
+    calls |= {name: partial(peer, name) for name in (peers.FLASH, *ratios.values())}
+    if kernel.target == "9.0a":
+        calls[prefill.ON_MMA], ratios[OVER_MMA] = partial(ours, rig.kernel("8.0"), False), prefill.ON_MMA
     for name, seconds in race(rig, row, calls, ExpectedGradients(d_out, *tensors, case.causal)).items():
         row.values[name] = case.operations / 2 * _PRODUCTS / seconds / 1e12
-    row.compare(OVER_FLASH, OURS, peers.FLASH)
-    row.compare(OVER_CUDNN, OURS, peers.CUDNN)
+    for ratio, other in ratios.items():
+        row.compare(ratio, OURS, other)
     return row
 
 
 def tabulate(rows):
-    table = Table("Forward and backward", "TFLOP/s", list(rows.values()))
-    table.require(OVER_FLASH, least=1.0, mean=True)
-    return [table]
+    usual = Table("Forward and backward", "TFLOP/s", rows_where(rows, lambda case: not case.is_wide))
+    usual.require(OVER_FLASH, least=1.0, mean=True)
+    usual.require(OVER_CUDNN, least=1.0, mean=True)
+    wide = Table(
+        "Forward and backward, head size 512", "TFLOP/s", rows_where(rows, lambda case: case.is_wide)
+    )
+    wide.require(OVER_EFFICIENT, least=1.0)
+    return usual, wide

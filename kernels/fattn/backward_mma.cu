@@ -25,17 +25,6 @@ PTXWHEEL_EXPORT(stage_bytes, STAGE_BYTES);
 using Walk = RowWalk<TILE_ROWS, TILE_KEYS>;
 using Softmax = SoftmaxGradient<SCORE_BLOCKS, SCORE_KEYS / 2>;
 
-// As pack_fragment, but with one branch on the type, which keeps the PTX short.
-template <int N> INLINE void pack_pairs(const float* values, u32 (&pairs)[N]) {
-  if (is_bf16()) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) pairs[i] = pack_bf16(values[2 * i], values[2 * i + 1]);
-  } else {
-#pragma unroll
-    for (int i = 0; i < N; ++i) pairs[i] = pack_f16(values[2 * i], values[2 * i + 1]);
-  }
-}
-
 // Rounds a fragment of KEYS keys into the weights' tile, at `first_column` past the warp's first key.
 template <int KEYS> INLINE void share_scores(int block, int first_column, const float* values) {
   const u32 thread = thread_from_here();

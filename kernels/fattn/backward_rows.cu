@@ -25,13 +25,15 @@ struct OwnRow {
 
   INLINE OwnRow(const Problem& p, const Gradients& g) {
     const u32 index = blockIdx.x * (WARPS / 2) + threadIdx.x / 64;
-    int number = index / g.kv_heads;
+    int number = index / g.head_packs;
     in_block = lane_row(threadIdx.x / 32 % 2);
     exists = false;
     if (number >= g.row_blocks) return;
     if (p.cu_seqlens_q) batch = find_packed_sequence(p, BLOCK_ROWS, number);
     else batch = u32(number) / g.sequence_blocks, number -= batch * g.sequence_blocks;
-    locate_rows(p, batch, index % g.kv_heads, item);
+    const u32 first_head = index % g.head_packs * p.packed_heads.value;
+    locate_rows(p, batch, first_head / p.group, item);
+    item.first_head = first_head;
     if (number < 0 || number >= (item.rows + BLOCK_ROWS - 1) / BLOCK_ROWS) return;
     block = first_row_block(p, g, item) + number;
     warp_first_row = number * BLOCK_ROWS + in_block / 8 * 8;
@@ -43,12 +45,17 @@ struct OwnRow {
   INLINE i64 offset(const Strides& strides) const { return strides.offset(batch, token, head); }
 };
 
-INLINE float dot(uint4 a, uint4 b, float sum) {
+template <class Widen> INLINE float dot(uint4 a, uint4 b, float sum, Widen widen) {
   const u32 left[] = {a.x, a.y, a.z, a.w}, right[] = {b.x, b.y, b.z, b.w};
 #pragma unroll
   for (int i = 0; i < 8; ++i)
-    sum = fmaf(to_float(u16(left[i / 2] >> i % 2 * 16)), to_float(u16(right[i / 2] >> i % 2 * 16)), sum);
+    sum = fmaf(widen(u16(left[i / 2] >> i % 2 * 16)), widen(u16(right[i / 2] >> i % 2 * 16)), sum);
   return sum;
+}
+
+// With one branch on the type, which keeps the PTX short.
+INLINE float dot(uint4 a, uint4 b, float sum) {
+  return is_bf16() ? dot(a, b, sum, bf16_to_float) : dot(a, b, sum, f16_to_float);
 }
 
 struct OutputProducts {
@@ -159,9 +166,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, PREPARE_BLOCKS)
   }
 
   if (threadIdx.x % 4) return;
-  const i64 index = row.block * BLOCK_ROWS + row.in_block;
-  store_global(g.row_terms + index * sizeof(RowTerms), terms);
-  store_global(g.row_maxima + index * sizeof(float), is_large ? exact.maximum : 0.0f);
+  const int place = g.for_wgmma ? transposed_place(row.in_block) : row.in_block;
+  char* const block_terms = g.row_terms + row.block * BLOCK_TERMS_BYTES;
+  if (g.for_wgmma) {
+    store_global(block_terms + place * sizeof(float), -terms.log2_total);
+    store_global(block_terms + (BLOCK_ROWS + place) * sizeof(float), -terms.mean_gradient);
+  } else {
+    store_global(block_terms + place * sizeof(RowTerms), terms);
+  }
+  const float maximum = is_large ? exact.maximum : 0.0f;
+  store_global(g.row_maxima + (row.block * BLOCK_ROWS + place) * sizeof(float), maximum);
   if (!g.d_sinks || !row.exists) return;
   const float sink = load_float(p.sinks + row.head * p.sink_stride, p.sink_element);
   const float sink_weight = is_large ? exact.sink_weight : __saturatef(exp2_fast((sink - lse) * LOG2_E));
@@ -180,22 +194,43 @@ INLINE float4 sum_copies(const char* first, int count, i64 step) {
   return sum;
 }
 
+// Adds eight columns of a row, from one copy of their block's sums.
+INLINE void add_dq_columns(const Gradients& g, const char* columns, u32 row, float (&sums)[8]) {
+  if (g.for_wgmma) {
+#pragma unroll
+    for (int lane = 0; lane < 4; ++lane) {
+      const float2 pair = load_global<float2>(columns + (row % 8 * 64 + row / 8 * 8) + lane * 16);
+      sums[2 * lane] += pair.x, sums[2 * lane + 1] += pair.y;
+    }
+  } else {
+#pragma unroll
+    for (int odd = 0; odd < 2; ++odd) {
+      const float4 four =
+          load_global<float4>(columns + (row / 8 * 2 * DQ_VALUE_BYTES + row % 8 * 16) + odd * DQ_VALUE_BYTES);
+      sums[odd] += four.x, sums[2 + odd] += four.y, sums[4 + odd] += four.z, sums[6 + odd] += four.w;
+    }
+  }
+}
+
 INLINE void round_dq(const Problem& p, const Gradients& g) {
   const OwnRow row(p, g);
   if (!row.exists) return;
-  const char* sums = g.dq_sums + row.block * g.dq_block_bytes + row.in_block / 8 * 2 * DQ_VALUE_BYTES +
-                     row.in_block % 8 * 16;
   const float gain = extremes_of(g, row.item)->gradient_gain(g);
   const float scale = row.item.is_invalid() ? NOT_A_NUMBER : g.dqk_scale * inverse_power(gain);
-  // Adding 0 gives every zero the same sign, whatever the order in which other zeros were added to it.
-  const auto pair = [&](float a, float b) { return pack(fmaf(a, scale, 0.0f), fmaf(b, scale, 0.0f)); };
 #pragma unroll 1
   for (int column = threadIdx.x % 4 * 8; column < p.qk_size; column += 32) {
-    const float4 even = sum_copies(sums + column * DQ_COLUMN_BYTES, g.dq_copies, g.dq_copy_bytes);
-    const float4 odd =
-        sum_copies(sums + column * DQ_COLUMN_BYTES + DQ_VALUE_BYTES, g.dq_copies, g.dq_copy_bytes);
-    store_global(g.dq + row.offset(g.dq_strides) + 2 * column,
-                 uint4{pair(even.x, odd.x), pair(even.y, odd.y), pair(even.z, odd.z), pair(even.w, odd.w)});
+    const char* columns = g.dq_sums + row.block * g.dq_block_bytes + column * DQ_COLUMN_BYTES;
+    float sums[8] = {-0.0f, -0.0f, -0.0f, -0.0f, -0.0f, -0.0f, -0.0f, -0.0f};  // adding to these is free
+    add_dq_columns(g, columns, row.in_block, sums);
+#pragma unroll 1
+    for (int copy = 1; copy < g.dq_copies; ++copy)
+      add_dq_columns(g, columns += g.dq_copy_bytes, row.in_block, sums);
+    // Adding 0 gives every zero the same sign, whatever the order in which other zeros were added to it.
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[i] = fmaf(sums[i], scale, 0.0f);
+    u32 pairs[4];
+    pack_pairs(sums, pairs);
+    store_global(g.dq + row.offset(g.dq_strides) + 2 * column, uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
   }
 }
 

@@ -38,7 +38,7 @@ from tests.support.fake_gpu import run_launches
 TINY = {
     prefill: [prefill.Case(256, True, 16, 32, 512), prefill.Case(512, False, 16, 32, 512)],
     decode: [decode.Case("a", 2, 4, 64, 4, 2, 64, 64, 1), decode.Case("b", 1, 1, 32, 2, 1, 576, 512, 1)],
-    training: [prefill.Case(64, True, 48, 96, 128), prefill.Case(128, False, 16, 16, 128)],
+    training: [prefill.Case(64, True, 48, 96, 128), prefill.Case(512, False, 16, 16, 512)],
     dropout: [prefill.Case(64, True, 128, 128, 128)],
     quantised: [
         decode.Case("a", 2, 4, 64, 4, 2, 64, 64, 1),

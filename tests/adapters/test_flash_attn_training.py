@@ -122,3 +122,9 @@ def test_a_paged_cache_has_no_backward_pass(device):
     out = flash_attn.flash_attn_varlen_func(q, pages, pages, starts, starts, 3, 3, block_table=int32([[0]]))
     with pytest.raises(UnsupportedError, match="does not take block_table"):
         out.sum().backward()
+
+
+def test_heads_of_512(device):
+    qkv = learned(1, 9, 3, 2, 512)
+    expected = attend(*qkv.unbind(2), causal=True)[0]
+    assert_same_gradients(through("func", qkv, causal=True), expected, (qkv,))

@@ -17,6 +17,8 @@ from ptxwheel.torch import scaled_dot_product_attention as sdpa
 from tests.support.adapter_checks import falls_back, no_unexpected_fallback  # noqa: F401
 from tests.support.torch_reference import assert_close, assert_same_gradients, gradients, learned, random
 
+LEARNED_MASK, LARGE_HEADS = ("mask requires a gradient", 32), ("head sizes up to 512", 520)
+
 
 def by_pytorch(q, k, v, mask=None, **options):
     if mask is not None and mask.is_floating_point():
@@ -34,6 +36,7 @@ def by_pytorch(q, k, v, mask=None, **options):
         ((1, 1, 5, 32), (2, 3, 7, 32), (7, 16), {}),
         ((2, 2, 2, 5, 32), (2, 1, 2, 7, 32), (2, 2, 7, 32), {}),
         ((5, 20), (7, 20), (7, 3), {}),
+        ((1, 2, 5, 512), (1, 1, 9, 512), (1, 1, 9, 512), {"enable_gqa": True}),
     ],
     ids=str,
 )
@@ -93,20 +96,18 @@ def test_dropout_under_autocast_with_a_low_row(device, compiled):
     assert torch.equal(call(q, k, v), out)
 
 
-@pytest.mark.parametrize(
-    ("reason", "size"), [("mask requires a gradient", 32), ("head sizes up to 256", 264)]
-)
+@pytest.mark.parametrize(("reason", "size"), [LEARNED_MASK, LARGE_HEADS])
 def test_only_the_backward_pass_falls_back_for_a_gradient_that_the_kernels_lack(
     device, monkeypatch, reason, size
 ):
     x, mask = learned(1, 2, 5, size), random(5, 5).requires_grad_(size == 32)
     tensors = (x, mask) if mask.requires_grad else (x,)
-    out = sdpa(x, x, x, mask)
-    assert torch.equal(out, sdpa(*[x.detach()] * 3, mask.detach()))
+    out = sdpa(x, x, x[..., :32], mask)
+    assert torch.equal(out, sdpa(*[x.detach()] * 2, x.detach()[..., :32], mask.detach()))
     with falls_back(reason):
-        assert_same_gradients(out.mul_(1), torch_sdpa(x, x, x, mask), tensors)
+        assert_same_gradients(out.mul_(1), torch_sdpa(x, x, x[..., :32], mask), tensors)
     monkeypatch.setenv("PTXWHEEL_FALLBACK", "error")
-    out = sdpa(x, x, x, mask)
+    out = sdpa(x, x, x[..., :32], mask)
     with pytest.raises(UnsupportedError, match=reason):
         out.sum().backward()
 
@@ -135,9 +136,7 @@ def test_second_derivatives_are_pytorchs(device):
 
 
 @pytest.mark.parametrize("autocast_in_backward", [False, True])
-@pytest.mark.parametrize(
-    ("reason", "size"), [("mask requires a gradient", 32), ("head sizes up to 256", 512)]
-)
+@pytest.mark.parametrize(("reason", "size"), [LEARNED_MASK, LARGE_HEADS])
 def test_under_autocast_the_repeat_adds_the_bias_that_the_kernels_added(
     device, monkeypatch, reason, size, autocast_in_backward
 ):
@@ -150,8 +149,8 @@ def test_under_autocast_the_repeat_adds_the_bias_that_the_kernels_added(
     bias = (900 + torch.randn(5, 5)).requires_grad_(size == 32)  # bf16 would round these to multiples of 4
     tensors = (x, bias) if bias.requires_grad else (x,)
     with torch.autocast(device, torch.bfloat16):
-        out = sdpa(x, x, x, bias)
-    expected = by_pytorch(x, x, x, bias)
+        out = sdpa(x, x, x[..., :32], bias)
+    expected = by_pytorch(x, x, x[..., :32], bias)
     assert_close(out, expected)
     with falls_back(reason), torch.autocast(device, torch.bfloat16, enabled=autocast_in_backward):
         found = gradients(out, tensors)
@@ -159,13 +158,11 @@ def test_under_autocast_the_repeat_adds_the_bias_that_the_kernels_added(
         torch.testing.assert_close(actual, wanted, atol=0.03, rtol=0.02)
 
 
-@pytest.mark.parametrize(
-    ("reason", "size"), [("mask requires a gradient", 32), ("head sizes up to 256", 512)]
-)
+@pytest.mark.parametrize(("reason", "size"), [LEARNED_MASK, LARGE_HEADS])
 def test_under_autocast_a_compiled_call_falls_back_for_those_gradients(device, reason, size):
     def layer(attend):
         with torch.autocast(device, torch.bfloat16):
-            return attend(x, x, x, bias)
+            return attend(x, x, x[..., :32], bias)
 
     x, bias = learned(1, 2, 5, size, dtype=torch.float32), torch.randn(5, 5).requires_grad_(size == 32)
     tensors = (x, bias) if bias.requires_grad else (x,)
@@ -186,26 +183,26 @@ def test_an_export_with_a_learned_bias_stays_on_the_kernels(device, strict):
 
 
 @pytest.mark.parametrize("leading", [(1, 1), (1, 1, 1)], ids=str)
-@pytest.mark.parametrize("size", [8, 264], ids=["on the kernels", "backward on PyTorch"])
+@pytest.mark.parametrize("size", [8, 520], ids=["on the kernels", "backward on PyTorch"])
 @pytest.mark.parametrize(
     ("biases", "dtype", "weight"), [([3000.9, 3000], torch.float32, 0.711), ([1e5, 7e4], torch.bfloat16, 1.0)]
 )
 def test_a_prepared_mask_keeps_its_values(device, biases, dtype, weight, size, leading):
     q, v = (
         torch.zeros(*leading, 2, size, dtype=torch.float16),
-        learned(*leading, 2, size, dtype=torch.float16),
+        learned(*leading, 2, 8, dtype=torch.float16),
     )
     out = sdpa(q[..., :1, :], q, v, prepare_mask(torch.tensor([biases], dtype=dtype)))
-    with falls_back("head sizes up to 256") if size > 256 else contextlib.nullcontext():
+    with falls_back("head sizes up to 512") if size > 512 else contextlib.nullcontext():
         out.sum().backward()
     weights = torch.tensor([weight, 1 - weight])
-    assert_close(out.flatten(), weights @ v.float().view(2, size))
+    assert_close(out.flatten(), weights @ v.float().view(2, 8))
     assert_close(v.grad[..., 0].flatten(), weights)
 
 
 def test_a_prepared_mask_is_not_rounded_to_bfloat16_for_pytorch(device):
-    q, v = torch.zeros(1, 1, 2, 264, dtype=torch.bfloat16), learned(1, 1, 2, 264, dtype=torch.bfloat16)
+    q, v = torch.zeros(1, 1, 2, 520, dtype=torch.bfloat16), learned(1, 1, 2, 8, dtype=torch.bfloat16)
     out = sdpa(q[:, :, :1], q, v, prepare_mask(torch.tensor([[1001.0, 1000.0]])))
-    with falls_back("head sizes up to 256"):
+    with falls_back("head sizes up to 512"):
         out.sum().backward()
     assert_close(v.grad[0, 0, :, 0], torch.tensor([1.0, 0.0]).softmax(0))

@@ -53,6 +53,13 @@ def test_layouts_prepared_masks_and_rows_that_see_nothing(device):
     assert_same_gradients(found, attend(q, k, v, causal=True), (q, k, v))
 
 
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_heads_of_512(device, backend):
+    tensors = learned(1, 9, 2, 512), learned(1, 13, 1, 512), learned(1, 13, 1, 512)
+    found = compiled(attention, backend)(*tensors, causal=True)
+    assert_same_gradients(found, attend(*tensors, causal=True)[0], tensors)
+
+
 def test_one_tensor_in_all_three_places(device):
     x = learned(1, 9, 2, 32)
     assert_same_gradients(attention(x, x, x[..., :16]), attend(x, x, x[..., :16])[0], (x,))
@@ -202,7 +209,7 @@ def untrainable(name):
     """Tensors and options whose forward pass runs, and whose backward pass cannot."""
     q, k, v = inputs()
     if name == "head size":
-        return (learned(1, 2, 1, 264), random(1, 3, 1, 264), random(1, 3, 1, 264)), {}
+        return (learned(1, 2, 1, 520), random(1, 3, 1, 520), random(1, 3, 1, 8)), {}
     if name == "kv_format":
         return (q, torch.zeros(2, 5, 2, 34, dtype=torch.uint8), v[:, :5]), {"kv_format": ("q8_0", None)}
     if name == "k_scale":

@@ -61,20 +61,20 @@ def test_inference_tensors_have_no_version_and_are_still_written(device):
 
 
 def test_pytorchs_repeat_of_a_call_notices_a_refilled_mask(device):
-    q, prepared = learned(1, 1, 4, 264), prepare_mask(torch.ones(4, 4, dtype=torch.bool).tril())
-    out = scaled_dot_product_attention(q, q, q, prepared)
+    q, prepared = learned(1, 1, 4, 520), prepare_mask(torch.ones(4, 4, dtype=torch.bool).tril())
+    out = scaled_dot_product_attention(q, q, q[..., :8], prepared)
     ptxwheel.torch.kernel().prepare_mask(torch.ones(4, 4, dtype=torch.bool), out=prepared)
-    with pytest.raises(RuntimeError, match=MODIFIED), falls_back("head sizes up to 256"):
+    with pytest.raises(RuntimeError, match=MODIFIED), falls_back("head sizes up to 512"):
         out.sum().backward()
 
 
 def test_a_mask_from_inference_mode_can_be_repeated(device):
-    q = learned(1, 1, 4, 264)
+    q = learned(1, 1, 4, 520)
     with torch.inference_mode():
         prepared = prepare_mask(torch.ones(4, 4, dtype=torch.bool).tril())
-    expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True)
-    with falls_back("head sizes up to 256"):
-        assert_same_gradients(scaled_dot_product_attention(q, q, q, prepared), expected, (q,))
+    expected = torch.nn.functional.scaled_dot_product_attention(q, q, q[..., :8], is_causal=True)
+    with falls_back("head sizes up to 512"):
+        assert_same_gradients(scaled_dot_product_attention(q, q, q[..., :8], prepared), expected, (q,))
 
 
 def test_flash_attns_functions_that_write_in_place_are_noticed(device):

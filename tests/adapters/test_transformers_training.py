@@ -14,7 +14,15 @@ import transformers
 from ptxwheel.fattn import FlashAttention
 from ptxwheel.transformers import attention, lazy_mask
 from tests.support.adapter_checks import falls_back, no_unexpected_fallback  # noqa: F401
-from tests.support.model_pairs import DECODERS, IS_RELEASE_4, SIZES, models, prompts
+from tests.support.model_pairs import (
+    DECODERS,
+    GEMMA4_TEXT,
+    IS_RELEASE_4,
+    PER_LAYER_INPUTS,
+    SIZES,
+    models,
+    prompts,
+)
 from tests.support.philox import dropout_factors
 from tests.support.torch_reference import int32
 
@@ -25,6 +33,7 @@ LATENT = {
 }  # fmt: skip
 SETTINGS = {kind: SIZES | settings for kind, settings in DECODERS.items()} | {
     "deepseek_v3": SIZES | LATENT,
+    "gemma4_text": GEMMA4_TEXT | PER_LAYER_INPUTS | {"global_head_dim": 512},
     "gpt2": {"vocab_size": 64, "n_embd": 40, "n_layer": 2, "n_head": 2, "initializer_range": 0.15}
     | dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
     "bert": COMMON | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
@@ -182,6 +191,18 @@ def test_a_learned_position_bias_goes_to_pytorch(device):
     compare(ours, eager, inputs, on_kernels=3)
 
 
-def test_large_heads_go_to_pytorch(device):
-    with falls_back("head sizes up to 256"):
-        compare(*training("llama", head_dim=264), padded_batch(), on_kernels=0)
+@pytest.mark.skipif(IS_RELEASE_4, reason="this release has no Gemma 4")
+@pytest.mark.parametrize("batch", [padded_batch, packed_batch])
+def test_gemma4s_global_layers_stay_on_the_kernels(device, batch):
+    ours, eager = training("gemma4_text")
+    for name, parameter in (*ours.named_parameters(), *eager.named_parameters()):
+        if "q_norm" in name:  # it does not scale its scores, and large ones magnify fp16's rounding
+            parameter.data /= 16
+    assert ours.model.layers[1].self_attn.head_dim == 512
+    compare(ours, eager, batch(), on_kernels=4)
+
+
+def test_large_heads_with_dropout_go_to_pytorch_with_their_mask(device):
+    ours, eager = training("llama", head_dim=264, attention_dropout=1e-9)
+    with falls_back("dropout takes head sizes up to 256"):
+        compare(ours, eager, packed_batch(), on_kernels=0)

@@ -31,12 +31,14 @@ OPTIONS = {
 
 
 @pytest.fixture(
-    params=[on_machine("cpu", each) for each in CPU_TARGETS if each != "9.0a"]
-    + [on_machine("gpu", each) for each in MATRIX]
+    params=[on_machine("cpu", each) for each in CPU_TARGETS] + [on_machine("gpu", each) for each in MATRIX]
 )
 def attention(request, monkeypatch):
-    """The backward pass has the same PTX and the same tiles on 9.0a as on 8.0, but for a second stage."""
-    return load_attention(monkeypatch, *request.param)
+    """On 9.0a even the smallest calls run on wgmma. Its mma.sync kernel has the same PTX as that of 8.0."""
+    fattn = load_attention(monkeypatch, *request.param)
+    if request.param[1] == "9.0a":
+        fattn.override(family="wgmma")
+    return fattn
 
 
 def is_zero(array):
@@ -52,8 +54,25 @@ def test_one_option(attention, name):
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
 @pytest.mark.slow
 def test_head_sizes(attention, dtype):
-    for size, v_size in [(8, 8), (72, 64), (128, 128), (192, 128), (64, 200), (256, 256)]:
+    for size, v_size in [
+        (8, 8),
+        (72, 64),
+        (128, 128),
+        (192, 128),
+        (64, 200),
+        (256, 256),
+        (264, 8),
+        (512, 512),
+    ]:
         check_backward(attention, *qkv(1, 35, 70, 2, 1, size, v_size, dtype), causal=True)
+
+
+@pytest.mark.slow
+def test_every_option_at_head_size_512(attention):
+    q, k, v = (each[0] for each in qkv(1, 40, 75, 2, 1, 512))
+    options = {"window": (30, 2), "softcap": 2.0, "alibi_slopes": np.float32([0.02, 0.3])}
+    options |= {"cu_seqlens_q": ints(0, 9, 40), "cu_seqlens_k": ints(0, 40, 75), "sinks": np.float32([0, 1])}
+    check_backward(attention, q, k, v, mask=DOCUMENTS[50:90, :75], deterministic=True, **options)
 
 
 @pytest.mark.parametrize("sinks", [None, np.float32([0.5, -np.inf])], ids=["plain", "sinks"])

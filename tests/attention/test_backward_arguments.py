@@ -11,7 +11,7 @@ from tests.support.gradient_reference import check_backward
 Q, K, V = qkv(2, 5, 9)
 LSE = np.zeros((2, 2, 5), np.float32)
 VALID = {"d_out": Q, "q": Q, "k": K, "v": V, "out": Q, "lse": LSE}
-WIDE = dict(zip("qkv", qkv(2, 5, 9, size=264, v_size=64), strict=True))
+WIDE = dict(zip("qkv", qkv(2, 5, 9, size=520, v_size=64), strict=True))
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ WIDE = dict(zip("qkv", qkv(2, 5, 9, size=264, v_size=64), strict=True))
         ({"v": V.astype(ml_dtypes.float8_e4m3fn)}, UnsupportedError, "v is float8_e4m3fn.*train with"),
         ({"block_table": ints(0, 1)[:, None]}, UnsupportedError, "does not take block_table: gather"),
         ({"kv_batch_index": ints(1, 0)}, UnsupportedError, r"kv_batch_index: pass k\[kv_batch_index\]"),
-        (WIDE, UnsupportedError, "q's head size is 264, and the backward pass takes up to 256: train"),
+        (WIDE, UnsupportedError, "q's head size is 520, and the backward pass takes up to 512: train"),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )

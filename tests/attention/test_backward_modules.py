@@ -60,9 +60,10 @@ def test_each_target_has_tiles_for_the_least_shared_memory_that_it_may_meet(targ
         and sizes.get("takes_mask", True)
     ]
     assert set(fitting) >= ({64, 128, 256} if capability >= (7, 5) else {256})
+    assert 512 in fitting or "backward_simt" in main_modules(target)
 
 
-@pytest.mark.parametrize("target", [each for each in MATRIX if each != "9.0a"])
+@pytest.mark.parametrize("target", MATRIX)
 def test_the_usual_calls_spill_nothing(tmp_path, monkeypatch, target):
     monkeypatch.setenv("PTXWHEEL_TARGET", target)
     fattn, source = load_kernel("fattn", arch=target), tmp_path / "module.ptx"
@@ -73,6 +74,7 @@ def test_the_usual_calls_spill_nothing(tmp_path, monkeypatch, target):
         command = [find_ptxas(), "-v", f"-arch={machine}", source, "-o", tmp_path / "module.cubin"]
         report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
         assert re.findall(r"(\d+) bytes spill stores", report) == ["0"], name
+        assert "serialized" not in report, name
 
 
 @pytest.mark.parametrize("target", ["7.5", "8.6"])
@@ -114,4 +116,5 @@ def test_each_kernel_takes_blocks_of_the_size_that_is_packed(target):
     for name in (ROWS_MODULE, *main_modules(target)):
         for function, info in bundle().info(target, name).functions.items():
             dropout = 0 if function == "finish" else parameters.DROPOUT.size
-            assert block_size(info.parameters) == parameters.PROBLEM.size + GRADIENTS.size + dropout
+            maps = 4 * 128 if "wgmma" in name else 0
+            assert block_size(info.parameters) == maps + parameters.PROBLEM.size + GRADIENTS.size + dropout

@@ -53,6 +53,10 @@ class GpuAttention:
     def plans(self):
         return self._kernel.plans
 
+    @property
+    def backward_plans(self):
+        return self._kernel.backward_plans
+
     def __call__(self, *args, **kwargs):
         return self._run(self._kernel, args, kwargs)
 

@@ -1,7 +1,8 @@
 // What a backward call adds to the forward call's `Problem`, and the layout of its workspace.
 //
-// A sequence's rows run over (query, head) with the head fastest, for all the heads that share a KV head.
-// The workspace holds them in blocks of 16, and each sequence starts a new block.
+// A sequence's rows run over (query, head) with the head fastest, for the heads that are packed together: all
+// that share a KV head, or on wgmma only one. The workspace holds them in blocks of 16, and each sequence
+// starts a new block.
 #pragma once
 
 #include "../common/work_item.cuh"
@@ -17,7 +18,7 @@ struct Gradients {
   char* row_terms;   // a RowTerms for each row of each block
   char* row_maxima;  // fp32, likewise: what is taken from a row's scores first. It is 0 in ordinary rows
   char* extremes;    // an Extremes for each sequence and KV head, which starts as zeros
-  char* dq_sums;     // fp32: [copy, block, 8 columns, value of a fragment, lane]
+  char* dq_sums;     // fp32: [copy, block, 8 columns, value of a fragment, lane], but see `for_wgmma`
   char *dk_partials, *dv_partials;  // fp32: [split, as dk or dv], if the rows are split
   char* d_out_copy;  // contiguous, if d_out's own rows cannot be read 16 bytes at a time
   char* sink_terms;  // fp32: [head, token], if the sinks' gradient is wanted
@@ -27,14 +28,29 @@ struct Gradients {
   i64 dq_copy_bytes, dk_elements, dv_elements;
   u32 dq_block_bytes;
   int kv_heads, tokens;
-  int row_blocks;       // of one KV head, for all sequences
+  int head_packs;       // the heads, divided by those that are packed together
+  int row_blocks;       // of one pack, for all sequences
   int sequence_blocks;  // of one sequence, unless q is packed
   int dq_copies;
   int key_step;         // from one key tile of a thread block to its next
   int finds_sequence;   // the key tiles of packed sequences are numbered together
   int strided_outputs;  // out's or d_out's rows cannot be read 16 bytes at a time
+  // A lane's four sums of dq are adjacent. A block's terms are negated, and its totals precede its means,
+  // each in `transposed_place`.
+  int for_wgmma;
   float dv_scale, dqk_scale;
 };
+
+// As pack_fragment, but with one branch on the type, which keeps the PTX short.
+template <int N> INLINE void pack_pairs(const float* values, u32 (&pairs)[N]) {
+  if (is_bf16()) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) pairs[i] = pack_bf16(values[2 * i], values[2 * i + 1]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) pairs[i] = pack_f16(values[2 * i], values[2 * i + 1]);
+  }
+}
 
 // fp16 would round the small weights of a long row to 0, and their gradients with them. So both carry a gain,
 // a power of two that moves them to the top of fp16's range, and the results are divided by it.
@@ -42,11 +58,25 @@ INLINE float log2_weight_gain() { return is_bf16() ? 0.0f : 15.0f; }
 INLINE float weight_gain() { return is_bf16() ? 1.0f : 0x1p15f; }
 INLINE float inverse_power(float gain) { return __uint_as_float((254 << 23) - __float_as_uint(gain)); }
 
+// From their logarithms, which include the gain.
+template <int N> INLINE void exponentiate_weights(float (&weights)[N]) {
+  // The zeros that stand in for rows past the end get the last row's biases, and must not overflow.
+  if (mask_element() || has_alibi())
+#pragma unroll
+    for (int i = 0; i < N; ++i) weights[i] = fminf(weights[i], log2_weight_gain());
+#pragma unroll
+  for (int i = 0; i < N; ++i) weights[i] = exp2_fast(weights[i]);
+}
+
 // A weight, with its gain, is 2^((its score - the row's maximum) x p.log2_unit - log2_total). Its logit's
 // gradient is the weight times (the weight's gradient - mean_gradient).
 struct alignas(8) RowTerms {
   float log2_total, mean_gradient;
 };
+constexpr u32 BLOCK_TERMS_BYTES = BLOCK_ROWS * sizeof(RowTerms);
+
+// In transposed scores a lane has four of a block's rows. This order makes them adjacent.
+INLINE int transposed_place(int row) { return row % 8 / 2 * 4 + row / 8 * 2 + row % 2; }
 
 // What `prepare` finds in one sequence and KV head. The first three are for fp16 alone.
 struct alignas(16) Extremes {
@@ -66,15 +96,15 @@ INLINE Extremes* extremes_of(const Gradients& g, const WorkItem& item) {
   return reinterpret_cast<Extremes*>(g.extremes) + i64(item.batch) * g.kv_heads + item.kv_head;
 }
 
-// All rows of one sequence and KV head as a single work item, with all the keys that any of them may see.
-// Returns their queries.
+// The rows of one sequence, for a KV head's first pack, as a single work item with all the keys that any of
+// them may see. Returns their queries.
 INLINE int locate_rows(const Problem& p, int batch, int kv_head, WorkItem& item) {
   item.batch = batch;
   item.kv_head = kv_head;
   item.first_head = kv_head * p.group;
   item.first_row = item.split = item.key_begin = 0;
   const Sequence sequence = locate_sequence(p, item);
-  item.rows = sequence.queries * p.group;
+  item.rows = sequence.queries * p.packed_heads.value;
   item.key_end = sequence.keys;
   item.position = sequence.keys - sequence.queries;
   if (has_lower_bound())
@@ -85,9 +115,9 @@ INLINE int locate_rows(const Problem& p, int batch, int kv_head, WorkItem& item)
 
 // Packed sequences are numbered as find_packed_sequence expects.
 INLINE i64 first_row_block(const Problem& p, const Gradients& g, const WorkItem& item) {
-  const int in_head = p.cu_seqlens_q ? item.first_token * p.group / BLOCK_ROWS + item.batch
+  const int in_pack = p.cu_seqlens_q ? item.first_token * p.packed_heads.value / BLOCK_ROWS + item.batch
                                      : item.batch * g.sequence_blocks;
-  return i64(item.kv_head) * g.row_blocks + in_head;
+  return i64(p.packed_heads.divide(item.first_head)) * g.row_blocks + in_pack;
 }
 
 // The sums of dq keep the layout of a fragment, so that each of a warp's additions covers 128 adjacent bytes.

@@ -39,7 +39,7 @@ template <int KEYS> INLINE KeyItem locate_key_item(const Problem& p, const Gradi
   item.stored_keys = tile < 0 ? 0 : stored - item.first_key;
 
   const int first = max(item.first_key, own.key_begin), last = min(item.first_key + KEYS, own.key_end) - 1;
-  const auto rows_before = [&](int query) { return clamp(query, 0, queries) * p.group; };
+  const auto rows_before = [&](int query) { return clamp(query, 0, queries) * p.packed_heads.value; };
   item.row_begin = item.row_end = item.clear_begin = item.clear_end = 0;
   if (first <= last) {
     item.row_begin = rows_before(first - own.position - p.window_right);
@@ -55,7 +55,7 @@ template <int KEYS> INLINE KeyItem locate_key_item(const Problem& p, const Gradi
   item.q = p.q + p.q_strides.offset(batch, own.first_token, own.first_head);
   item.d_out = (g.d_out_copy ? g.d_out_copy : g.d_out) +
                g.vector_d_out_strides.offset(batch, own.first_token, own.first_head);
-  item.row_terms = g.row_terms + block * (BLOCK_ROWS * sizeof(RowTerms));
+  item.row_terms = g.row_terms + block * BLOCK_TERMS_BYTES;
   item.row_maxima = extremes.has_row_maxima ? g.row_maxima + block * (BLOCK_ROWS * sizeof(float)) : nullptr;
   item.dq_sums = g.dq_sums + (g.dq_copies > 1 ? number * g.dq_copy_bytes : 0) + block * g.dq_block_bytes;
   return item;
@@ -67,9 +67,13 @@ static_assert(sizeof(KeyItem) <= ITEM_BYTES);
 
 INLINE const KeyItem& saved_item() { return *static_cast<KeyItem*>(__cvta_shared_to_generic(shared_base())); }
 
+INLINE bool may_have_item(const Problem& p, const Gradients& g, int turn) {
+  return !turn || turn * g.key_step < p.kv_rows;
+}
+
 // The whole block calls this. It is false when the block has no more items.
 template <int KEYS> INLINE bool begin_item(const Problem& p, const Gradients& g, int turn) {
-  if (turn && turn * g.key_step >= p.kv_rows) return false;
+  if (!may_have_item(p, g, turn)) return false;
   const KeyItem item = locate_key_item<KEYS>(p, g, turn);
   if (__all_sync(ALL_LANES, item.stored_keys <= 0)) return false;
   __syncthreads();

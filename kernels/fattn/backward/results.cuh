@@ -24,6 +24,38 @@ INLINE void add_to_dq(const Gradients& g, int first_row, int tile_row, int first
       reduce_add(sums + piece * STEP * DQ_COLUMN_BYTES + i * DQ_VALUE_BYTES, pieces[piece][i]);
 }
 
+// Where the saved item's dk or dv goes, and the factor that its sums still lack.
+template <bool VALUES> class KeyResult {
+ public:
+  float scale;
+  int columns;
+  i64 key_stride;
+
+  INLINE KeyResult(const Problem& p, const Gradients& g) {
+    const KeyItem& item = saved_item();
+    const WorkItem& own = item.sequence;
+    const Strides& strides = VALUES ? g.dv_strides : g.dk_strides;
+    scale = own.is_invalid() ? NOT_A_NUMBER
+            : VALUES         ? g.dv_scale * inverse_power(weight_gain())
+                             : g.dqk_scale * inverse_power(item.gradient_gain);
+    columns = VALUES ? p.v_size : p.qk_size;
+    result = VALUES ? g.dv : g.dk;
+    partials = VALUES ? g.dv_partials + 4 * own.split * g.dv_elements
+                      : g.dk_partials + 4 * own.split * g.dk_elements;
+    first = strides.offset(own.kv_batch, own.kv_offset + item.first_key, own.kv_head);
+    key_stride = strides.row;
+  }
+
+  INLINE i64 offset(u32 tile_key, u32 column) const { return first + tile_key * key_stride + 2 * column; }
+  INLINE char* rounded(i64 offset) const { return result + offset; }
+  // If the rows are split.
+  INLINE float* partial(i64 offset) const { return reinterpret_cast<float*>(partials + 2 * offset); }
+
+ private:
+  char *result, *partials;
+  i64 first;
+};
+
 // Takes KEYS x COLUMNS of dk or dv through shared memory, so that whole rows are written at once. This
 // overwrites the tiles.
 template <int KEYS, int COLUMNS, int THREADS> class KeyGradients {
@@ -48,19 +80,11 @@ template <int KEYS, int COLUMNS, int THREADS> class KeyGradients {
 
   // The whole block calls this. It writes the gradient from `first_column` on, or its split's partial sums.
   template <bool VALUES> static INLINE void store(const Problem& p, const Gradients& g, int first_column) {
-    const KeyItem& item = saved_item();
-    const WorkItem& own = item.sequence;
-    const Strides& strides = VALUES ? g.dv_strides : g.dk_strides;
-    const float scale = own.is_invalid() ? NOT_A_NUMBER
-                        : VALUES         ? g.dv_scale * inverse_power(weight_gain())
-                                         : g.dqk_scale * inverse_power(item.gradient_gain);
-    char* const result = VALUES ? g.dv : g.dk;
-    char* const partial = VALUES ? g.dv_partials + 4 * own.split * g.dv_elements
-                                 : g.dk_partials + 4 * own.split * g.dk_elements;
+    const KeyResult<VALUES> result(p, g);
+    const float scale = result.scale;
     const u32 thread = thread_from_here(), column = thread % ROW_THREADS * 4;
-    const int keys = min(item.stored_keys, KEYS);
-    const int columns = (VALUES ? p.v_size : p.qk_size) - first_column - int(column);
-    const i64 first = strides.offset(own.kv_batch, own.kv_offset + item.first_key, own.kv_head);
+    const int keys = min(saved_item().stored_keys, KEYS);
+    const int columns = result.columns - first_column - int(column);
     __syncthreads();
 #pragma unroll 1
     for (int key = thread / ROW_THREADS; key < keys; key += THREADS / ROW_THREADS)
@@ -68,10 +92,10 @@ template <int KEYS, int COLUMNS, int THREADS> class KeyGradients {
       for (int step = 0; step < COLUMNS; step += 4 * ROW_THREADS) {
         const float4 sums = load_shared<float4>(address(key, column + step));
         const float4 four{sums.x * scale, sums.y * scale, sums.z * scale, sums.w * scale};
-        const i64 offset = first + u32(key) * strides.row + 2 * (first_column + column) + 2 * step;
+        const i64 offset = result.offset(key, first_column + column) + 2 * step;
         if (step >= columns) continue;
-        if (p.splits > 1) store_global(partial + 2 * offset, four);
-        else store_global(result + offset, uint2{pack(four.x, four.y), pack(four.z, four.w)});
+        if (p.splits > 1) store_global(result.partial(offset), four);
+        else store_global(result.rounded(offset), uint2{pack(four.x, four.y), pack(four.z, four.w)});
       }
     __syncthreads();
   }

@@ -61,7 +61,8 @@ template <int ROWS, int KEYS> class RowWalk {
     if (!is_past_the_end(first_row)) {
       if (mask_element() == SPARSE) {
         const Survey found = survey(p, first_row);
-        tile_class = found.tile_class, visible_end = max(-found.next_visible, 0) * MASK_CELL * p.group;
+        tile_class = found.tile_class;
+        visible_end = max(-found.next_visible, 0) * MASK_CELL * p.packed_heads.value;
       } else {
         tile_class = p.mask_classes ? read_class(p, first_row) : ANY_VISIBLE | ANY_BIAS;
       }

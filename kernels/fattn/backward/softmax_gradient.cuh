@@ -42,12 +42,7 @@ template <int BLOCKS, int N> class SoftmaxGradient {
     auto &weights = values[block], &slope = slopes[block];
 #pragma unroll
     for (int i = 0; i < N; ++i) weights[i] = fmaf(weights[i], p.log2_unit, -terms[i / 2 % 2].log2_total);
-    // The zeros that stand in for rows past the end get the last row's biases, and must not overflow.
-    if (mask_element() || has_alibi())
-#pragma unroll
-      for (int i = 0; i < N; ++i) weights[i] = fminf(weights[i], log2_weight_gain());
-#pragma unroll
-    for (int i = 0; i < N; ++i) weights[i] = exp2_fast(weights[i]);
+    exponentiate_weights(weights);
     if (score_form() == CAPPED_SCORES) {
 #pragma unroll
       for (int i = 0; i < N; ++i) slope[i] = weights[i] * fmaf(-slope[i], slope[i], 1.0f);

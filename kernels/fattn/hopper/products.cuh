@@ -1,20 +1,10 @@
 // A consumer's two matrix products. Each is only issued here, and lands at a later wgmma_wait.
 #pragma once
 
+#include "../common/descriptors.cuh"
 #include "storage.cuh"
 
 constexpr int OWN_QK_COLUMNS = QK_SIZE / COLUMN_GROUPS, OWN_V_COLUMNS = V_SIZE / COLUMN_GROUPS;
-
-// Names swizzled panels for wgmma. `panel_bytes` matters only to an operand that is read across panels.
-INLINE u64 matrix_descriptor(u32 address, u32 panel_bytes) {
-  constexpr u32 EIGHT_ROWS = 8 * PANEL_ROW_BYTES / 16, SWIZZLE_128_BYTES = 1u << 30;
-  return u64(EIGHT_ROWS | SWIZZLE_128_BYTES) << 32 | (address % (1 << 18) / 16 | panel_bytes / 16 << 16);
-}
-
-// Only the low word moves, so no step needs a 64-bit addition. The intrinsic joins the words by a move.
-INLINE u64 advance_descriptor(u64 descriptor, u32 bytes) {
-  return __double_as_longlong(__hiloint2double(descriptor >> 32, u32(descriptor) + bytes / 16));
-}
 
 // scores = Q K^T over this consumer's columns, at which both addresses start.
 INLINE void issue_scores(u32 q_rows, u32 k_tile, float (&scores)[TILE_KEYS / 2]) {

@@ -73,6 +73,17 @@ INLINE void tma_prefetch(const TensorMap& map, Box box) {
                ::"l"(&map), COORDINATES(box));
 }
 
+// These two move contiguous bytes, a multiple of 16.
+INLINE void bulk_load(u32 target, const void* source, u32 bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(target), "l"(source), "r"(bytes), "r"(barrier) : "memory");
+}
+
+INLINE void bulk_add(void* target, u32 source, u32 bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               ::"l"(target), "r"(source), "r"(bytes) : "memory");
+}
+
 INLINE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
@@ -81,6 +92,15 @@ INLINE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: 
 
 // Returns once this thread's stores have read their shared memory.
 INLINE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Returns once they have also been written.
+INLINE void tma_store_finish() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// An 8x8 matrix of 16-bit elements, of which each lane holds two.
+INLINE u32 transpose_matrix(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
 
 INLINE void store_matrices(u32 row_address, const u32 (&r)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
@@ -110,12 +130,15 @@ template <int N> INLINE void pin(u32 (&a)[N]) {
 #define NAMES_40 NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define NAMES_56 NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55"
 #define NAMES_64 NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_80 NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define NAMES_96 NAMES_80 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
 #define SUMS_16 SUMS_8(0), SUMS_8(8)
 #define SUMS_32 SUMS_16, SUMS_8(16), SUMS_8(24)
 #define SUMS_40 SUMS_32, SUMS_8(32)
 #define SUMS_64 SUMS_40, SUMS_8(40), SUMS_8(48), SUMS_8(56)
+#define SUMS_96 SUMS_64, SUMS_8(64), SUMS_8(72), SUMS_8(80), SUMS_8(88)
 
 #define WGMMA_OF(type, n, count, tail, ...)                                                               \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" NAMES_##count "}, " tail \
@@ -126,12 +149,17 @@ template <int N> INLINE void pin(u32 (&a)[N]) {
     else WGMMA_OF("f16", __VA_ARGS__);                     \
   } while (false)
 
-// d (64xN) = or += a (64x16) * b (Nx16), both in shared memory with the 16 contiguous.
-template <bool BFLOAT, int N, bool ADD> INLINE void wgmma_shared(float* d, u64 a, u64 b) {
-  static_assert(N == 32 || N == 80 || N == 128);
-  if constexpr (N == 32) WGMMA(32, 16, "%16, %17, %18, 1, 1, 0, 0;", "l"(a), "l"(b), "n"(int(ADD)));
-  if constexpr (N == 80) WGMMA(80, 40, "%40, %41, %42, 1, 1, 0, 0;", "l"(a), "l"(b), "n"(int(ADD)));
-  if constexpr (N == 128) WGMMA(128, 64, "%64, %65, %66, 1, 1, 0, 0;", "l"(a), "l"(b), "n"(int(ADD)));
+// d (64xN) = or += a (64x16) * b (Nx16), both in shared memory. The 16 are contiguous, unless transposed.
+template <bool BFLOAT, int N, bool ADD, bool TRANSPOSED_A = false, bool TRANSPOSED_B = false>
+INLINE void wgmma_shared(float* d, u64 a, u64 b) {
+  static_assert(N == 32 || N == 64 || N == 80 || N == 128 || N == 192);
+#define FACTORS "l"(a), "l"(b), "n"(int(ADD)), "n"(int(TRANSPOSED_A)), "n"(int(TRANSPOSED_B))
+  if constexpr (N == 32) WGMMA(32, 16, "%16, %17, %18, 1, 1, %19, %20;", FACTORS);
+  if constexpr (N == 64) WGMMA(64, 32, "%32, %33, %34, 1, 1, %35, %36;", FACTORS);
+  if constexpr (N == 80) WGMMA(80, 40, "%40, %41, %42, 1, 1, %43, %44;", FACTORS);
+  if constexpr (N == 128) WGMMA(128, 64, "%64, %65, %66, 1, 1, %67, %68;", FACTORS);
+  if constexpr (N == 192) WGMMA(192, 96, "%96, %97, %98, 1, 1, %99, %100;", FACTORS);
+#undef FACTORS
 }
 
 // d (64xN) += a (64x16, in registers) * b (16xN, in shared memory with N contiguous).

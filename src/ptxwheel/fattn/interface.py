@@ -225,7 +225,7 @@ class FlashAttention(Kernel):
         from ptxwheel.fattn.launch.backward import BackwardPass
 
         self.planner.require_backward()
-        return BackwardPass(self, self.planner.exports)
+        return BackwardPass(self, self.planner.exports, self.planner.table, self._choice)
 
     def prepare_mask(
         self, mask: Any, out: PreparedMask | None = None, *, stream: object = None
@@ -329,6 +329,7 @@ class FlashAttention(Kernel):
         """Make these decisions for the planner, in every later call through this object that can use them.
 
         This is for tests and experiments. With no arguments, the planner decides everything again.
+        The backward pass follows one of its own modules, and uses wgmma only in that family.
         """
         from ptxwheel.fattn.planning.overrides import Choice
         from ptxwheel.fattn.planning.tiles import FAMILIES
@@ -343,6 +344,7 @@ class FlashAttention(Kernel):
         choice = Choice(family, module, rows, slots, splits, cluster)
         self._choice = choice if any(choice) else None
         self._runners.clear()
+        vars(self).pop("_backward", None)
 
     @property
     def plans(self) -> "list[Plan]":
@@ -364,6 +366,7 @@ class FlashAttention(Kernel):
         """Read the tuning tables again. They are otherwise read once, at the first call."""
         for kernel in list(self._by_device.values()):
             vars(kernel).pop("planner", None)
+            vars(kernel).pop("_backward", None)
             kernel._runners.clear()
 
     def warm(  # type: ignore[override]

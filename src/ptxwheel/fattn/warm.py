@@ -81,7 +81,9 @@ class Workload(Record):
                     # Inference need not import it.
                     from ptxwheel.fattn.launch.backward import backward_requests
 
-                    yield from backward_requests(planner.exports, planner.device, features, qk_size, v_size)
+                    yield from backward_requests(
+                        planner.exports, planner.device, features, qk_size, v_size, planner.table
+                    )
             yield merge_request(dtype)
             yield append_request(dtype, self.quantised(qk_size, v_size))
         if check_flag(self.merge, "merge"):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ptxwheel import environment
 from ptxwheel.errors import UnsupportedError
-from ptxwheel.fattn.check.options import MAX_QK_SIZE, MAX_TRAINING_SIZE, MAX_V_SIZE
+from ptxwheel.fattn.check.options import MAX_BACKWARD_SIZE, MAX_DROPOUT_SIZE, MAX_QK_SIZE, MAX_V_SIZE
 from ptxwheel.torch import modes
 from ptxwheel.torch.calls import HALF_TYPES
 from ptxwheel.torch.loaded_kernels import has_kernels, is_on_vulkan
@@ -66,13 +66,13 @@ def why_not_backward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> st
         return "the mask requires a gradient, and the kernels have none for it"
     if is_on_vulkan(q):
         return "Vulkan has no backward pass"
-    if _has_large_heads(q, v):
-        return f"the kernels' backward pass takes head sizes up to {MAX_TRAINING_SIZE}"
+    if _has_heads_above(MAX_BACKWARD_SIZE, q, v):
+        return f"the kernels' backward pass takes head sizes up to {MAX_BACKWARD_SIZE}"
     return None
 
 
-def _has_large_heads(q: Tensor, v: Tensor) -> bool:
-    return any(each.dim() and each.shape[-1] > MAX_TRAINING_SIZE for each in (q, v))
+def _has_heads_above(size: int, q: Tensor, v: Tensor) -> bool:
+    return any(each.dim() and each.shape[-1] > size for each in (q, v))
 
 
 def why_not_kernels(tensors: Sequence[Tensor], dropout: float) -> str | None:
@@ -93,8 +93,8 @@ def why_not_kernels(tensors: Sequence[Tensor], dropout: float) -> str | None:
         return reason
     if dropout and is_on_vulkan(q):
         return "Vulkan has no dropout"
-    if dropout and _has_large_heads(q, v):
-        return f"the kernels' dropout takes head sizes up to {MAX_TRAINING_SIZE}"
+    if dropout and _has_heads_above(MAX_DROPOUT_SIZE, q, v):
+        return f"the kernels' dropout takes head sizes up to {MAX_DROPOUT_SIZE}"
     if q.dim() and v.dim() and not (0 < q.shape[-1] <= MAX_QK_SIZE and 0 < v.shape[-1] <= MAX_V_SIZE):
         return f"the kernels take head sizes from 1 to {MAX_QK_SIZE}, and to {MAX_V_SIZE} for the values"
     return None

@@ -96,7 +96,7 @@ def attention_forward(
         q, k, v = [x.expand(max(q.shape[0], k.shape[0]), -1, -1, -1) for x in (q, k, v)]
 
     mask, prepared = None, None
-    if (packed := as_packed_batch(attention_mask, q, k, v, position_bias, sinks)) is not None:
+    if (packed := as_packed_batch(attention_mask, q, k, v, position_bias, sinks, dropout)) is not None:
         options.update(packed)
     elif attention_mask is not None or kwargs.get("cu_seq_lens_q") is None:
         mask, prepared = read_mask(module, attention_mask, q, k, options)

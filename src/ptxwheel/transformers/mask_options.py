@@ -8,7 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ptxwheel.errors import ArgumentError, UnsupportedError
 from ptxwheel.fattn import PreparedMask
-from ptxwheel.fattn.check.options import MAX_TRAINING_SIZE
+from ptxwheel.fattn.check.options import MAX_BACKWARD_SIZE, MAX_DROPOUT_SIZE
 from ptxwheel.torch.calls import HALF_TYPES, prepare_mask
 from ptxwheel.torch.fallback import why_not_kernels_for
 from ptxwheel.torch.mask_tensors import HIDDEN, collapsed, restricted
@@ -52,7 +52,13 @@ def read_mask(
 
 
 def as_packed_batch(
-    mask: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, sinks: Tensor | None
+    mask: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    dropout: float | None,
 ) -> dict[str, Any] | None:
     """fattn's options in place of a mask that only separates packed sequences, if the call can do without."""
     pattern = intact_pattern(mask) if isinstance(mask, LazyMask) else None
@@ -70,7 +76,8 @@ def as_packed_batch(
     ):
         return None
     # PyTorch would attend over the whole flattened batch, which costs more than the mask.
-    if why_not_kernels_for(q) or max(q.shape[3], v.shape[3]) > MAX_TRAINING_SIZE:
+    largest = MAX_DROPOUT_SIZE if dropout else MAX_BACKWARD_SIZE
+    if why_not_kernels_for(q) or max(q.shape[3], v.shape[3]) > largest:
         return None
     return {
         "causal": True, "window": pattern.window, "cu_seqlens_q": starts, "cu_seqlens_k": starts,

@@ -9,7 +9,7 @@ from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.keys import check_keys
 from ptxwheel.fattn.check.layout import ArrayLayout, layouts_of
 from ptxwheel.fattn.check.mask_layout import Mask, check_prepared_mask, check_raw_mask, fit_mask
-from ptxwheel.fattn.check.options import MAX_TRAINING_SIZE, CallOptions
+from ptxwheel.fattn.check.options import MAX_BACKWARD_SIZE, CallOptions
 from ptxwheel.fattn.check.queries import check_queries
 from ptxwheel.fattn.check.values import check_flag, check_optional_count
 
@@ -42,9 +42,9 @@ def check_option_names(options: Mapping[str, object]) -> None:
 
 def require_trainable_heads(qk_size: int, v_size: int) -> None:
     for name, size in (("q", qk_size), ("v", v_size)):
-        if size > MAX_TRAINING_SIZE:
+        if size > MAX_BACKWARD_SIZE:
             raise UnsupportedError(
-                f"{name}'s head size is {size}, and the backward pass takes up to {MAX_TRAINING_SIZE}: "
+                f"{name}'s head size is {size}, and the backward pass takes up to {MAX_BACKWARD_SIZE}: "
                 "train this layer with another implementation of attention."
             )
 

@@ -8,7 +8,7 @@ from ptxwheel.fattn.check.values import check_flag, check_integer, check_real
 
 UNLIMITED = 2**30
 MAX_QK_SIZE, MAX_V_SIZE = 576, 512
-MAX_TRAINING_SIZE = 256  # of a head, with dropout or in the backward pass
+MAX_BACKWARD_SIZE, MAX_DROPOUT_SIZE = 512, 256  # of a head
 
 # Within this range, dividing a bias by the scale or the cap stays far from the ends of fp32.
 _SMALLEST_UNIT, _LARGEST_UNIT = 2.0**-20, 2.0**20
@@ -66,9 +66,9 @@ def check_dropout(probability: object, head_size: int, quantised: bool) -> Dropo
         raise ArgumentError(f"dropout is a probability and must be from 0 to 1, not {probability}.")
     if not rate:
         return None
-    if head_size > MAX_TRAINING_SIZE:
+    if head_size > MAX_DROPOUT_SIZE:
         raise UnsupportedError(
-            f"dropout takes head sizes up to {MAX_TRAINING_SIZE}, not {head_size}: call without it."
+            f"dropout takes head sizes up to {MAX_DROPOUT_SIZE}, not {head_size}: call without it."
         )
     if quantised:
         raise UnsupportedError("dropout is for training, and takes no quantised cache: pass 16-bit k and v.")

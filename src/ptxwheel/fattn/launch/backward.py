@@ -6,7 +6,7 @@ from typing import Any
 
 from ptxwheel import arrays
 from ptxwheel.arrays import ITEM_SIZES, ArrayView
-from ptxwheel.devices import Device
+from ptxwheel.devices import ComputeDevice, Device
 from ptxwheel.errors import ArgumentTypeError
 from ptxwheel.fattn.check.arguments import remember, typed
 from ptxwheel.fattn.check.backward import (
@@ -20,13 +20,20 @@ from ptxwheel.fattn.check.features import Element, Features
 from ptxwheel.fattn.check.scalars import split_seed
 from ptxwheel.fattn.integers import VECTOR_BYTES, round_up
 from ptxwheel.fattn.launch import parameters
-from ptxwheel.fattn.launch.backward_parameters import GRADIENT_ADDRESSES, gradient_fields, problem_fields
+from ptxwheel.fattn.launch.backward_parameters import (
+    GRADIENT_ADDRESSES,
+    gradient_fields,
+    problem_fields,
+    vector_d_out_strides,
+)
 from ptxwheel.fattn.launch.modules import Functions, Geometry, classifier_request
 from ptxwheel.fattn.launch.packing import dropout_block
 from ptxwheel.fattn.launch.parameters import Section
 from ptxwheel.fattn.launch.prepare_mask import Classifier, require_launchable
-from ptxwheel.fattn.planning.backward import ROWS_MODULE, BackwardPlan, plan_backward
-from ptxwheel.fattn.planning.backward_tile_choice import choose_tile
+from ptxwheel.fattn.launch.tensor_maps import boxes_of, tensor_sizes
+from ptxwheel.fattn.planning.backward import ROWS_MODULE, BackwardPlan, plan_backward, tuning_options
+from ptxwheel.fattn.planning.backward_tile_choice import BackwardTile, available_tiles, usual_tiles
+from ptxwheel.fattn.planning.overrides import Choice, Table
 from ptxwheel.fattn.planning.tiles import Exports
 from ptxwheel.fattn.prepared_mask import PreparedMask
 from ptxwheel.loader.kernel import Kernel, Request
@@ -36,24 +43,44 @@ _NO_DROPOUT = bytes(parameters.DROPOUT.size)
 
 
 def backward_requests(
-    exports: Exports, device: Device, features: Features, qk_size: int, v_size: int
+    exports: Exports,
+    device: Device,
+    features: Features,
+    qk_size: int,
+    v_size: int,
+    table: Table | None = None,
 ) -> Iterator[Request]:
-    """Every module that such calls could load."""
+    """Every module that such calls could load, the usual main kernel first."""
     require_trainable_heads(qk_size, v_size)
     check_option_names({"block_table": features.paged or None, "kv_format": features.quantised})
-    tile = choose_tile(exports, device, features, qk_size, v_size)
-    constants = features._replace(v_in_k=False).constants()
-    yield tile.module, {**constants, "DROPS": features.dropout, "STAGES": tile.stages}
-    yield ROWS_MODULE, constants
+    features = features._replace(v_in_k=False)
+    tiles = available_tiles(exports, device, features, qk_size, v_size)
+    wanted = [(features.dtype, qk_size, v_size, tuning_options(features, each)) for each in (False, True)]
+    tuned = [
+        tile
+        for kind, winner in (table or {}).items()
+        for tile in tiles
+        if (kind.dtype, kind.qk_size, kind.v_size, kind.options) in wanted
+        and tile.is_named_by(winner.choice_for())
+    ]
+    yield from (main_request(tile, features) for tile in dict.fromkeys(usual_tiles(tiles) + tuned))
+    yield ROWS_MODULE, features.constants()
     if features.mask not in (Element.none, Element.prepared, Element.sparse):
         yield classifier_request(features.mask)
 
 
-class BackwardPass:
-    """One device's backward calls."""
+def main_request(tile: BackwardTile, features: Features) -> Request:
+    constants = {**features.constants(), "DROPS": features.dropout}
+    return tile.module, constants if tile.is_wgmma else {**constants, "STAGES": tile.stages}
 
-    def __init__(self, kernel: Kernel, exports: Exports) -> None:
-        self._kernel, self._exports = kernel, exports
+
+class BackwardPass:
+    """One device's backward calls. `plan_backward` explains `table` and `choice`."""
+
+    def __init__(
+        self, kernel: Kernel, exports: Exports, table: Table | None = None, choice: Choice | None = None
+    ) -> None:
+        self._kernel, self._exports, self._table, self._choice = kernel, exports, table, choice
         self._runners: dict[object, _Runner] = {}
 
     @property
@@ -95,32 +122,33 @@ class BackwardPass:
                         "the log-sum-exp if it has return_lse=True."
                     )
             call = BackwardCall(views, options, prepared_shape, deterministic, return_d_sinks)
-            runner = remember(self._runners, key, _Runner(self._kernel, self._exports, call))
+            plan = None
+            if call.queries.output_rows and call.batch:
+                plan = plan_backward(call, self._exports, self._kernel.properties, self._table, self._choice)
+            runner = remember(self._runners, key, _Runner(self._kernel, self._exports, call, plan))
         return tuple(map(scope.result, runner.run(scope, views, seed)))
 
 
 class _Runner:
     """Runs one checked call, for arrays at any addresses."""
 
-    def __init__(self, kernel: Kernel, exports: Exports, call: BackwardCall) -> None:
-        self._kernel, self._dropout = kernel, call.dropout
+    def __init__(
+        self, kernel: Kernel, exports: Exports, call: BackwardCall, plan: BackwardPlan | None
+    ) -> None:
+        self._kernel, self._dropout, self.plan = kernel, call.dropout, plan
         self._results = {f"d{name}": (call.arrays[name].shape, call.dtype) for name in "qkv"}
         if call.returns_d_sinks:
             self._results["d_sinks"] = (call.heads,), "float32"
-        self.plan = (
-            plan_backward(call, exports, kernel.properties)
-            if call.queries.output_rows and call.batch
-            else None
-        )
-        if self.plan:
-            self._load(exports, call, self.plan)
+        if plan:
+            self._load(exports, call, plan)
 
     def _load(self, exports: Exports, call: BackwardCall, plan: BackwardPlan) -> None:
         kernel, tile, sizes = self._kernel, plan.tile, exports[ROWS_MODULE]
-        requests = list(
-            backward_requests(exports, kernel.properties, call.features, call.qk_size, call.v_size)
-        )
-        main, rows, *_ = kernel.assemble(requests if plan.workspace.mask_classes else requests[:2]).wait()
+        requests = [main_request(tile, call.features), (ROWS_MODULE, call.features.constants())]
+        if plan.workspace.mask_classes:
+            requests.append(classifier_request(call.features.mask))
+        main, rows, *_ = kernel.assemble(requests).wait()
+        self._maps = _TensorMaps(kernel.compute_device, call, plan) if tile.is_wgmma else None
         self._main = main.function("backward").launch
         self._prepare, self._finish = rows.function("prepare").launch, rows.function("finish").launch
         self._geometry = Geometry(plan.grid, (tile.threads, 1, 1), tile.shared_bytes)
@@ -163,9 +191,27 @@ class _Runner:
             )
         self._kernel.compute_device.zero(addresses["extremes"], self.plan.workspace.extremes, stream)
         self._prepare(blocks + dropout, *self._rows_geometry, stream)
-        self._main(blocks + dropout, *self._geometry, stream)
+        maps = self._maps.at(addresses) if self._maps else b""
+        self._main(maps + blocks + dropout, *self._geometry, stream)
         self._finish(blocks, *self._rows_geometry, stream)
         return list(results.values())
+
+
+class _TensorMaps:
+    """TensorMaps in common/tma_pipeline.cuh, with d_out in the output's place."""
+
+    def __init__(self, device: ComputeDevice, call: BackwardCall, plan: BackwardPlan) -> None:
+        sizes = tensor_sizes(call, call.queries, call.keys, vector_d_out_strides(call, plan))
+        rows, keys = plan.tile.rows, plan.tile.keys
+        self._maps = {
+            "q": (boxes_of(device, 1, rows), sizes.q),
+            "k": (boxes_of(device, 1, keys), sizes.k),
+            "v": (boxes_of(device, 1, keys), sizes.v),
+            "d_out_copy" if plan.workspace.d_out_copy else "d_out": (boxes_of(device, 1, rows), sizes.out),
+        }
+
+    def at(self, addresses: Mapping[str, int]) -> bytes:
+        return b"".join([boxes.at(addresses[name], sizes) for name, (boxes, sizes) in self._maps.items()])
 
 
 def _pack_addresses(section: Section, addresses: Mapping[str, int]) -> bytes:

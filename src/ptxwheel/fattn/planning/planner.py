@@ -92,6 +92,10 @@ class Planner:
         largest_cluster = self.exports["merge"]["largest_cluster"] if tile.family == "decode" else 1
         return Room(self.device.multiprocessors, tile.residents, largest_cluster)
 
+    @property
+    def table(self) -> Table:
+        return self._table
+
     def untuned(self) -> Self:
         twin = copy.copy(self)
         twin._table = {}
