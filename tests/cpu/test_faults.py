@@ -28,6 +28,7 @@ MBARRIER = "@%p0 mbarrier.init.shared.b64 [%r9], 1; fence.proxy.async; bar.sync 
 WAIT = "W: mbarrier.try_wait.parity.shared.b64 %p1, [%r9], 0; @!%p1 bra W;"
 LOAD = "@%p0 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%s], [%out], 512, [%r9];"
 EXPECT = "@%p0 mbarrier.arrive.expect_tx.shared.b64 _, [%r9], 512;"
+FILL = "st.shared.u32 [%r1], 7; fence.proxy.async; bar.sync 0;\n"
 STORE = "@%p0 cp.async.bulk.global.shared::cta.bulk_group [%out], [%s], 512; cp.async.bulk.commit_group;"
 STORED = "cp.async.bulk.wait_group.read 0;"
 COPY = "cp.async.ca.shared.global [%r1], [%d1], 4; cp.async.commit_group;"
@@ -50,10 +51,10 @@ CASES = {
     "reads past the end": ("bounds", "byte 512 of argument 1", "ld.global.u32 %r2, [%d1 + <4|0>]; !"),
     "writes before the start": ("bounds", "a write of 4 bytes", "st.u32 [%d1 + <-4|0>], %t; !"),
     "null": ("bounds", "null address", "<mov.b64 %d1, 0;|> ld.u32 %r2, [%d1]; !"),
-    "past shared memory": ("bounds", "byte 16384 of shared", "@%p0 st.shared.u32 [%s + <16384|16380>], 0; !"),
+    "past shared memory": ("bounds", "byte 16384 of `smem`", "@%p0 st.shared.u32 [%s + <16384|16380>], 0; !"),
     "past local memory": (
         "bounds",
-        "of local memory",
+        "in local memory",
         ".local .b32 own[4]; st.local.u32 [own + <16|12>], 0; !",
     ),
     "past the parameters": ("bounds", "of parameter memory", "ld.param.u32 %r2, [out_ + <8|4>]; !"),
@@ -126,11 +127,11 @@ CASES = {
         f"{MBARRIER} {EXPECT} {LOAD} bar.sync 0; <|{WAIT}>\n ld.shared.u32 %r2, [%r1]; !",
     ),
     "ends during a load": ("async", "in flight", f"{MBARRIER} {EXPECT} {LOAD} !\n <|{WAIT}>"),
-    "ends during a store": ("async", "in flight", f"{STORE} !\n <|{STORED}>"),
+    "ends during a store": ("async", "in flight", f"{FILL} {STORE} !\n <|{STORED}>"),
     "overwrites a store's source": (
         "async",
         "read by",
-        f"{STORE} <|{STORED}> bar.sync 0;\n st.shared.u32 [%r1], 0; !",
+        f"{FILL} {STORE} <|{STORED}> bar.sync 0;\n st.shared.u32 [%r1], 0; !",
     ),
     "reads sums in flight": (
         "async",

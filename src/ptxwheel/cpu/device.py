@@ -40,10 +40,12 @@ class CpuDevice(Record):
     def zero(self, pointer: int, nbytes: int, stream: int = 0) -> None:
         memory.require_granted(pointer, nbytes, writable=True)
         ctypes.memset(pointer, 0, nbytes)
+        memory.note_written(pointer, nbytes)
 
     def write(self, pointer: int, data: bytes) -> None:
         memory.require_granted(pointer, len(data), writable=True)
         ctypes.memmove(pointer, data, len(data))
+        memory.note_written(pointer, len(data))
 
     def read(self, pointer: int, nbytes: int) -> bytes:
         memory.require_granted(pointer, nbytes, writable=False)

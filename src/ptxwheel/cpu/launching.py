@@ -18,7 +18,8 @@ _ALONE_MICROSECONDS = 1_000
 
 def run(symbol: str, module: int, kernel: int, image: Image, request: Request) -> None:
     regions, _owners = memory.granted()
-    request.regions = (ctypes.c_uint64 * (3 * len(regions)))(*(n for each in regions for n in each[:3]))
+    words = [word for each in regions for word in (each.begin, each.end, each.writable, each.origins)]
+    request.regions = (ctypes.c_uint64 * len(words))(*words)
     request.region_count = len(regions)
     request.strict, request.counting = settings.is_strict.get(), bool(counts.active.get())
     library = core()
@@ -112,7 +113,7 @@ def _error(symbol: str, problem: Problem, image: Image, regions: list[memory.Reg
     if problem.other_line:
         message += f" at {_place(image, problem.other_line)}"
     if problem.address:
-        message += f". {memory.explain(problem.address, regions)}"
+        message += f". {memory.explain(problem.address, regions, problem.pointer)}"
     return KernelFault(
         f"{symbol}, block {block}, thread {thread}, {where}: {message}.",
         kind,

@@ -27,6 +27,8 @@ class Problem(Structure):
         ("block", c_uint32 * 3),
         ("thread", c_uint32 * 3),
         ("address", c_uint64),
+        ("pointer", c_uint64),
+        ("parameter", ctypes.c_int32),
     )
 
 
@@ -34,8 +36,10 @@ class Request(Structure):
     _fields_ = (
         ("parameters", c_char_p),
         ("regions", POINTER(c_uint64)),
+        ("suppressed_lines", POINTER(c_uint32)),
         ("parameter_bytes", c_uint32),
         ("region_count", c_uint32),
+        ("suppressed_count", c_uint32),
         ("grid", c_uint32 * 3),
         ("block", c_uint32 * 3),
         ("cluster", c_uint32 * 3),
@@ -62,6 +66,7 @@ _FUNCTIONS = {
     "load_module": (c_void_p, c_char_p, POINTER(Problem)),
     "free_module": (None, c_void_p),
     "find_kernel": (c_void_p, c_void_p, c_char_p, POINTER(KernelLimits)),
+    "kernel_refusal": (c_int, c_void_p, POINTER(Problem)),
     "find_variable": (c_void_p, c_void_p, c_char_p, POINTER(c_uint64)),
     "describe_instruction": (c_char_p, c_void_p, c_uint64, POINTER(c_uint32)),
     "begin_launch": (c_void_p, c_void_p, c_void_p, POINTER(Request), c_uint32),

@@ -10,6 +10,7 @@ from ptxwheel.errors import ArgumentError, ArgumentTypeError
 
 # Read as a float of any width, this byte gives NaN.
 POISON = 0xFF
+_DEFINED, _NEW_MEMORY = 0, 1  # origins, as core/machine/undefined.hpp numbers them
 ALIGNMENT = 256  # as cuMemAlloc promises
 _NEAR_BYTES = 1 << 16
 
@@ -19,6 +20,8 @@ class Region(NamedTuple):
     end: int
     writable: bool
     name: str
+    origins: int = 0
+    """If it started undefined, the address of a shadow that says which bytes still are."""
 
 
 def region_of(
@@ -56,6 +59,13 @@ class Grant:
         self.keep(owner)
         if region.begin < region.end:
             self.regions.append(region)
+
+    def add_undefined(self, pointer: int, nbytes: int, name: str, owner: object) -> None:
+        """New memory. It is poisoned, and kernels must write it before they rely on it."""
+        self.keep(origins := (ctypes.c_char * nbytes)())
+        ctypes.memset(origins, _NEW_MEMORY, nbytes)
+        ctypes.memset(pointer, POISON, nbytes)
+        self.add(Region(pointer, pointer + nbytes, True, name, ctypes.addressof(origins)), owner)
 
     def keep(self, owner: object) -> None:
         self._owners.append(owner)
@@ -101,8 +111,23 @@ def require_granted(pointer: int, nbytes: int, *, writable: bool) -> None:
         )
 
 
-def explain(address: int, regions: list[Region]) -> str:
-    """Where a faulting address lies among the arrays."""
+def note_written(pointer: int, nbytes: int, source: int = 0) -> None:
+    """The host has written these bytes. If it copied them from `source`, they are as defined as those."""
+    regions, _owners = granted()
+
+    def origins_of(start: int) -> int:
+        around = (each for each in regions if each.origins and each.begin <= start <= each.end - nbytes)
+        return next((each.origins + start - each.begin for each in around), 0)
+
+    if (own := origins_of(pointer)) and (copied := origins_of(source)):
+        ctypes.memmove(own, copied, nbytes)
+    elif own:
+        ctypes.memset(own, _DEFINED, nbytes)
+
+
+def explain(address: int, regions: list[Region], pointer: int = 0) -> str:
+    """Where a faulting address lies among the arrays. `pointer` is the argument that it derives from."""
+    regions = [each for each in regions if each.begin <= pointer < each.end] or regions
     near = min(regions, key=lambda each: max(each.begin - address, address + 1 - each.end), default=None)
     if near is None or not near.begin - _NEAR_BYTES < address < near.end + _NEAR_BYTES:
         return (
@@ -117,9 +142,11 @@ def explain(address: int, regions: list[Region]) -> str:
 class Allocation:
     """Poisoned memory that kernels may touch for as long as this object lives."""
 
-    def __init__(self, nbytes: int, name: str = "an allocation") -> None:
+    def __init__(self, nbytes: int, name: str = "an allocation", *, host_writes: bool = False) -> None:
+        """If the host writes to it directly, nothing can tell which bytes are defined."""
         self._buffer = (ctypes.c_char * (nbytes + ALIGNMENT))()
         self.pointer = -(-ctypes.addressof(self._buffer) // ALIGNMENT) * ALIGNMENT
-        ctypes.memset(self.pointer, POISON, nbytes)
         self._grant = Grant()
-        self._grant.add(Region(self.pointer, self.pointer + nbytes, True, name), self._buffer)
+        self._grant.add_undefined(self.pointer, nbytes, name, self._buffer)
+        if host_writes:
+            note_written(self.pointer, nbytes)

@@ -22,6 +22,11 @@ def threads_per_multiprocessor(arch: Target) -> int:
     return _THREADS_PER_MULTIPROCESSOR.get(arch.capability, 2048)
 
 
+def _refusal(problem: Problem) -> Exception:
+    message = problem.message.decode(errors="replace")
+    return StatementError(message, unsupported=problem.kind == b"unsupported").at(problem.line)
+
+
 class LoadedModule:
     device: DeviceId = CPU
 
@@ -34,10 +39,7 @@ class LoadedModule:
         self.handle = core().load_module(self.image.words, problem)
         self.image.words = b""
         if not self.handle:
-            unsupported = problem.kind == b"unsupported"
-            raise StatementError(problem.message.decode(errors="replace"), unsupported=unsupported).at(
-                problem.line
-            )
+            raise _refusal(problem)
         weakref.finalize(self, core().free_module, self.handle).atexit = False
 
     def entry(self, symbol: str, offsets: Sequence[int], size: int) -> "EntryPoint":
@@ -69,6 +71,8 @@ class EntryPoint:
         self._handle = core().find_kernel(module.handle, symbol.encode(), self.limits)
         if not self._handle:
             raise ArgumentError(f"The module has no kernel {symbol!r}.")
+        if core().kernel_refusal(self._handle, problem := Problem()):
+            raise _refusal(problem)
 
     def resident_blocks(self, threads: int, shared: int) -> int:
         """By threads and shared memory. Only an assembler knows the registers, which may allow fewer."""

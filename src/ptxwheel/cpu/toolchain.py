@@ -37,7 +37,8 @@ _FLAGS += (
 _FLAGS += ["-fno-schedule-insns2", "-fno-gcse", "-fno-tree-vrp", "-fno-ipa-cp"]
 # Only these run faster at -O2 than at -O1, which compiles in two thirds of the time.
 _WORTH_O2 = (
-    "instructions/matrices/", "instructions/memory/", "machine/cluster", "machine/memory", "machine/races",
+    "instructions/matrices/", "instructions/memory/", "machine/addresses", "machine/cluster",
+    "machine/global_races", "machine/memory", "machine/races", "machine/undefined",
     "machine/warp", "instructions/tcgen05/products",
 )  # fmt: skip
 _MOST_PARTS = 6  # of each level

@@ -28,6 +28,10 @@ EXPORT const Function* find_kernel(const Module* module, const char* name, Kerne
   return nullptr;
 }
 
+EXPORT int kernel_refusal(const Function* kernel, Problem* problem) {
+  return kernel->refused ? (*problem = kernel->refusal(), 1) : 0;
+}
+
 EXPORT u8* find_variable(const Module* module, const char* name, u64* size) {
   for (const ModuleVariable& variable : module->variables)
     if (variable.name == name) return *size = variable.size, variable.data;

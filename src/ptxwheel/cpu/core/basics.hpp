@@ -107,6 +107,15 @@ bool all_of(const T* first, const T* end, Test test) {
   return first == end;
 }
 
+// An aligned flag reaches other host threads whole and once, which memcpy of any size does not promise.
+inline void copy_whole(void* target, const void* source, size_t bytes) {
+  if (bytes == 4) memcpy(target, source, 4);
+  else if (bytes == 16) memcpy(target, source, 16);
+  else if (bytes == 8) memcpy(target, source, 8);
+  else if (bytes == 2) memcpy(target, source, 2);
+  else memcpy(target, source, bytes);
+}
+
 inline u64 low_bits(u64 value, int count) { return count >= 64 ? value : value & ((u64(1) << count) - 1); }
 inline i64 sign_extended(u64 value, int count) { return i64(value << (64 - count)) >> (64 - count); }
 inline u64 round_up(u64 value, u64 step) { return (value + step - 1) / step * step; }

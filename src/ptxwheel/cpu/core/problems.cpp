@@ -8,9 +8,9 @@ namespace {
 struct Attempt {
   jmp_buf resume;
   Problem* problem;
+  Cleanup* outer_cleanup;
 };
 
-// Attempts do not nest.
 thread_local Attempt* current_attempt;
 thread_local Cleanup* innermost_cleanup;
 
@@ -18,6 +18,7 @@ thread_local Cleanup* innermost_cleanup;
 
 Problem make_problem(const char* kind, const char* message) {
   Problem problem{};
+  problem.parameter = -1;
   snprintf(problem.kind, sizeof problem.kind, "%s", kind);
   snprintf(problem.message, sizeof problem.message, "%s", message);
   return problem;
@@ -36,16 +37,18 @@ const char* formatted(const char* format, ...) {
 
 void raise_problem(const Problem& problem) {
   *current_attempt->problem = problem;
-  while (innermost_cleanup) innermost_cleanup->run(innermost_cleanup);  // which destroys it
+  while (innermost_cleanup != current_attempt->outer_cleanup)
+    innermost_cleanup->run(innermost_cleanup);  // which destroys it
   longjmp(current_attempt->resume, 1);
 }
 
 bool attempt(void (*work)(void*), void* context, Problem& problem) {
   Attempt own;
-  own.problem = &problem, current_attempt = &own;
-  if (setjmp(own.resume)) return false;
+  own.problem = &problem, own.outer_cleanup = innermost_cleanup;
+  Attempt* const outer = exchange(current_attempt, &own);
+  if (setjmp(own.resume)) return current_attempt = outer, false;
   work(context);
-  return true;
+  return current_attempt = outer, true;
 }
 
 Cleanup::Cleanup(void (*run)(Cleanup*)) : run(run), outer(exchange(innermost_cleanup, this)) {}
@@ -53,6 +56,5 @@ Cleanup::~Cleanup() { innermost_cleanup = outer; }
 
 SpinLock::Holder::Holder(SpinLock& lock)
     : Cleanup([](Cleanup* own) { static_cast<Holder*>(own)->~Holder(); }), lock(lock) {
-  while (__atomic_test_and_set(&lock.held, __ATOMIC_ACQUIRE)) {
-  }
+  while (__atomic_test_and_set(&lock.held, __ATOMIC_ACQUIRE)) yield_thread();
 }

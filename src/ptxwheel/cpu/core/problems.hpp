@@ -10,6 +10,8 @@ struct Problem {
   char kind[16], message[1024], opcode[128];
   u32 line, other_line, block[3], thread[3];
   u64 address;
+  u64 pointer;    // the kernel's argument from which `address` derives, if that is known
+  i32 parameter;  // its offset among the parameters, or -1
 };
 
 constexpr char OUT_OF_MEMORY[] = "host memory";
@@ -46,6 +48,8 @@ struct Local : T, Cleanup {
       : T(static_cast<Arguments&&>(arguments)...),
         Cleanup([](Cleanup* own) { static_cast<Local*>(own)->~Local(); }) {}
 };
+
+void yield_thread();
 
 // For what threads share only briefly.
 class SpinLock {

@@ -1,10 +1,9 @@
 """NumPy arrays and CPU torch tensors, for kernels on the CPU device."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any, Self
 
-from ptxwheel.cpu.memory import POISON, Allocation, Grant, region_of
+from ptxwheel.cpu.memory import Allocation, Grant, region_of
 from ptxwheel.devices.host_arrays import describe, new_array
 from ptxwheel.devices.views import ArrayView, byte_count, is_host_array
 from ptxwheel.hardware import CPU, DeviceId
@@ -43,8 +42,9 @@ class HostScope:
 
     def empty(self, shape: Sequence[int], dtype: str) -> ArrayView:
         """Full of NaN, so that a kernel that relies on new memory gives a result that shows it."""
-        view = self.view(new_array(self._first, shape, dtype), f"a new array of {list(shape)} {dtype}")
-        ctypes.memset(view.pointer, POISON, byte_count(shape, dtype))
+        name = f"a new array of {list(shape)} {dtype}"
+        view = describe(array := new_array(self._first, shape, dtype), name, _WHERE).view
+        self._grant.add_undefined(view.pointer, byte_count(shape, dtype), name, array)
         return view
 
     def workspace(self, nbytes: int) -> int:

@@ -23,18 +23,30 @@ inline void put(const Warp& w, Operand operand, const T (&values)[LANES], u32 la
   else blend(w.lanes_of<Bits>(operand), reinterpret_cast<const Bits*>(values), lanes);
 }
 
+// Runs the instruction for all lanes, and gives the others their old values back.
+[[gnu::noinline]] inline void in_some_lanes(Warp& w, const Instruction& i, u32 lanes) {
+  const auto keep_others = [&](auto* target) {
+    alignas(64) decltype(+*target) old[LANES];
+    memcpy(old, target, sizeof old), i.run(w, i, ALL_LANES);
+    for (u32 lane = 0; lane < LANES; ++lane) {
+      const auto mask = -decltype(+*target)(lanes >> lane & 1);
+      target[lane] = (target[lane] & mask) | (old[lane] & ~mask);
+    }
+  };
+  if (i.operands[0].bytes == 4) keep_others(w.lanes_of<u32>(i.operands[0]));
+  else keep_others(w.lanes_of<u64>(i.operands[0]));
+}
+
 // For common instructions. It computes all 32 lanes, so that the loop becomes vector code.
 template <class Result, class A, class B, class C, int SOURCES, class Compute>
 inline void in_all_lanes(Warp& w, const Instruction& i, u32 lanes, Compute compute) {
+  if (lanes != ALL_LANES) return in_some_lanes(w, i, lanes);
   const A* a = w.lanes_of<A>(i.operands[1]);
   const B* b = w.lanes_of<B>(i.operands[SOURCES > 1 ? 2 : 1]);
   const C* c = w.lanes_of<C>(i.operands[SOURCES > 2 ? 3 : 1]);
-  alignas(64) Result spare[LANES];
-  Result *target = w.lanes_of<Result>(i.operands[0]), *results = lanes == ALL_LANES ? target : spare;
+  Result* results = w.lanes_of<Result>(i.operands[0]);
   INDEPENDENT_LANES
   for (int lane = 0; lane < LANES; ++lane) results[lane] = compute(a[lane], b[lane], c[lane]);
-  using Bits = BitsOf<Result>;
-  if (lanes != ALL_LANES) blend(reinterpret_cast<Bits*>(target), reinterpret_cast<const Bits*>(spare), lanes);
 }
 
 #define IN_ALL_LANES(Result, A, B, C, SOURCES, expression)                                         \

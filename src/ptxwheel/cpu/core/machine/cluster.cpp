@@ -17,7 +17,8 @@ void take(List<T*>& used, List<Owned<T>>& owned, size_t count) {
 }  // namespace
 
 void Cluster::start(Launch& owner, u64 number, u64* counts) {
-  launch = &owner;
+  launch = &owner, this->number = number;
+  fill_n(recent_states, count_of(recent_states), states_seen = 0);
   const Request& request = owner.request;
   random = u32(number) * 2654435761u + owner.cluster_count;
   for (int axis = 0; axis < 3; ++axis) {
@@ -28,22 +29,20 @@ void Cluster::start(Launch& owner, u64 number, u64* counts) {
   take(blocks, own_blocks, owner.blocks_per_cluster);
   take(warps, own_warps, living_warps = owner.blocks_per_cluster * warps_per_block);
   agents = living_warps * AGENTS_PER_WARP;
-  changes = changes_at_stall = repeated_polls = repeated_global_polls = stalls = barrier_phase = 0;
+  changes = changes_at_stall = repeated_polls = repeated_global_polls = stalls = barrier_phase =
+      published_at = 0;
   flags.clear(), barrier_gathering.clear(), barrier_released.clear();
 
   for (u32 rank = 0; rank < blocks.size(); ++rank) {
     Block& block = *blocks[rank];
     block.cluster = this, block.rank = rank;
-    for (u32 axis = 0, rest = rank; axis < 3; rest /= request.cluster[axis++])
-      block.index[axis] = index[axis] * request.cluster[axis] + rest % request.cluster[axis];
+    owner.block_index(this->number, rank, block.index);
     block.warp_count = block.living_warps = warps_per_block;
     block.warps = &warps[rank * warps_per_block];
-    // As floats these bytes are NaN, so reading what was never written shows in the result.
     block.shared_bytes = owner.kernel.static_shared + request.dynamic_shared;
     if (owner.module.uses_reserved_shared)
       block.shared_bytes = round_up(block.shared_bytes, 128) + RESERVED_SHARED_BYTES;
-    memset(block.shared.reserve(block.shared_bytes), 0xFF, block.shared_bytes);
-    block.shadow.reset(block.shared.data(), block.shared_bytes);
+    block.shadow.reset(block.shared.reserve(block.shared_bytes), block.shared_bytes, blocks.size() == 1);
     for (NamedBarrier& barrier : block.barriers)
       barrier.arrived = barrier.voters = barrier.votes = 0, barrier.waiting.clear(),
       barrier.knowledge.clear();
@@ -69,12 +68,22 @@ Progress Cluster::run_round() {
   if (!living_warps) return Progress::FINISHED;
   if (!ran) time_out();
   if (ran && only_waited && changes == changes_before && repeated_polls >= POLLS_OF_A_WAIT)
-    return Progress::STUCK;
+    return loops_repeat() ? Progress::STUCK : Progress::WAITING;
   return repeated_global_polls >= POLLS_OF_A_WAIT ? Progress::WAITING : Progress::MOVED;
 }
 
+bool Cluster::loops_repeat() {
+  u64 state = changes;
+  for (const Warp* warp : warps) state = state * 0x9E3779B97F4A7C15 + warp->steering_hash();
+  // A short memory is enough for loops whose states repeat at all soon.
+  const bool repeats =
+      !all_of(recent_states, recent_states + count_of(recent_states), [&](u64 old) { return old != state; });
+  recent_states[states_seen++ % count_of(recent_states)] = state;
+  return repeats;
+}
+
 void Cluster::time_out() {
-  stalls = changes == changes_at_stall ? stalls + 1 : 0;
+  stalls = changes == changes_at_stall && loops_repeat() ? stalls + 1 : 0;
   changes_at_stall = changes;
   if (stalls > TIMEOUTS) report_deadlock();
   for (Warp* warp : warps) warp->timed_out = true, warp->wake(Wait::PHASE);

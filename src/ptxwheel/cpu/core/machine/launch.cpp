@@ -11,7 +11,7 @@ extern "C" int QueryPerformanceCounter(i64*), QueryPerformanceFrequency(i64*), S
 
 namespace {
 
-// No rule tells a long wait from an endless one, as a spinning thread may count or watch a clock.
+// A launch that is stuck may still be waiting for the host to write a flag.
 constexpr u64 PATIENCE_NANOSECONDS = 4'000'000'000;
 
 // Clusters keep their buffers for the next launch, since fresh pages would cost a small one more than its
@@ -36,11 +36,28 @@ void merge_overlaps(List<Region>& regions) {
   sort_by_first_word(regions.data(), regions.size(), sizeof(Region));
   size_t kept = 0;
   for (const Region region : regions)
-    if (kept && region.begin < regions[kept - 1].end)
-      regions[kept - 1].end = max(regions[kept - 1].end, region.end);
-    else regions[kept++] = region;
+    if (kept && region.begin < regions[kept - 1].end) {
+      Region& whole = regions[kept - 1];
+      // A new allocation keeps its origins as long as the others are only views of it.
+      if (region.end > whole.end) whole.origins = nullptr;
+      if (region.origins && region.begin == whole.begin && region.end >= whole.end)
+        whole.origins = region.origins;
+      whole.end = max(whole.end, region.end), whole.writable |= region.writable;
+    } else {
+      regions[kept++] = region;
+    }
   regions.resize(kept);
 }
+
+u64 writable_bytes(const Request& request) {
+  u64 bytes = 0;
+  for (const Region* each = request.regions; each != request.regions + request.region_count; ++each)
+    bytes += each->writable ? each->end - each->begin : 0;
+  // A small grid touches little of a large array, as a rule.
+  return min(bytes, u64(request.grid[0]) * request.grid[1] * request.grid[2] << 24);
+}
+
+u64 launches;
 
 }  // namespace
 
@@ -63,7 +80,12 @@ void yield_thread() { sched_yield(); }
 #endif
 
 Launch::Launch(const Module& module, const Function& kernel, const Request& request)
-    : module(module), kernel(kernel), request(request) {
+    : module(module),
+      kernel(kernel),
+      request(request),
+      global(writable_bytes(request)),
+      serial(__atomic_add_fetch(&launches, 1, __ATOMIC_RELAXED)) {
+  suppressed_lines.append(request.suppressed_lines, request.suppressed_count);
   parameters.append(request.parameters, request.parameter_bytes);
   regions[0].append(request.regions, request.region_count);
   regions[0].append(module.regions.data(), module.regions.size());
@@ -71,9 +93,50 @@ Launch::Launch(const Module& module, const Function& kernel, const Request& requ
   for (const Region& region : regions[0])
     if (region.writable) regions[1].push_back(region);
   merge_overlaps(regions[0]), merge_overlaps(regions[1]);
+  find_arguments(), find_written_regions();
   threads = request.block[0] * request.block[1] * request.block[2];
   blocks_per_cluster = request.cluster[0] * request.cluster[1] * request.cluster[2];
   cluster_count = u64(request.grid[0]) * request.grid[1] * request.grid[2] / blocks_per_cluster;
+}
+
+void Launch::find_arguments() {
+  const u64* const words = reinterpret_cast<const u64*>(parameters.data());
+  arguments.resize(parameters.size() / 8);
+  for (size_t index = 0; index < arguments.size(); ++index) {
+    const u64 pointer = words[index];
+    const Region *own = region_at(pointer, false), *before = region_at(pointer - 1, false);
+    if (!own && !before) continue;
+    arguments[index] = *(own ? own : before);
+    if (!own || !before || own == before) continue;
+    // Where one array ends and the next begins, a pointer that is given twice is also the first one's end.
+    for (size_t other = 0; other < arguments.size(); ++other)
+      if (other != index && words[other] == pointer) arguments[index].begin = before->begin;
+  }
+}
+
+// Reads of the other regions can race with nothing, and need no record.
+void Launch::find_written_regions() {
+  List<bool> written(regions[0].size());
+  for (const u16 number : kernel.written_objects) {
+    if (!number) return;
+    const Object& object = kernel.objects[number - 1];
+    Root span{Space::PARAM, 0, ~u64(0), 0};
+    for (const Root* each = object.roots; each != object.roots + object.count; ++each)
+      if (const Root root = resolve(*each); root.space != Space::PARAM) {
+        if (span.space != Space::PARAM && span.space != root.space) return;
+        span = {root.space, 0, min(span.begin, root.begin), max(span.end, root.end)};
+      }
+    for (size_t index = 0; index < written.size() && span.space == Space::GLOBAL; ++index)
+      written[index] |= regions[0][index].begin < span.end && span.begin < regions[0][index].end;
+  }
+  for (size_t index = 0; index < written.size(); ++index) regions[0][index].writable &= written[index];
+}
+
+void Launch::block_index(u64 cluster, u32 rank, u32 (&index)[3]) const {
+  for (int axis = 0; axis < 3; ++axis) {
+    const u32 size = request.cluster[axis], along = request.grid[axis] / size;
+    index[axis] = cluster % along * size + rank % size, cluster /= along, rank /= size;
+  }
 }
 
 Launch::~Launch() {
@@ -83,8 +146,17 @@ Launch::~Launch() {
 
 void Launch::fail(const Problem& found) {
   SpinLock::Holder hold(lock);
-  if (!exchange(failed, true)) problem = found;
+  const bool explains = suspected_at && (!strcmp(found.kind, "race") || !strcmp(found.kind, "async"));
+  if (!exchange(failed, true) || (explains && !cancelled)) problem = found;
   __atomic_store_n(&cancelled, true, __ATOMIC_RELAXED);
+}
+
+// Where a barrier is missing, the reader may just have run before the writer. Then the race is the better
+// report, so the launch gets a little time to come to it.
+void Launch::suspect(const Problem& found) {
+  SpinLock::Holder hold(lock);
+  if (!exchange(failed, true))
+    problem = found, __atomic_store_n(&suspected_at, nanoseconds(), __ATOMIC_RELAXED);
 }
 
 bool Worker::admit() {
@@ -146,7 +218,9 @@ bool Worker::run(u32 microseconds) {
     const u64 epoch = __atomic_load_n(&launch->epoch, __ATOMIC_SEQ_CST);
     if (run_round()) __atomic_add_fetch(&launch->epoch, 1, __ATOMIC_SEQ_CST);
     else note_stuck(epoch);
-    if (nanoseconds() > deadline) return false;
+    const u64 suspected_at = __atomic_load_n(&launch->suspected_at, __ATOMIC_RELAXED), now = nanoseconds();
+    if (suspected_at && now > suspected_at + PATIENCE_NANOSECONDS) raise_problem(launch->problem);
+    if (now > deadline) return false;
   }
   set_working(false);
   return true;

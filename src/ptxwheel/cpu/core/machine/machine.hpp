@@ -1,9 +1,8 @@
 // The state of a running launch: its clusters, their blocks, and the blocks' warps.
 #pragma once
 
-#include "machine/races.hpp"
+#include "machine/places.hpp"
 
-struct Block;
 struct Cluster;
 struct Launch;
 
@@ -11,7 +10,8 @@ struct Launch;
 struct Request {
   const u8* parameters;
   const Region* regions;
-  u32 parameter_bytes, region_count;
+  const u32* suppressed_lines;  // sorted
+  u32 parameter_bytes, region_count, suppressed_count;
   u32 grid[3], block[3], cluster[3];
   u32 dynamic_shared, multiprocessors, resident_blocks;
   u32 lockstep, cooperative, strict, counting;
@@ -24,6 +24,7 @@ struct Frame {
   const Instruction* call;
   u32 lanes, depth, local_start;
   Buffer<u8> registers;
+  UndefinedBits undefined;
 
   u32 local_end() const { return local_start + function->local_bytes; }
 };
@@ -91,7 +92,10 @@ struct Warp {
   List<Path> paths;  // all but the running one
   List<Owned<Frame>> frames;
   Buffer<u8> specials;
-  List<u8> local[LANES];
+  u64 specials_launch;  // for which they were last worked out, with `specials_index`
+  u32 specials_index;
+  List<u8> local;  // for each lane, `local_bytes` of memory and then their origins
+  u32 local_bytes;
 
   // What the whole warp is waiting at, if anything, and the lanes that have come to it.
   const Instruction* blocked_at;
@@ -99,7 +103,9 @@ struct Warp {
   u32 cluster_arrivals;
 
   // What lanes have brought to a collective instruction.
-  u64 offered[LANES];
+  u64 offered[LANES], offered_bits[LANES];  // the latter are undefined
+  u32 undefined_offers;
+  Mark offered_mark;
   u32 members[LANES];
 
   // A poll reads memory that another thread may be about to change. A loop spins if its polls repeat.
@@ -114,12 +120,21 @@ struct Warp {
   List<Watch> watches;
   u32 product_fences;
   bool fenced_since_wait;
-  Region last_region[2];  // of a read and of a write
+  u32 last_global_step, published_step;
+  RecentAccess recent[2][16];  // for an instruction's first and second address, by a hash of the spread
 
   template <class T>
   T* lanes_of(Operand operand) const {
     return reinterpret_cast<T*>(banks[operand.bank] + operand.offset);
   }
+  RecentAccess& recent_access(Operand base, int address) {
+    const u32* words = lanes_of<u32>(base);
+    const u32 step = base.bytes / 4,
+              pattern = words[step] + 3 * words[4 * step] + 7 * words[16 * step] - 11 * words[0];
+    return recent[address][(pattern * 0x85EBCA6Bu >> 28) + current->objects[address] & 15];
+  }
+  u8* local_memory(int lane) const { return local.data() + 2 * size_t(local_bytes) * lane; }
+  u8* local_origins(int lane) const { return local_memory(lane) + local_bytes; }
   u32 mask(Operand operand) const { return *lanes_of<u32>(operand) ^ -u32(operand.negated); }
 
   void set_mask(Operand operand, u32 value, u32 lanes) const {
@@ -163,16 +178,31 @@ struct Warp {
   // Ordering. A step ends wherever lanes synchronise or the warp tells others what it has done.
   void end_step() { step_is_over = true; }
   void publish(Knowledge& to) { to.learn(knowledge), end_step(); }
-  Accessor accessor(Access access);
+  u32 step() {
+    if (step_is_over) knowledge.learn(agent, knowledge.of(agent) + 1), step_is_over = false;
+    return knowledge.of(agent);
+  }
+  u32 time_to_leave() const;
+  Accessor accessor(Access access) {
+    return {this, &knowledge, {step(), current->index, u16(agent), 0, access}, slot_of_warp(agent)};
+  }
   Accessor async_accessor(Access access, u32 async_agent, u32 step, u32 slot = 0);
 
   [[noreturn, gnu::cold]] void fault(const char* kind, int lane, const char* message,
-                                     const Instruction* other = nullptr, u64 address = 0) const;
+                                     const Instruction* other = nullptr, u64 address = 0,
+                                     u16 object = 0) const;
+  Problem describe(const char* kind, int lane, const char* message, const Instruction* other, u64 address = 0,
+                   u16 object = 0) const;
+  // Whether the user knows of a fault at this instruction, or at the other one that it involves.
+  bool is_suppressed(const Instruction* other = nullptr) const;
+  u64 steering_hash() const;
 
  private:
   void add(Path path);
   void run_path();
-  void take_care(const Instruction& instruction, u32 lanes);
+  void run_with_care(const Instruction& instruction, u32 lanes);
+  void set_specials();
+  void grow_local_memory(u32 bytes);
   void settle_meetings();
   void check_not_stuck();
   void check_not_bypassing();
@@ -211,13 +241,15 @@ struct Block {
   Owned<Details> tensor_memory;  // a TensorMemory, from the first tcgen05 instruction on
 };
 
+inline u32 Place::offset() const { return at - block->shared.data(); }
+
 // A cluster that is WAITING spins on global memory, perhaps for a block that has not started. One that is
 // STUCK does nothing but spin.
 enum class Progress { MOVED, WAITING, STUCK, FINISHED };
 
 struct Cluster {
   Launch* launch;
-  u32 index[3];
+  u32 number, index[3];
   List<Owned<Block>> own_blocks;
   List<Owned<Warp>> own_warps;
   List<Block*> blocks;
@@ -226,7 +258,8 @@ struct Cluster {
   u64 changes;  // of memory or of an mbarrier, and exits
   // Since a poll last saw something new: all polls, and those of global memory.
   u32 repeated_polls, repeated_global_polls;
-  Knowledge flags;  // what has been released through atomics and volatile stores
+  Knowledge flags;   // what has been released through atomics and volatile stores
+  u32 published_at;  // by the clock of global_races.hpp
   u32 barrier_phase;
   Knowledge barrier_gathering, barrier_released;
 
@@ -238,8 +271,13 @@ struct Cluster {
   u32 random, stalls;
   u64 changes_at_stall;
 
+  u64 recent_states[64], states_seen;  // of the loops, while they only poll
+
   void time_out();
+  bool loops_repeat();
 };
+
+inline u32 Warp::time_to_leave() const { return max(knowledge.horizon, block->cluster->published_at); }
 
 struct Worker {
   Launch* launch;
@@ -266,7 +304,13 @@ struct Launch {
   const Function& kernel;
   const Request request;
   List<u8> parameters;
-  List<Region> regions[2];      // those that may be read, and written; sorted and disjoint
+  List<u32> suppressed_lines;
+  // Those that may be read, and written; sorted and disjoint. Among the former, `writable` says that this
+  // kernel has a way to write there.
+  List<Region> regions[2];
+  List<Region> arguments;  // what each 8 bytes of the parameters point into, if anything
+  GlobalShadow global;
+  const u64 serial;
   u32 grid_workspace[16] = {};  // of cooperative groups
   u32 blocks_per_cluster, threads;
   u64 cluster_count;
@@ -278,12 +322,38 @@ struct Launch {
   u64 next_cluster = 0, resident_clusters = 0;
   List<Owned<Worker>> workers;
   bool failed = false;
+  u64 suspected_at = 0;  // when `problem` was found, if the launch goes on to look for a race behind it
   Problem problem;
   Text output;
   // Global bytes read and written, then for each instruction its runs and its bank conflicts.
   List<u64> counts;
 
   void fail(const Problem& found);
+  void suspect(const Problem& found);
+  void block_index(u64 cluster, u32 rank, u32 (&index)[3]) const;
+
+  const Region* region_at(u64 address, bool writes) const {
+    const Region* after = regions[writes].begin();
+    for (size_t left = regions[writes].size(); left;)
+      if (const size_t half = left / 2; after[half].begin <= address) after += half + 1, left -= half + 1;
+      else left = half;
+    return after != regions[writes].begin() && address < after[-1].end ? after - 1 : nullptr;
+  }
+
+  // Where a root lies in this launch. A parameter stays one if it is no pointer.
+  Root resolve(Root root) const {
+    if (root.space == Space::SHARED) {
+      const u64 offset = kernel.shared_offsets[root.variable];
+      return {root.space, root.variable, offset, offset + root.end};
+    }
+    if (root.space != Space::PARAM || root.begin % 8 || root.begin / 8 >= arguments.size()) return root;
+    const Region& array = arguments[root.begin / 8];
+    return array.end ? Root{Space::GLOBAL, root.variable, array.begin, array.end} : root;
+  }
+
+ private:
+  void find_arguments();
+  void find_written_regions();
 };
 
 // In barriers.cpp: what follows when a warp has no lanes left, and the checks at a block's end.
@@ -293,4 +363,3 @@ void check_tensor_memory_freed(const Block& block);
 void check_product_registers(Warp& warp, const Instruction& instruction, u32 lanes);
 void note_use_of_tensor_load(Warp& w, u32 step);
 u64 nanoseconds();
-void yield_thread();

@@ -2,165 +2,122 @@
 
 namespace {
 
-const char* const SPACE_NAMES[] = {"generic", "global", "shared", "constant", "local", "parameter", "shared"};
-
-bool holds(const Region& region, u64 address, u64 bytes) {
-  return address >= region.begin && address < region.end && bytes <= region.end - address;
+Run run_of(const Place& place, const Accessor& by, u64 bytes) {
+  const bool is_bulk = by.stamp.access == Access::ASYNC_READ || by.stamp.access == Access::ASYNC_WRITE;
+  return {place.at, bytes, is_bulk ? ANY_LANE : by.stamp.lane, Run::WHOLE_RUN};
 }
 
-const char* access_of(u64 bytes, bool writes) {
-  return formatted("a %s of %llu bytes", writes ? "write" : "read", (unsigned long long)bytes);
-}
-
-void find_region(Warp& w, int lane, u64 address, u64 bytes, bool writes) {
-  const List<Region>& regions = w.launch->regions[writes];
-  const Region* after = regions.begin();
-  for (size_t left = regions.size(); left;)
-    if (const size_t half = left / 2; after[half].begin <= address) after += half + 1, left -= half + 1;
-    else left = half;
-  if (after != regions.begin() && holds(after[-1], address, bytes)) {
-    w.last_region[writes] = after[-1];
-  } else if (Region block; !find_in_heap(address, block) || !holds(block, address, bytes)) {
-    w.fault("bounds", lane,
-            formatted("%s at %s%#llx is out of bounds in global memory", access_of(bytes, writes),
-                      address ? "" : "the null address ", (unsigned long long)address),
-            nullptr, address);
+// Global memory is where results go. Two kinds of copy are harmless there: of padding beside defined bytes,
+// and from one new allocation to another. Returns the origins that the bytes then have.
+const u8* check_result(Warp& w, int lane, const Place& place, const u8* origins, u64 bytes, Mark mark) {
+  for (u64 first = 0; first < bytes; first += Places::WIDEST) {
+    const u8 *const begin = origins + first, *const end = origins + min<u64>(first + Places::WIDEST, bytes);
+    const bool is_padded = !all_of(begin, end, [](u8 origin) { return origin != DEFINED; });
+    for (const u8* origin = begin; origin != end; ++origin)
+      if (*origin & COMPUTED || (!is_padded && !(place.origins && *origin == NEW_MEMORY)))
+        return report_undefined(w, lane, "it stores an undefined value as a result",
+                                {*origin, mark.instruction}),
+               nullptr;
   }
+  return origins;
 }
 
-Place locate_windowed(Warp& w, int lane, Space space, u32 address, u64 bytes, bool writes) {
-  const Space found = space_of(address);
-  // A device function's parameters are in its local memory.
-  const bool fits = space == found || space == Space::GENERIC ||
-                    (space == Space::SHARED && found == Space::CLUSTER) ||
-                    (space == Space::PARAM && found == Space::LOCAL);
-  const Space meant = fits ? found : space;
-  Block* block = nullptr;
-  u8* data = nullptr;
-  u64 size = 0;
-  i64 offset = i32(address - (meant == Space::CONST   ? CONST_BASE
-                              : meant == Space::LOCAL ? LOCAL_BASE
-                                                      : PARAM_BASE));
-  if (meant == Space::CONST) {
-    data = w.launch->module.constant_space.data(), size = w.launch->module.constant_space_bytes;
-  } else if (meant == Space::LOCAL) {
-    data = w.local[lane].data(), size = min<u64>(w.frame->local_end(), w.local[lane].size());
-  } else if (meant == Space::PARAM) {
-    data = w.launch->parameters.data(), size = w.launch->parameters.size();
-  } else {
-    const u32 rank = address >> RANK_SHIFT;
-    const List<Block*>& blocks = w.block->cluster->blocks;
-    block = space == Space::SHARED || rank >= blocks.size() ? w.block : blocks[rank];
-    data = block->shared.data(), size = block->shared_bytes;
-    // An address without a rank, as compilers make by masking, is in the block's own memory.
-    offset = i32(address - (space == Space::SHARED && !rank ? 0 : block->rank << RANK_SHIFT) - SHARED_BASE);
-    if (!block->living_warps)
-      w.fault("bounds", lane,
-              formatted("it touches the shared memory of the cluster's block %u, which has exited", rank));
-  }
-  if (offset < 0 || bytes > size || u64(offset) > size - bytes)
-    w.fault("bounds", lane,
-            formatted("%s at byte %lld of %s memory is out of bounds, as there are %llu bytes",
-                      access_of(bytes, writes), (long long)offset, SPACE_NAMES[int(meant)],
-                      (unsigned long long)size));
-  if (writes && (meant == Space::CONST || meant == Space::PARAM))
-    w.fault("bounds", lane, formatted("it writes to %s memory, which is read-only", SPACE_NAMES[int(meant)]));
-  return {data + offset, block};
+void set_origins(const Place& place, const u8* origins, u64 bytes) {
+  // Padding in global memory may be copied on like the rest of a new allocation.
+  for (u64 at = 0; at < bytes; ++at)
+    place.origins[at] = !origins ? DEFINED : origins[at] && place.is_global ? NEW_MEMORY : origins[at];
 }
 
 }  // namespace
 
-Place locate(Warp& w, int lane, Space space, u64 address, u64 bytes, u32 alignment, bool writes) {
-  const bool global = space == Space::GLOBAL || (space == Space::GENERIC && !is_windowed(address));
-  if (address & (alignment - 1))
-    w.fault("alignment", lane,
-            formatted("%s is misaligned: its address %#llx is not a multiple of %u", access_of(bytes, writes),
-                      (unsigned long long)(global ? address : u32(address)), alignment),
-            nullptr, global ? address : 0);
-  if (!global) return locate_windowed(w, lane, space, address, bytes, writes);
-  if (!holds(w.last_region[writes], address, bytes)) find_region(w, lane, address, bytes, writes);
-  if (w.counts) w.counts[writes] += bytes;
-  return {reinterpret_cast<u8*>(address), nullptr};
+// The host writes to new arrays unseen, but then they hold no poison.
+const u8* Place::undefined(u64 bytes) const {
+  if (!origins) return nullptr;
+  u8 any = 0, overwritten = 0;
+  for (u64 byte = 0; byte < bytes; ++byte)
+    any |= origins[byte], overwritten |= origins[byte] ? u8(~at[byte]) : 0;
+  return any && !overwritten ? origins : nullptr;
 }
 
-Places::Places(Warp& w, Space space, Operand base, i64 displacement, u32 lanes, u32 bytes, bool writes)
-    : w(w), lanes(lanes), bytes(bytes) {
-  u64 addresses[LANES];
-  if (base.bytes == 4)
-    for (int lane = 0; lane < LANES; ++lane)
-      addresses[lane] = u32(w.lanes_of<u32>(base)[lane] + displacement);
-  else
-    for (int lane = 0; lane < LANES; ++lane) addresses[lane] = w.lanes_of<u64>(base)[lane] + displacement;
-  const int first = first_lane(lanes);
-  if (lanes != ALL_LANES)
-    FOR_LANES(lane, ~lanes) addresses[lane] = addresses[first];
-
-  if (space != Space::SHARED || !locate_own_shared(addresses)) {
-    u64 differences = 0;
-    for (int lane = 0; lane < LANES; ++lane) differences |= addresses[lane] ^ addresses[0];
-    uniform =
-        !differences && (space == Space::CONST || (space == Space::PARAM && u32(addresses[0]) < LOCAL_BASE));
-    FOR_LANES(lane, uniform ? 1u << first : lanes) {
-      const Place place = locate(w, lane, space, addresses[lane], bytes, bytes, writes);
-      at[lane] = place.at, blocks[lane] = place.block;
-      shared |= u32(place.block != nullptr) << lane;
-    }
-    if (uniform) fill_n(at, LANES, at[first]);
-  }
-  if (w.counts && shared) count_bank_conflicts();
+void Place::note_read(const Accessor& by, u64 bytes) const {
+  if (block) block->shadow.read(by, offset(), bytes);
+  else if (is_contested) by.warp->launch->global.touch(*by.warp, by.stamp.access, run_of(*this, by, bytes));
 }
 
-// The usual case, for all lanes at once. Whatever it declines goes the slow way, which also words the faults.
-bool Places::locate_own_shared(const u64* addresses) {
-  const u32 start = (w.block->rank << RANK_SHIFT) + SHARED_BASE;
-  u8* const memory = w.block->shared.data();
-  u32 highest = 0, bits = 0;
-  for (int lane = 0; lane < LANES; ++lane) {
-    const u32 offset = u32(addresses[lane]) - start;
-    highest = max(highest, offset), bits |= offset;
-    at[lane] = memory + offset;
-  }
-  if (bits & (bytes - 1) || u64(highest) + bytes > w.block->shared_bytes) return false;
-  fill_n(blocks, LANES, w.block);
-  shared = lanes;
-  return true;
-}
-
-// Each pass serves one word from each of 32 banks, to a group of lanes that wants 128 bytes at most.
-void Places::count_bank_conflicts() const {
-  const u32 words = max(bytes / 4, 1u), group = LANES / words;
-  for (u32 first = 0; first < LANES; first += group) {
-    u32 seen[LANES], distinct = 0, passes = 1;
-    u8 per_bank[32] = {};
-    FOR_LANES(lane, shared & low_bits(ALL_LANES, group) << first) {
-      const u32 word = (*this)[lane].offset() / 4;
-      if (!all_of(seen, seen + distinct, [&](u32 other) { return other != word; })) continue;
-      seen[distinct++] = word;
-      passes = max<u32>(passes, ++per_bank[word % 32]);
-    }
-    w.counts[3 + 2 * w.current->index] += passes - 1;
-  }
+void Place::write(const Accessor& by, u64 bytes, const u8* data, const u8* data_origins, Mark mark) const {
+  Warp& w = *by.warp;
+  if (is_global && data_origins)
+    data_origins = check_result(w, by.stamp.lane % LANES, *this, data_origins, bytes, mark);
+  if (block) block->shadow.write(by, offset(), bytes, data);
+  if (block && data_origins) block->shadow.note_undefined(offset(), bytes, data_origins);
+  else if (origins && !block) set_origins(*this, data_origins, bytes);
+  if (is_global) w.launch->global.touch(w, by.stamp.access, run_of(*this, by, bytes), data);
+  else memmove(at, data, bytes);
 }
 
 void Places::note_reads(Access access, u32 offset, u32 size) const {
+  if (!size) size = bytes;
+  if (contested) note_global(access, offset, size);
   if (!shared) return;
+  Accessor by = w.accessor(access);
+  if (is_together && access == Access::READ &&
+      start.block->shadow.defer_reads(by, start.offset() + offset, spread, size))
+    return;
   // Lanes often repeat the address of their neighbour, or of the lane four before.
   u32 of_neighbour = 0, of_fourth = 0;
-  if (shared == ALL_LANES) {
-    u32 keys[LANES + 4] = {};
-    for (int lane = 0; lane < LANES; ++lane) keys[lane + 4] = u64(at[lane]);
+  if (is_together && lanes == ALL_LANES) {
+    i32 keys[LANES + 4] = {};
+    copy_n(spread.distances, LANES, keys + 4);
     for (u32 lane = 0; lane < LANES; ++lane)
       of_neighbour |= u32(keys[lane + 4] == keys[lane + 3]) << lane,
           of_fourth |= u32(keys[lane + 4] == keys[lane]) << lane;
+    of_neighbour &= ~1u, of_fourth &= ~15u;
   }
-  const u32 repeats = (of_neighbour & ~1u) | (of_fourth & ~15u),
-            repeated = of_neighbour >> 1 | of_fourth >> 4;
-  Accessor by = w.accessor(access);
-  FOR_LANES(lane, shared & ~repeats) {
-    Shadow& shadow = blocks[lane]->shadow;
+  const u32 repeated = of_neighbour >> 1 | of_fourth >> 4;
+  FOR_LANES(lane, shared & ~of_neighbour & ~of_fourth) {
+    Block& block = *(is_together ? start : apart[lane]).block;
     by.stamp.lane = has_lane(repeated, lane) ? SEVERAL_LANES + lane : lane;
-    shadow.read(by, at[lane] - blocks[lane]->shared.data() + offset, size ? size : bytes);
+    block.shadow.read(by, at[lane] - block.shared.data() + offset, size);
   }
+}
+
+void Places::note_global(Access access, u32 offset, u32 size, const u8* data) const {
+  const bool is_alone = !(lanes & (lanes - 1));
+  for (u32 left = data ? global : contested; left;) {
+    const u32 first = first_lane(left), neighbours = __builtin_ctzll(~u64(left >> first));
+    const auto count_with = [&](u32 step) {
+      u32 count = 1;
+      while (count < neighbours && at[first + count] == at[first] + count * step) ++count;
+      return count;
+    };
+    u32 count = size != bytes ? 1 : shape == Spread::CONTIGUOUS ? neighbours : count_with(bytes);
+    Run run{at[first] + offset, count * size, u8(first), u8(__builtin_ctz(size)), is_alone};
+    if (count == 1) run.lane_bytes_log = Run::WHOLE_RUN;
+    if (count == 1 && !data && (count = shape == Spread::UNIFORM ? neighbours : count_with(0)) > 1)
+      run.lane += SEVERAL_LANES;
+    w.block->cluster->changes +=
+        w.launch->global.touch(w, access, run, data ? data + first * bytes : nullptr);
+    left &= ~(low_bits(ALL_LANES, count) << first);
+  }
+}
+
+bool Places::read_origins(u8* origins) const {
+  if (is_together && !start.origins) return false;
+  if (is_together && shape != Spread::SCATTERED) {
+    u8 any = 0;
+    for (i64 at = spread.lowest; at < i64(spread.highest) + bytes; ++at) any |= start.origins[at];
+    if (!any) return false;
+  }
+  bool found = false;
+  FOR_LANES(lane, lanes) {
+    const Place place = (*this)[lane];
+    u64 words[WIDEST / 8] = {};
+    if (place.origins) copy_whole(words, place.origins, bytes);
+    if (!(words[0] | words[1] | words[2] | words[3]) || !place.undefined(bytes)) continue;
+    if (!exchange(found, true)) memset(origins, DEFINED, LANES * bytes);
+    memcpy(origins + lane * bytes, words, bytes);
+  }
+  return found;
 }
 
 void Places::poll() const {
@@ -173,20 +130,46 @@ void Places::poll() const {
   w.poll(places, values, !shared);
 }
 
-void Places::store(Accessor by, const u8* data, u32 stride) const {
+void Places::leave_time(bool is_atomic) const {
+  if (w.time_to_leave() > 1 && !w.current->has(ONE_BLOCK))
+    FOR_LANES(lane, global) w.launch->global.leave_time(w, at[lane], bytes, is_atomic);
+}
+
+void Places::take_time(bool of_atomics) const {
+  if (!w.current->has(ONE_BLOCK))
+    FOR_LANES(lane, global) w.launch->global.take_time(w, at[lane], bytes, of_atomics);
+}
+
+void Places::store(Accessor by, const u8* data, const u8* origins, Mark mark) const {
   bool changed = false;
-  FOR_LANES(lane, lanes) {
-    const u8* own = data + lane * stride;
-    by.stamp.lane = lane;
-    if (has_lane(shared, lane)) blocks[lane]->shadow.write(by, (*this)[lane].offset(), bytes, own);
-    changed = changed || memcmp(at[lane], own, bytes);
-    // A flag must reach other host threads whole.
-    if (bytes == 4) memcpy(at[lane], own, 4);
-    else if (bytes == 8) memcpy(at[lane], own, 8);
-    else if (bytes == 16) memcpy(at[lane], own, 16);
-    else memcpy(at[lane], own, bytes);
+  FOR_LANES(lane, lanes & ~global) {
+    if ((changed = memcmp(at[lane], data + lane * bytes, bytes))) break;
   }
   w.block->cluster->changes += changed;
+
+  if (!is_together || origins) {
+    FOR_LANES(lane, lanes) {
+      const Place place = (*this)[lane];
+      const u8* own = origins ? origins + lane * bytes : nullptr;
+      by.stamp.lane = lane;
+      if (!place.is_global) place.write(by, bytes, data + lane * bytes, own);
+      else if (own) own = check_result(w, lane, place, own, bytes, mark);
+      if (place.is_global && place.origins) set_origins(place, own, bytes);
+    }
+    store_strays(by, data);
+  } else if (start.block) {
+    start.block->shadow.store(by, start.offset(), spread, data);
+  } else if (start.origins) {
+    static const u8 NONE[WIDEST] = {};
+    FOR_LANES(lane, lanes) {
+      copy_whole(start.origins + (at[lane] - start.at), NONE, bytes);
+      if (!global) copy_whole(at[lane], data + lane * bytes, bytes);
+    }
+  }
+  // A weak store by one lane is also how some kernels set a flag.
+  if (by.stamp.access == Access::STRONG_WRITE || w.current->has(POLLS) || !(lanes & (lanes - 1)))
+    leave_time(false);
+  if (global) note_global(by.stamp.access, 0, bytes, data);
 }
 
 void release_flags(Warp& w) {
@@ -197,4 +180,8 @@ void release_flags(Warp& w) {
 void acquire_flags(Warp& w) {
   __atomic_thread_fence(__ATOMIC_SEQ_CST);
   w.knowledge.learn(w.block->cluster->flags), w.end_step();
+}
+
+void release_to_grid(Warp& w) {
+  if (!w.current->has(ONE_BLOCK)) w.launch->global.publish(w);
 }

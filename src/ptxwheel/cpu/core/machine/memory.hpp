@@ -1,4 +1,4 @@
-// From a kernel's addresses to the host's, with bounds and alignment checked and the traffic counted.
+// A kernel's accesses to memory. addresses.cpp finds and bounds them, and memory.cpp checks what they touch.
 #pragma once
 
 #include "machine/machine.hpp"
@@ -12,39 +12,66 @@ inline Space space_of(u32 address) {
                                  : Space::CLUSTER;
 }
 
-struct Place {
-  u8* at;
-  Block* block;  // whose shared memory it is in, if any
-
-  u32 offset() const { return at - block->shared.data(); }
-};
-
-Place locate(Warp& w, int lane, Space space, u64 address, u64 bytes, u32 alignment, bool writes);
+// `object` is one of the instruction's, or 0.
+Place locate(Warp& w, int lane, Space space, u64 address, u64 bytes, u32 alignment, bool writes,
+             u16 object = 0);
 
 // One access of a warp, in which each lane touches `bytes` that are aligned to their size.
-struct Places {
-  Places(Warp& w, Space space, Operand base, i64 displacement, u32 lanes, u32 bytes, bool writes);
+class Places {
+ public:
+  static constexpr u32 WIDEST = 32;
 
+  // `address` says which of the instruction's addresses `base` is.
+  Places(Warp& w, Space space, Operand base, i64 displacement, u32 lanes, u32 bytes, bool writes,
+         int address = 0);
+
+  Place operator[](int lane) const { return is_together ? start + (at[lane] - start.at) : apart[lane]; }
   // Of `size` bytes from `offset` on, or by default of all.
   void note_reads(Access access, u32 offset = 0, u32 size = 0) const;
+  void note_global(Access access, u32 offset, u32 size, const u8* data = nullptr) const;
+  // Gives the origins of each lane's bytes in turn, unless all are defined.
+  bool read_origins(u8* origins) const;
+  // Whether a value from here could be undefined even if has_poison says no.
+  bool hides_poison() const {
+    return !is_together || (start.block ? start.block->shadow.has_single_bytes() : start.origins != nullptr);
+  }
   void poll() const;
+  // Of global memory, as GlobalShadow's functions of these names.
+  void leave_time(bool is_atomic) const;
+  void take_time(bool of_atomics) const;
   // Whether the access passes on what threads know of each other's work.
   bool orders(const Instruction& i) const {
     return i.has(ORDERS) || (i.has(STRONG) && w.has_fenced) || (i.has(VOLATILE) && shared);
   }
-  // Stores what `data` has for each lane, `stride` bytes apart.
-  void store(Accessor by, const u8* data, u32 stride) const;
-  Place operator[](int lane) const { return {at[lane], has_lane(shared, lane) ? blocks[lane] : nullptr}; }
+  // Stores each lane's bytes in turn, as Place::write does.
+  void store(Accessor by, const u8* data, const u8* origins = nullptr, Mark mark = {}) const;
 
   Warp& w;
   const u32 lanes, bytes;
-  u32 shared = 0;  // the lanes whose address is in shared memory
-  bool uniform = false;
-  u8* at[LANES];
-  Block* blocks[LANES];
+  u32 shared = 0, global = 0;  // the lanes whose address is in such memory
+  Spread::Shape shape = Spread::SCATTERED;
+  alignas(64) u8* at[LANES];
 
  private:
-  bool locate_own_shared(const u64* addresses);
+  // Lanes are together if they are in one block's shared memory, one array, or the like. Then `start` is the
+  // first one's place, from which the others are spread.
+  bool is_together = false;
+  u32 contested = 0;
+  Place start;
+  RecentAccess& recent;
+  Spread& spread = recent.spread;
+  Place apart[LANES];
+
+  // Under a suppression, a lane that is out of bounds works on a copy.
+  u32 strays = 0;
+  alignas(WIDEST) u8 copies[LANES][WIDEST];
+  const Space space;
+  const u16 object;
+  u64 addresses[LANES];
+
+  bool locate_together(Operand base, i64 displacement, bool writes);
+  void locate_apart(Operand base, i64 displacement, bool writes);
+  void store_strays(Accessor by, const u8* data) const;
   void count_bank_conflicts() const;
 };
 
@@ -54,9 +81,13 @@ inline u32 swizzled(u32 address, u32 width) { return address ^ (address >> 7 & (
 // A strong access may hand over what the warp knows. Every flag of a cluster counts as one.
 void release_flags(Warp& w);
 void acquire_flags(Warp& w);
+// Before a release or at a fence, for other clusters.
+void release_to_grid(Warp& w);
 
 // Applies an atomic operation to memory that other host threads may be using, and returns the old value.
 u64 update_atomically(Warp& w, const Instruction& i, u8* at, u64 b, u64 c);
+// A bulk reduction, whose elements have the instruction's type.
+void reduce_into(const Accessor& by, const Instruction& i, Place target, Place source, u64 bytes);
 // Takes the operation of `atom`, `red` or a bulk reduction, and gives it to the instruction as `mode`.
 void bind_atomic_operation(class Binder& b);
 void bind_wide_atomic(Binder& b);  // in wide.cpp
@@ -74,6 +105,8 @@ void complete_bytes(Warp& w, Mbarrier& barrier, i64 bytes);
 void arrive(Warp& w, int lane, Mbarrier& barrier, u32 count);
 // The stamp for a bulk copy's reads of shared memory.
 Accessor begin_bulk_store(Warp& w, int lane);
+// Such a copy's data, or a part of it. It reduces if the instruction is STRONG.
+void copy_to_global(Accessor by, const Instruction& i, Place target, Place source, u64 bytes);
 // The same address in the cluster's block `rank`.
 inline u64 in_block(u64 address, u32 rank) {
   return (address & ~(u64(0xFF) << RANK_SHIFT)) | u64(rank) << RANK_SHIFT;

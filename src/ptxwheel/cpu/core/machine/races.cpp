@@ -6,10 +6,12 @@ void Knowledge::learn(const Knowledge& other) {
   const u32* theirs = other.steps.data();
   for (size_t agent = 0, count = other.steps.size(); agent < count; ++agent)
     own[agent] = max(own[agent], theirs[agent]);
+  horizon = max(horizon, other.horizon);
 }
 
 void Knowledge::keep_common(const Knowledge& other) {
   for (size_t agent = 0; agent < steps.size(); ++agent) steps[agent] = min(steps[agent], other.of(agent));
+  horizon = min(horizon, other.horizon);
 }
 
 namespace {
@@ -25,10 +27,11 @@ inline bool is_ordered(const Stamp& earlier, const Accessor& by) {
          earlier.lane == ANY_LANE || is_strong(by.stamp.access) || by.warp->lockstep;
 }
 
-[[noreturn]] void report(const Stamp& earlier, const Accessor& by, u32 offset,
-                         bool lacks_only_fence = false) {
+[[gnu::cold]] void report(const Stamp& earlier, const Accessor& by, u32 offset,
+                          bool lacks_only_fence = false) {
   const Warp& warp = *by.warp;
   const Instruction& other = *warp.launch->module.instructions[earlier.instruction];
+  if (warp.is_suppressed(&other)) return;
   const char* opcode = warp.launch->module.opcodes[other.opcode].c_str();
   const bool wrote = earlier.access >= Access::WRITE;
   const char* message = formatted("it %s byte %u of shared memory",
@@ -65,8 +68,12 @@ inline void check_read(const Stamp& write, const Accessor& by, u32 offset) {
 
 }  // namespace
 
-void Shadow::reset(const u8* new_memory, u32 bytes) {
-  memory = new_memory, size = round_up(bytes, 16);
+void Shadow::reset(u8* new_memory, u32 bytes, bool is_private) {
+  memory = new_memory, size = round_up(bytes, 16), single_bytes = false;
+  memset(memory, POISON, bytes), memset(byte_origins.reserve(size), SHARED_MEMORY, size);
+  for (part_bytes_log = 4; size > 64u << part_bytes_log;) ++part_bytes_log;
+  never_settled = is_private ? 0 : ~u64(0), settle();
+  if (bytes) log.reserve(LONGEST_LOG), logged_spreads.reserve(LONGEST_LOG);
   memset(cells[0].reserve(size / 16), 0, size / 16 * sizeof(Cell));
   for (int level = 0; level < LEVELS; ++level)
     cells[level].reserve(size / size_at(level)), ready_slots[level] = 0;
@@ -115,6 +122,21 @@ void Shadow::read_any(const Accessor& by, u32 offset, u32 bytes) {
   visit<0>(offset, bytes, on_cell);
 }
 
+void Shadow::apply_log() {
+  for (const LoggedReads* entry = log.data(); entry != log.data() + log_size; ++entry) {
+    Accessor by{nullptr, nullptr, entry->stamp, slot_of_warp(entry->stamp.agent)};
+    auto on_cell = [&](int level, u32 index, Cell& cell) {
+      Stamp& last = read_at(level, by.slot, index);
+      if (!(cell.readers >> by.slot & 1) || last.agent != by.stamp.agent || last.step <= by.stamp.step)
+        note_read(by, cell, last);
+    };
+    const Spread& spread = logged_spreads[entry->spread];
+    FOR_LANES(lane, spread.lanes)
+      by.stamp.lane = lane, visit<0>(entry->offset + spread.distances[lane], entry->bytes, on_cell);
+  }
+  clear_log();
+}
+
 void Shadow::glance(const Accessor& by, u32 offset, u32 bytes) {
   auto on_cell = [&](int level, u32 index, Cell& cell) {
     check_read(cell.write, by, index * size_at(level));
@@ -122,7 +144,72 @@ void Shadow::glance(const Accessor& by, u32 offset, u32 bytes) {
   visit<0>(offset, bytes, on_cell);
 }
 
+void Shadow::note_undefined(u32 offset, u32 bytes, const u8* origins) {
+  memcpy(&byte_origins[offset], origins, bytes);
+  for (u32 at = 0; at + 1 < bytes; at += 2) single_bytes |= !origins[at] != !origins[at + 1];
+}
+
+inline void Shadow::begin_write(const Accessor& by, u32 begin, u32 end, u32 bytes) {
+  const u64 parts = parts_of(begin, end);
+  if (parts & logged) apply_log();
+  unsettled |= parts, single_bytes |= bytes & 1;
+  if (by.stamp.access == Access::ASYNC_WRITE) never_settled |= parts;
+}
+
+// The usual write is to one whole cell, whose earlier uses are all of steps that are known to be over.
+[[gnu::always_inline]] inline bool Shadow::replace_settled(const Accessor& by, u32 offset, u32 bytes) {
+  Cell* cell = &cells[0][offset / 16];
+  const int level = bytes == 4 && cell->write.access == Access::SPLIT;
+  if (level) cell = &cells[1][offset / 4];
+  else if (bytes != 16) return false;
+  const auto is_over = [&](const Stamp& use) {
+    return use.step - 1 < by.knowledge->of(use.agent) &&
+           (use.agent != by.stamp.agent || use.step != by.stamp.step);
+  };
+  const Access last = cell->write.access;
+  if (by.stamp.access == Access::STRONG_WRITE || last == Access::SPLIT ||
+      (last != Access::NONE && !is_over(cell->write)))
+    return false;
+  FOR_LANES(slot, cell->readers)
+    if (!is_over(reads[level][slot][offset / size_at(level)])) return false;
+  return *cell = {by.stamp, 0}, true;
+}
+
 void Shadow::write(const Accessor& by, u32 offset, u32 bytes, const u8* data) {
+  begin_write(by, offset, offset + bytes, bytes);
+  if (!replace_settled(by, offset, bytes)) write_cells(by, offset, bytes, data);
+  if (data && bytes == 16) memset(&byte_origins[offset], DEFINED, 16);
+  else if (data) memset(&byte_origins[offset], DEFINED, bytes);
+}
+
+template <u32 BYTES>
+inline void Shadow::store_lanes(Accessor by, u32 offset, const Spread& spread, const u8* data) {
+  constexpr u32 PIECE = BYTES == 16 ? 16 : 4;
+  FOR_LANES(lane, spread.lanes) {
+    const u32 own = offset + spread.distances[lane];
+    by.stamp.lane = lane;
+    for (u32 done = 0; done < BYTES; done += PIECE)
+      if (!replace_settled(by, own + done, PIECE))
+        write_cells(by, own + done, PIECE, data + lane * BYTES + done);
+    memcpy(memory + own, data + lane * BYTES, BYTES), memset(&byte_origins[own], DEFINED, BYTES);
+  }
+}
+
+void Shadow::store(const Accessor& by, u32 offset, const Spread& spread, const u8* data) {
+  const u32 bytes = spread.bytes;
+  begin_write(by, offset + spread.lowest, offset + spread.highest + bytes, bytes);
+  if (bytes == 4) return store_lanes<4>(by, offset, spread, data);
+  if (bytes == 8) return store_lanes<8>(by, offset, spread, data);
+  if (bytes == 16) return store_lanes<16>(by, offset, spread, data);
+  Accessor own = by;
+  FOR_LANES(lane, spread.lanes) {
+    const u32 at = offset + spread.distances[lane];
+    own.stamp.lane = lane, write(own, at, bytes, data + lane * bytes),
+    copy_whole(memory + at, data + lane * bytes, bytes);
+  }
+}
+
+void Shadow::write_cells(const Accessor& by, u32 offset, u32 bytes, const u8* data) {
   bool all_stamped = by.stamp.access != Access::STRONG_WRITE;
   auto on_cell = [&](int level, u32 index, Cell& cell) {
     const u32 start = index * size_at(level);

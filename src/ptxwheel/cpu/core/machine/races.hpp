@@ -5,7 +5,7 @@
 // in the same way as a missing barrier.
 #pragma once
 
-#include "module/module.hpp"
+#include "machine/undefined.hpp"
 
 // A warp's agents. FENCED is how many of its own steps a proxy fence has followed.
 enum Agent : u16 { OWN, FENCED, SMALL_COPIES, BULK_STORES, PRODUCTS, AGENTS_PER_WARP };
@@ -13,8 +13,10 @@ enum Agent : u16 { OWN, FENCED, SMALL_COPIES, BULK_STORES, PRODUCTS, AGENTS_PER_
 class Knowledge {
  public:
   u32 of(u32 agent) const { return agent < steps.size() ? steps[agent] : 0; }
-  void clear() { steps.clear(); }
-  void operator=(const Knowledge& other) { clear(), steps.append(other.steps.data(), other.steps.size()); }
+  void clear() { steps.clear(), horizon = 0; }
+  void operator=(const Knowledge& other) {
+    clear(), steps.append(other.steps.data(), other.steps.size()), horizon = other.horizon;
+  }
 
   void learn(u32 agent, u32 step) {
     if (agent >= steps.size()) steps.resize(agent + 1);
@@ -23,6 +25,8 @@ class Knowledge {
 
   void learn(const Knowledge& other);
   void keep_common(const Knowledge& other);
+
+  u32 horizon = 0;  // of what other clusters have done: see global_races.hpp
 
  private:
   List<u32> steps;
@@ -53,12 +57,53 @@ struct Accessor {
   u32 slot;  // where its reads are kept; agents that share one can hide a race, but never invent one
 };
 
+// How far each lane's address is from the first one's. The same pattern tends to come again and again.
+struct Spread {
+  enum Shape : u8 { SCATTERED, UNIFORM, CONTIGUOUS, MISALIGNED };
+
+  i32 distances[LANES], lowest, highest;
+  u32 lanes, bytes;
+  Shape shape;
+  u32 repeats, distinct_count;  // the latter is 0 until it has repeated, or if there are too many
+  i32 distinct[16];
+  u64 logged_in;  // the log that has a copy, which is its `logged_as`th
+  u32 logged_as;
+};
+
 // The last write, and the reads since, of each part of one block's shared memory.
+//
+// Most kernels write, meet at __syncthreads(), read, and meet again. Reads of what has not been written since
+// the last such barrier need no check, and go into a log, which the next barrier drops unless a write to the
+// same 64th of the memory has made it matter.
 class Shadow {
  public:
   static constexpr u32 SLOTS = 32;
 
-  void reset(const u8* memory, u32 bytes);
+  // In a cluster of several blocks, one block's barrier settles nothing.
+  void reset(u8* memory, u32 bytes, bool is_private);
+  // Every warp of the block has met.
+  void settle() { unsettled = never_settled, clear_log(); }
+
+  u8* origins() const { return byte_origins.data(); }
+  // Whether an undefined byte may lie beside a defined one in an aligned pair.
+  bool has_single_bytes() const { return single_bytes; }
+  // After a write.
+  void note_undefined(u32 offset, u32 bytes, const u8* origins);
+
+  // For a warp's lanes, the first of which is at `offset`. It returns whether it could.
+  bool defer_reads(const Accessor& by, u32 offset, Spread& spread, u32 bytes) {
+    const u64 parts = parts_of(offset + spread.lowest, offset + spread.highest + bytes);
+    if (parts & unsettled) return false;
+    if (log_size == LONGEST_LOG) apply_log();
+    if (spread.logged_in != log_number) {
+      spread.logged_in = log_number, spread.logged_as = spread_count;
+      logged_spreads[spread_count++] = spread;
+    }
+    log[log_size++] = {by.stamp, offset, u16(spread.logged_as), u16(bytes)};
+    return logged |= parts, true;
+  }
+  // Likewise, and it also stores each lane's part of `data`.
+  void store(const Accessor& by, u32 offset, const Spread& spread, const u8* data);
 
   // The usual read is of one cell that an earlier step is known to have written.
   void read(const Accessor& by, u32 offset, u32 bytes) {
@@ -72,7 +117,7 @@ class Shadow {
     else read_any(by, offset, bytes);
   }
 
-  // Call it before storing `data`: two writes of the same value are no race.
+  // Call it before storing `data`, which makes the bytes defined: two writes of the same value are no race.
   void write(const Accessor& by, u32 offset, u32 bytes, const u8* data);
   // Checks as a read would, and leaves no trace.
   void glance(const Accessor& by, u32 offset, u32 bytes);
@@ -87,8 +132,22 @@ class Shadow {
   static constexpr int LEVELS = 3;
   static constexpr u32 size_at(int level) { return 16 >> 2 * level; }
 
-  const u8* memory;
+  struct LoggedReads {
+    Stamp stamp;
+    u32 offset;
+    u16 spread, bytes;
+  };
+  static constexpr u32 LONGEST_LOG = 1 << 15;
+
+  u8* memory;
   u32 size;
+  Buffer<u8> byte_origins;
+  bool single_bytes;
+  u32 part_bytes_log, log_size, spread_count;
+  u64 log_number;
+  u64 unsettled, never_settled, logged;  // a bit for each part; no barrier settles an asynchronous write
+  Buffer<LoggedReads> log;
+  Buffer<Spread> logged_spreads;
   Buffer<Cell> cells[LEVELS];
   Buffer<Stamp> reads[LEVELS][SLOTS];
   u32 ready_slots[LEVELS];
@@ -99,6 +158,17 @@ class Shadow {
     else last = by.stamp, cell.readers |= 1u << by.slot;
   }
 
+  u64 parts_of(u32 begin, u32 end) const {
+    return (u64(2) << ((end - 1) >> part_bytes_log)) - (u64(1) << (begin >> part_bytes_log));
+  }
+
+  void clear_log() { logged = log_size = spread_count = 0, ++log_number; }
+  void apply_log();
+  void begin_write(const Accessor& by, u32 begin, u32 end, u32 bytes);
+  bool replace_settled(const Accessor& by, u32 offset, u32 bytes);
+  template <u32 BYTES>
+  void store_lanes(Accessor by, u32 offset, const Spread& spread, const u8* data);
+  void write_cells(const Accessor& by, u32 offset, u32 bytes, const u8* data);
   void read_any(const Accessor& by, u32 offset, u32 bytes);
   Stamp& read_at(int level, u32 slot, u32 index);
   void split(int level, u32 index);

@@ -83,6 +83,7 @@ bool find_special(const Text& name, Special& special) {
   if (name == "%reserved_smem_offset_1") special = {reserved_memory, 0, 0, {}, false, true};
   for (int number = 0; number < 32 && name.starts_with("%envreg"); ++number)
     if (name == formatted("%%envreg%d", number)) special = {environment, number};
+  special.varies_by_lane = name.starts_with("%tid") || name.starts_with("%lane");
   return special.value;
 }
 

@@ -15,6 +15,7 @@ union Heap {         // which is never destroyed
   ~Heap() {}
 } heap;
 u64 heap_used = 0;
+const u8 HEAP_FLAG[1] = {};
 
 struct KernelString : Local<Text> {
   KernelString(Warp& w, int lane, u64 address, size_t longest = LONGEST_STRING) {
@@ -31,7 +32,10 @@ u64 print(Warp& w, int lane, const u64* arguments) {
   const auto take = [&](u32 size) {
     u64 value = 0;
     next = round_up(next, size) + size, ++count;
-    memcpy(&value, locate(w, lane, Space::GENERIC, next - size, size, size, false).at, size);
+    const Place place = locate(w, lane, Space::GENERIC, next - size, size, size, false);
+    if (const u8* origins = place.undefined(1))
+      report_undefined(w, lane, "it prints an undefined value", {*origins});
+    memcpy(&value, place.at, size);
     return value;
   };
   Local<Text> text;
@@ -74,19 +78,22 @@ u64 fail_assertion(Warp& w, int lane, const u64* arguments) {
       formatted("the assertion `%s` failed, at %s:%u", assertion.c_str(), file.c_str(), u32(arguments[2])));
 }
 
-u64 allocate(Warp&, int, const u64* arguments) {
+u64 allocate(Warp& w, int, const u64* arguments) {
   const u64 size = arguments[0];
   SpinLock::Holder hold(heap_lock);
   if (size > HEAP_BYTES || heap_used + size + 16 > HEAP_BYTES) return 0;
-  void* block = malloc(size + 16);  // the gap keeps an overrun from landing in the next block
+  // Its origins follow it, and so keep an overrun from landing in the next block.
+  u8* block = static_cast<u8*>(malloc(2 * size + 1));
   if (!block) return 0;
-  memset(block, 0xFF, size);
+  memset(block, POISON, size), memset(block + size, NEW_MEMORY, size);
+  acquire_flags(w), w.launch->global.take_time(w, HEAP_FLAG, 1, false);  // from its last owner
   heap.blocks.insert(u64(block), size), heap_used += size + 16;
   return u64(block);
 }
 
 u64 release(Warp& w, int lane, const u64* arguments) {
   if (!arguments[0]) return 0;
+  release_flags(w), release_to_grid(w), w.launch->global.leave_time(w, HEAP_FLAG, 1, false);
   SpinLock::Holder hold(heap_lock);
   const auto* found = heap.blocks.at_most(arguments[0]);
   if (!found || found->key != arguments[0])
@@ -102,7 +109,8 @@ u64 release(Warp& w, int lane, const u64* arguments) {
 bool find_in_heap(u64 address, Region& region) {
   SpinLock::Holder hold(heap_lock);
   const auto* block = heap.blocks.at_most(address);
-  if (block) region = {block->key, block->key + block->value, true};
+  if (block)
+    region = {block->key, block->key + block->value, true, reinterpret_cast<u8*>(block->key + block->value)};
   return block;
 }
 

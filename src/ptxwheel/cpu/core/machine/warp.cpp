@@ -56,19 +56,43 @@ void Warp::start(Block& owner, u32 number) {
   cluster_arrivals = product_fences = carry = long_slices = repeated_polls = 0;
   fill_n(recent_polls, count_of(recent_polls), 0);
   timed_out = has_fenced = fenced_since_wait = false, step_is_over = true;
-  last_region[0] = last_region[1] = {};
+  for (auto& some : recent)
+    for (RecentAccess& each : some) each.key = each.spread.lanes = 0;
+  last_global_step = published_step = undefined_offers = 0;
   arrivals.clear(), knowledge.clear();
   small_copies.reset(), bulk_stores.reset(), products.reset();
   watches.clear(), watches.resize(launch->module.watched_registers);
 
   banks[CONSTANTS] = launch->module.constants.data();
-  banks[SPECIALS] = specials.reserve(launch->module.special_bytes);
-  for (const Special& special : launch->module.specials)
-    for (int lane = 0; lane < LANES; ++lane) set(special.operand, lane, special.value(*this, lane, special));
+  set_specials();
   for (const auto& each : frames) each->lanes = 0;
   current = launch->kernel.code.data();
   paths.clear();
   paths.push_back({current, new_frame(launch->kernel, alive), alive, Wait::NONE});
+}
+
+// A warp mostly serves again at the same place in the launch's next block, with the same threads.
+void Warp::set_specials() {
+  const bool is_new =
+      exchange(specials_launch, launch->serial) != launch->serial | exchange(specials_index, index) != index;
+  banks[SPECIALS] = specials.reserve(launch->module.special_bytes);
+  for (const Special& special : launch->module.specials)
+    if (special.varies_by_lane) {
+      for (int lane = 0; lane < LANES && is_new; ++lane)
+        set(special.operand, lane, special.value(*this, lane, special));
+    } else {
+      const u64 value = special.value(*this, 0, special);
+      if (special.operand.bytes == 4) fill_n(lanes_of<u32>(special.operand), LANES, value);
+      else if (special.operand.bytes) fill_n(lanes_of<u64>(special.operand), LANES, value);
+      else set_mask(special.operand, -u32(value & 1), ALL_LANES);
+    }
+}
+
+void Warp::grow_local_memory(u32 bytes) {
+  const u32 old = local_bytes;
+  const u32 grown = round_up(max(bytes, min(2 * old, LARGEST_STACK)), 64);
+  local.resize(2 * size_t(grown) * LANES), local_bytes = grown;
+  for (size_t half = 2 * LANES; half--;) memmove(&local[half * local_bytes], &local[half * old], old);
 }
 
 Frame* Warp::new_frame(const Function& function, u32 lanes) {
@@ -82,10 +106,13 @@ Frame* Warp::new_frame(const Function& function, u32 lanes) {
     fault("bounds", first_lane(lanes), formatted("the stack overflows, %u calls deep", made.depth));
   u8* const own_registers = banks[REGISTERS];
   banks[REGISTERS] = made.registers.reserve(function.register_bytes);
+  made.undefined.reset(function);
+  for (Operand each : function.read_unwritten) memset(lanes_of<u8>(each), POISON, max(each.bytes * LANES, 4));
+  if (made.local_end() > local_bytes) grow_local_memory(made.local_end());
   if (function.local_bytes)
     FOR_LANES(lane, lanes) {
-      if (local[lane].size() < made.local_end()) local[lane].resize(made.local_end());
-      memset(local[lane].data() + made.local_start, 0xFF, function.local_bytes);
+      memset(local_memory(lane) + made.local_start, POISON, function.local_bytes);
+      memset(local_origins(lane) + made.local_start, LOCAL_MEMORY, function.local_bytes);
     }
   for (const LocalAddress& each : function.local_addresses)
     FOR_LANES(lane, lanes) set(each.operand, lane, LOCAL_BASE + made.local_start + each.offset);
@@ -146,26 +173,31 @@ void Warp::run_slice() {
 void Warp::run_path() {
   interrupted = false;
   const bool alone = paths.empty();
+  const u64& undefined = frame->undefined.filter;
   u64* const runs = counts ? counts + 2 : nullptr;
   do {
     const Instruction& instruction = *next++;
     if (runs) ++runs[2 * instruction.index];
     const u32 lanes = instruction.guarded ? active & mask(instruction.guard) : active;
-    if (!lanes) continue;
     current = &instruction;
-    if (instruction.needs_care) take_care(instruction, lanes);
-    instruction.run(*this, instruction, lanes);
+    if (instruction.touches & (undefined | IN_EVERY_FILTER)) run_with_care(instruction, lanes);
+    else if (lanes) instruction.run(*this, instruction, lanes);
   } while (!interrupted && (alone || !next->starts_block));
 }
 
-void Warp::take_care(const Instruction& instruction, u32 lanes) {
-  if (instruction.has(READS_CLOCK))
+void Warp::run_with_care(const Instruction& instruction, u32 lanes) {
+  if (lanes && instruction.has(READS_CLOCK)) {
     for (const Special& special : launch->module.specials)
       if (special.is_clock) {
         const u64 now = special.value(*this, 0, special);
         FOR_LANES(lane, lanes) set(special.operand, lane, now);
       }
-  check_product_registers(*this, instruction, lanes);
+    block->cluster->changes += instruction.has(STEERS);  // time may end the loop
+  }
+  if (lanes && instruction.needs_care) check_product_registers(*this, instruction, lanes);
+  if (instruction.touches & frame->undefined.filter && frame->undefined.has_marked_operand(instruction))
+    run_among_undefined(*this, instruction, lanes);
+  else if (lanes) instruction.run(*this, instruction, lanes);
 }
 
 void Warp::take_turn() {
@@ -219,12 +251,12 @@ bool Warp::converge_whole(u32 lanes) {
 }
 
 void Warp::meet(u32 lanes) {
-  u32 needed = 0;
-  for (int lane = 0; lane < LANES; ++lane) needed |= has_lane(lanes, lane) ? members[lane] : 0;
-  FOR_LANES(lane, lanes)
-    if (!has_lane(members[lane], lane))
-      fault("divergence", lane,
-            formatted("the member mask %#x leaves out this thread's own lane", members[lane]));
+  u32 needed = 0, included = 0;
+  for (u32 lane = 0; lane < LANES; ++lane)
+    needed |= members[lane] & -(lanes >> lane & 1), included |= members[lane] & 1u << lane;
+  FOR_LANES(lane, lanes & ~included)
+    fault("divergence", lane,
+          formatted("the member mask %#x leaves out this thread's own lane", members[lane]));
   if (needed & alive & ~lanes) {
     divert({current, frame, lanes, Wait::MEMBERS});
     return settle_meetings();
@@ -310,23 +342,50 @@ void Warp::poll(u64 place, u64 value, bool is_global) {
   if (is_global) cluster.repeated_global_polls = repeats ? cluster.repeated_global_polls + 1 : 0;
 }
 
-Accessor Warp::accessor(Access access) {
-  if (step_is_over) knowledge.learn(agent, knowledge.of(agent) + 1), step_is_over = false;
-  return {
-      this, &knowledge, {knowledge.of(agent), current->index, u16(agent), 0, access}, slot_of_warp(agent)};
+u64 Warp::steering_hash() const {
+  u64 hash = 0;
+  for (const auto& each : frames)
+    for (size_t index = 0; each->lanes && index < each->function->steering.size(); ++index) {
+      const Operand operand = each->function->steering[index];
+      const u32* words = reinterpret_cast<const u32*>(&each->registers[operand.offset]);
+      for (int word = 0; word < max(operand.bytes * LANES / 4, 1); ++word)
+        hash = hash * 0x100000001B3 + words[word];
+    }
+  return hash;
 }
 
 Accessor Warp::async_accessor(Access access, u32 async_agent, u32 step, u32 slot) {
   return {this, &knowledge, {step, current->index, u16(async_agent), 0, access}, slot};
 }
 
-void Warp::fault(const char* kind, int lane, const char* message, const Instruction* other,
-                 u64 address) const {
+bool Warp::is_suppressed(const Instruction* other) const {
+  const List<u32>& lines = launch->suppressed_lines;
+  return !all_of(lines.begin(), lines.end(),
+                 [&](u32 line) { return line != current->line && !(other && line == other->line); });
+}
+
+void Warp::fault(const char* kind, int lane, const char* message, const Instruction* other, u64 address,
+                 u16 object) const {
+  raise_problem(describe(kind, lane, message, other, address, object));
+}
+
+Problem Warp::describe(const char* kind, int lane, const char* message, const Instruction* other, u64 address,
+                       u16 object) const {
   Problem problem = make_problem(kind, message);
   snprintf(problem.opcode, sizeof problem.opcode, "%s", launch->module.opcodes[current->opcode].c_str());
   problem.line = current->line, problem.other_line = other ? other->line : 0, problem.address = address;
+  for (u32 number = object ? frame->function->objects[object - 1].count : 0; number--;) {
+    const Root root = frame->function->objects[object - 1].roots[number];
+    if (root.space != Space::PARAM || root.begin + 8 > launch->parameters.size()) continue;
+    u64 pointer;
+    memcpy(&pointer, &launch->parameters[root.begin], 8);
+    // Of several arguments, the nearest is the pointer, and the others are offsets.
+    const auto distance = [&](u64 from) { return min(address - from, from - address); };
+    if (problem.parameter < 0 || distance(pointer) < distance(problem.pointer))
+      problem.parameter = root.begin, problem.pointer = pointer;
+  }
   u32 thread = index * LANES + lane;
   for (int axis = 0; axis < 3; thread /= launch->request.block[axis++])
     problem.block[axis] = block->index[axis], problem.thread[axis] = thread % launch->request.block[axis];
-  raise_problem(problem);
+  return problem;
 }

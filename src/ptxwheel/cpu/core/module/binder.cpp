@@ -1,16 +1,31 @@
 // Finds each statement's opcode, and hands out its modifiers.
 #include "module/binder.hpp"
 
+#include "machine/machine.hpp"
+
 void return_lanes(Warp&, const Instruction&, u32 lanes);
 
 namespace {
 
 const Opcode* const TABLES[] = {
-    FLOAT_OPCODES, INTEGER_OPCODES, BITWISE_OPCODES, CONVERSION_OPCODES, COMPARISON_OPCODES, MOVE_OPCODES,
-    LOAD_OPCODES,  ATOMIC_OPCODES,  CONTROL_OPCODES, COLLECTIVE_OPCODES, BARRIER_OPCODES,    MBARRIER_OPCODES,
-    COPY_OPCODES,  TENSOR_OPCODES,  MATRIX_OPCODES,  WGMMA_OPCODES,      WIDE_OPCODES,       MESSAGE_OPCODES,
-    TENSOR_MEMORY_OPCODES, TENSOR_PRODUCT_OPCODES,
+    FLOAT_OPCODES,   INTEGER_OPCODES,  BITWISE_OPCODES, CONVERSION_OPCODES,    COMPARISON_OPCODES,
+    MOVE_OPCODES,    LOAD_OPCODES,     ATOMIC_OPCODES,  CONTROL_OPCODES,       COLLECTIVE_OPCODES,
+    BARRIER_OPCODES, MBARRIER_OPCODES, COPY_OPCODES,    TENSOR_OPCODES,        MATRIX_OPCODES,
+    WGMMA_OPCODES,   WIDE_OPCODES,     MESSAGE_OPCODES, TENSOR_MEMORY_OPCODES, TENSOR_PRODUCT_OPCODES,
 };
+
+u32 flags_of(const Opcode* table) {
+  for (const Opcode* each : {BITWISE_OPCODES, MOVE_OPCODES, WIDE_OPCODES})
+    if (table == each) return PURE | MOVES_BITS;
+  for (const Opcode* each : {FLOAT_OPCODES, INTEGER_OPCODES, CONVERSION_OPCODES, COMPARISON_OPCODES})
+    if (table == each) return PURE;
+  return 0;
+}
+
+// Only a pointer to a function, left by another kernel, can lead here.
+void refuse_launch(Warp& w, const Instruction& i, u32 lanes) {
+  w.fault("unsupported", first_lane(lanes), i.as<Refusal>().what.c_str());
+}
 
 Type type_named(const char* start, size_t length) {
   static const struct {
@@ -64,7 +79,7 @@ const Binder::Form& Binder::form_of(u32 opcode) {
       const size_t length = strlen(each->name);
       if (length <= longest || strncmp(dotted, each->name, length)) continue;
       if (dotted[length] && dotted[length] != '.') continue;
-      longest = length, made.opcode = each, made.own_words = 1;
+      longest = length, made.opcode = each, made.flags = flags_of(table), made.own_words = 1;
       for (const char* dot = each->name; (dot = strchr(dot + 1, '.'));)
         made.own_words = 2 * made.own_words + 1;
     }
@@ -82,7 +97,7 @@ void Binder::bind_function(size_t index) {
   for (size_t at = 0; at < text->statements.size(); ++at) {
     statement = &text->statements[at], instruction = &function->code[at];
     first_operands.push_back(function->operands.size());
-    bind_statement();
+    bind_or_refuse();
     if (function->operands.size() - first_operands[at] > 0xFFFF) invalid("it has too many operands");
     instruction->count = function->operands.size() - first_operands[at];
   }
@@ -102,19 +117,37 @@ void Binder::bind_function(size_t index) {
   for (Instruction& each : function->code)
     each.index = module.instructions.size(), module.instructions.push_back(&each);
   statement = nullptr;
+  find_unwritten_reads(*function), find_steering(image, *text, *function, places);
+  trace_pointers(image, *text, *function, addresses);
   if (function->is_kernel) return;
   for (i64 node : text->parameters) function->parameters.push_back(argument(image.nodes[node], true));
   for (i64 node : text->results) function->results.push_back(argument(image.nodes[node], false));
 }
 
+// What the device cannot run refuses only the kernels that reach it.
+void Binder::bind_or_refuse() {
+  const size_t first_operand = function->operands.size();
+  const u32 flags_of_flow = exchange(instruction->flags, 0);  // opcodes compare their own flags as a whole
+  if (Problem problem; attempt(problem, [&] { bind_statement(); })) {
+    instruction->flags |= form->flags;
+  } else if (strcmp(problem.kind, "unsupported")) {
+    raise_problem(problem);
+  } else {
+    function->operands.resize(first_operand);
+    instruction->flags = 0, instruction->run = refuse_launch, details<Refusal>().what = Text(problem.message);
+    if (!function->refused) function->refused = instruction;
+  }
+  instruction->flags |= flags_of_flow;
+}
+
 void Binder::bind_statement() {
   form = &form_of(statement->opcode);
   instruction->line = statement->line, instruction->opcode = statement->opcode;
-  if (!form->opcode || form->words.size() > 31) unsupported();
   if (operand_count() > 63) invalid("it has too many operands");
   taken_words = form->own_words, taken_operands = 0;
   if ((instruction->guarded = statement->guard >= 0))
     instruction->guard = register_operand(image.nodes[statement->guard], PRED, false);
+  if (!form->opcode || form->words.size() > 31) unsupported();
   form->opcode->bind(*this);
   for (size_t index = 0; index < form->words.size(); ++index)
     if (!(taken_words >> index & 1))
@@ -207,7 +240,8 @@ void Binder::ordering() {
   const int order = choose({"weak", "relaxed", "volatile", "acquire", "release", "acq_rel", "sc"});
   if (order >= 1) instruction->flags |= STRONG;
   if (order >= 2) instruction->flags |= order == 2 ? VOLATILE : ORDERS;
-  ignore({"cta", "cluster", "gpu", "sys", "mmio"});
+  if (choose({"cta", "cluster"}) >= 0) instruction->flags |= ONE_BLOCK;
+  ignore({"gpu", "sys", "mmio"});
 }
 
 bool Binder::cache_hints() {

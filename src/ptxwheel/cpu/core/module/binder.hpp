@@ -1,5 +1,5 @@
 // Turns a statement into an Instruction. Each opcode's own function takes the modifiers and operands that it
-// understands, and anything left over refuses the module, so nothing is ever skipped.
+// understands, and anything left over refuses the kernels that reach it, so nothing is ever skipped.
 #pragma once
 
 #include "module/module.hpp"
@@ -79,6 +79,8 @@ class Binder {
   void write(const Node& node, Type type, bool may_be_wider = false);
   void read(size_t index, Type type) { read(operand(index), type); }
   void write(size_t index, Type type) { write(operand(index), type); }
+  // As `read`, for a value that the handler passes on together with its undefined bits.
+  void carry(const Node& node, Type type, bool may_be_wider = false);
   void read_constant(u64 value, Type type = B32);
   void write_nowhere(Type type);
   // `d` or `d|p`, as two operands.
@@ -111,6 +113,7 @@ class Binder {
   struct Form {
     List<Word> words;
     const Opcode* opcode = nullptr;
+    u32 flags = 0;
     u32 own_words = 0;  // a bit for each that is part of the opcode's name
   };
 
@@ -127,6 +130,7 @@ class Binder {
 
   const Form& form_of(u32 opcode);
   void bind_statement();
+  void bind_or_refuse();
   [[noreturn]] void refuse(const char* kind, const char* message);
   const char* subject() const;
   Operand source(const Node& node, Type type, bool may_be_wider);

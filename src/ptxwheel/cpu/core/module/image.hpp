@@ -90,6 +90,11 @@ struct Image {
   }
   void for_leaves(i64 index, const void* context, void (*visit)(const void*, const Node&)) const;
 
+  // Whether the statement's first operand is its result. The few exceptions only read a number.
+  bool has_result(const Statement& statement) const {
+    return statement.operands.size > 1 && nodes[statement.operands[0]].tag != Tag::ADDRESS;
+  }
+
   bool starts_with(const Statement& statement, const char* prefix) const {
     return strings[statement.opcode].starts_with(prefix);
   }

@@ -61,8 +61,9 @@ void relocate(const Image& image, Module& module, const List<u64>& addresses) {
   }
 }
 
-// Only the variables that a kernel can reach take room in its blocks.
-void lay_out_shared(const Image& image, size_t kernel, Function& function) {
+// Only the variables that a kernel can reach take room in its blocks, and only such functions can refuse it.
+void link_kernel(const Image& image, Module& module, size_t kernel) {
+  Function& function = module.functions[kernel];
   Local<List<bool>> reached(image.functions.size()), used(image.variables.size());
   Local<List<size_t>> waiting;
   const auto reach = [&](size_t index) {
@@ -77,6 +78,7 @@ void lay_out_shared(const Image& image, size_t kernel, Function& function) {
   };
   for (reach(kernel); !waiting.empty();) {
     const FunctionText& text = image.functions[waiting.back()];
+    if (!function.refused) function.refused = module.functions[waiting.back()].refused;
     waiting.pop_back();
     for (const Statement& statement : text.statements)
       for (i64 operand : statement.operands) image.for_leaves(operand, note);
@@ -99,8 +101,14 @@ void lay_out_shared(const Image& image, size_t kernel, Function& function) {
 
 }  // namespace
 
+Problem Function::refusal() const {
+  Problem problem = make_problem("unsupported", refused->as<Refusal>().what.c_str());
+  return problem.line = refused->line, problem;
+}
+
 void Module::load(const Image& image) {
   for (const Text& each : image.strings) opcodes.push_back(Text(each.c_str()));
+  for (const Variable& each : image.variables) variable_names.push_back(Text(each.name.c_str()));
   functions.resize(image.functions.size());
   for (size_t index = 0; index < functions.size(); ++index) {
     const FunctionText& text = image.functions[index];
@@ -111,10 +119,16 @@ void Module::load(const Image& image) {
   lay_out(image, *this, addresses);
   relocate(image, *this, addresses);
   Local<Binder> binder(image, *this, addresses);
+  for (size_t index = 0; index < functions.size(); ++index)
+    if (image.functions[index].defined) binder.bind_function(index);
+  const Function* refused = nullptr;
+  bool can_run = false;
   for (size_t index = 0; index < functions.size(); ++index) {
-    if (!image.functions[index].defined) continue;
-    binder.bind_function(index);
-    if (functions[index].is_kernel) lay_out_shared(image, index, functions[index]);
+    if (!image.functions[index].defined || !functions[index].is_kernel) continue;
+    link_kernel(image, *this, index);
+    can_run |= !functions[index].refused;
+    if (!refused && functions[index].refused) refused = &functions[index];
   }
+  if (refused && !can_run) raise_problem(refused->refusal());
   binder.store_constants();
 }

@@ -17,14 +17,21 @@ constexpr u32 FUNCTION_BASE = 0x70000000, SPACE_BYTES = 0x10000000;
 // The 32 lanes of a register lie side by side, 4 or 8 bytes each. A predicate is one mask.
 enum Bank : u8 { REGISTERS, CONSTANTS, SPECIALS };
 
+// Undefined values pass through DATA. An instruction that is not PURE must have no other undefined source.
+enum Role : u8 { CONTROL, POINTER, DATA };
+
 struct Operand {
   u32 offset;
   u16 watched;  // its number among the registers that wgmma uses, from 1
   Bank bank : 2;
   bool negated : 1, written : 1;
   bool unread : 1, merged : 1;  // nothing reads the register; several instructions write it
-  u8 bytes;                     // of a lane, or 0 for a predicate
+  Role role : 2;
+  u8 bytes;  // of a lane, or 0 for a predicate
 };
+
+// A set of registers is approximated by 63 bits. The last bit is in every set.
+constexpr u64 IN_EVERY_FILTER = u64(1) << 63;
 
 struct Values {
   u64 a, b, c, d;
@@ -58,6 +65,13 @@ enum Flag : u32 {
   CLUSTER_WIDE = 1 << 20,
   VOLATILE = 1 << 21,
   POLLS = 1 << 22,
+  PURE = 1 << 23,        // its results depend only on its operands, and it has no other effect
+  MOVES_BITS = 1 << 24,  // it copies, masks or rearranges them, and so may be handling a struct's padding
+  COMPARES = 1 << 25,
+  ONE_BLOCK = 1 << 26,     // its scope reaches no other cluster
+  SEEDS_ATOMIC = 1 << 27,  // a load whose address an atomic then updates, and which may be stale
+  LEAVES_LOOP = 1 << 28,
+  STEERS = 1 << 29,  // it helps to decide when a loop ends
 };
 
 // What a few instructions need beyond the fields of Instruction.
@@ -66,9 +80,14 @@ struct Details {
   static void operator delete(void* memory) { free(memory); }
 };
 
+struct Refusal : Details {
+  Text what;
+};
+
 struct Instruction {
   Handler run;
   const Operand* operands;
+  u64 touches;  // a filter of its registers
   Operand guard;
   bool guarded;
   bool joins;  // a branch leads here, so diverged lanes may meet
@@ -76,8 +95,9 @@ struct Instruction {
   bool needs_care;  // it reads a clock, or touches a register that wgmma uses
   Space space;
   u32 flags;
-  u32 index;  // in the module
-  u16 count;  // of operands
+  u32 index;       // in the module
+  u16 count;       // of operands
+  u16 objects[2];  // what its first two addresses point into, among the function's and counted from 1
   u8 mode, elements;
   Rounding rounding;
   Type type, source_type;
@@ -111,6 +131,20 @@ struct LocalAddress {
   u64 offset;
 };
 
+// A variable, a part of a frame, or the array that a kernel's parameter points to.
+struct Root {
+  Space space;
+  u32 variable;
+  u64 begin, end;  // in its state space; `begin` of a parameter is where the pointer lies
+};
+
+// An address that derives from some roots must stay within them.
+struct Object {
+  u32 count;
+  Root roots[3];
+  bool has_wide_offset;  // a 64-bit number from outside, which may be the distance to another allocation
+};
+
 struct Function {
   Text name;
   bool is_kernel;
@@ -119,12 +153,21 @@ struct Function {
   List<Operand> operands;
   List<Argument> parameters, results;
   List<LocalAddress> local_addresses;
+  List<Operand> read_unwritten;  // the registers that some path reads before it writes them
+  List<u8> filter_bits;          // of each register, by its offset in words
+  List<Operand> steering;        // those that decide when a loop ends
+  List<Object> objects;
+  List<u16> written_objects;  // of what may be writes to global memory, with 0 for any that are unknown
+  // The first instruction that the device cannot run. A kernel has that of any function that it can reach.
+  const Instruction* refused = nullptr;
   List<List<u32>> successors;  // of each basic block, all by rank
   u32 register_bytes = 0;
   u64 local_bytes = 0, parameter_bytes = 0;
   // Of a kernel: where each shared variable lies, and how much they take.
   List<u64> shared_offsets;
   u64 static_shared = 0;
+
+  Problem refusal() const;
 };
 
 // A value that a warp works out when its block starts: a special register, or a shared variable's address.
@@ -132,11 +175,13 @@ struct Special {
   u64 (*value)(const Warp&, int lane, const Special&);
   i64 argument, addend;
   Operand operand;
-  bool is_clock, is_reserved_memory;
+  bool is_clock, is_reserved_memory, varies_by_lane;
 };
 
+// memory.py declares the same fields.
 struct Region {
   u64 begin, end, writable;
+  u8* origins;  // of each byte, if the memory started undefined
 };
 
 struct ModuleVariable {
@@ -148,7 +193,7 @@ struct ModuleVariable {
 struct Module {
   void load(const Image& image);
 
-  List<Text> opcodes;
+  List<Text> opcodes, variable_names;
   List<Function> functions;
   List<const Instruction*> instructions;
   List<Owned<Details>> details;
@@ -164,7 +209,12 @@ struct Module {
 // Where each register of a function lives, and which of them wgmma uses. See registers.cpp.
 List<Operand> place_registers(const Image&, const FunctionText&, Function&);
 void watch_products(const Image&, const FunctionText&, Module&, List<Operand>& places);
-// Sets `joins` and `rank`. See flow.cpp.
+// Sets `read_unwritten`, `filter_bits` and each instruction's `touches`.
+void find_unwritten_reads(Function&);
+// Sets `joins`, `rank` and LEAVES_LOOP, and then `steering` and STEERS. See flow.cpp.
 void order_blocks(const Image&, const FunctionText&, Function&);
+void find_steering(const Image&, const FunctionText&, Function&, const List<Operand>& places);
+// Sets `objects`, `written_objects` and SEEDS_ATOMIC. See pointers.cpp.
+void trace_pointers(const Image&, const FunctionText&, Function&, const List<u64>& addresses);
 bool find_special(const Text& name, Special& special);
 u64 shared_variable_address(const Warp&, int lane, const Special&);

@@ -7,7 +7,7 @@ namespace {
 u8 lane_bytes(Type type) { return type.kind == Kind::PREDICATE ? 0 : type.width() > 32 ? 8 : 4; }
 
 Operand operand_in(Bank bank, u32 offset, Type type) {
-  return {offset, 0, bank, false, false, false, false, lane_bytes(type)};
+  return {offset, 0, bank, false, false, false, false, Role::CONTROL, lane_bytes(type)};
 }
 
 u64 literal_as(const Node& node, Type type) {
@@ -120,6 +120,11 @@ void Binder::read(const Node& node, Type type, bool may_be_wider) {
   function->operands.push_back(found);
 }
 
+void Binder::carry(const Node& node, Type type, bool may_be_wider) {
+  read(node, type, may_be_wider);
+  function->operands.back().role = Role::DATA;
+}
+
 void Binder::read_constant(u64 value, Type type) { function->operands.push_back(constant(value, type)); }
 
 void Binder::write(const Node& node, Type type, bool may_be_wider) {
@@ -148,8 +153,8 @@ void Binder::operands(Type result, std::initializer_list<Type> sources) {
 i64 Binder::address(const Node& node) {
   if (node.tag != Tag::ADDRESS) invalid("an address must be in square brackets");
   const Node& base = part(node, 0);
-  if (base.tag == Tag::REGISTER) return read(base, B32, true), node.extra;
-  read(base, B64);
+  read(base, base.tag == Tag::REGISTER ? B32 : B64, base.tag == Tag::REGISTER);
+  function->operands.back().role = Role::POINTER;
   // A variable's name stands for its generic address where no state space is given.
   const bool windowed = base.tag == Tag::VARIABLE && image.variables[base.value].space != Space::GLOBAL;
   return node.extra + (windowed ? WINDOW : 0);

@@ -102,3 +102,68 @@ List<Operand> place_registers(const Image& image, const FunctionText& text, Func
   function.register_bytes = round_up(end, 64);
   return places;
 }
+
+// Liveness at the function's entry, with a bit for each place. Only these registers start as undefined.
+void find_unwritten_reads(Function& function) {
+  const size_t blocks = function.successors.size();
+  // Most places are only ever read by the block that wrote them, and need no bit.
+  List<u32> bit_of(function.register_bytes / 4), written_in(bit_of.size());
+  List<Operand> exposed;
+  const auto for_uses = [&](auto read, auto write) {
+    fill_n(written_in.data(), written_in.size(), ~0u);
+    for (const Instruction& i : function.code) {
+      const auto use = [&](Operand each) {
+        if (each.bank == REGISTERS && each.offset && written_in[each.offset / 4] != i.rank)
+          read(i.rank, each);
+      };
+      if (i.guarded) use(i.guard);
+      for (int index = 0; index < i.count; ++index)
+        if (!i.operands[index].written || i.has(IS_WGMMA)) use(i.operands[index]);
+      for (int index = 0; index < i.count && !i.guarded; ++index)
+        if (const Operand each = i.operands[index]; each.written)
+          written_in[each.offset / 4] = i.rank, write(i.rank, each);
+    }
+  };
+  for_uses(
+      [&](u32, Operand each) {
+        if (!bit_of[each.offset / 4]) exposed.push_back(each), bit_of[each.offset / 4] = exposed.size();
+      },
+      [](u32, Operand) {});
+  for (const LocalAddress& each : function.local_addresses) bit_of[each.operand.offset / 4] = 0;
+
+  const size_t words = exposed.size() / 64 + 1;
+  List<u64> live(blocks * words), written(blocks * words);
+  const auto into = [&](List<u64>& sets) {
+    return [&, first = sets.data()](u32 block, Operand each) {
+      const u32 bit = bit_of[each.offset / 4];
+      first[block * words + bit / 64] |= u64(1) << bit % 64;
+    };
+  };
+  for_uses(into(live), into(written));
+  // The first path to a read need not repeat a block, but it may have to go round a loop's end.
+  for (u64 grew = true; exchange(grew, 0);)
+    for (size_t block = blocks; block--;)
+      for (u32 next : function.successors[block])
+        for (size_t word = 0; word < words; ++word) {
+          u64& own = live[block * words + word];
+          const u64 more = live[next * words + word] & ~written[block * words + word] & ~own;
+          own |= more, grew |= more;
+        }
+  const u64* at_entry = &live[function.code[0].rank * words];
+  for (size_t bit = 1; bit <= exposed.size(); ++bit)
+    if (at_entry[bit / 64] >> bit % 64 & 1) function.read_unwritten.push_back(exposed[bit - 1]);
+
+  // Those often stay marked for long, so they share no bit of the filter with the rest.
+  List<u8>& bits = function.filter_bits;
+  bits.resize(bit_of.size());
+  for (u32 word = 0; word < bits.size(); ++word) bits[word] = word * 0x9E3779B1u >> 27;
+  for (size_t index = 0; index < function.read_unwritten.size(); ++index)
+    bits[function.read_unwritten[index].offset / 4] = 32 + index % 31;
+  for (Instruction& i : function.code) {
+    const auto touch = [&](Operand each) {
+      if (each.bank == REGISTERS && each.offset) i.touches |= u64(1) << bits[each.offset / 4];
+    };
+    touch(i.guard), i.touches |= i.needs_care ? IN_EVERY_FILTER : 0;
+    for (int index = 0; index < i.count; ++index) touch(i.operands[index]);
+  }
+}

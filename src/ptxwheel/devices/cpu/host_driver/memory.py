@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 
-from ptxwheel.cpu.memory import Allocation, Grant, Region, granted, require_granted
+from ptxwheel.cpu.memory import Allocation, Grant, Region, granted, note_written, require_granted
 from ptxwheel.devices.cpu.host_driver.callers import grant_callers_arrays
 from ptxwheel.devices.cpu.host_driver.handles import Handles, has_no_effect, require, takes
 from ptxwheel.devices.cpu.host_driver.streams import Streams
@@ -77,7 +77,7 @@ class Memory:
     def _allocate(self, result: int, nbytes: int, name: str, kind: int, is_managed: bool = False) -> None:
         require(nbytes, "the size is 0")
         require(nbytes <= self._available(), f"{nbytes} bytes are too many", Status.OUT_OF_MEMORY)
-        block = Allocation(nbytes, f"memory from {name}")
+        block = Allocation(nbytes, f"memory from {name}", host_writes=is_managed or kind == _HOST)
         self._blocks[block.pointer] = _Block(block, nbytes, kind, is_managed)
         put(result, block.pointer, 8)
 
@@ -107,6 +107,7 @@ class Memory:
             self._check(to, nbytes, kinds[0], writable=True)
             self._check(source, nbytes, kinds[1], writable=False)
             ctypes.memmove(to, source, nbytes)
+            note_written(to, nbytes, source)
 
         self._streams.enqueue(stream, work)
 
@@ -276,6 +277,7 @@ class Memory:
                 self._check(side.start, nbytes, side.kind, writable=side is to)
             for z, y in itertools.product(range(depth), range(height)):
                 ctypes.memmove(to.row(y, z), source.row(y, z), width)
+                note_written(to.row(y, z), width, source.row(y, z))
 
         if width and height and depth:
             self._streams.enqueue(stream, work)
@@ -304,6 +306,7 @@ class Memory:
             row = element * width
             for y in range(height):
                 ctypes.memmove(to + y * pitch, row, len(row))
+                note_written(to + y * pitch, len(row))
 
         if width and height:
             self._streams.enqueue(stream, work)

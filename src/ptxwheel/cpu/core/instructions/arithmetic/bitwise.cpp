@@ -44,7 +44,10 @@ u64 shift_right(const Instruction& i, Values v) {
 void bind_shift_right(Binder& b) {
   const Type type = bit_type(b);
   b.operands(type, {type, B32});
-  if (type.bits != 32) use(b, shift_right);
+  if (type.bits == 16) use(b, shift_right);
+  else if (type.bits == 64)
+    use(b, type.is_signed() ? BINARY(i64, i64, u32, a >> (b < 63 ? b : 63))
+                            : BINARY(u64, u64, u32, b < 64 ? a >> (b & 63) : 0));
   else if (type.is_signed()) use(b, BINARY(i32, i32, u32, a >> (b < 31 ? b : 31)));
   else use(b, BINARY(u32, u32, u32, b < 32 ? a >> (b & 31) : 0));
 }

@@ -15,10 +15,19 @@ inline u32 relation(T a, T b) {
 template <class T>
 u32 compare_all(const Warp& w, const Instruction& i) {
   const T *a = w.lanes_of<T>(i.operands[2]), *b = w.lanes_of<T>(i.operands[3]);
-  const u32 wanted = i.mode;
-  u32 holds = 0;
-  for (u32 lane = 0; lane < LANES; ++lane) holds |= u32((relation(a[lane], b[lane]) & wanted) != 0) << lane;
-  return holds;
+  const auto where = [&](auto test) {
+    u32 holds = 0;
+    for (u32 lane = 0; lane < LANES; ++lane) holds |= u32(test(a[lane], b[lane])) << lane;
+    return holds;
+  };
+  // Most comparisons are one relation, or its opposite.
+  const bool negated = T(0.5) ? i.mode & UNORDERED : i.mode & (i.mode - 1);
+  const u32 wanted = (negated ? ~i.mode : i.mode) & (LESS | EQUAL | GREATER);
+  if (wanted & GREATER) swap(a, b);
+  u32 holds = wanted & EQUAL ? where([](T x, T y) { return x == y; }) : 0;
+  if (wanted & (LESS | GREATER)) holds |= where([](T x, T y) { return x < y; });
+  if (wanted & LESS && wanted & GREATER) holds |= where([](T x, T y) { return x > y; });
+  return negated ? ~holds : holds;
 }
 
 u32 compare(const Warp& w, const Instruction& i, u32 lanes, int shift) {
@@ -68,7 +77,7 @@ void bind_comparison(Binder& b) {
   Instruction& i = *b.instruction;
   i.mode = RELATIONS[b.require({"eq", "ne", "lt", "le", "gt", "ge", "lo", "ls", "hi", "hs", "equ", "neu",
                                 "ltu", "leu", "gtu", "geu", "num", "nan"})];
-  i.type = b.type();
+  i.type = b.type(), i.flags |= COMPARES;
   b.expect(i.type.bits >= 16 && (i.type.count == 1 || (i.type.is_float() && i.type.bits == 16)));
   b.flag("ftz", FLUSH);
   b.read(1, i.type), b.read(2, i.type);
@@ -109,7 +118,7 @@ const Opcode COMPARISON_OPCODES[] = {
      [](Binder& b) {
        const Type type = selected_type(b);
        b.operands(type, {type, type, PRED});
-       use(b, type.width() == 64 ? select<u64> : select<u32>);
+       b.instruction->flags |= MOVES_BITS, use(b, type.width() == 64 ? select<u64> : select<u32>);
      }},
     {"slct",
      [](Binder& b) {

@@ -103,6 +103,7 @@ void bind_convert(Binder& b) {
   for (size_t index = 0; index <= sources; ++index)
     snug &= (b.function->operands[first + index].bytes == 8) == ((index ? from : to).width() == 64);
   if (const Handler fast = snug ? fast_conversion(i) : nullptr) use(b, fast);
+  if (to.is_integer() && from.is_integer() && !i.has(SATURATE)) i.flags |= MOVES_BITS;
 }
 
 void bind_pack(Binder& b) {

@@ -105,6 +105,11 @@ void use_for_pairs(Binder& b, Handler pairs) {
       }));
 }
 
+void use_for_doubles(Binder& b, Handler doubles) {
+  const Instruction& i = *b.instruction;
+  if (i.type.kind == Kind::F64 && i.rounding == Rounding::NEAREST && !i.flags) use(b, doubles);
+}
+
 Binder& arithmetic(Binder& b) {
   b.rounding(), b.flag("sat", SATURATE), b.flag("relu", RELU);
   return b;
@@ -117,10 +122,15 @@ Binder& rounded_or_approximate(Binder& b) {
   return b;
 }
 
-#define BIND_ARITHMETIC(SOURCES, real, expression) \
-  (bind_real(arithmetic(b), SOURCES, real, FLOATS(SOURCES, expression)), use_for_pairs(b, PAIRS(expression)))
+inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline double multiply_add(double a, double b, double c) { return __builtin_fma(a, b, c); }
 
-void bind_fused(Binder& b) { BIND_ARITHMETIC(3, fused, __builtin_fmaf(a, b, c)); }
+#define BIND_ARITHMETIC(SOURCES, real, expression)                       \
+  (bind_real(arithmetic(b), SOURCES, real, FLOATS(SOURCES, expression)), \
+   use_for_pairs(b, PAIRS(expression)),                                  \
+   use_for_doubles(b, IN_ALL_LANES(double, double, double, double, SOURCES, expression)))
+
+void bind_fused(Binder& b) { BIND_ARITHMETIC(3, fused, multiply_add(a, b, c)); }
 
 void bind_divide(Binder& b) {
   // The approximate form multiplies by a reciprocal, which is flushed to zero for so large a divisor.
@@ -224,8 +234,14 @@ const Opcode FLOAT_OPCODES[] = {
     {"mad", bind_fused},
     {"div", bind_divide},
     {"rcp", [](Binder& b) { bind_real(rounded_or_approximate(b), 1, ROUNDED(1 / a), FLOATS(1, 1 / a)); }},
-    {"sqrt", [](Binder& b) { bind_real(rounded_or_approximate(b), 1, ROUNDED(sqrt(a))); }},
-    {"rsqrt", [](Binder& b) { bind_real(approximate(b), 1, REAL(1 / sqrt(a))); }},
+    {"sqrt",
+     [](Binder& b) {
+       bind_real(rounded_or_approximate(b), 1, ROUNDED(sqrt(a)), FLOATS(1, __builtin_sqrtf(a)));
+     }},
+    {"rsqrt",
+     [](Binder& b) {
+       bind_real(approximate(b), 1, REAL(1 / sqrt(a)), FLOATS(1, float(1 / __builtin_sqrt(a))));
+     }},
     {"sin", [](Binder& b) { bind_real(approximate(b), 1, REAL(sin(a))); }},
     {"cos", [](Binder& b) { bind_real(approximate(b), 1, REAL(cos(a))); }},
     {"lg2", [](Binder& b) { bind_real(approximate(b), 1, REAL(log2(a))); }},

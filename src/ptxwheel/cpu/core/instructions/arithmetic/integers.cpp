@@ -76,7 +76,10 @@ void bind_product(Binder& b) {
   b.operands(take_half(b, type), {type, type});
   if (b.instruction->mode == LOW)
     use(b, type.bits == 64 ? BINARY(u64, u64, u64, a * b) : BINARY(u32, u32, u32, a * b));
-  else if (b.instruction->mode == HIGH || type.bits != 32) use(b, SCALAR(product(i, v.a, v.b)));
+  else if (type.bits != 32) use(b, SCALAR(product(i, v.a, v.b)));
+  else if (b.instruction->mode == HIGH)
+    use(b, type.is_signed() ? BINARY(i32, i32, i32, i32(i64(a) * b >> 32))
+                            : BINARY(u32, u32, u32, u32(u64(a) * b >> 32)));
   else use(b, type.is_signed() ? BINARY(i64, i32, i32, i64(a) * b) : BINARY(u64, u32, u32, u64(a) * b));
 }
 
@@ -90,6 +93,9 @@ void bind_multiply_add(Binder& b) {
     made.run = with_carry<1>, made.scalar = SCALAR(product(i, v.a, v.b));
   else if (made.mode == HIGH && type.bits == 32 && b.take("sat"))
     use(b, SCALAR(clamp_to_s32(i64(i32(product(i, v.a, v.b))) + i32(v.c))));
+  else if (made.mode == WIDE && type.bits == 32)
+    use(b,
+        type.is_signed() ? TERNARY(i64, i32, i64, i64(a) * b + c) : TERNARY(u64, u32, u64, u64(a) * b + c));
   else if (made.mode != LOW) use(b, SCALAR(product(i, v.a, v.b) + v.c));
   else use(b, type.bits == 64 ? TERNARY(u64, u64, u64, a * b + c) : TERNARY(u32, u32, u32, a * b + c));
 }
@@ -119,6 +125,22 @@ void bind_plain(Binder& b, int sources, Scalar scalar) {
   b.operands(type, {type});
   for (int index = 2; index <= sources; ++index) b.read(index, type);
   use(b, scalar);
+}
+
+// A double holds the quotient of two words closely enough to truncate, and divides in vector code.
+template <bool REMAINDER, class T>
+inline T divide_words(T a, T b) {
+  const double quotient = double(a) / double(b + !b);
+  const u32 whole = quotient >= 0x1p31 ? i32(quotient - 0x1p31) + 0x80000000u : i32(quotient);
+  return (REMAINDER ? a - whole * b : whole) | -u32(!b);
+}
+
+template <bool REMAINDER>
+void bind_division(Binder& b) {
+  bind_plain(b, 2, divide<REMAINDER>);
+  if (const Type type = b.instruction->type; type.bits == 32)
+    use(b, type.is_signed() ? BINARY(i32, i32, i32, divide_words<REMAINDER>(a, b))
+                            : BINARY(u32, u32, u32, divide_words<REMAINDER>(a, b)));
 }
 
 template <bool LARGER>
@@ -192,8 +214,8 @@ const Opcode INTEGER_OPCODES[] = {
     {"madc", bind_multiply_add<CARRY_IN>},
     {"mul24", bind_product24<false>},
     {"mad24", bind_product24<true>},
-    {"div", [](Binder& b) { bind_plain(b, 2, divide<false>); }},
-    {"rem", [](Binder& b) { bind_plain(b, 2, divide<true>); }},
+    {"div", bind_division<false>},
+    {"rem", bind_division<true>},
     {"neg", [](Binder& b) { bind_plain(b, 1, SCALAR(-v.a)); }},
     {"abs", [](Binder& b) { bind_plain(b, 1, SCALAR(value_of(i.type, v.a) < 0 ? -v.a : v.a)); }},
     {"sad",

@@ -13,6 +13,15 @@ void unpack(Warp& w, const Instruction& i, u32 lanes) {
   }
 }
 
+template <class Whole>
+void unpack_halves(Warp& w, const Instruction& i, u32 lanes) {
+  const Whole* whole = w.lanes_of<Whole>(i.operands[2]);
+  alignas(64) u32 low[LANES], high[LANES];
+  for (int lane = 0; lane < LANES; ++lane)
+    low[lane] = whole[lane], high[lane] = whole[lane] >> 4 * sizeof(Whole);
+  put(w, i.operands[0], low, lanes), put(w, i.operands[1], high, lanes);
+}
+
 u64 pack(const Instruction& i, Values v) {
   u64 whole = 0;
   for (u64 part : {v.d, v.c, v.b, v.a}) whole = whole << i.type.bits | low_bits(part, i.type.bits);
@@ -31,7 +40,10 @@ void bind_move(Binder& b) {
   for (const Node* node : sources) b.read(*node, sources.size() > 1 ? part : type);
   if (sources[0]->tag == Tag::REGISTER) b.instruction->flags |= COPIES_REGISTERS;
 
-  if (targets.size() > 1) use(b, unpack);
+  if (targets.size() == 2 && part.bits == 32) use(b, unpack_halves<u64>);
+  else if (targets.size() == 2 && part.bits == 16) use(b, unpack_halves<u32>);
+  else if (targets.size() > 1) use(b, unpack);
+  else if (parts == 2 && part.bits == 32) use(b, BINARY(u64, u32, u32, a | u64(b) << 32));
   else if (parts == 2 && part.bits == 16) use(b, BINARY(u32, u32, u32, (a & 0xFFFF) | b << 16));
   else if (parts > 1) use(b, pack);
   else if (type.kind == Kind::PREDICATE)

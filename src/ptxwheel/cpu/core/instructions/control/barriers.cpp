@@ -25,6 +25,8 @@ void release_if_complete(Block& block, NamedBarrier& barrier) {
   if (!barrier.arrived || barrier.arrived < (barrier.expected ? barrier.expected : block.living_warps))
     return;
   if (!barrier.expected) barrier.knowledge.learn(block.exits);
+  if (barrier.waiting.size() == (barrier.expected ? block.warp_count : block.living_warps))
+    block.shadow.settle();
   for (Warp* warp : barrier.waiting) {
     warp->knowledge.learn(barrier.knowledge);
     Frame* const running = warp->frame;

@@ -15,11 +15,28 @@ void offer(Warp& w, const Instruction& i, u32 lanes) {
     FOR_LANES(lane, lanes)
       w.offered[lane] = w.get(value, lane), w.members[lane] = i.has(ALIGNED) ? lanes : masks[lane];
   }
+  w.undefined_offers &= ~lanes;
+  if (const UndefinedBits& undefined = w.frame->undefined; i.touches & undefined.filter)
+    FOR_LANES(lane, undefined.lanes_in(value) & lanes) {
+      w.offered_bits[lane] = undefined.bits(value, lane), w.undefined_offers |= 1u << lane;
+      w.offered_mark = undefined.mark_of(value), w.offered_mark.origin |= value.bytes ? 0 : COMPUTED;
+    }
   w.meet(lanes);
+}
+
+// Finishes an instruction that combines the offers.
+template <Handler COMBINE>
+void with_undefined_offers(Warp& w, const Instruction& i, u32 lanes) {
+  if (!w.undefined_offers && !(i.touches & w.frame->undefined.filter)) return COMBINE(w, i, lanes);
+  FOR_LANES(lane, ~w.undefined_offers) w.offered_bits[lane] = 0;
+  const Unknown offers{reinterpret_cast<u8*>(w.offered), reinterpret_cast<u8*>(w.offered_bits),
+                       sizeof w.offered, w.offered_mark};
+  run_in_trials(w, i, lanes, COMBINE, &offers, w.undefined_offers != 0);
 }
 
 // Before PTX 6.0 there was no mask, and whichever lanes were there took part.
 void take_members(Binder& b, size_t index, Handler finish, bool has_mask = true) {
+  b.function->operands.back().role = Role::DATA;
   if (has_mask) b.read(index, B32);
   else b.read_constant(0), b.instruction->flags |= ALIGNED;
   b.instruction->run = offer, b.instruction->finish = finish;
@@ -29,21 +46,32 @@ enum Shuffle : u8 { UP, DOWN, BUTTERFLY, INDEX };
 
 void finish_shuffle(Warp& w, const Instruction& i, u32 lanes) {
   const u32 *b = w.lanes_of<u32>(i.operands[2]), *c = w.lanes_of<u32>(i.operands[3]);
-  alignas(64) u32 results[LANES], in_range = 0;
+  alignas(64) u32 results[LANES], sources[LANES];
+  u32 in_range = 0, absent = 0;
+  const u32 mode = i.mode, alive = w.alive;
   for (int lane = 0; lane < LANES; ++lane) {
     const int step = b[lane] & 31, segment = c[lane] >> 8 & 31,
               limit = (lane & segment) | (c[lane] & 31 & ~segment);
-    const int wanted = i.mode == UP          ? lane - step
-                       : i.mode == DOWN      ? lane + step
-                       : i.mode == BUTTERFLY ? lane ^ step
-                                             : (lane & segment) | (step & ~segment);
-    const bool valid = i.mode == UP ? wanted >= limit : wanted <= limit;
-    const int source = valid ? wanted : lane;
-    // What an absent lane gives is undefined. Kernels that ignore it, or take it for zero, work on a GPU.
-    results[lane] = has_lane(w.members[lane] & w.alive, source) ? w.offered[source] : 0;
-    in_range |= u32(valid) << lane;
+    const auto when = [&](u32 own, int value) { return value & -int(mode == own); };
+    const int wanted = when(UP, lane - step) | when(DOWN, lane + step) | when(BUTTERFLY, lane ^ step) |
+                       when(INDEX, (lane & segment) | (step & ~segment));
+    const int valid = when(UP, wanted >= limit) | (int(mode != UP) & int(wanted <= limit));
+    sources[lane] = (wanted & -valid) | (lane & (valid - 1));
+    in_range |= u32(valid) << lane, absent |= (~(w.members[lane] & alive) >> sources[lane] & 1) << lane;
   }
+  for (int lane = 0; lane < LANES; ++lane) results[lane] = w.offered[sources[lane]];
+  FOR_LANES(lane, absent &= lanes) results[lane] = 0;
   put(w, i.operands[0], results, lanes), w.set_mask(i.operands[1], in_range, lanes);
+
+  UndefinedBits& undefined = w.frame->undefined;
+  if (!absent && !w.undefined_offers && !(i.touches & undefined.filter)) return;
+  LaneBits bits;
+  FOR_LANES(lane, lanes)
+    bits[lane] = has_lane(absent, lane)                        ? ~0u
+                 : has_lane(w.undefined_offers, sources[lane]) ? w.offered_bits[sources[lane]]
+                                                               : 0;
+  undefined.set(i.operands[0], lanes, bits, absent ? Mark::at(i, ABSENT_LANE) : w.offered_mark);
+  undefined.define(i.operands[1], lanes);
 }
 
 void bind_shuffle(Binder& b) {
@@ -64,9 +92,9 @@ void finish_vote(Warp& w, const Instruction& i, u32 lanes) {
 
 void bind_vote(Binder& b) {
   const bool ballot = (b.instruction->mode = b.require({"all", "any", "uni", "ballot"})) == 3;
-  b.require({ballot ? "b32" : "pred"});
+  b.require({ballot ? "b32" : "pred"}), b.instruction->flags |= MOVES_BITS;
   b.operands(ballot ? B32 : PRED, {PRED});
-  take_members(b, 2, finish_vote, b.take("sync"));
+  take_members(b, 2, with_undefined_offers<finish_vote>, b.take("sync"));
 }
 
 void finish_match(Warp& w, const Instruction& i, u32 lanes) {
@@ -81,7 +109,7 @@ void finish_match(Warp& w, const Instruction& i, u32 lanes) {
 void bind_match(Binder& b) {
   b.instruction->mode = b.require({"any", "all"}), b.require({"sync"});
   b.write_pair(0, B32), b.read(1, b.require({"b32", "b64"}) ? B64 : B32);
-  take_members(b, 2, finish_match);
+  take_members(b, 2, with_undefined_offers<finish_match>);
 }
 
 void finish_reduction(Warp& w, const Instruction& i, u32 lanes) {
@@ -116,12 +144,12 @@ void finish_float_reduction(Warp& w, const Instruction& i, u32 lanes) {
 void bind_reduction(Binder& b) {
   if (b.take("f32")) {
     b.instruction->mode = b.require({"min", "max"}) + 2 * b.take("abs"), b.flag("NaN", KEEP_NAN);
-    return b.operands(F32, {F32}), take_members(b, 2, finish_float_reduction);
+    return b.operands(F32, {F32}), take_members(b, 2, with_undefined_offers<finish_float_reduction>);
   }
   b.instruction->mode = b.require({"add", "min", "max", "and", "or", "xor"});
   const Type type = b.instruction->type = b.type();
   b.expect(type.is_integer() && type.bits == 32);
-  b.operands(B32, {B32}), take_members(b, 2, finish_reduction);
+  b.operands(B32, {B32}), take_members(b, 2, with_undefined_offers<finish_reduction>);
 }
 
 void finish_election(Warp& w, const Instruction& i, u32 lanes) {
@@ -143,7 +171,9 @@ const Opcode COLLECTIVE_OPCODES[] = {
     {"match", bind_match},
     {"redux.sync", bind_reduction},
     {"elect.sync",
-     [](Binder& b) { b.write_pair(0, B32), b.read_constant(0), take_members(b, 1, finish_election); }},
+     [](Binder& b) {
+       b.write_pair(0, B32), b.read_constant(0), take_members(b, 1, with_undefined_offers<finish_election>);
+     }},
     {"bar.warp.sync", [](Binder& b) { b.read_constant(0), take_members(b, 0, do_nothing); }},
     {"activemask.b32", [](Binder& b) { b.write(size_t(0), B32), use(b, active_mask); }},
     {},

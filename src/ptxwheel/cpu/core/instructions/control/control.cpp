@@ -44,20 +44,25 @@ const Instruction* target_of(Binder& b, const Node& node) {
 // An argument's bytes for one lane, in the frame that owns it.
 u8* bytes_of(Warp& w, const Frame& frame, const Argument& argument, int lane, u32& size) {
   size = min(size, argument.in_memory ? argument.size : argument.operand.bytes);
-  if (argument.in_memory) return w.local[lane].data() + frame.local_start + argument.offset;
+  if (argument.in_memory) return w.local_memory(lane) + frame.local_start + argument.offset;
   u8* bank = argument.operand.bank == REGISTERS ? frame.registers.data() : w.banks[argument.operand.bank];
   return bank + argument.operand.offset + lane * argument.operand.bytes;
 }
 
-void pass(Warp& w, u32 lanes, const Frame& from, const List<Argument>& sources, const Frame& to,
+void pass(Warp& w, u32 lanes, const Frame& from, const List<Argument>& sources, Frame& to,
           const List<Argument>& targets) {
-  for (size_t index = 0; index < min(sources.size(), targets.size()); ++index)
+  for (size_t index = 0; index < min(sources.size(), targets.size()); ++index) {
+    if (!targets[index].in_memory) to.undefined.define(targets[index].operand, lanes);
     FOR_LANES(lane, lanes) {
       u32 size = ~0u;
       const u8* source = bytes_of(w, from, sources[index], lane, size);
       u8* target = bytes_of(w, to, targets[index], lane, size);
       memmove(target, source, size);
+      if (!targets[index].in_memory) continue;
+      if (sources[index].in_memory) memmove(target + w.local_bytes, source + w.local_bytes, size);
+      else memset(target + w.local_bytes, DEFINED, size);
     }
+  }
 }
 
 void call_system(Warp& w, const Instruction& i, u32 lanes) {
@@ -74,6 +79,8 @@ void call_system(Warp& w, const Instruction& i, u32 lanes) {
       u32 size = 8;
       u8* target = bytes_of(w, *w.frame, each, lane, size);
       memcpy(target, &result, size);
+      if (each.in_memory) memset(target + w.local_bytes, DEFINED, size);
+      else w.frame->undefined.define(each.operand, 1u << lane);
     }
   }
 }
@@ -103,6 +110,9 @@ void bind_call(Binder& b) {
     for (const Node* node : b.elements(b.operand(next++))) call.arguments.push_back(b.argument(*node, false));
   if (next < b.operand_count()) b.operand(next);  // an indirect call's prototype
   b.read(callee, B64);
+  // Only arguments in memory pass on undefined bytes.
+  for (const Argument& each : call.arguments)
+    if (!each.in_memory) b.function->operands.push_back(each.operand);
   use(b, call_function);
   if (callee.tag != Tag::FUNCTION || b.image.functions[callee.value].defined) return;
   const Text& name = b.image.functions[callee.value].name;

@@ -6,53 +6,66 @@
 
 namespace {
 
-// An 8 x 8 matrix of 16-bit elements is exactly one register of all lanes.
+// An 8 x 8 matrix of 16-bit elements is exactly one register of all lanes, and its rows follow each other.
+struct alignas(64) Matrices {
+  u8 bytes[4][128];
+
+  // From rows to registers, or back. `mode` says that the elements are bytes, which are always transposed.
+  void rearrange(const Instruction& i, bool loads) {
+    for (int index = 0; index < i.elements && !i.mode && i.has(TRANSPOSED); ++index)
+      transpose(reinterpret_cast<Halves*>(bytes[index]));
+    if (!i.mode) return;
+    const Matrices old = *this;
+    // A lane loads one column in four of sixteen rows. It stores two, eight apart, in two of eight rows.
+    for (int index = 0; index < i.elements; ++index)
+      for (int at = 0; at < 128; ++at)
+        if (loads)
+          bytes[index][at] = old.bytes[index / 2 * 2 + at / 8 % 2][at % 8 * 16 + index % 2 * 8 + at / 16];
+        else bytes[index][(at / 4 % 4 * 2 + at % 2) * 16 + at / 2 % 2 * 8 + at / 16] = old.bytes[index][at];
+  }
+};
+
 // The operands are the address of each lane's row, then the registers.
 void load_matrices(Warp& w, const Instruction& i, u32 lanes) {
   if (!w.converge_whole(lanes)) return;
   const Places rows(w, i.space, i.operands[0], i.displacement, low_bits(ALL_LANES, 8 * i.elements), 16,
                     false);
   rows.note_reads(Access::READ), w.end_step();
-  for (int matrix = 0; matrix < i.elements; ++matrix) {
-    Halves* target = w.lanes_of<Halves>(i.operands[1 + matrix]);
-    for (int row = 0; row < 8; ++row) memcpy(target + row, rows.at[8 * matrix + row], 16);
-    if (i.has(TRANSPOSED)) transpose(target);
+  Matrices data, origins;
+  for (int row = 0; row < 8 * i.elements; ++row) memcpy(data.bytes[row / 8] + row % 8 * 16, rows.at[row], 16);
+  data.rearrange(i, true);
+  for (int index = 0; index < i.elements; ++index)
+    memcpy(w.lanes_of<u8>(i.operands[1 + index]), data.bytes[index], 128);
+  memset(data.bytes + i.elements, 0, 128 * (4 - i.elements));
+  if (!(rows.hides_poison() || has_poison<sizeof data>(&data)) || !rows.read_origins(origins.bytes[0]))
+    return;
+  origins.rearrange(i, true);
+  for (int index = 0; index < i.elements; ++index) {
+    LaneBits bits;
+    Mark mark{};
+    for (int lane = 0; lane < LANES; ++lane)
+      bits[lane] = bits_from_origins(i, origins.bytes[index] + 4 * lane, 4, mark);
+    w.frame->undefined.set(i.operands[1 + index], ALL_LANES, bits, mark);
   }
 }
 
 void store_matrices(Warp& w, const Instruction& i, u32 lanes) {
   if (!w.converge_whole(lanes)) return;
   const Places rows(w, i.space, i.operands[0], i.displacement, low_bits(ALL_LANES, 8 * i.elements), 16, true);
-  Halves data[4][8];
-  for (int matrix = 0; matrix < i.elements; ++matrix) {
-    memcpy(data[matrix], w.lanes_of<u16>(i.operands[1 + matrix]), sizeof data[0]);
-    if (i.has(TRANSPOSED)) transpose(data[matrix]);
+  const UndefinedBits& undefined = w.frame->undefined;
+  const bool may_be_undefined = undefined.has_marked_operand(i);
+  Matrices data, origins;
+  for (int index = 0; index < i.elements; ++index) {
+    const Operand source = i.operands[1 + index];
+    memcpy(data.bytes[index], w.lanes_of<u8>(source), 128);
+    for (int lane = 0; lane < LANES && may_be_undefined; ++lane)
+      origins_from_bits(undefined.bits(source, lane), undefined.mark_of(source), false, 4,
+                        origins.bytes[index] + 4 * lane, data.bytes[index] + 4 * lane);
   }
-  rows.store(w.accessor(Access::WRITE), reinterpret_cast<u8*>(data), 16), w.end_step();
-}
-
-// Matrices of bytes are always transposed. A register holds one column of eight, in four of sixteen rows.
-void load_byte_matrices(Warp& w, const Instruction& i, u32 lanes) {
-  if (!w.converge_whole(lanes)) return;
-  const Places rows(w, i.space, i.operands[0], i.displacement, low_bits(ALL_LANES, 8 * i.elements), 16,
-                    false);
-  rows.note_reads(Access::READ), w.end_step();
-  for (int index = 0; index < i.elements; ++index)
-    for (int byte = 0; byte < 4 * LANES; ++byte)
-      w.lanes_of<u8>(i.operands[1 + index])[byte] =
-          rows.at[index / 2 * 16 + byte % 16][index % 2 * 8 + byte / 16];
-}
-
-// Here a register holds two columns, eight apart, in two of eight rows.
-void store_byte_matrices(Warp& w, const Instruction& i, u32 lanes) {
-  if (!w.converge_whole(lanes)) return;
-  const Places rows(w, i.space, i.operands[0], i.displacement, low_bits(ALL_LANES, 8 * i.elements), 16, true);
-  u8 data[4][8][16];
-  for (int index = 0; index < i.elements; ++index)
-    for (int byte = 0; byte < 4 * LANES; ++byte)
-      data[index][byte / 4 % 4 * 2 + byte % 2][byte / 2 % 2 * 8 + byte / 16] =
-          w.lanes_of<u8>(i.operands[1 + index])[byte];
-  rows.store(w.accessor(Access::WRITE), data[0][0], 16), w.end_step();
+  data.rearrange(i, false);
+  if (may_be_undefined) origins.rearrange(i, false);
+  rows.store(w.accessor(Access::WRITE), data.bytes[0], may_be_undefined ? origins.bytes[0] : nullptr),
+      w.end_step();
 }
 
 void move_matrix(Warp& w, const Instruction& i, u32 lanes) {
@@ -76,9 +89,8 @@ void bind_matrices(Binder& b) {
   i.displacement = b.address(b.operand(LOADS));
   for (const Node* node : b.elements(b.operand(!LOADS), i.elements))
     if (LOADS) b.write(*node, B32);
-    else b.read(*node, B32);
-  if (of_bytes) use(b, LOADS ? load_byte_matrices : store_byte_matrices);
-  else use(b, LOADS ? load_matrices : store_matrices);
+    else b.carry(*node, B32);
+  i.mode = of_bytes, use(b, LOADS ? load_matrices : store_matrices);
 }
 
 // The operands are the registers of d, a, b and c.
@@ -173,7 +185,7 @@ Fragment wmma_input(int rows, int columns, Type type) {
 void take_registers(Binder& b, size_t index, const Fragment& fragment, bool written) {
   for (const Node* node : b.elements(b.operand(index), fragment.registers))
     if (written) b.write(*node, fragment.register_type());
-    else b.read(*node, fragment.register_type());
+    else b.carry(*node, fragment.register_type());
 }
 
 template <bool WMMA>
@@ -200,11 +212,14 @@ void bind_product(Binder& b) {
     b.expect(d.is_float() && c.is_float() && d.bits <= 32 && c.bits <= 32), use(b, multiply_in_quad_pairs);
   } else {
     b.expect(product.a.is_whole() && product.b.is_whole() && product.d.is_whole() &&
-             (WMMA || !(product.a_by_columns || product.b_by_rows)));
+             (WMMA || !(product.a_by_columns || product.b_by_rows)) &&
+             max(max(product.a.registers, product.b.registers),
+                 max(product.c.registers, product.d.registers)) <= 8);
     const bool halves = !WMMA && m == 16 && n == 8 && k <= 16 && left.is_float() && left.bits == 16 &&
                         d.kind == Kind::F32 && c.kind == Kind::F32;
     use(b, halves ? multiply_halves : multiply_any);
   }
+  i.flags |= PURE | ALIGNED, i.type = {d.kind, d.bits, u8(product.d.per_register())};
   take_registers(b, 0, product.d, true), take_registers(b, 1, product.a, false);
   take_registers(b, 2, product.b, false), take_registers(b, 3, product.c, false);
 }
@@ -223,20 +238,29 @@ void move_fragment(Warp& w, const Instruction& i, u32 lanes) {
   if (start % 16 || stride * bits % 128)
     w.fault("alignment", 0, "the matrix is misaligned: its address and stride must be multiples of 16 bytes");
   Accessor by = w.accessor(LOADS ? Access::READ : Access::WRITE);
+  UndefinedBits& undefined = w.frame->undefined;
+  LaneBits loaded[8] = {};
+  Mark mark{};
   fragment.for_elements([&](int index, int lane, int shift, int row, int column) {
     const u64 bit = (i.has(TRANSPOSED) ? column * stride + row : row * stride + column) * bits;
-    const Place place = locate(w, lane, i.space, start + bit / 8, size, size, !LOADS);
-    u64 value = LOADS ? 0 : w.get(i.operands[2 + index], lane) >> shift;
+    const Place place = locate(w, lane, i.space, start + bit / 8, size, size, !LOADS, i.objects[0]);
+    const Operand own = i.operands[2 + index];
+    u64 value = LOADS ? 0 : w.get(own, lane) >> shift;
     by.stamp.lane = lane;
     if (LOADS) {
-      if (place.block) place.block->shadow.read(by, place.offset(), size);
-      memcpy(&value, place.at, size);
-      set_element(w, i.operands[2 + index], lane, shift, fragment.type, low_bits(value >> bit % 8, bits));
+      place.note_read(by, size), memcpy(&value, place.at, size);
+      set_element(w, own, lane, shift, fragment.type, low_bits(value >> bit % 8, bits));
+      if (place.undefined(size))
+        loaded[index][lane] |= low_bits(bits_from_origins(i, place.origins, size, mark), bits) << shift;
     } else {
-      if (place.block) place.block->shadow.write(by, place.offset(), size, reinterpret_cast<u8*>(&value));
-      memcpy(place.at, &value, size);
+      u8 origins[8], *const data = reinterpret_cast<u8*>(&value);
+      const u64 unknown = low_bits(undefined.bits(own, lane) >> shift, bits);
+      if (unknown) origins_from_bits(unknown, undefined.mark_of(own), place.is_global, size, origins, data);
+      place.write(by, size, data, unknown ? origins : nullptr, undefined.mark_of(own));
     }
   });
+  for (int index = 0; mark && index < fragment.registers; ++index)
+    undefined.set(i.operands[2 + index], ALL_LANES, loaded[index], mark);
   w.end_step();
 }
 
@@ -251,7 +275,7 @@ void bind_fragment(Binder& b) {
   b.expect(type.count == 1 && (matrix < 2 || type.bits >= 16));
   Fragment& fragment = b.details<StoredFragment>().fragment;
   fragment = matrix == 2 ? Fragment::sums(m, n, type) : wmma_input(matrix ? n : m, k, type);
-  b.expect(fragment.rows > 0 && fragment.columns > 0 && fragment.is_whole());
+  b.expect(fragment.rows > 0 && fragment.columns > 0 && fragment.is_whole() && fragment.registers <= 8);
   i.space = b.space(), i.displacement = b.address(b.operand(LOADS));
   if (b.operand_count() > 2) b.read(2, B32);
   else b.read_constant(i.has(TRANSPOSED) ? fragment.rows : fragment.columns);
@@ -264,7 +288,11 @@ void bind_fragment(Binder& b) {
 const Opcode MATRIX_OPCODES[] = {
     {"ldmatrix", bind_matrices<true>},
     {"stmatrix", bind_matrices<false>},
-    {"movmatrix", [](Binder& b) { take_small_matrix(b), b.operands(B32, {B32}), use(b, move_matrix); }},
+    {"movmatrix",
+     [](Binder& b) {
+       take_small_matrix(b), b.operands(B32, {B32}), b.instruction->flags |= PURE | MOVES_BITS | ALIGNED,
+           use(b, move_matrix);
+     }},
     {"mma", bind_product<false>},
     {"wmma.mma", bind_product<true>},
     {"wmma.load", bind_fragment<true>},

@@ -27,6 +27,19 @@ u64 uniform_descriptor(const Warp& w, Operand operand) {
   return values[0];
 }
 
+// The rows of A, or the columns of B, that have an undefined element. With integers a zero makes one
+// harmless, so those are not followed.
+struct UndefinedLines {
+  bool lines[256];
+  Mark mark{};
+
+  void add(u32 line, Mark found) {
+    if (!mark) memset(lines, 0, sizeof lines);
+    lines[line] = true, mark.join(found);
+  }
+  bool has(u32 line) const { return mark && lines[line]; }
+};
+
 // An operand in shared memory, read in core matrices of 8 x 16 bytes.
 class SharedMatrix {
  public:
@@ -44,7 +57,7 @@ class SharedMatrix {
   }
 
   // Of rows 8 x group on, and one half of K. Each 16 bytes run along K, or if transposed along the rows.
-  void read_core(u32 group, u32 half, Halves (&lines)[8]) const {
+  void read_core(u32 group, u32 half, Halves (&lines)[8], UndefinedLines& undefined) const {
     u32 first = start + group * stride + half * (width == 16 ? leading : 16);
     if (transposed && width > 16)
       first = start + 16 * group % width + 16 * group / width * leading + half * stride;
@@ -54,6 +67,13 @@ class SharedMatrix {
       if (u64(offset) + 16 > block.shared_bytes) locate(w, 0, Space::SHARED, address, 16, 16, false);
       block.shadow.read(by, offset, 16);
       memcpy(&lines[line], block.shared.data() + offset, 16);
+    }
+    if (!has_poison<sizeof lines>(lines) && !block.shadow.has_single_bytes()) return;
+    for (u32 line = 0; line < 8; ++line) {
+      const u8* origins = block.shadow.origins() + swizzled(first + line * width, width) - SHARED_BASE;
+      for (u32 byte = 0; byte < 16; ++byte)
+        if (origins[byte])
+          undefined.add(8 * group + (transposed ? byte / 2 : line), Mark::at(*w.current, origins[byte]));
     }
   }
 
@@ -77,13 +97,13 @@ void widen_core(const Halves (&lines)[8], Type type, int half, Put put) {
   }
 }
 
-void read_left(Warp& w, const GroupProduct& product, u64 descriptor, LeftMatrix& a) {
+void read_left(Warp& w, const GroupProduct& product, u64 descriptor, LeftMatrix& a, UndefinedLines& rows) {
   const SharedMatrix matrix(w, w.knowledge, descriptor, product.a_transposed);
   const Type type = product.a.type;
   for (int group = 0; group < 2; ++group)
     for (int half = 0; half < 2; ++half) {
       Halves lines[8];
-      matrix.read_core(2 * (w.index % WARPGROUP_WARPS) + group, half, lines);
+      matrix.read_core(2 * (w.index % WARPGROUP_WARPS) + group, half, lines, rows);
       if (product.a_transposed) transpose(lines);
       if (type.bits == 16)
         for (int row = 0; row < 8; ++row) widen_halves(lines[row], type.kind, a[8 * group + row][half]);
@@ -93,12 +113,13 @@ void read_left(Warp& w, const GroupProduct& product, u64 descriptor, LeftMatrix&
     }
 }
 
-void read_right(const SharedMatrix& matrix, const GroupProduct& product, Octet (*b)[DEPTH_BYTES]) {
+void read_right(const SharedMatrix& matrix, const GroupProduct& product, Octet (*b)[DEPTH_BYTES],
+                UndefinedLines& columns) {
   const Type type = product.b_type;
   for (int group = 0; group < product.d.columns / 8; ++group) {
     for (int half = 0; half < 2; ++half) {
       Halves lines[8];
-      matrix.read_core(group, half, lines);
+      matrix.read_core(group, half, lines, columns);
       if (type.bits != 16)
         widen_core(lines, type, half,
                    [&](int n, int k, float value) { b[group][k][octet_place(n)] = value; });
@@ -110,13 +131,46 @@ void read_right(const SharedMatrix& matrix, const GroupProduct& product, Octet (
   }
 }
 
-void multiply_for_warp(Warp& w, const Instruction& i, const Octet (*b)[DEPTH_BYTES]) {
+void mark_sums(Warp& w, const Instruction& i, bool adds, UndefinedLines& rows,
+               const UndefinedLines& columns) {
+  const GroupProduct& product = i.as<GroupProduct>();
+  UndefinedBits& undefined = w.frame->undefined;
+  const u32 first_row = 16 * (w.index % WARPGROUP_WARPS);
+  const Operand* a = product.a_of(i);
+  if (i.touches & undefined.filter) {
+    for (int index = 0; !adds && index < product.d.registers; ++index)
+      undefined.define(i.operands[index], ALL_LANES);
+    if (product.a_in_registers &&
+        !all_of(a, a + product.a.registers, [&](Operand each) { return !undefined.mark_of(each); }))
+      product.a.for_elements([&](int index, int lane, int shift, int row, int) {
+        if (low_bits(undefined.bits(a[index], lane) >> shift, product.a.type.bits))
+          rows.add(first_row + row, undefined.mark_of(a[index]));
+      });
+  }
+  Mark mark = rows.mark;
+  mark.join(columns.mark);
+  if (!mark || !product.a.type.is_float()) return;
+  mark.origin |= COMPUTED;
+  LaneBits bits;
+  product.d.for_elements([&](int index, int lane, int shift, int row, int column) {
+    if (!shift) bits[lane] = undefined.bits(i.operands[index], lane);
+    if (rows.has(first_row + row) || columns.has(column))
+      bits[lane] |= low_bits(~u64(0), product.d.type.bits) << shift;
+    if (lane == LANES - 1 && shift + product.d.type.bits == 32)
+      undefined.set(i.operands[index], ALL_LANES, bits, mark);
+  });
+}
+
+void multiply_for_warp(Warp& w, const Instruction& i, const Octet (*b)[DEPTH_BYTES],
+                       const UndefinedLines& columns) {
   const GroupProduct& product = i.as<GroupProduct>();
   const int depth = product.a.columns;
   LeftMatrix a;
+  UndefinedLines rows;
   if (product.a_in_registers) unpack_left(w, product.a_of(i), product.a, a);
-  else read_left(w, product, uniform_descriptor(w, *product.a_of(i)), a);
+  else read_left(w, product, uniform_descriptor(w, *product.a_of(i)), a, rows);
   const bool adds = w.get(i.operands[i.count - 1], 0);
+  mark_sums(w, i, adds, rows, columns);
   const Type type = product.d.type;
   if (type.kind == Kind::F32) {
     for (int tile = 0; tile < product.d.columns / 8; ++tile)
@@ -146,9 +200,10 @@ void multiply_for_group(Warp& last, const Instruction& i, Warp* const* group) {
     common.keep_common(group[index]->knowledge);
   }
   Octet b[32][DEPTH_BYTES];
-  read_right(SharedMatrix(last, common, descriptor, product.b_transposed), product, b);
+  UndefinedLines columns;
+  read_right(SharedMatrix(last, common, descriptor, product.b_transposed), product, b, columns);
   for (int index = 0; index < WARPGROUP_WARPS; ++index)
-    multiply_for_warp(*group[index], i, b), group[index]->publish(joint);
+    multiply_for_warp(*group[index], i, b, columns), group[index]->publish(joint);
   // Kernels release a buffer from one thread for the whole warpgroup, so the hardware must have gathered it.
   for (int index = 0; index < WARPGROUP_WARPS; ++index)
     group[index]->knowledge.learn(joint), group[index]->blocked_at = nullptr;
@@ -205,15 +260,18 @@ void bind_group_product(Binder& b) {
   b.expect(left.bits >= 8 && left.bits <= 32 && (left.is_float() || left.bits == 8) && d.bits >= 16 &&
            d.bits <= 32 && d.count * left.count == 1);
   product.d = Fragment::sums(16, n, d), product.a = Fragment::input(16, k, left);
+  const size_t first = b.function->operands.size();
   for (const Node* node : b.elements(b.operand(0), product.d.registers)) b.write(*node, B32);
   if ((product.a_in_registers = b.operand(1).tag == Tag::LIST))
-    for (const Node* node : b.elements(b.operand(1), product.a.registers)) b.read(*node, B32);
+    for (const Node* node : b.elements(b.operand(1), product.a.registers)) b.carry(*node, B32);
   else b.read(1, B64);
   b.read(2, B64), b.read(3, PRED);
   size_t next = 4;
   if (left.is_float()) product.negated = b.immediate(4, -1, 1) * b.immediate(5, -1, 1) < 0, next = 6;
   if (left.bits == 16 && !product.a_in_registers) product.a_transposed = b.immediate(next++, 0, 1);
   if (left.bits == 16) product.b_transposed = b.immediate(next, 0, 1);
+  for (int index = 0; index < product.d.registers; ++index)
+    b.function->operands[first + index].role = Role::DATA;
   b.instruction->flags |= IS_WGMMA, use(b, issue_product);
 }
 

@@ -16,26 +16,46 @@ struct Displacements : Details {
 void copy_small(Warp& w, const Instruction& i, u32 lanes) {
   const u32 size = i.elements;
   const Places targets(w, Space::SHARED, i.operands[0], i.displacement, lanes, size, true);
-  alignas(16) u8 data[LANES][16] = {};
-  FOR_LANES(lane, lanes) {
-    const u64 third = w.get(i.operands[2], lane), bytes = i.operands[2].bytes ? third : third ? 0 : size;
+  const i64 displacement = i.as<Displacements>().source;
+  alignas(64) u8 data[LANES * 16], origins[LANES * 16];
+  const auto wanted = [&](int lane) -> u64 {
+    const u64 third = w.get(i.operands[2], lane);
+    return i.operands[2].bytes ? third : third ? 0 : size;
+  };
+  u32 whole = i.operands[2].bytes ? 0 : ~w.mask(i.operands[2]);
+  if (i.operands[2].bytes)
+    for (u32 lane = 0; lane < LANES; ++lane)
+      whole |= u32(w.lanes_of<u32>(i.operands[2])[lane] == size) << lane;
+  bool is_undefined = false;
+  if (whole &= lanes) {
+    const Places sources(w, Space::GLOBAL, i.operands[1], displacement, whole, size, false, 1);
+    sources.note_reads(Access::READ);
+    FOR_LANES(lane, whole) copy_whole(data + lane * size, sources.at[lane], size);
+    is_undefined = sources.read_origins(origins);
+  }
+  FOR_LANES(lane, lanes & ~whole) {
+    const u64 bytes = wanted(lane);
     if (bytes > size)
       w.fault("bounds", lane,
               formatted("it asks for %llu bytes of a copy of %u", (unsigned long long)bytes, size));
+    memset(data + lane * size, 0, size);
     if (!bytes) continue;
-    const u8* source = locate(w, lane, Space::GLOBAL,
-                              w.get(i.operands[1], lane) + i.as<Displacements>().source, bytes, size, false)
-                           .at;
-    if (bytes == 16) memcpy(data[lane], source, 16);
-    else memcpy(data[lane], source, bytes);
+    const Place source = locate(w, lane, Space::GLOBAL, w.get(i.operands[1], lane) + displacement, bytes,
+                                size, false, i.objects[1]);
+    Accessor by = w.accessor(Access::READ);
+    by.stamp.lane = lane;
+    source.note_read(by, bytes), memcpy(data + lane * size, source.at, bytes);
+    if (!source.undefined(bytes)) continue;
+    if (!exchange(is_undefined, true)) memset(origins, DEFINED, sizeof origins);
+    memcpy(origins + lane * size, source.origins, bytes);
   }
-  targets.store(w.async_accessor(Access::ASYNC_WRITE, w.agent + SMALL_COPIES, w.small_copies.issue(i)),
-                data[0], 16);
+  targets.store(w.async_accessor(Access::ASYNC_WRITE, w.agent + SMALL_COPIES, w.small_copies.issue(i)), data,
+                is_undefined ? origins : nullptr);
 }
 
 void bind_small_copy(Binder& b) {
   Instruction& i = *b.instruction;
-  b.expect(b.space() == Space::SHARED && b.space() == Space::GLOBAL);
+  b.expect((i.space = b.space()) == Space::SHARED && b.space() == Space::GLOBAL);
   const bool has_policy = b.cache_hints();
   if (has_policy) b.operand(b.operand_count() - 1);
   i.displacement = b.address(b.operand(0));
@@ -84,26 +104,22 @@ void copy_bulk(Warp& w, const Instruction& i, u32 lanes) {
               formatted("a bulk copy of %llu bytes is misaligned: it takes multiples of 16",
                         (unsigned long long)size));
     if (!size) continue;
-    const Place source = locate(w, lane, from, w.get(i.operands[1], lane) + more.source, size, 16, false);
-    const auto move_to = [&](u8* target) {
-      if (!i.has(STRONG)) return void(memmove(target, source.at, size));
-      for (u64 offset = 0, value = 0, step = i.type.width() / 8; offset < size; offset += step)
-        memcpy(&value, source.at + offset, step), update_atomically(w, i, target + offset, value, 0);
-    };
+    const Place source =
+        locate(w, lane, from, w.get(i.operands[1], lane) + more.source, size, 16, false, i.objects[1]);
     if (i.space == Space::GLOBAL) {
-      source.block->shadow.read(begin_bulk_store(w, lane), source.offset(), size);
-      move_to(locate(w, lane, Space::GLOBAL, address, size, 16, true).at);
+      copy_to_global(begin_bulk_store(w, lane), i,
+                     locate(w, lane, Space::GLOBAL, address, size, 16, true, i.objects[0]), source, size);
       continue;
     }
     FOR_LANES(rank, i.has(MULTICAST) ? u16(w.get(i.operands[4], lane)) : 1) {
       const auto there = [&](u64 own) { return i.has(MULTICAST) ? in_block(own, rank) : own; };
-      const Place target = locate(w, lane, i.space, there(address), size, 16, true);
+      const Place target = locate(w, lane, i.space, there(address), size, 16, true, i.objects[0]);
       Mbarrier& barrier = find_mbarrier(w, lane, i.space, there(w.get(i.operands[3], lane) + more.mbarrier));
       Accessor by = begin_copy(w, lane, barrier);
-      target.block->shadow.write(by, target.offset(), size, source.at);
+      target.write(by, size, source.at, source.undefined(size));
       by.stamp.access = Access::ASYNC_READ;
       if (source.block) source.block->shadow.glance(by, source.offset(), size);
-      move_to(target.at);
+      else source.note_read(by, size);
       complete_bytes(w, barrier, size);
     }
   }
@@ -144,6 +160,13 @@ Accessor begin_bulk_store(Warp& w, int lane) {
   by.stamp.lane = lane;
   ++w.block->cluster->changes;
   return by;
+}
+
+void copy_to_global(Accessor by, const Instruction& i, Place target, Place source, u64 bytes) {
+  source.note_read(by, bytes);
+  by.stamp.access = Access::ASYNC_WRITE;
+  if (i.has(STRONG)) reduce_into(by, i, target, source, bytes);
+  else target.write(by, bytes, source.at, source.undefined(bytes));
 }
 
 const Opcode COPY_OPCODES[] = {

@@ -65,9 +65,10 @@ class BoxCopy {
   }
 
   // Calls `visit(shared, global, size)` for each 16 bytes. The last two are the part that is inside the
-  // tensor.
+  // tensor. It notes a load's reads itself, a row at a time.
   template <class Visit>
   void for_chunks(Space space, u64 address, bool writes_global, Visit visit) {
+    const Accessor reader = w.async_accessor(Access::ASYNC_READ, 0, 0);
     const Place tile = locate(w, lane, space, address, bytes, 128, !writes_global);
     const u32 start = SHARED_BASE + tile.offset();
     const i64 first = corner[0] * type.bits / 8, begin = max<i64>(first, 0);
@@ -79,16 +80,19 @@ class BoxCopy {
         const i64 index = corner[axis] + rest % map.box[axis];
         inside &= index >= 0 && index < size_of(axis), row_start += index * map.strides[axis - 1];
       }
-      u8* global = inside
-                       ? locate(w, lane, Space::GLOBAL, row_start + begin, end - begin, 16, writes_global).at
-                       : nullptr;
+      Place global = inside
+                         ? locate(w, lane, Space::GLOBAL, row_start + begin, end - begin, 16, writes_global)
+                         : Place{};
+      if (inside && !writes_global) {
+        global.note_read(reader, end - begin);
+        if (!global.undefined(end - begin)) global.origins = nullptr;
+      }
       for (i64 column = first; column < first + row_bytes; column += 16) {
         const u32 offset = swizzled(start + row * row_bytes + (column - first), width) - SHARED_BASE;
         if (offset + 16 > tile.block->shared_bytes)
           w.fault("bounds", lane, "the swizzled box is out of bounds in shared memory");
         const u32 size = inside && column >= begin ? clamp<i64>(end - column, 0, 16) : 0;
-        visit(Place{tile.block->shared.data() + offset, tile.block},
-              size ? global + (column - begin) : nullptr, size);
+        visit(tile + (i64(offset) - tile.offset()), size ? global + (column - begin) : Place{}, size);
       }
     }
   }
@@ -119,12 +123,14 @@ void load_box(Warp& w, const Instruction& i, u32 lanes) {
                                         (there(given) & ~peer_bit) | (given & peer_bit));
       const Accessor by = begin_copy(w, lane, barrier);
       copy.for_chunks(i.space, there(w.get(i.operands[0], lane) + i.displacement), false,
-                      [&](Place shared, const u8* global, u32 size) {
+                      [&](Place shared, Place global, u32 size) {
                         u8 data[16];
-                        if (size == 16) memcpy(data, global, 16);
-                        else memset(data, copy.map.fills_nan ? 0xFF : 0, 16), copy_n(global, size, data);
+                        if (size == 16) memcpy(data, global.at, 16);
+                        else memset(data, copy.map.fills_nan ? 0xFF : 0, 16), copy_n(global.at, size, data);
                         shared.block->shadow.write(by, shared.offset(), 16, data);
                         memcpy(shared.at, data, 16);
+                        if (global.origins)
+                          shared.block->shadow.note_undefined(shared.offset(), size, global.origins);
                       });
       complete_bytes(w, barrier, copy.bytes);
     }
@@ -143,14 +149,8 @@ void store_box(Warp& w, const Instruction& i, u32 lanes) {
     if (i.has(STRONG) && copy.type.bits < 16) w.fault("unsupported", lane, "a reduction of single bytes");
     const Accessor by = begin_bulk_store(w, lane);
     copy.for_chunks(Space::SHARED, w.get(i.operands[0], lane) + i.displacement, true,
-                    [&](Place shared, u8* global, u32 size) {
-                      if (!size) return;
-                      shared.block->shadow.read(by, shared.offset(), size);
-                      if (!i.has(STRONG)) return void(memcpy(global, shared.at, size));
-                      for (u64 offset = 0, value = 0, step = copy.type.bits / 8; offset < size;
-                           offset += step)
-                        memcpy(&value, shared.at + offset, step),
-                            update_atomically(w, reduction, global + offset, value, 0);
+                    [&](Place shared, Place global, u32 size) {
+                      if (size) copy_to_global(by, reduction, global, shared, size);
                     });
   }
 }

@@ -38,21 +38,22 @@ SpinLock wide_lock;  // not every host has atomics this wide
 // The operands are the address, then the halves of the result, of the new value and of the expected one.
 void exchange_wide(Warp& w, const Instruction& i, u32 lanes) {
   const Places places(w, i.space, i.operands[0], i.displacement, lanes, 16, true);
-  acquire_flags(w);
+  release_to_grid(w), acquire_flags(w);
   {
     SpinLock::Holder hold(wide_lock);
     FOR_LANES(lane, lanes) {
       const auto half = [&](int operand) { return w.get(i.operands[operand], lane); };
-      const u64 made[2] = {half(3), half(4)};
+      u64 made[LANES][2];
+      made[lane][0] = half(3), made[lane][1] = half(4);
       u64 old[2];
       memcpy(old, places.at[lane], 16);
       if (i.count == 5 || (old[0] == half(5) && old[1] == half(6)))
         Places(w, i.space, i.operands[0], i.displacement, 1u << lane, 16, true)
-            .store(w.accessor(Access::STRONG_WRITE), reinterpret_cast<const u8*>(made), 0);
+            .store(w.accessor(Access::STRONG_WRITE), reinterpret_cast<const u8*>(made));
       w.set(i.operands[1], lane, old[0]), w.set(i.operands[2], lane, old[1]);
     }
   }
-  places.poll(), release_flags(w);
+  places.poll(), places.take_time(false), places.take_time(true), release_flags(w);
 }
 
 }  // namespace

@@ -53,7 +53,9 @@ void allocate_columns(Warp& w, const Instruction& i, u32 lanes) {
   }
   const Places places(w, i.space, i.operands[0], i.displacement, lanes, 4, true);
   if (places.shared != lanes) w.fault("bounds", 0, "the address of tensor memory must go to shared memory");
-  places.store(w.accessor(Access::WRITE), reinterpret_cast<const u8*>(&column), 0);
+  u32 columns_of_lanes[LANES];
+  fill_n(columns_of_lanes, LANES, column);
+  places.store(w.accessor(Access::WRITE), reinterpret_cast<const u8*>(columns_of_lanes));
 }
 
 void free_columns(Warp& w, const Instruction& i, u32 lanes) {
