@@ -277,6 +277,29 @@ def test_arguments_and_results_of_every_kind_pass_the_guard(library):
         function.argtypes = [struct(values=ctypes.c_long * 200)]
 
 
+def test_arguments_that_the_guard_would_cut_short_are_refused_however_they_are_passed(library):
+    def struct(longs):
+        return type("Struct", (ctypes.Structure,), {"_fields_": [("values", ctypes.c_long * longs)]})()
+
+    function, large, too_large = library["sum_of_all"], struct(100), struct(200)
+    large.values[99], function.restype = 1000, ctypes.c_long
+    numbers = [*map(ctypes.c_long, range(1, 8)), *[ctypes.c_double()] * 9]
+    assert function(*numbers, large) == 1140
+    for arguments in ([too_large], [large, large], [0] * 200, [SimpleNamespace(_as_parameter_=too_large)]):
+        with pytest.raises(ptxwheel.ArgumentError, match="by pointer"):
+            function(*arguments)
+
+    function.argtypes = [*map(type, numbers), SimpleNamespace(from_param=struct)]
+    assert function(*numbers, 100) == 140
+    with pytest.raises(ptxwheel.ArgumentError, match="by pointer"):
+        function(*numbers, 200)
+    function.argtypes = [*map(type, numbers)]
+    with pytest.raises(TypeError, match="takes 16 arguments"):
+        function(*numbers, too_large)
+    function.argtypes = None
+    assert function(*numbers, large) == 1140
+
+
 @pytest.mark.usefixtures("library")
 def test_plain_ctypes_can_load_it_and_a_destructor_may_outlive_python():
     program = """if True:

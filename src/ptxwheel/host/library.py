@@ -5,6 +5,8 @@ import functools
 import importlib.util
 import struct
 import sys
+from collections.abc import Iterable
+from itertools import chain, repeat
 from typing import Any
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError, KernelNotFoundError
@@ -48,27 +50,61 @@ def open_library(path: str) -> ctypes.CDLL:
 
 
 class _Function(ctypes._CFuncPtr):  # type: ignore[misc, name-defined]
+    """One whose `argtypes` have been checked, so that a call runs no Python. It takes no further argument."""
+
     # The guard releases the GIL itself. With this flag, ctypes looks for the exception that it sets.
-    _flags_ = ctypes._FUNCFLAG_CDECL | ctypes._FUNCFLAG_PYTHONAPI  # type: ignore[attr-defined]
+    _flags_ = ctypes._FUNCFLAG_PYTHONAPI  # type: ignore[attr-defined]
     _restype_ = ctypes.c_int
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "argtypes" and sum(map(_stack_bytes, value or ())) > _STACK_BYTES:
+        if name == "argtypes":
+            self._require_room(value or ())
+        super().__setattr__(name, value)
+        if name == "argtypes":
+            is_known = value and all(map(_is_c_type, value))
+            super().__setattr__("__class__", _Function if is_known else _UntypedFunction)
+
+    def _require_room(self, kinds: Iterable[object]) -> None:
+        if sum(map(_stack_bytes, kinds)) > _STACK_BYTES:
             raise ArgumentError(
                 f"The arguments of {self.__name__} take over {_STACK_BYTES} bytes. Pass a struct by pointer."
             )
-        super().__setattr__(name, value)
+
+
+class _UntypedFunction(_Function):
+    """Only a call shows what its arguments take."""
+
+    _flags_ = _Function._flags_ | ctypes._FUNCFLAG_CDECL  # type: ignore[attr-defined]
+    _restype_ = ctypes.c_int
+
+    def __call__(self, *arguments: Any) -> Any:
+        self._require_room(map(_type_passed, arguments, chain(self.argtypes or (), repeat(None))))
+        return super().__call__(*arguments)
+
+
+def _is_c_type(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, ctypes.Structure.__mro__[1])  # their unnamed base
+
+
+def _type_passed(argument: Any, declared: Any) -> object:
+    if _is_c_type(declared):
+        return declared
+    if declared is not None:
+        argument = declared.from_param(argument)
+    while hasattr(argument, "_as_parameter_"):
+        argument = argument._as_parameter_
+    return type(argument)
 
 
 def _stack_bytes(kind: Any) -> int:
-    is_record = isinstance(kind, type) and issubclass(kind, ctypes.Structure | ctypes.Union)
-    return -(-ctypes.sizeof(kind) // 16) * 16 if is_record else 8
+    is_wide = _is_c_type(kind) and issubclass(kind, ctypes.Structure | ctypes.Union | ctypes.c_longdouble)
+    return -(-ctypes.sizeof(kind) // 16) * 16 if is_wide else 8
 
 
 class _Library(ctypes.CDLL):
     def __getitem__(self, name: str) -> Any:
         try:
-            function = _Function((_GUARDED + name, self))
+            function = _UntypedFunction((_GUARDED + name, self))
         except AttributeError:
             raise AttributeError(
                 f'{self._name} exports no function {name}. Declare it `extern "C"`, and not `static`.'
