@@ -207,6 +207,28 @@ print(torch.ops.classic.row_sums(torch.ones(2, 3)).tolist())"""
     assert run_python(code, environment_with("classic", PTXWHEEL_DEVICE="cpu")) == "[3.0, 3.0]"
 
 
+@pytest.mark.parametrize(
+    ("name", "loading"),
+    [("classic", "import classic_c"), ("stable", "import stable_c"), ("stable", "load_library('stable_c')")],
+)
+def test_another_thread_can_load_a_library_while_an_import_registers_operators(name, loading):
+    code = f"""
+import ctypes, faulthandler, threading, torch
+from ptxwheel import load_library
+from ptxwheel.host import torch_operators
+
+def implement(*arguments, register=torch_operators._register):
+    thread = threading.Thread(target=lambda: print(bool(ctypes.CDLL("libm.so.6")), end=" "))
+    thread.start()
+    thread.join()
+    register(*arguments)
+
+torch_operators._register = implement
+faulthandler.dump_traceback_later(60, exit=True)
+{loading}"""
+    assert set(run_python(code, environment_with(name, PTXWHEEL_DEVICE="cpu")).split()) == {"True"}
+
+
 def test_a_failure_to_register_is_raised_by_the_import():
     code = """
 import torch

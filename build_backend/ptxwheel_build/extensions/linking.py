@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ptxwheel_build.compile.names import demangled
 from ptxwheel_build.console import listed
 from ptxwheel_build.errors import BuildError
-from ptxwheel_build.extensions.tools import RUNTIME, Tools
+from ptxwheel_build.extensions.tools import RUNTIME, Tools, module_function
 
 _INTERFACE = 1
 """Raise it, here and in ptxwheel.host.extension, when the runtime asks Python for something new."""
@@ -53,12 +53,14 @@ def link(tools: Tools, objects: Sequence[bytes], identity: Mapping[str, object],
         *(tools.compiler, "-shared", "-s", *map(str, paths), str(RUNTIME / "x86_64.S"), f"-I{folder}"),
         *("-Wl,--gc-sections,-Bsymbolic,--as-needed,--build-id=none", "-pthread", "-ldl", "-o", str(output)),
         *("-Xlinker", f"--version-script={folder / 'exports'}"),
+        *("-T", str(RUNTIME / "start.ld"), "-Wl,-init,ptxwheel_loaded"),
     ]
     readelf = tools.run([tools.compiler, "-print-prog-name=readelf"])
 
     def link_with(lines: Iterable[str]) -> str:
         record = listed(json.dumps({**identity, "interface": _INTERFACE}).encode())
-        (folder / "symbols.inc").write_text("\n".join([f"IDENTITY {record}", *lines, ""]))
+        always = f"IDENTITY {record}", f"MODULE {module_function(name)}"
+        (folder / "symbols.inc").write_text("\n".join([*always, *lines, ""]))
         tools.run(command)
         return tools.run([readelf, "--wide", "--dyn-syms", "--version-info", str(output)])
 
@@ -72,12 +74,10 @@ def link(tools: Tools, objects: Sequence[bytes], identity: Mapping[str, object],
     exported = sorted(
         each.name for each in symbols if each.section != "UND" and each.kind in ("FUNC", "IFUNC")
     )
-    start = f"PyInit_{name.rpartition('.')[2]}"
     description = link_with(
         [
             *(f"IMPORT {each}" for each in imports),
             *(f"GUARD {each}" for each in exported if not each.startswith("PyInit_")),
-            *([] if start in exported else [f"MODULE {start}"]),
         ]
     )
     return Linked(output.read_bytes(), _oldest_glibc(description))

@@ -71,6 +71,7 @@ class Tools:
                 for name, text in inputs.support.defines.items()
                 if name not in spec.defines
             ),
+            f"-D{module_function(spec.name)}=ptxwheel_own_module",  # runtime/start.cpp calls it
             *macros,
             *(f"-D{name}={text}" for name, text in spec.defines.items()),
             *(f"-I{os.path.relpath(folder, spec.root)}" for folder in spec.include),
@@ -183,6 +184,11 @@ class Tools:
         for folder in (*self._local, self.toolchain.compiler.parents[1]):
             data = data.replace(os.fsencode(folder), b"")
         return hashlib.sha256(data).hexdigest()
+
+
+def module_function(extension: str) -> str:
+    """The function by which Python imports it."""
+    return f"PyInit_{extension.rpartition('.')[2]}"
 
 
 def file_of(command: Sequence[str], option: str, folder: Path) -> Path:

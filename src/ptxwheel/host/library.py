@@ -21,9 +21,14 @@ def load_library(name: str) -> ctypes.CDLL:
 
     A call releases the GIL, and raises whatever C++ threw or a kernel did wrong.
     """
-    library = open_library(locate(name))
-    importlib.import_module(name)  # which refuses an editable install that is stale
-    return library
+    path = locate(name)
+    # Before ctypes opens it, since only an import keeps its static initializers out of the loader's lock.
+    try:
+        importlib.import_module(name)
+    except ImportError:
+        open_library(path)  # which explains a library that is not ours
+        raise
+    return open_library(path)
 
 
 def locate(name: str) -> str:

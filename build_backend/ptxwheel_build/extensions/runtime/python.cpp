@@ -235,7 +235,7 @@ extern "C" void ptxwheel_guard(void* function, Registers* registers) {
   if (!ptxwheelEndCall() && kind) ask("raise_thrown", "sy", kind, message);
 }
 
-// PyInit_NAME jumps here. Python makes the definition, whose layout differs between its builds.
+// For sources that define no module. Python makes the definition, whose layout differs between its builds.
 extern "C" PyObject* ptxwheel_module() {
   PyObject* address = ask("definition", "(K)", &fill_module);
   if (!address) return nullptr;

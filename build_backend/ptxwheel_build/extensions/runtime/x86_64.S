@@ -54,7 +54,7 @@ ptxwheel_identity: .byte \json, 0
 .macro MODULE name
   .text
   .globl \name; .type \name, @function
-\name: jmp ptxwheel_module
+\name: jmp ptxwheel_imported
 .endm
 
 // Calls `function` with %r11 and the saved registers, which it may change, and leaves its result in %r11.
