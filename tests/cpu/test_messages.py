@@ -48,13 +48,13 @@ def test_wide_atomics():
     assert sorted(out[1:].tolist()) == [[count, 3 * count] for count in range(129)]
 
 
-def exchanged(waiting):
+def exchanged(waiting, third="7"):
     """Each thread sends four words to the other block, and adds its number to a fifth."""
     out = aligned_copy(np.zeros((2, 32, 5), np.uint32))
     completes = "shared::cluster.mbarrier::complete_tx::bytes"
     body = f"""st.shared.u32 [%s + 512], 0; {START} {expect(32 * 20)} xor.b32 %r7, %r8, 1;
         mapa.shared::cluster.u32 %r1, %s, %r7; mad.lo.u32 %r2, %t, 16, %r1;
-        st.async.weak.{completes}.v4.b32 [%r2], {{%t, %r8, 7, %t}}, [%r1 + 2048];
+        st.async.weak.{completes}.v4.b32 [%r2], {{%t, %r8, {third}, %t}}, [%r1 + 2048];
         red.async.relaxed.cluster.{completes}.add.u32 [%r1 + 512], %t, [%r1 + 2048]; {SYNC} {waiting}
         mad.lo.u32 %r2, %t, 16, %s; ld.shared.v4.u32 {{%r10, %r11, %r12, %r13}}, [%r2];
         ld.shared.u32 %r14, [%s + 512]; mad.lo.u32 %r3, %r8, 32, %t; mad.wide.u32 %d1, %r3, 20, %out;
@@ -68,6 +68,8 @@ def test_stores_to_another_block():
     assert exchanged(wait()).tolist() == expected
     with pytest.raises(KernelFault, match=r"asynchronous write by `st\.async"):
         exchanged("")
+    with pytest.raises(KernelFault, match="as a result, which comes from a variable that was never given"):
+        exchanged(wait(), third="%r50")
 
 
 @pytest.mark.parametrize("cluster", [1, 2])

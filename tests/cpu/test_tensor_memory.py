@@ -219,8 +219,8 @@ FILL = "mad.lo.u32 %r3, %t, 4, %s; st.shared.u32 [%r3], 0;"
 FILLED = f"{FILL} fence.proxy.async; {SYNC}"
 
 
-def product(sums="[%r1]", a=MATRIX, form=FORM, by="%p0"):
-    return f"@{by} tcgen05.mma.cta_group::1.kind::f16 {sums}, {a}, {MATRIX}, {form}, 0;"
+def product(sums="[%r1]", a=MATRIX, form=FORM, by="%p0", adds=0):
+    return f"@{by} tcgen05.mma.cta_group::1.kind::f16 {sums}, {a}, {MATRIX}, {form}, {adds};"
 
 
 READY = f"{FILLED} {product()} {COMMIT} {WAIT} {AFTER}"
@@ -308,6 +308,35 @@ MISTAKES |= {
         f"<{RELINQUISH}|>\n {ALLOCATE} 32; !\n {FREE} {RELINQUISH}",
     ),
 }
+RESULT = f"{LOADED} @%p4 st.global.u32 [%d1], %r20; !\n"
+EIGHT = f"@%p4 tcgen05.st.sync.aligned.32x32b.x8.b32 [%r2 + 8], {{{'0, ' * 7}%r21}}; {STORED}"
+COMPLETE = f"{COMMIT} {WAIT} {AFTER} @%p4 {LOAD}\n {RESULT}"
+MISTAKES |= {
+    "loads what nothing stored": (
+        "uninitialised", "from tensor memory", f"<|@%p4 {STORE} {STORED}> @%p4 {LOAD}\n {RESULT}"
+    ),
+    "adds to what nothing stored": (
+        "uninitialised", "from tensor memory", f"{FILLED} {product(adds='<1|0>')} {COMPLETE}"
+    ),
+    "stores an unset register": (
+        "uninitialised", "never given a value",
+        f"<|mov.b32 %r21, 0;> @%p4 {STORE.replace('%t', '%r21')} {STORED} @%p4 {LOAD}\n {RESULT}",
+    ),
+    "A is partly unset": (
+        "uninitialised", "never given a value",
+        f"<@%p1|> mov.b32 %r21, 0; {EIGHT} {FILLED} {product(a='[%r1 + 8]')} {COMPLETE}",
+    ),
+    # Each row of B is a column of the sums, and only the first is stored.
+    "B is partly unwritten": (
+        "uninitialised", "from shared memory",
+        f"mov.b32 %r21, 0; {EIGHT} setp.ne.u32 %p6, %t, <3|4>; {FILLED.replace('st.', '@%p6 st.')}"
+        f"{product(a='[%r1 + 8]')} {COMPLETE}",
+    ),
+    "copies what nothing wrote": (
+        "uninitialised", "from shared memory",
+        f"<|{FILLED}> @%p0 tcgen05.cp.cta_group::1.128x128b [%r1], {MATRIX}; {COMPLETE}",
+    ),
+}  # fmt: skip
 # PTX asks for these, and flash-attn-4, Triton or DeepGEMM do without.
 FORGIVEN = {
     "no fence before a barrier": (
@@ -339,9 +368,13 @@ def versions(text):
     ]
 
 
+def try_out(body):
+    launch(f"mad.wide.u32 %d1, %t, 4, %out; {body}", threads=256, out=np.zeros(128, np.uint32))
+
+
 def assert_faults(body, kind, words):
     with pytest.raises(KernelFault, match=words) as caught:
-        launch(body, threads=256)
+        try_out(body)
     assert caught.value.kind == kind
     line = ptx_of(body).splitlines()[caught.value.line - 1]
     assert line.endswith(" !" if " !\n" in body else " !end")
@@ -353,17 +386,17 @@ def test_a_mistake_is_found_and_its_correction_is_not(name):
     wrong, right = versions(text)
     assert_faults(wrong, kind, words)
     with cpu.strict():
-        launch(right, threads=256)
+        try_out(right)
 
 
 @pytest.mark.parametrize("name", FORGIVEN)
 def test_what_a_gpu_forgives_faults_only_if_strict(name):
     kind, words, text = FORGIVEN[name]
     wrong, right = versions(text)
-    launch(wrong, threads=256)
+    try_out(wrong)
     with cpu.strict():
         assert_faults(wrong, kind, words)
-        launch(right, threads=256)
+        try_out(right)
 
 
 def test_an_allocation_waits_for_another_warp_to_free():

@@ -54,6 +54,19 @@ inline void set_element(const Warp& w, Operand operand, int lane, int shift, Typ
   w.set(operand, lane, shift ? low_bits(w.get(operand, lane), shift) | bits << shift : bits);
 }
 
+// The rows of A, or the columns of B, that have an undefined element. With integers a zero makes one
+// harmless, so those are not followed.
+struct UndefinedLines {
+  bool lines[256];
+  Mark mark{};
+
+  void add(u32 line, Mark found) {
+    if (!mark) memset(lines, 0, sizeof lines);
+    lines[line] = true, mark.join(found);
+  }
+  bool has(u32 line) const { return mark && lines[line]; }
+};
+
 // Up to 32 columns of 16 rows.
 using LeftMatrix = Octet[16][4];
 

@@ -27,19 +27,6 @@ u64 uniform_descriptor(const Warp& w, Operand operand) {
   return values[0];
 }
 
-// The rows of A, or the columns of B, that have an undefined element. With integers a zero makes one
-// harmless, so those are not followed.
-struct UndefinedLines {
-  bool lines[256];
-  Mark mark{};
-
-  void add(u32 line, Mark found) {
-    if (!mark) memset(lines, 0, sizeof lines);
-    lines[line] = true, mark.join(found);
-  }
-  bool has(u32 line) const { return mark && lines[line]; }
-};
-
 // An operand in shared memory, read in core matrices of 8 x 16 bytes.
 class SharedMatrix {
  public:

@@ -9,7 +9,8 @@ struct MessageBarrier : Details {
 };
 
 // The first two operands are the addresses of the data and of the mbarrier. Without `rank`, each has its own.
-void deliver(Warp& w, const Instruction& i, int lane, const void* data, u32 bytes, int rank = -1) {
+void deliver(Warp& w, const Instruction& i, int lane, const void* data, u32 bytes,
+             const u8* origins = nullptr, int rank = -1) {
   const auto address = [&](int operand, i64 displacement) {
     const u64 given = w.get(i.operands[operand], lane) + displacement;
     return rank < 0 ? given : in_block(given, rank);
@@ -25,23 +26,27 @@ void deliver(Warp& w, const Instruction& i, int lane, const void* data, u32 byte
     known.learn(w.knowledge), known.learn(barrier.agent, barrier.step);
     by.knowledge = &known, by.stamp.lane = ANY_LANE;
     place.block->shadow.write(by, place.offset(), bytes, nullptr);
-    update_atomically(w, i, place.at, w.get(i.operands[2], lane), 0);
+    // What was undefined stays so, which takes its poison.
+    if (!place.undefined(bytes)) update_atomically(w, i, place.at, w.get(i.operands[2], lane), 0);
   } else {
-    place.block->shadow.write(by, place.offset(), bytes, static_cast<const u8*>(data));
-    memcpy(place.at, data, bytes);
+    place.write(by, bytes, static_cast<const u8*>(data), origins);
   }
   complete_bytes(w, barrier, bytes);
 }
 
 void send_values(Warp& w, const Instruction& i, u32 lanes) {
   const u32 size = i.type.bits / 8;
+  const UndefinedBits& undefined = w.frame->undefined;
   FOR_LANES(lane, lanes) {
-    u8 data[16];
+    u8 data[16], origins[16];
     for (int element = 0; element < i.elements; ++element) {
-      const u64 value = w.get(i.operands[2 + element], lane);
+      const Operand source = i.operands[2 + element];
+      const u64 value = w.get(source, lane);
       memcpy(data + size * element, &value, size);
+      origins_from_bits(undefined.bits(source, lane), undefined.mark_of(source), false, size,
+                        origins + size * element, data + size * element);
     }
-    deliver(w, i, lane, data, size * i.elements);
+    deliver(w, i, lane, data, size * i.elements, origins);
   }
 }
 
@@ -59,7 +64,9 @@ void bind_message(Binder& b) {
   i.elements = wide ? 2 : b.vector(), i.type = wide ? B64 : b.type();
   b.expect(i.type.bits >= 32 && i.type.count == 1 && i.type.bits * i.elements <= 128);
   if (REDUCES) i.flags |= STRONG, bind_atomic_operation(b), b.expect(i.elements == 1);
-  for (const Node* node : b.elements(b.operand(1), i.elements)) b.read(*node, i.type);
+  for (const Node* node : b.elements(b.operand(1), i.elements))
+    if (REDUCES) b.read(*node, i.type);
+    else b.carry(*node, i.type);
   use(b, send_values);
 }
 
@@ -74,14 +81,12 @@ void cancel_cluster(Warp& w, const Instruction& i, u32 lanes) {
       answer[3] = launch.next_cluster < launch.cluster_count;
       number = answer[3] ? launch.next_cluster++ : 0;
     }
-    for (int axis = 0; axis < 3; ++axis) {
-      const u32 size = launch.request.cluster[axis], along = launch.request.grid[axis] / size;
-      answer[axis] = number % along * size, number /= along;
-    }
+    u32 index[3];
+    launch.block_index(number, 0, index), copy_n(index, 3, answer);
     if (!i.has(MULTICAST)) deliver(w, i, lane, answer, sizeof answer);
     else
       for (u32 rank = 0; rank < launch.blocks_per_cluster; ++rank)
-        deliver(w, i, lane, answer, sizeof answer, rank);
+        deliver(w, i, lane, answer, sizeof answer, nullptr, rank);
   }
 }
 

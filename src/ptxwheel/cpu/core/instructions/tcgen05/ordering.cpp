@@ -63,6 +63,7 @@ void TensorAccess::check(const TensorUse& earlier, u32 strip, u32 column, bool w
   }
   const Module& module = w.launch->module;
   const Instruction& other = *module.instructions[earlier.instruction];
+  if (w.is_suppressed(&other)) return;
   w.fault(
       kind, lane,
       formatted("it %s column %u, lane %u of tensor memory %s warp %u's `%s`", writes ? "writes" : "reads",

@@ -13,6 +13,16 @@ using Panel = Octet[PRODUCT_DEPTH_BYTES][WIDEST_PRODUCT / 8 + 2];
 // A matrix in shared memory, which is read 16 bytes at a time.
 class DescribedMatrix {
  public:
+  struct Line {
+    Halves values;
+    const u8* origins;
+
+    bool is_defined() const {
+      u64 halves[2];
+      return memcpy(halves, origins, sizeof halves), !(halves[0] | halves[1]);
+    }
+  };
+
   DescribedMatrix(const TensorAccess& access, Block& block, u64 descriptor)
       : block(block),
         by(access.shared_reader()),
@@ -32,12 +42,12 @@ class DescribedMatrix {
   }
 
   // One half of a row's K.
-  Halves along_depth(u32 row, u32 half) const {
+  Line along_depth(u32 row, u32 half) const {
     return read(start + row / 8 * stride + row % 8 * width + half * (width == 16 ? leading : 16));
   }
 
   // Of a transposed matrix: the rows that start `byte` bytes along one K.
-  Halves along_rows(u32 byte, u32 k) const {
+  Line along_rows(u32 byte, u32 k) const {
     const u32 next_rows = width == 16 ? stride : leading, next_depth = width == 16 ? leading : stride;
     return read(start + (byte & (width - 1)) + (byte >> __builtin_ctz(width)) * next_rows + k % 8 * width +
                 k / 8 * next_depth);
@@ -46,13 +56,13 @@ class DescribedMatrix {
  private:
   static u32 field(u64 bits) { return (bits & 0x3FFF) << 4; }
 
-  Halves read(u32 plain) const {
+  Line read(u32 plain) const {
     const u32 address = swizzled(plain, width), offset = address - SHARED_BASE;
     if (u64(offset) + 16 > block.shared_bytes)
       locate(*by.warp, by.stamp.lane, Space::SHARED, address, 16, 16, false);
     block.shadow.read(by, offset, 16);
-    Halves line;
-    memcpy(&line, block.shared.data() + offset, 16);
+    Line line{{}, block.shadow.origins() + offset};
+    memcpy(&line.values, block.shared.data() + offset, 16);
     return line;
   }
 
@@ -118,16 +128,24 @@ float element_in(const void* elements, u32 index, Type type) {
 }
 
 // Puts the matrix's first `rows` into the panel's, from `first` on.
-void read_panel(const DescribedMatrix& matrix, ProductForm::Input input, u32 rows, u32 first, Panel& panel) {
+void read_panel(const DescribedMatrix& matrix, ProductForm::Input input, u32 rows, u32 first, Panel& panel,
+                UndefinedLines& undefined) {
   const Type type = input.type;
   const u32 per_line = 128 / type.bits;
+  const auto line_at = [&](u32 row, u32 k) {
+    const DescribedMatrix::Line line =
+        input.transposed ? matrix.along_rows(row * type.bits / 8, k) : matrix.along_depth(row, k >= per_line);
+    for (u32 byte = 0; !line.is_defined() && byte < 16; ++byte)
+      if (const u32 own = row + input.transposed * 8 * byte / type.bits; line.origins[byte] && own < rows)
+        undefined.add(first + own, {line.origins[byte]});
+    return line.values;
+  };
   if (type.bits == 16) {
     for (u32 row = 0; row < rows; row += 8)
       for (u32 half = 0; half < 2; ++half) {
         Halves lines[8];
         for (u32 line = 0; line < 8; ++line)
-          lines[line] = input.transposed ? matrix.along_rows(2 * row, 8 * half + line)
-                                         : matrix.along_depth(row + line, half);
+          lines[line] = input.transposed ? line_at(row, 8 * half + line) : line_at(row + line, 8 * half);
         if (!input.transposed) transpose(lines);
         for (u32 k = 0; k < 8; ++k) widen_halves(lines[k], type.kind, panel[8 * half + k][(first + row) / 8]);
       }
@@ -135,8 +153,7 @@ void read_panel(const DescribedMatrix& matrix, ProductForm::Input input, u32 row
   }
   for (u32 row = 0; row < rows; row += input.transposed ? per_line : 1)
     for (u32 k = 0; k < 2 * per_line; k += input.transposed ? 1 : per_line) {
-      const Halves line = input.transposed ? matrix.along_rows(row * type.bits / 8, k)
-                                           : matrix.along_depth(row, k / per_line);
+      const Halves line = line_at(row, k);
       for (u32 index = 0; index < per_line; ++index) {
         const u32 place = first + row + index * input.transposed;
         panel[k + index * !input.transposed][place / 8][place % 8] = element_in(&line, index, type);
@@ -163,6 +180,15 @@ void read_strip(const TensorMemory& memory, u32 strip, u32 first_column, Type ty
               element_in(words, index, type);
       }
     }
+}
+
+u8 first_origin(u32 of_bytes) { return of_bytes >> __builtin_ctz(of_bytes) / 8 * 8; }
+
+void find_undefined_rows(const TensorMemory& memory, u32 strip, u32 first_column, UndefinedLines& rows) {
+  for (u32 column = first_column; column < first_column + PRODUCT_DEPTH_BYTES / 4; ++column)
+    for (u32 row = 0; memory.doubtful[strip][column] && row < STRIP_LANES; ++row)
+      if (const u32 origins = memory.origins[column][strip * STRIP_LANES + row])
+        rows.add(row, {first_origin(origins)});
 }
 
 // How one strip's products join what it holds.
@@ -217,6 +243,24 @@ void multiply_strip(const Panel& a, u32 first_row, const Panel& b, u32 first_col
   }
 }
 
+// A sum is undefined if its row of A, its column of B or what it adds to is.
+[[gnu::cold]] void mark_strip(TensorMemory& memory, const UndefinedLines& a, u32 first_row,
+                              const UndefinedLines& b, u32 first_column, u32 columns,
+                              const Accumulation& accumulation, const u32* words) {
+  const bool is_float = accumulation.form.sum_kind != Kind::SIGNED;
+  for (u32 column = 0; column < columns; ++column)
+    FOR_LANES(lane, u16(~accumulation.disabled_lanes)) {
+      const u32* word = words + column * TENSOR_LANES + lane;
+      u32 earlier = accumulation.adds ? memory.origins_of(word) : 0;
+      if (accumulation.form.sum_kind == Kind::F16) earlier = u16(earlier);
+      const u8 origin = earlier                                    ? first_origin(earlier)
+                        : is_float && a.has(first_row + lane)      ? a.mark.origin
+                        : is_float && b.has(first_column + column) ? b.mark.origin
+                                                                   : DEFINED;
+      memory.set_origins(word, origin ? (origin | COMPUTED) * 0x01010101u : 0);
+    }
+}
+
 struct TensorProduct : Details {
   bool a_in_tensor_memory = false;
   i64 a_displacement = 0;
@@ -247,27 +291,34 @@ void multiply_in_tensor_memory(Warp& w, const Instruction& i, int lane) {
     w.fault("descriptor", lane, "the instruction descriptor transposes A, which is in tensor memory");
 
   Panel a, b;
+  UndefinedLines of_a, of_b;
   const u32 share = form.columns / i.elements, columns = form.columns >> is_folded;
   for (u32 rank = 0; rank < i.elements; ++rank)
-    read_panel(DescribedMatrix(access, *blocks[rank], operand(2)), form.b, share, rank * share, b);
+    read_panel(DescribedMatrix(access, *blocks[rank], operand(2)), form.b, share, rank * share, b, of_b);
   for (u32 rank = 0; rank < i.elements; ++rank) {
     Block& block = *blocks[rank];
     TensorMemory& memory = tensor_memory_of(block);
+    of_a.mark = {};
     if (!product.a_in_tensor_memory)
-      read_panel(DescribedMatrix(access, block, operand(1)), form.a, form.rows, 0, a);
+      read_panel(DescribedMatrix(access, block, operand(1)), form.a, form.rows, 0, a, of_a);
     for (u32 strip = lane_of(sums) / STRIP_LANES; strip < STRIPS; strip += 1 + is_spread) {
       u32 row = (strip >> is_spread) * STRIP_LANES % form.rows;
       if (product.a_in_tensor_memory) {
         access.touch(block, strip, column_of(left), PRODUCT_DEPTH_BYTES / 4, false);
         read_strip(memory, strip, column_of(left), form.a.type, a), row = 0;
+        of_a.mark = {}, find_undefined_rows(memory, strip, column_of(left), of_a);
       }
       const u32 disabled =
           i.count > 5 ? u16(operand(5 + 4 * rank + strip / 2) >> strip % 2 * STRIP_LANES) : 0;
       if (disabled == 0xFFFF) continue;
       access.touch(block, strip, column_of(sums), columns, true);
-      multiply_strip(a, row, b, is_folded && strip >= STRIPS / 2 ? columns : 0, columns,
-                     {form, bool(operand(4)), product.scale, disabled},
-                     &memory.words[column_of(sums)][strip * STRIP_LANES]);
+      const Accumulation accumulation{form, bool(operand(4)), product.scale, disabled};
+      const u32 first = is_folded && strip >= STRIPS / 2 ? columns : 0;
+      u32* const words = &memory.words[column_of(sums)][strip * STRIP_LANES];
+      multiply_strip(a, row, b, first, columns, accumulation, words);
+      if (!accumulation.adds && !disabled) memory.define(strip, column_of(sums), columns);
+      if (of_a.mark || of_b.mark || memory.is_doubtful(strip, column_of(sums), columns))
+        mark_strip(memory, of_a, row, of_b, first, columns, accumulation, words);
     }
   }
 }
@@ -282,15 +333,18 @@ void copy_to_tensor_memory(Warp& w, const Instruction& i, int lane) {
   if (lane_of(address)) w.fault("alignment", lane, "its copy must start in lane 0 of tensor memory");
   for (u32 rank = 0; rank < i.elements; ++rank) {
     Block& block = rank ? peer_block(w, lane) : *w.block;
+    TensorMemory& memory = tensor_memory_of(block);
     const DescribedMatrix matrix(access, block, w.get(i.operands[1], lane));
     for (u32 strip = 0; strip < STRIPS; ++strip) access.touch(block, strip, address, 4 * halves, true);
     for (u32 target = 0; target < TENSOR_LANES; ++target) {
       const u32 rows[] = {target, target, target % 64, target / 64 * 32 + target % 32, target % 32};
       for (u32 half = 0; half < halves; ++half) {
-        const Halves line = matrix.along_depth(rows[i.mode], half);
-        for (u32 word = 0; word < 4; ++word)
-          memcpy(&tensor_memory_of(block).words[address + 4 * half + word][target],
-                 reinterpret_cast<const u32*>(&line) + word, 4);
+        const DescribedMatrix::Line line = matrix.along_depth(rows[i.mode], half);
+        for (u32 index = 0; index < 4; ++index) {
+          u32& word = memory.words[address + 4 * half + index][target];
+          word = reinterpret_cast<const u32*>(&line.values)[index];
+          memory.set_origins(&word, reinterpret_cast<const u32*>(line.origins)[index]);
+        }
       }
     }
   }

@@ -23,7 +23,9 @@ void claim_columns(Warp& w, Block& block, u32 column, u32 columns) {
   TensorMemory& memory = tensor_memory_of(block);
   memory.pages |= pages_of(w, columns) << column / PAGE_COLUMNS;
   memory.allocator = &w, memory.allocation = w.current;
-  memset(memory.words[column], 0xFF, columns * sizeof memory.words[0]);
+  memset(memory.words[column], POISON, columns * sizeof memory.words[0]);
+  memset(memory.origins[column], TENSOR_MEMORY, columns * sizeof memory.origins[0]);
+  for (auto& strip : memory.doubtful) fill_n(strip + column, columns, true);
   for (auto& strip : memory.cells)
     for (u32 each = column; each < column + columns; ++each) strip[each].write.step = strip[each].readers = 0;
 }
@@ -84,8 +86,8 @@ class Transfer {
   Transfer(Warp& w, const Instruction& i, TensorUse::Unit unit)
       : access(w, 0, unit),
         registers(i.count - 2),
-        i(i),
         memory(tensor_memory_of(*w.block)),
+        i(i),
         split(w.get(i.operands[1], 0)) {
     const u32 address = uniform_word(w, i.operands[0]) + i.displacement, own = w.index % 4 * LANES;
     const u32 lanes = i.mode == SHAPE_32X32 ? LANES : STRIP_LANES, given = lane_of(address);
@@ -99,9 +101,13 @@ class Transfer {
     if (first_lane % STRIP_LANES)
       w.fault("alignment", 0, formatted("lane %u of tensor memory is not a multiple of 16", given));
     const u32 columns = registers * i.elements * (i.mode >= SHAPE_16X64 ? 2 : 1);
-    for (u32 half = 0; half < (i.mode >= SHAPE_16X64 ? 1 : 2); ++half)
-      access.touch(*w.block, first_lane / STRIP_LANES + (i.mode == SHAPE_32X32 ? half : 0),
-                   first_column + half * split, columns, unit == TensorUse::STORE);
+    for (u32 half = 0; half < (i.mode >= SHAPE_16X64 ? 1 : 2); ++half) {
+      const u32 strip = first_lane / STRIP_LANES + (i.mode == SHAPE_32X32 ? half : 0),
+                first = first_column + half * split;
+      access.touch(*w.block, strip, first, columns, unit == TensorUse::STORE);
+      if (unit == TensorUse::STORE) memory.define(strip, first, columns);
+      else is_doubtful |= memory.is_doubtful(strip, first, columns);
+    }
   }
 
   bool is_plain() const { return i.mode == SHAPE_32X32 && i.elements == 1; }
@@ -118,13 +124,39 @@ class Transfer {
 
   const TensorAccess access;
   const u32 registers;
+  TensorMemory& memory;
+  bool is_doubtful = false;  // a load may get undefined bytes
 
  private:
   const Instruction& i;
-  TensorMemory& memory;
   const u32 split;
   u32 first_lane, first_column;
 };
+
+void mark_loaded(Warp& w, const Instruction& i, const Transfer& transfer, u32 index) {
+  LaneBits bits;
+  Mark mark{};
+  for (u32 thread = 0; thread < LANES; ++thread) {
+    const u32* own = &transfer.memory.origins_of(transfer.word(index, thread));
+    const u32 origins = i.elements == 1 ? *own : u16(*own) | own[TENSOR_LANES] << 16;
+    bits[thread] = bits_from_origins(i, reinterpret_cast<const u8*>(&origins), 4, mark);
+  }
+  if (mark) w.frame->undefined.set(i.operands[2 + index], ALL_LANES, bits, mark);
+}
+
+void mark_stored(const Warp& w, const Instruction& i, const Transfer& transfer, u32 index) {
+  const UndefinedBits& undefined = w.frame->undefined;
+  const Operand source = i.operands[2 + index];
+  FOR_LANES(thread, undefined.lanes_in(source)) {
+    u32 origins;
+    u8 unused[4];
+    origins_from_bits(undefined.bits(source, thread), undefined.mark_of(source), false, 4,
+                      reinterpret_cast<u8*>(&origins), unused);
+    const u32* word = transfer.word(index, thread);
+    transfer.memory.set_origins(word, i.elements == 1 ? origins : u16(origins));
+    if (i.elements == 2) transfer.memory.set_origins(word + TENSOR_LANES, origins >> 16);
+  }
+}
 
 void load_columns(Warp& w, const Instruction& i, u32 lanes) {
   if (!w.converge_whole(lanes)) return;
@@ -139,6 +171,7 @@ void load_columns(Warp& w, const Instruction& i, u32 lanes) {
         const u32* word = transfer.word(index, thread);
         values[thread] = i.elements == 1 ? *word : u16(*word) | word[TENSOR_LANES] << 16;
       }
+    if (transfer.is_doubtful && !target.unread) mark_loaded(w, i, transfer, index);
   }
 }
 
@@ -154,6 +187,7 @@ void store_columns(Warp& w, const Instruction& i, u32 lanes) {
         if (i.elements == 1) *word = values[thread];
         else *word = u16(values[thread]), word[TENSOR_LANES] = values[thread] >> 16;
       }
+    mark_stored(w, i, transfer, index);
   }
 }
 
@@ -171,7 +205,7 @@ void bind_transfer(Binder& b) {
   for (const Node* node :
        b.elements(b.operand(LOADS ? 0 : 1 + splits), repeats << max(i.mode - SHAPE_16X64, 0)))
     if (LOADS) b.write(*node, B32);
-    else b.read(*node, B32);
+    else b.carry(*node, B32);
   bind_for_warp(b, LOADS ? load_columns : store_columns);
 }
 
@@ -181,6 +215,12 @@ void wait_for_transfers(Warp& w, const Instruction&, u32 lanes) {
 }
 
 }  // namespace
+
+void TensorMemory::define(u32 strip, u32 first, u32 columns) {
+  if (!is_doubtful(strip, first, columns)) return;
+  for (u32 column = first; column < first + columns; ++column)
+    fill_n(origins[column] + strip * STRIP_LANES, STRIP_LANES, DEFINED), doubtful[strip][column] = false;
+}
 
 TensorMemory& tensor_memory_of(Block& block) {
   if (!block.tensor_memory) block.tensor_memory = Owned<Details>(Owned<TensorMemory>::make().release());

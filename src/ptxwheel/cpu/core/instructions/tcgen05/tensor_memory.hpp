@@ -49,7 +49,20 @@ struct TensorMemory : Details {
   const Instruction* allocation = nullptr;
   User users[32];
   u32 words[TENSOR_COLUMNS][TENSOR_LANES];
+  u32 origins[TENSOR_COLUMNS][TENSOR_LANES];  // of each word's four bytes
+  bool doubtful[STRIPS][TENSOR_COLUMNS];      // false only if all of them are DEFINED
   Cell cells[STRIPS][TENSOR_COLUMNS];
+
+  u32& origins_of(const u32* word) { return *(origins[0] + (word - words[0])); }
+  void set_origins(const u32* word, u32 of_bytes) {
+    const size_t index = word - words[0];
+    origins_of(word) = of_bytes;
+    doubtful[index % TENSOR_LANES / STRIP_LANES][index / TENSOR_LANES] |= of_bytes != 0;
+  }
+  bool is_doubtful(u32 strip, u32 first, u32 columns) const {
+    return memchr(&doubtful[strip][first], true, columns);
+  }
+  void define(u32 strip, u32 first, u32 columns);
 };
 
 TensorMemory& tensor_memory_of(Block& block);
