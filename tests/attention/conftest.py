@@ -72,15 +72,17 @@ def hopper(request, monkeypatch):
     return load_attention(monkeypatch, *request.param)
 
 
-@pytest.fixture(params=[on_machine("cpu", "10.0"), on_machine("gpu", "10.0")])
+@pytest.fixture(params=[on_machine(each, "10.0", rows) for each in ("cpu", "gpu") for rows in ("256", "512")])
 def blackwell(request, monkeypatch):
-    """The tcgen05 kernel, which must take every call of the test."""
-    attention = load_attention(monkeypatch, *request.param)
+    """The tcgen05 kernel with one block or two, and a head `size` for it. It must take every call."""
+    machine, target, rows = request.param
+    attention = load_attention(monkeypatch, machine, target)
     if not attention.addons:
         pytest.skip("tcgen05 needs compute capability 10.0 or 10.3")
-    attention.override(family="tcgen05")
+    attention.override(family="tcgen05", rows=int(rows))
+    attention.size = 64 if rows == "256" else 128
     yield attention
-    assert {plan.tile.family for plan in attention.plans} == {"tcgen05"}
+    assert {(plan.tile.family, plan.tile.rows) for plan in attention.plans} == {("tcgen05", int(rows))}
 
 
 @pytest.fixture(params=[1, 3], ids=["unsplit", "split"])

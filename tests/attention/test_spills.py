@@ -46,7 +46,7 @@ def quantised(kind, size):
         ("12.0", "quantised_prefill_bf16_64", quantised(Format.q4_0, 64)),
         ("9.0", "quantised_decode_bf16_256", quantised(Format.q4_0, 256)),
         ("10.0", "quantised_decode_bf16_128", quantised(Format.q8_0, 128)._replace(paged=True)),
-        ("10.0", "tcgen05_bf16_128", Features("bfloat16", lower_bound=True)),
+        ("10.0", "tcgen05_bf16_128_rows512", Features("bfloat16", lower_bound=True)),
         ("10.0", "tcgen05_f16_64", Features("float16", lower_bound=True)),
         ("10.0", "dropout_prefill_bf16_64", Features("bfloat16")),
         ("12.0", "dropout_prefill_bf16_128", Features("bfloat16")),

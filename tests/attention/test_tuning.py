@@ -12,7 +12,7 @@ from ptxwheel import cpu, load_kernel
 from ptxwheel.cache import Settings
 from ptxwheel.cli import main
 from ptxwheel.fattn import table_files
-from ptxwheel.fattn.launch.modules import attention_request
+from ptxwheel.fattn.launch.modules import Functions, attention_request
 from ptxwheel.fattn.planning.overrides import Choice, Winner
 from ptxwheel.fattn.tuning import Tuner
 from ptxwheel.fattn.tuning.bench import Bench
@@ -111,6 +111,21 @@ def test_an_alternative_with_a_wrong_result_never_wins(monkeypatch):
     monkeypatch.setattr(Bench, "take", spoil_the_winner)
     (result,) = Tuner(fresh(), **ONE_DECODE).run()
     assert result.wrong == [honest.best.choice] and result.best.choice != honest.best.choice
+
+
+def test_an_alternative_that_writes_nothing_never_wins(monkeypatch):
+    launcher = Functions.launcher
+
+    def idle_if_deep(functions, module, name, plan=None):
+        return (
+            (lambda *_, **__: None)
+            if plan and plan.tile.slots == 3
+            else launcher(functions, module, name, plan)
+        )
+
+    monkeypatch.setattr(Functions, "launcher", idle_if_deep)
+    (result,) = Tuner(fresh(), **ONE_DECODE).run()
+    assert {choice.slots for choice in result.wrong} == {3} and result.best.choice.slots != 3
 
 
 @pytest.mark.parametrize(

@@ -86,10 +86,11 @@ def test_a_wrong_result_fails_its_check(monkeypatch, family, method, which):
         checks_of(family, Target(9, 0))[0].run(Trial(kernel, "float16"))
 
 
-@pytest.mark.parametrize("family", families_for(Target(9, 0)))
+@pytest.mark.parametrize("family", families_for(Target(10, 0)))
 def test_every_check_passes_on_the_cpu_device(family):
-    for number, check in enumerate(checks_of(family, Target(9, 0))):
-        kernel = load_kernel("fattn", device="cpu", arch="7.0" if check.family == "simt" else "9.0")
+    for number, check in enumerate(checks_of(family, Target(10, 0))):
+        arch = {"simt": "7.0", "tcgen05": "10.0"}.get(check.family, "9.0")
+        kernel = load_kernel("fattn", device="cpu", arch=arch)
         dtype = reference.TYPES[number % 2]
         kernel.override(family=check.family)
         assert check.suits(kernel, dtype)

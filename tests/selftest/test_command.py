@@ -38,9 +38,9 @@ def no_gpu(monkeypatch):
 def on_gpu(tmp_path):
     """Returns the exit status, the JSON and the text."""
 
-    def run(*words, fault=None, arch="9.0"):
+    def run(*words, fault=None, arch="9.0", **settings):
         path = os.pathsep.join(map(str, (sabotage.install(tmp_path, fault), ROOT)))
-        environment = FakeDriver(tmp_path, devices=[arch]).environ() | {"PYTHONPATH": path}
+        environment = FakeDriver(tmp_path, devices=[arch], **settings).environ() | {"PYTHONPATH": path}
         arguments = [sys.executable, "-m", "ptxwheel", "selftest", "--json", "--quick", *words]
         done = subprocess.run(arguments, env=environment, capture_output=True, text=True)
         assert not done.stderr
@@ -98,6 +98,14 @@ def test_on_a_gpu_with_neither_torch_nor_ml_dtypes(on_gpu):
 def test_training_and_quantised_caches_through_the_driver(on_gpu):
     status, data, _ = on_gpu("backward", "quantised")
     assert status == 0 and outcomes(data) == [("float16", "passed"), ("bfloat16", "passed")] * 2
+
+
+def test_tcgen05_is_checked_with_no_tuning_and_skipped_by_an_older_driver(on_gpu, monkeypatch):
+    status, data, _ = on_gpu("tcgen05", arch="10.3")
+    assert status == 0 and outcomes(data) == [("float16", "passed"), ("bfloat16", "passed")]
+    monkeypatch.setenv("PTXWHEEL_ASSEMBLER", "driver")
+    status, data, _ = on_gpu("tcgen05", "append", arch="10.0", version="12.8")
+    assert (status, [family["outcome"] for family in data["families"]]) == (0, ["skipped", "passed"])
 
 
 def test_a_family_that_the_gpu_lacks_is_no_pass(on_gpu):

@@ -65,7 +65,7 @@ class Machine:
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert done.stdout, done.stderr
         data = json.loads(done.stdout)
-        verdicts = [shape["addon"] and shape["addon"]["outcome"] for shape in data["shapes"]]
+        verdicts = [" ".join(each["outcome"] for each in shape["addons"]) or None for shape in data["shapes"]]
         return done.returncode, verdicts, tune_command._render(data, 0)
 
     def assert_shut(self, reason="has not passed it", driver=None, **options):
@@ -107,7 +107,7 @@ def test_before_that_not_even_an_override_uses_it(untuned):
 @pytest.mark.parametrize(
     ("fault", "verdict", "words"),
     [
-        ("hang", "hung", "While checking causal, head size 64: The process was stopped after 10 s."),
+        ("hang", "hung", "The process was stopped after 10 s."),
         ("crash", "crashed", "While checking causal, head size 64: The process ended with signal 9"),
         ("illegal access", "error", "CUDA_ERROR_ILLEGAL_ADDRESS"),
         ("wrong polynomial", "wrong", "In the check of causal, head size 64: "),
@@ -116,7 +116,9 @@ def test_before_that_not_even_an_override_uses_it(untuned):
 )
 def test_a_failure_is_reported_and_shuts_it_out_at_every_shape(tuned, fault, verdict, words):
     timeout = ["--timeout", "10"] * (fault == "hang")
-    status, verdicts, text = tuned.tune(*timeout, fault=fault, prefill="64,96")
+    status, verdicts, text = tuned.tune(
+        *timeout, "--set=scale=0.1", "--set=scale=0.2", fault=fault, prefill="64"
+    )  # two models
     assert (status, verdicts) == (1, [verdict, None])
     assert words in text and "The usual kernels stay in use." in text
     tuned.assert_shut(override={"module": MODULE})

@@ -25,21 +25,21 @@ class EpilogueWarp {
   u32 parities = 0;  // of the number of outputs that each half has had
 
   INLINE void finish(const Job& job, int half) {
-    const int first_row = half * HALF_ROWS + warp * 32;
+    const int first_row = first_own_row(half) + warp * 32;
     const bool saw_keys = !job.halves[half].for_warp().is_empty();
     float2 total{LOWEST_SCORE, 0.0f};
     if (saw_keys) {
       storage.output_channel(half).wait_until_full(parities >> half);
       fence_after_barrier();
       parities ^= 1 << half;
-      total = load_shared<float2>(storage.total(first_row + lane_index()));
+      total = load_shared<float2>(storage.total(half));
     }
     if (first_row < broadcast(job.item.rows))
       write_rows(job.item, first_row, total, saw_keys, storage.tensor_memory(warp) + output_column(half));
     if (!saw_keys) return;
     fence_before_barrier();
     __syncwarp();
-    storage.output_channel(half).release(0);
+    if (lane_index() < BLOCKS) mbarrier_arrive({lane_index(), storage.output_channel(half).free(0)});
   }
 
   INLINE void write_rows(const WorkItem& item, int first_row, float2 total, bool saw_keys, u32 output) const {

@@ -10,13 +10,10 @@ class Scheduler {
  public:
   INLINE Scheduler(const Problem& problem, const TensorMaps& tensor_maps) : p(problem), maps(tensor_maps) {}
 
-  INLINE void run() {
-    if (elect_one()) {
-      prefetch_tensor_map(maps.k), prefetch_tensor_map(maps.q), prefetch_tensor_map(maps.v);
-      if (p.tma_output) prefetch_tensor_map(maps.out);
-    }
+  INLINE void run(int work_items) {
+    int index = first_item_index<BLOCKS>(p);
 #pragma unroll 1
-    for (int index = first_item_index(p); index < p.work_items; index = next_item_index(p, index)) {
+    for (; index < work_items; index = next_item_index<BLOCKS>(p, index)) {
       const WorkItem item = locate_dealt_item<TILE_KEYS>(p, index);
       if (broadcast(item.rows) <= 0) continue;
       offer({item, {keys_of_half(item, 0), keys_of_half(item, 1)}});
@@ -45,13 +42,20 @@ class Scheduler {
   INLINE void offer(const Job& job) const {
     storage.job_channel().wait_until_free(jobs_offered);
     if (!elect_one()) return;
-    store_shared(storage.job(jobs_offered), job);
-    mbarrier_arrive(storage.job_channel().full(jobs_offered));
+    const u32 place = storage.job(jobs_offered), full = storage.job_channel().full(jobs_offered);
+    store_shared(place, job);
+    mbarrier_arrive(full);
+    if constexpr (BLOCKS == 2) {
+      mbarrier_arrive_expecting({1, full}, sizeof(Job));
+#pragma unroll
+      for (u32 byte = 0; byte < sizeof(Job); byte += 16)
+        store_async({1, place + byte}, load_shared<uint4>(place + byte), {1, full});
+    }
   }
 
   INLINE void prefetch_queries(const WorkItem& item) const {
 #pragma unroll 1
-    for (int row = 0; row < item.rows; row += HALF_ROWS)
+    for (int row = 0; row < item.rows; row += BLOCK_ROWS)
 #pragma unroll
       for (int column = 0; column < HEAD_SIZE; column += PANEL_COLUMNS)
         tma_prefetch(maps.q, query_box(p, item, row, column));
@@ -63,6 +67,10 @@ class Producer {
   INLINE Producer(const Problem& problem, const TensorMaps& tensor_maps) : p(problem), maps(tensor_maps) {}
 
   INLINE void run() {
+    if (elect_one()) {
+      prefetch_tensor_map(maps.k), prefetch_tensor_map(maps.q), prefetch_tensor_map(maps.v);
+      if (p.tma_output) prefetch_tensor_map(maps.out);
+    }
     storage.for_each_job([&](const Job& job) { feed(job); });
     // The last V is released last, and that arrival must find the block's memory still there.
     storage.v_channel().wait_until_free(tiles_sent + STAGES - 1);
@@ -78,47 +86,56 @@ class Producer {
   INLINE void feed(const Job& job) {
     const KeyRange keys = job.all_keys();
     if (keys.is_empty()) ask_for_next_job();
-    const Box start{0, broadcast(job.item.kv_head), broadcast(job.item.kv_offset),
-                    broadcast(job.item.kv_batch)};
+    const int head = broadcast(job.item.kv_head), batch = broadcast(job.item.kv_batch);
+    const int first_row = broadcast(job.item.kv_offset), first_key = broadcast(job.item.key_begin);
 #pragma unroll 1
     for (int key = keys.begin; key < keys.end; key += TILE_KEYS, ++tiles_sent) {
-      const Box box{0, start.head, start.row + key, start.batch};
-      storage.k_channel().wait_until_free(tiles_sent);
-      load_tile(maps.k, box, storage.k(tiles_sent), storage.k_channel().full(tiles_sent));
+      send_keys({0, head, first_row + key + own_rank() * OWN_KEYS, batch});
       if (keys.ends_in_tile(key)) ask_for_next_job();
       if (key == keys.begin) send_queries(job, 0), send_queries(job, 1);
-      send_values(box, broadcast(job.item.key_begin) - key, keys.end - key);
+      send_values({own_rank() * OWN_COLUMNS, head, first_row + key, batch}, first_key - key, keys.end - key);
     }
   }
 
   INLINE void ask_for_next_job() const {
-    if (elect_one()) mbarrier_arrive(storage.job_wanted());
+    if (own_rank() == LEADER && elect_one()) mbarrier_arrive(storage.job_wanted());
   }
 
   INLINE void send_queries(const Job& job, int half) {
     if (job.halves[half].for_warp().is_empty()) return;
     storage.q_channel(half).wait_until_free(halves_sent[half]++);
-    load_tile(maps.q, query_box(p, job.item, half * HALF_ROWS, 0), storage.q(half),
-              storage.q_channel(half).full(0));
+    load<BLOCK_ROWS, HEAD_SIZE, BLOCK_ROWS>(maps.q, query_box(p, job.item, first_own_row(half), 0),
+                                            storage.q(half), at_leader(storage.q_channel(half).full(0)));
+  }
+
+  INLINE void send_keys(Box box) const {
+    storage.k_channel().wait_until_free(tiles_sent);
+    load<OWN_KEYS, HEAD_SIZE, OWN_KEYS>(maps.k, box, storage.k(tiles_sent),
+                                        at_leader(storage.k_channel().full(tiles_sent)));
   }
 
   // A tile that overhangs the keys lands on a private barrier, so that its overhang can be zeroed first.
   INLINE void send_values(Box box, int begin, int end) {
-    const u32 tile = storage.v(tiles_sent), full = storage.v_channel().full(tiles_sent);
+    const ClusterAddress full = at_leader(storage.v_channel().full(tiles_sent));
+    const ClusterAddress landed(own_rank(), storage.zeroing_barrier());
     const bool overhangs = __any_sync(ALL_LANES, p.ragged_keys & ((begin > 0) | (end < TILE_KEYS)));
     storage.v_channel().wait_until_free(tiles_sent);
-    load_tile(maps.v, box, tile, overhangs ? storage.zeroing_barrier() : full);
+    load<TILE_KEYS, OWN_COLUMNS, OWN_KEYS>(maps.v, box, storage.v(tiles_sent), overhangs ? landed : full);
     if (!overhangs) return;
     mbarrier_wait(storage.zeroing_barrier(), zeroed_tiles++ % 2);
-    zero_overhang<TILE_KEYS, HEAD_SIZE>(tile, begin, end);
+    zero_overhang<TILE_KEYS, OWN_COLUMNS>(storage.v(tiles_sent), begin, end);
     if (elect_one()) mbarrier_arrive(full);
   }
 
-  INLINE static void load_tile(const TensorMap& map, Box box, u32 tile, u32 barrier) {
+  template <int ROWS, int COLUMNS, int BOX_ROWS>
+  INLINE static void load(const TensorMap& map, Box first, u32 tile, ClusterAddress barrier) {
     if (!elect_one()) return;
-    mbarrier_arrive_expecting(barrier, TILE_BYTES);
+    mbarrier_arrive_expecting(barrier, ROWS * COLUMNS * 2);
 #pragma unroll
-    for (box.column = 0; box.column < HEAD_SIZE; box.column += PANEL_COLUMNS)
-      tma_load(tile + column_offset<128>(box.column), map, box, barrier);
+    for (int column = 0; column < COLUMNS; column += PANEL_COLUMNS)
+#pragma unroll
+      for (int row = 0; row < ROWS; row += BOX_ROWS)
+        tma_load(tile + column_offset<ROWS>(column) + row * PANEL_ROW_BYTES, map,
+                 {first.column + column, first.head, first.row + row, first.batch}, barrier);
   }
 };

@@ -15,7 +15,7 @@ struct MatrixDescriptor {
 
   INLINE MatrixDescriptor moved(u32 bytes, u32 tiles = 0) const {
     MatrixDescriptor other = *this;
-    other.low += bytes / 16 + tiles * (TILE_BYTES / 16);
+    other.low += bytes / 16 + tiles * (KV_BYTES / 16);
     return other;
   }
 
@@ -84,13 +84,13 @@ class Products {
   INLINE void issue_scores(int half, int key, u32 tile) const {
     const KeyRange keys = halves[half].keys;
     if (!keys.holds(key)) return;
-    const MatrixDescriptor q = panels.moved(half * TILE_BYTES), k = panels.moved(Storage::K, tile % STAGES);
+    const MatrixDescriptor q = panels.moved(half * Q_BYTES), k = panels.moved(Storage::K, tile % STAGES);
     fence_after_barrier();
     if (!elect_one()) return;
 #pragma unroll
     for (int column = 0; column < HEAD_SIZE; column += 16)
-      mma_from_shared(memory + scores_column(half), q.at(column_offset<HALF_ROWS>(column)),
-                      k.at(column_offset<TILE_KEYS>(column)), product_shape(TILE_KEYS, false), column > 0);
+      mma_from_shared(memory + scores_column(half), q.at(column_offset<BLOCK_ROWS>(column)),
+                      k.at(column_offset<OWN_KEYS>(column)), product_shape(TILE_KEYS, false), column > 0);
     arrive_after_products(storage.scores_ready(half));
     if (keys.ends_in_tile(key)) arrive_after_products(storage.q_channel(half).free(0));
   }

@@ -46,7 +46,8 @@ class SoftmaxWarp {
   INLINE void attend(const Job& job) {
     const KeyRange keys = job.halves[half].for_warp();
     if (keys.is_empty()) return;
-    const int position = job.item.position + row_of(p, job.item, threadIdx.x).query;
+    const Row row = row_of(p, job.item, first_own_row(half) + threadIdx.x % WARPGROUP);
+    const int position = job.item.position + row.query;
     const int begin = has_lower_bound() ? max(job.item.key_begin, position - p.window_left) : 0;
     const int end = min(job.item.key_end, position + p.window_right + 1);
     maximum = LOWEST_SCORE, sum = 0.0f;
@@ -64,7 +65,7 @@ class SoftmaxWarp {
       sum += store_weights(scores, offset, __any_sync(ALL_LANES, key + EARLY_KEYS < end));
     }
     storage.output_channel(half).wait_until_free(jobs_done);
-    store_shared(storage.total(threadIdx.x), float2{maximum, sum});
+    store_shared(storage.total(half), float2{maximum, sum});
     mbarrier_arrive(storage.output_channel(half).full(jobs_done++));
   }
 
@@ -107,7 +108,7 @@ class SoftmaxWarp {
     const float rescale = rises ? exp2_fast((maximum - largest) * p.log2_unit) : 1.0f;
     if (rises) maximum = largest;
     // The polynomial would lose a NaN, and so also the one that an infinite score makes.
-    sum = largest < -MINUS_INFINITY ? sum * rescale : NOT_A_NUMBER;
+    sum = largest <= -LOWEST_SCORE ? sum * rescale : NOT_A_NUMBER;
     offset = rules.offset_of(p, maximum);
     if (const bool is_large = fabsf(offset) > LARGEST_FUSED_OFFSET; __any_sync(ALL_LANES, is_large)) {
       const Pair amount = is_large ? maximum : 0.0f;
@@ -168,6 +169,7 @@ class SoftmaxWarp {
   INLINE static void announce(u32 barrier) {
     wait_for_tensor_stores();
     fence_before_barrier();
-    mbarrier_arrive(barrier);
+    __syncwarp();
+    if (elect_one()) mbarrier_arrive(at_leader(barrier));
   }
 };

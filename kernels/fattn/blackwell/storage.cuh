@@ -5,10 +5,19 @@
 #include "../ptx/blackwell.cuh"
 
 constexpr int THREADS = 4 * WARPGROUP;
-constexpr int HALF_ROWS = 128, TILE_ROWS = 2 * HALF_ROWS, TILE_KEYS = 128;
-constexpr int STAGES = 256 / HEAD_SIZE;
-constexpr u32 TILE_BYTES = 128 * HEAD_SIZE * 2;  // of K, of V, and of a half of Q
-static_assert(HEAD_SIZE == 64 || HEAD_SIZE == 128);
+constexpr int BLOCK_ROWS = 128, HALF_ROWS = BLOCKS * BLOCK_ROWS, TILE_ROWS = 2 * HALF_ROWS, TILE_KEYS = 128;
+static_assert((HEAD_SIZE == 64 && BLOCKS == 1) || HEAD_SIZE == 128);
+
+// A block's share of a tile: some of K's keys, and some of V's columns.
+constexpr int OWN_KEYS = TILE_KEYS / BLOCKS, OWN_COLUMNS = HEAD_SIZE / BLOCKS;
+constexpr u32 Q_BYTES = BLOCK_ROWS * HEAD_SIZE * 2, KV_BYTES = OWN_KEYS * HEAD_SIZE * 2;
+constexpr int STAGES = 64 * 1024 / KV_BYTES;
+
+// The leader schedules, and issues the products. So it has the barriers that those wait for.
+constexpr int LEADER = 0;
+INLINE int own_rank() { return BLOCKS == 1 ? LEADER : rank_in_cluster(); }
+INLINE ClusterAddress at_leader(u32 address) { return {LEADER, address}; }
+INLINE int first_own_row(int half) { return half * HALF_ROWS + own_rank() * BLOCK_ROWS; }
 
 // The product with V starts once the weights of this many keys are ready.
 constexpr int EARLY_KEYS = 96;
@@ -52,30 +61,33 @@ struct Job {
 extern __shared__ __align__(1024) char swizzle_aligned_shared[];
 
 struct Storage {
-  static constexpr u32 JOB_COPIES = 4, JOB_READERS = 14;  // every warp that works, but the scheduler
-  static constexpr u32 K = 2 * TILE_BYTES, V = K + STAGES * TILE_BYTES, OUTPUT = V + STAGES * TILE_BYTES;
-  static constexpr u32 TOTALS = OUTPUT + TILE_BYTES, JOBS = TOTALS + TILE_ROWS * sizeof(float2);
+  static constexpr u32 JOB_COPIES = 4, JOB_READERS = 13 * BLOCKS + 1;  // the warps that call for_each_job
+  static constexpr u32 K = 2 * Q_BYTES, V = K + STAGES * KV_BYTES, OUTPUT = V + STAGES * KV_BYTES;
+  static constexpr u32 TOTALS = OUTPUT + Q_BYTES, JOBS = TOTALS + 2 * BLOCK_ROWS * sizeof(float2);
   static constexpr u32 CHANNELS = JOBS + JOB_COPIES * sizeof(Job);
   static constexpr u32 BARRIERS = CHANNELS + 16 * (4 + JOB_COPIES + 2 * STAGES);
   static constexpr u32 BYTES = BARRIERS + 8 * 8 + 4;
 
   u32 base = u32(__cvta_generic_to_shared(swizzle_aligned_shared));
 
-  INLINE u32 q(int half) const { return base + half * TILE_BYTES; }
-  INLINE u32 k(u32 use) const { return base + K + use % STAGES * TILE_BYTES; }
-  INLINE u32 v(u32 use) const { return base + V + use % STAGES * TILE_BYTES; }
-  INLINE u32 output(int warp) const { return base + OUTPUT + warp % 4 * (TILE_BYTES / 4); }
-  INLINE u32 total(int row) const { return base + TOTALS + row * sizeof(float2); }  // its maximum and sum
+  INLINE u32 q(int half) const { return base + half * Q_BYTES; }
+  INLINE u32 k(u32 use) const { return base + K + use % STAGES * KV_BYTES; }
+  INLINE u32 v(u32 use) const { return base + V + use % STAGES * KV_BYTES; }
+  INLINE u32 output(int warp) const { return base + OUTPUT + warp % 4 * (Q_BYTES / 4); }
+  // This thread's row's maximum and sum.
+  INLINE u32 total(int half) const {
+    return base + TOTALS + (half * BLOCK_ROWS + threadIdx.x % WARPGROUP) * sizeof(float2);
+  }
   INLINE u32 job(u32 use) const { return base + JOBS + use % JOB_COPIES * sizeof(Job); }
 
-  INLINE Channel<1, 1> q_channel(int half) const { return {base + CHANNELS + 16 * half}; }
+  INLINE Channel<1, 1, BLOCKS> q_channel(int half) const { return {base + CHANNELS + 16 * half}; }
   // The last product fills a half's output, and its softmax threads add their totals.
-  INLINE Channel<1, 4, 1 + WARPGROUP> output_channel(int half) const {
+  INLINE Channel<1, 4 * BLOCKS, 1 + WARPGROUP> output_channel(int half) const {
     return {base + CHANNELS + 16 * (2 + half)};
   }
   INLINE Channel<JOB_COPIES, JOB_READERS> job_channel() const { return {base + CHANNELS + 16 * 4}; }
-  INLINE Channel<STAGES, 1> k_channel() const { return {job_channel().barriers + 16 * JOB_COPIES}; }
-  INLINE Channel<STAGES, 1> v_channel() const { return {k_channel().barriers + 16 * STAGES}; }
+  INLINE Channel<STAGES, 1, BLOCKS> k_channel() const { return {job_channel().barriers + 16 * JOB_COPIES}; }
+  INLINE Channel<STAGES, 1, BLOCKS> v_channel() const { return {k_channel().barriers + 16 * STAGES}; }
 
   // These three take turns, so none can run ahead of its reader.
   INLINE u32 scores_ready(int half) const { return base + BARRIERS + 8 * half; }
@@ -95,10 +107,13 @@ struct Storage {
     for (int half = 0; half < 2; ++half) {
       q_channel(half).init(), output_channel(half).init();
       mbarrier_init(scores_ready(half), 1);
-      mbarrier_init(early_weights_ready(half), WARPGROUP), mbarrier_init(late_weights_ready(half), WARPGROUP);
+      mbarrier_init(early_weights_ready(half), HALF_ROWS / 32);
+      mbarrier_init(late_weights_ready(half), HALF_ROWS / 32);
     }
     job_channel().init(), k_channel().init(), v_channel().init();
     mbarrier_init(job_wanted(), 1), mbarrier_init(zeroing_barrier(), 1);
+    fence_barrier_init();
+    fence_async_proxy();
   }
 
   // Calls `work` with each of the block's jobs. Each warp reads it where it lies, to save registers.
@@ -110,7 +125,7 @@ struct Storage {
       if (broadcast(next.item.rows) <= 0) return;
       work(next);
       __syncwarp();
-      job_channel().release(use);
+      if (lane_index() == 0) mbarrier_arrive(at_leader(job_channel().free(use)));
     }
   }
 };

@@ -47,12 +47,16 @@ template <int COPIES, int READERS, int WRITERS = 1> struct Channel {
 };
 
 // Items of equal length, or pairs of equal length, are dealt in turn. Others come from a shared counter.
-INLINE int first_item_index(const Problem& p) { return blockIdx.x * (1 + p.pairs_tiles); }
+// CLUSTER blocks work on each together.
+template <int CLUSTER = 1> INLINE int first_item_index(const Problem& p) {
+  return blockIdx.x / CLUSTER * (1 + p.pairs_tiles);
+}
 
-INLINE int next_item_index(const Problem& p, int index) {
-  if (p.pairs_tiles) return index % 2 ? index - 1 + 2 * gridDim.x : index + 1;
-  if (!p.next_item) return index + gridDim.x;
-  return gridDim.x + broadcast(lane_index() == 0 ? atomicAdd(p.next_item, 1u) : 0u);
+template <int CLUSTER = 1> INLINE int next_item_index(const Problem& p, int index) {
+  const u32 clusters = gridDim.x / CLUSTER;
+  if (p.pairs_tiles) return index % 2 ? index - 1 + 2 * clusters : index + 1;
+  if (!p.next_item) return index + clusters;
+  return clusters + broadcast(lane_index() == 0 ? atomicAdd(p.next_item, 1u) : 0u);
 }
 
 template <int KEYS> INLINE WorkItem locate_dealt_item(const Problem& p, int index) {

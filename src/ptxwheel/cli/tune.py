@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> Report:
     with contextlib.closing(progress):
         progress.show(0, kernel.properties.name)
         for tuner in tuners:
-            tuner.timeout = arguments.timeout
+            tuner.timeout, tuner.verdicts = arguments.timeout, tuners[0].verdicts
             for result in tuner.run():
                 shapes.append(_describe(result))
                 progress.show(len(shapes), kernel.properties.name)
@@ -85,23 +85,23 @@ def _describe(result: "ShapeResult") -> dict[str, Any]:
         "gain": round(result.gain, 3),
         "tried": result.tried,
         "wrong": [choice._asdict() for choice in result.wrong],
-        "addon": result.verdict and {name: getattr(result.verdict, name) for name in _VERDICT_FIELDS},
+        "addons": [{name: getattr(each, name) for name in _VERDICT_FIELDS} for each in result.verdicts],
     }
 
 
 def _addon_failed(shape: dict[str, Any]) -> bool:
-    return bool(shape["addon"]) and shape["addon"]["outcome"] not in ("faster", "slower", "unavailable")
+    return any(each["outcome"] not in ("faster", "slower", "unavailable") for each in shape["addons"])
 
 
 def _addon_lines(shapes: list[dict[str, Any]], unit: str) -> Iterator[str]:
-    for each in (each for each in shapes if each["addon"]):
-        module, outcome, message, cost, rival_cost = map(each["addon"].get, _VERDICT_FIELDS)
+    for each, verdict in ((shape, verdict) for shape in shapes for verdict in shape["addons"]):
+        module, outcome, message, cost, rival_cost = map(verdict.get, _VERDICT_FIELDS)
         if outcome == "slower":
             where = "{queries} queries and {keys} keys".format(**each)
             costs = f"{cost:,.1f} {unit} against {rival_cost:,.1f}"
             yield f"Not used at {where}, because it is no faster: {module}, with {costs}."
         elif outcome == "unavailable":
-            yield f"Not used, because it cannot be loaded: {module}, which needs CUDA 12.9. {message}"
+            yield f"Not used, because it cannot be tried: {module}. {message}"
         elif outcome != "faster":
             yield (
                 f"Not used at any shape, because it failed ({outcome}): {module}. {message} "

@@ -31,14 +31,14 @@ def _judge(audition: Audition, begin: Callable[[str], None]) -> Verdict:
     search = Search(bench, inputs.make_calls(bench, audition.model, shape), shape)
     rival = search.start(audition.rival)
     features = rival.plan.features
-    tile = kernel.planner.addon_tile(features, shape.qk_size, shape.v_size)
-    assert tile is not None and tile.module == audition.module
+    tiles = kernel.planner.addon_tiles(features, shape.qk_size, shape.v_size)
+    (tile,) = (each for each in tiles if each.module == audition.module)
 
     begin("assembling it")
     try:
         seal = seal_of(kernel, tile, features)
     except AssemblyError as error:
-        return Verdict(tile.module, "unavailable", str(error))
+        return Verdict(tile.module, "unavailable", f"It needs CUDA 12.9. {error}")
     if seal not in audition.passed_seals:
         _check(kernel, tile, features, begin)
 
@@ -54,7 +54,7 @@ def _check(kernel: FlashAttention, tile: Tile, features: Features, begin: Callab
     for check in checks_of_code(tile.qk_size, features.lower_bound):
         begin(f"checking {check.name}")
         try:
-            run_check(check, Trial(kernel, features.dtype))
+            run_check(check, Trial(kernel, features.dtype), tile.module)
         except WrongResultError as error:
             raise WrongResultError(f"In the check of {check.name}: {error}") from None
 

@@ -82,7 +82,8 @@ def checks_of_code(head_size: int, lower_bound: bool) -> list[Check]:
     ]
 
 
+# With no bound on the right, head size 128 takes the tile of two blocks.
 CHECKS = [
     checks_of_code(head_size, lower_bound)[number]
-    for number, (head_size, lower_bound) in enumerate([(128, False), (64, True), (64, False), (128, True)])
+    for number, (head_size, lower_bound) in enumerate([(128, False), (128, True), (64, True), (64, False)])
 ]

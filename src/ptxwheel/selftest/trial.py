@@ -64,12 +64,12 @@ class Check(NamedTuple):
     def suits(self, kernel: FlashAttention, dtype: str) -> bool:
         """Whether the kernel's target has a module of the family for this type and head size."""
         heads = Features(dtype), self.head_size, self.head_size
-        tiles = [*kernel.planner.tiles(*heads), kernel.planner.addon_tile(*heads)]
-        return any(tile and self.family in (None, tile.family) for tile in tiles)
+        tiles = kernel.planner.tiles(*heads) + kernel.planner.addon_tiles(*heads)
+        return any(self.family in (None, tile.family) for tile in tiles)
 
 
-def run_check(check: Check, trial: Trial) -> float:
-    trial.kernel.override(family=check.family)
+def run_check(check: Check, trial: Trial, module: str | None = None) -> float:
+    trial.kernel.override(family=check.family, module=module)
     share = check.run(trial)
     # The planner skips a family that cannot take the call, which would leave it unchecked.
     if check.family and (used := {plan.tile.family for plan in trial.kernel.plans}) != {check.family}:

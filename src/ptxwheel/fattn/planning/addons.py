@@ -10,7 +10,7 @@ from ptxwheel.devices import Device
 from ptxwheel.fattn.check.features import Features
 from ptxwheel.fattn.planning.overrides import Table
 from ptxwheel.fattn.planning.summary import CallKind
-from ptxwheel.fattn.planning.tiles import TYPE_LABELS, Exports, Tile, launches
+from ptxwheel.fattn.planning.tiles import TYPE_LABELS, Exports, Tile, launches, named
 
 FAMILY = "tcgen05"
 _SLOW_EXPONENTIALS = (10, 0)
@@ -30,19 +30,21 @@ class Addons:
         self._exports, self._device = exports, device
         self.admits, self.are_harmless = admits, are_harmless
 
-    def tile(self, features: Features, qk_size: int, v_size: int) -> Tile | None:
-        """The one that takes these heads and options, whether or not it has passed."""
-        name = f"{FAMILY}_{TYPE_LABELS[features.dtype]}_{qk_size}"
-        is_plain = features._replace(lower_bound=False, v_in_k=False) == Features(features.dtype)
-        if not (is_plain and qk_size == v_size and name in self._exports):
-            return None
+    def tiles(self, features: Features, qk_size: int, v_size: int) -> list[Tile]:
+        """Those that take these heads and options, whether or not they have passed."""
+        if features._replace(lower_bound=False, v_in_k=False) != Features(features.dtype):
+            return []
         constants = (("POLYNOMIAL", self._device.arch.capability == _SLOW_EXPONENTIALS),)
-        tiles = launches(FAMILY, name, self._exports[name], self._device, features)
-        return next((tile._replace(constants=constants) for tile in tiles), None)
+        return [
+            tile._replace(constants=constants)
+            for name, sizes in named(self._exports, f"{FAMILY}_{TYPE_LABELS[features.dtype]}_")
+            if (sizes["qk_size"], sizes["v_size"]) == (qk_size, v_size)
+            for tile in launches(FAMILY, name, sizes, self._device, features)
+        ]
 
 
-def wins_when_smaller(table: Table, kind: CallKind) -> bool:
-    """Whether an add-on won the nearest measured call that is no larger. More work only favours its tile."""
+def winner_when_smaller(table: Table, kind: CallKind) -> str | None:
+    """The add-on that won the nearest measured call that is no larger. More work only favours its tile."""
 
     def sizes(each: CallKind) -> tuple[int, int, int]:
         return each.queries, each.keys, each.batch
@@ -54,4 +56,4 @@ def wins_when_smaller(table: Table, kind: CallKind) -> bool:
         and all(own <= other for own, other in zip(sizes(each), sizes(kind), strict=True))
     )
     nearest = max(smaller, key=sizes, default=None)
-    return nearest is not None and table[nearest].module.startswith(FAMILY)
+    return table[nearest].module if nearest and table[nearest].module.startswith(FAMILY) else None

@@ -68,9 +68,10 @@ class Plan(NamedTuple):
     def with_row_tiles(self, row_tiles: int) -> "Plan":
         schedule, (blocks, passes, cluster) = self.schedule, self.grid
         items = min(schedule.key_ranges * round_up(row_tiles, 1 + schedule.pairs_tiles), schedule.work_items)
+        wanted = max(items // (1 + schedule.pairs_tiles), 1) * self.tile.blocks
         return self._replace(
             schedule=schedule._replace(row_tiles=row_tiles, work_items=items),
-            grid=(max(min(items // (1 + schedule.pairs_tiles), blocks), 1), passes, cluster),
+            grid=(min(wanted, blocks), passes, cluster),
         )
 
 
@@ -114,6 +115,11 @@ def unsplit_blocks(call: Call, queries: QuerySummary, tile: Tile, tiling: RowTil
     return max(1, row_tiles * tiling.head_tiles * ceil_div(call.v_size, tile.v_size))
 
 
+def places_for(tile: Tile, device: Device) -> int:
+    """The multiprocessors, or the pairs of them that a tile of two blocks takes."""
+    return max(device.multiprocessors // tile.blocks, 1)
+
+
 def visible_keys(call: Call, queries: QuerySummary, keys: KeySummary, tile: Tile) -> int:
     """The most keys that one work item sees."""
     window = call.window_left + min(queries.usual, tile.rows) + call.window_right
@@ -134,11 +140,11 @@ def complete_plan(
     merge: Mapping[str, int],
 ) -> Plan:
     """`merge` holds the merge module's exports."""
-    constants, is_hopper = architecture_of(device.arch), tile.uses_tma
+    constants = architecture_of(device.arch)
     tiling, splits = tile_rows_of(call, queries, tile, constants), division.partials
     packed_heads, tile_rows, row_tiles, head_tiles = tiling
     key_ranges = splits * head_tiles * (1 if call.packed_q else call.batch)
-    pairs_tiles = is_hopper and splits == 1 and _pairing_pays(call, queries, keys, tile, tiling, device)
+    pairs_tiles = tile.uses_tma and splits == 1 and _pairing_pays(call, queries, keys, tile, tiling, device)
     work_items = key_ranges * round_up(row_tiles, 1 + pairs_tiles) if call.batch else 0
     require_at_most(work_items, MAX_COUNT // 2, "The number of tiles times splits")
     require_at_most(row_tiles * tile.rows, MAX_COUNT, "The number of rows in all tiles")
@@ -149,8 +155,9 @@ def complete_plan(
     # Each row gets enough teams, a power of two, to have all of its splits in flight at once.
     merge_teams = min(1 << (ceil_div(splits, merge["splits_in_flight"]) - 1).bit_length(), merge["teams"])
     merge_blocks = ceil_div(queries.output_rows(call), merge["teams"] // merge_teams)
+    places = places_for(tile, device)
     # With no work items, one block still has to clear the padding.
-    blocks = max(min(work_items // (1 + pairs_tiles), device.multiprocessors) if is_hopper else work_items, 1)
+    blocks = max(min(work_items // (1 + pairs_tiles), places) if tile.uses_tma else work_items, 1)
     box_rows = tile.output_box_rows
     box_fits_heads = box_rows > 0 and max(box_rows, packed_heads) % min(box_rows, packed_heads) == 0
     features = features_of(call, queries, keys)
@@ -167,10 +174,10 @@ def complete_plan(
             merge_teams=merge_teams,
             tile_rows=tile_rows,
             pairs_tiles=pairs_tiles,
-            tma_key_rows=tma.key_rows(call, tile) if is_hopper else 0,
+            tma_key_rows=tma.key_rows(call, tile) if tile.uses_tma else 0,
             tma_output=box_fits_heads and not merges and queries.out_suits_tma,
         ),
-        grid=(blocks, ceil_div(call.v_size, tile.v_size), division.cluster),
+        grid=(blocks * tile.blocks, ceil_div(call.v_size, tile.v_size), division.cluster),
         merge_grid=(merge_blocks, ceil_div(call.v_size, merge["columns"]), 1) if merges else None,
         partial_floats=splits * queries.output_rows(call) * (call.v_size + TOTAL_FLOATS) if merges else 0,
         classifies_mask=_classifying_pays(call, queries, keys, constants),
@@ -203,12 +210,12 @@ def _pairing_pays(
     call: Call, queries: QuerySummary, keys: KeySummary, tile: Tile, tiling: RowTiling, device: Device
 ) -> bool:
     """Fixed pairs of long and short tiles need no counter, but leave some blocks idle in the last round."""
-    key_ranges = call.batch * tiling.head_tiles
+    key_ranges, places = call.batch * tiling.head_tiles, places_for(tile, device)
     is_causal = call.window_right == 0 and queries.rows <= keys.usual and not _is_irregular(call)
-    if not is_causal or key_ranges * tiling.row_tiles <= device.multiprocessors:
+    if not is_causal or key_ranges * tiling.row_tiles <= places:
         return False
     tile_queries = tiling.tile_rows // tiling.packed_heads
     pair_cost = (2 * keys.usual - queries.rows + tile_queries) / tile.keys
-    rounds = ceil_div(key_ranges * ceil_div(tiling.row_tiles, 2), device.multiprocessors)
-    idle_rounds = rounds - key_ranges * tiling.row_tiles / 2 / device.multiprocessors
+    rounds = ceil_div(key_ranges * ceil_div(tiling.row_tiles, 2), places)
+    idle_rounds = rounds - key_ranges * tiling.row_tiles / 2 / places
     return idle_rounds * pair_cost <= architecture_of(device.arch).counter_cost

@@ -9,7 +9,7 @@ from ptxwheel.fattn.check.call import Call
 from ptxwheel.fattn.check.features import Features
 from ptxwheel.fattn.integers import ceil_div
 from ptxwheel.fattn.planning import tma
-from ptxwheel.fattn.planning.addons import FAMILY, Addons, wins_when_smaller
+from ptxwheel.fattn.planning.addons import FAMILY, Addons, winner_when_smaller
 from ptxwheel.fattn.planning.architectures import architecture_of
 from ptxwheel.fattn.planning.overrides import Choice, Table
 from ptxwheel.fattn.planning.plan import (
@@ -17,6 +17,7 @@ from ptxwheel.fattn.planning.plan import (
     Splits,
     complete_plan,
     features_of,
+    places_for,
     tile_rows_of,
     unsplit_blocks,
 )
@@ -50,9 +51,9 @@ class Planner:
             self._tiles[heads] = available_tiles(self.exports, self.device, features, qk_size, v_size)
         return [tile for tile in self._tiles[heads] if tile.takes_mask or features.suits_full_tiles]
 
-    def addon_tile(self, features: Features, qk_size: int, v_size: int) -> Tile | None:
-        """It is none of `tiles`, and runs only where it is named and has passed."""
-        return self._addons.tile(features, qk_size, v_size) if self._addons else None
+    def addon_tiles(self, features: Features, qk_size: int, v_size: int) -> list[Tile]:
+        """They are not among `tiles`, and run only where they are named and have passed."""
+        return self._addons.tiles(features, qk_size, v_size) if self._addons else []
 
     def usable_tiles(self, call: Call, queries: QuerySummary, keys: KeySummary) -> list[Tile]:
         """Those of `tiles` that can also read this call's tensors."""
@@ -66,20 +67,18 @@ class Planner:
         wanted = features.dtype, qk_size, v_size, options_of(features)
         for kind, winner in self._table.items():
             if (kind.dtype, kind.qk_size, kind.v_size, kind.options) == wanted:
-                choice, addon = winner.choice_for(), self.addon_tile(features, qk_size, v_size)
-                reachable += self._named_addon(choice, addon, features) or filter(choice.allows, tiles)
+                offered = tiles + self.addon_tiles(features, qk_size, v_size)
+                reachable += self._allowed(winner.choice_for(), offered, features, trusted=False)
         return list(dict.fromkeys(reachable))
 
     def plan(self, call: Call, queries: QuerySummary, keys: KeySummary, choice: Choice | None = None) -> Plan:
         """`choice` takes the place of the tuning table. Either is ignored if its tile cannot run the call."""
         tiles = self.usable_tiles(call, queries, keys)
-        features, is_trusted = features_of(call, queries, keys), bool(choice) and self._trusts_overrides
-        addon = self.addon_tile(features, call.qk_size, call.v_size)
-        addon = addon if addon and tma.can_feed(call, queries, keys, addon) else None
-        choice = choice or self._tuned_choice(call, queries, keys, [*tiles, addon] if addon else tiles)
-        chosen: list[Tile] = []
-        if choice:
-            chosen = self._named_addon(choice, addon, features, is_trusted) or [*filter(choice.allows, tiles)]
+        features, trusted = features_of(call, queries, keys), bool(choice) and self._trusts_overrides
+        addons = self.addon_tiles(features, call.qk_size, call.v_size)
+        offered = tiles + [tile for tile in addons if tma.can_feed(call, queries, keys, tile)]
+        choice = choice or self._tuned_choice(call, queries, keys, offered)
+        chosen = self._allowed(choice, offered, features, trusted=trusted) if choice else []
         tile = self._choose_tile(call, queries, keys, chosen or tiles)
         asked = call.forced_splits or (choice.splits if choice and chosen else None)
         forced = max(1, min(asked, ceil_div(keys.most, tile.keys))) if asked else 0
@@ -90,7 +89,7 @@ class Planner:
 
     def room_for(self, tile: Tile) -> Room:
         largest_cluster = self.exports["merge"]["largest_cluster"] if tile.family == "decode" else 1
-        return Room(self.device.multiprocessors, tile.residents, largest_cluster)
+        return Room(places_for(tile, self.device), tile.residents, largest_cluster)
 
     @property
     def table(self) -> Table:
@@ -110,12 +109,14 @@ class Planner:
     def require_backward(self) -> None:
         """Raises UnsupportedError on a kind of device that has no backward pass."""
 
-    def _named_addon(
-        self, choice: Choice, addon: Tile | None, features: Features, is_trusted: bool = False
+    def _allowed(
+        self, choice: Choice, tiles: Sequence[Tile], features: Features, *, trusted: bool
     ) -> list[Tile]:
-        if self._addons and addon and (choice.family or choice.module) and choice.allows(addon):
-            return [addon] if is_trusted or self._addons.admits(addon, features) else []
-        return []
+        """Every tile that a table or an override brings into use passes through here."""
+        allowed = [tile for tile in tiles if choice.allows(tile)]
+        if self._addons and (choice.family or choice.module):
+            return [t for t in allowed if t.family != FAMILY or trusted or self._addons.admits(t, features)]
+        return [tile for tile in allowed if tile.family != FAMILY]
 
     def _usual_tiles(self, tiles: Sequence[Tile], features: Features) -> list[Tile]:
         """Those that `_choose_tile` may choose."""
@@ -147,7 +148,8 @@ class Planner:
         winner = self._table.get(kind)
         if winner is None and tiles[-1].family == FAMILY:
             typical = kind._replace(queries=nearest_power_of_two(min(queries.mean, queries.usual)))
-            return Choice(family=FAMILY) if wins_when_smaller(self._table, typical) else None
+            module = winner_when_smaller(self._table, typical)
+            return Choice(module=module) if module else None
         if winner and (tile := next(filter(winner.choice_for().allows, tiles), None)):
             return winner.choice_for(
                 unsplit_blocks(call, queries, tile, tile_rows_of(call, queries, tile, self._constants))

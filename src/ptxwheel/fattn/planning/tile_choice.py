@@ -28,6 +28,8 @@ def choose_tile(
     )
     if "wgmma" in families and (queries.usual >= _WARPGROUP_ROWS or not fits_decode):
         return min(families["wgmma"], key=lambda tile: _hopper_cost(call, queries, keys, tile, constants))
+    if "tcgen05" in families and call.window_right < UNLIMITED:  # a taller tile wastes more on the diagonal
+        return min(families["tcgen05"], key=lambda tile: tile.rows)
     if "prefill" in families and not fits_decode:
         return fullest_tile(families["prefill"], call.features, constants)
     return smallest_tile_for(rows, decode or tiles)

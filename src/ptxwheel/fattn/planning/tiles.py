@@ -36,6 +36,7 @@ class Tile(NamedTuple):
     constants: tuple[tuple[str, int], ...] = ()  # that give a shader this shape
     qk_size: int = 0  # 0 if the module takes any
     query_box_rows: int = 0  # of a TMA load of Q, or 0 if one fills the tile
+    blocks: int = 1  # that share its rows, as a cluster
 
     @property
     def uses_tma(self) -> bool:
@@ -58,7 +59,7 @@ def available_tiles(
         prefix = "" if family == "wgmma" and features.dropout else features.module_prefix
         widths = {
             name: sizes["qk_size"] + sizes["v_size"]
-            for name, sizes in _named(exports, f"{prefix}{family}_{TYPE_LABELS[dtype]}_")
+            for name, sizes in named(exports, f"{prefix}{family}_{TYPE_LABELS[dtype]}_")
             if sizes["qk_size"] >= qk_size and sizes["v_size"] >= v_size
         }
         for name in sorted(widths):
@@ -68,7 +69,7 @@ def available_tiles(
         return tiles
 
     # The CUDA-core kernel takes a head that is wider than its own in several passes.
-    modules = _named(exports, f"{features.module_prefix}simt_")
+    modules = named(exports, f"{features.module_prefix}simt_")
     simt = sorted((sizes["v_size"], name) for name, sizes in modules)
     for _, name in [each for each in simt if each[0] >= v_size][:1] or simt[-1:]:
         if tiles := list(launches("simt", name, exports[name], device, features)):
@@ -92,7 +93,7 @@ def smallest_tile_for(rows: int, tiles: Iterable[Tile]) -> Tile:
     return min(tiles, key=lambda tile: (ceil_div(rows, tile.rows), tile.rows))
 
 
-def _named(exports: Exports, start: str) -> list[tuple[str, Mapping[str, int]]]:
+def named(exports: Exports, start: str) -> list[tuple[str, Mapping[str, int]]]:
     return [(name, exports[name]) for name in exports if name.startswith(start)]
 
 
@@ -110,6 +111,7 @@ def launches(
                 *(family, name, *shape, threads, shared, residents, slots, box_rows, takes_mask),
                 qk_size=qk_size,
                 query_box_rows=sizes.get("query_box_rows", 0),
+                blocks=sizes.get("blocks", 1),
             )
 
     if "group_rows" not in sizes:

@@ -30,8 +30,8 @@ def suits_keys(call: Call, keys: Keys) -> bool:
 
 
 def key_rows(call: Call, tile: Tile) -> int:
-    """The most keys that one copy can take without leaving a page."""
-    return math.gcd(call.paging.page_size, tile.keys) if call.paging else tile.keys
+    """The most keys that one copy can take without leaving a page, or a block's share of the tile."""
+    return math.gcd(call.paging.page_size, tile.keys) if call.paging else tile.keys // tile.blocks
 
 
 def can_feed(call: Call, queries: QuerySummary, keys: KeySummary, tile: Tile) -> bool:

@@ -1,6 +1,7 @@
 """Has a child process check and time an add-on module. The tuner's own process never launches one."""
 
 import pickle
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -36,7 +37,7 @@ class Audition(NamedTuple):
 class Verdict(NamedTuple):
     module: str
     outcome: str
-    """One of FAILURES, "unavailable" where it cannot be loaded, "slower" or "faster"."""
+    """One of FAILURES, "unavailable" where it cannot be tried, "slower" or "faster"."""
     message: str = ""
     plan: Plan | None = None
     cost: float = 0.0
@@ -46,6 +47,10 @@ class Verdict(NamedTuple):
 
 def hold(audition: Audition) -> Verdict:
     """The child answers with the name of each step that it begins, and then with its verdict."""
+    if getattr(sys, "frozen", False):  # its executable would run the program again
+        return Verdict(
+            audition.module, "unavailable", "A frozen program cannot start the process that checks it."
+        )
     with tempfile.TemporaryDirectory(prefix="ptxwheel-tune-", ignore_cleanup_errors=True) as folder:
         request, answers = Path(folder, "request"), Path(folder, "answers")
         request.write_bytes(pickle.dumps(audition))

@@ -47,7 +47,7 @@ class ShapeResult(NamedTuple):
     best: Measured
     tried: int
     wrong: list[Choice]  # the alternatives whose results differed from the default's
-    verdict: Verdict | None = None  # on the add-on module, where one was tried
+    verdicts: tuple[Verdict, ...] = ()  # on the add-on modules that were tried
 
     @property
     def gain(self) -> float:
@@ -72,14 +72,15 @@ class Tuner:
         self.path = table_files.prepare_path(kernel)
         self._bench = Bench(kernel)
         self.unit = self._bench.unit
-        self._verdicts: list[Verdict] = []
+        self.verdicts: list[Verdict] = []
+        """On add-on modules. Tuners that share this list also share what has passed and failed."""
 
     def run(self) -> Iterator[ShapeResult]:
         """Each shape's winner is stored before its result is given, so an interrupt loses nothing."""
         for shape in self.shapes:
             result = Search(self._bench, inputs.make_calls(self._bench, self._model, shape), shape).run()
             self._bench.scope.drop_results()
-            result, seal = self._with_addon(result)
+            result, seal = self._with_addons(result)
             plan = result.best.plan
             tile, (splits, cluster) = plan.tile, plan.splits
             winner = Winner(tile.module, tile.rows, tile.slots, splits, plan.unsplit_blocks, cluster, seal)
@@ -87,26 +88,33 @@ class Tuner:
             self._kernel.reload_tuning()
             yield result
 
-    def _with_addon(self, result: ShapeResult) -> tuple[ShapeResult, str]:
-        """Also returns the add-on's seal, if it won. One that failed or cannot load is not tried again."""
-        kernel, shape = self._kernel, result.shape
-        tile = kernel.planner.addon_tile(result.best.plan.features, shape.qk_size, shape.v_size)
-        if tile is None or tile.rows > 2 * shape.queries * shape.heads // shape.kv_heads:
-            return result, ""
-        earlier = [each for each in self._verdicts if each.module == tile.module]
-        if not all(each.seal for each in earlier):
-            return result, ""
+    def _with_addons(self, usual: ShapeResult) -> tuple[ShapeResult, str]:
+        """Also returns the seal of an add-on that won. One that failed or cannot load is not tried again."""
+        shape, given_up = usual.shape, {each.module for each in self.verdicts if not each.seal}
+        verdicts = tuple(
+            self._audition(tile.module, usual)
+            for tile in self._kernel.planner.addon_tiles(
+                usual.best.plan.features, shape.qk_size, shape.v_size
+            )
+            if tile.rows <= 2 * shape.queries * shape.heads // shape.kv_heads and tile.module not in given_up
+        )
+        result = usual._replace(verdicts=verdicts, tried=usual.tried + len(verdicts))
+        faster = [each for each in verdicts if each.outcome == "faster"]
+        # Each was timed in its own process, but beside the same rival.
+        if (best := min(faster, key=lambda each: each.cost / each.rival_cost, default=None)) and best.plan:
+            return result._replace(best=Measured(best.plan, best.cost)), best.seal
+        return result, ""
+
+    def _audition(self, module: str, usual: ShapeResult) -> Verdict:
+        kernel, shape = self._kernel, usual.shape
         place = kernel.device, str(kernel.arch), kernel.target
         model = self._model.replace(dtype=shape.dtype, mask=None)  # the child need not import their library
-        seals = frozenset(each.seal for each in earlier)
-        verdict = hold(Audition(*place, model, shape, tile.module, result.best.choice, seals, self.timeout))
-        self._verdicts.append(verdict)
-        result = result._replace(verdict=verdict, tried=result.tried + 1)
+        seals = frozenset(each.seal for each in self.verdicts)
+        verdict = hold(Audition(*place, model, shape, module, usual.best.choice, seals, self.timeout))
+        self.verdicts.append(verdict)
         if verdict.outcome in FAILURES:
-            table_files.break_seals(kernel, tile.module)
-        if verdict.outcome == "faster" and verdict.plan:
-            return result._replace(best=Measured(verdict.plan, verdict.cost)), verdict.seal
-        return result, ""
+            table_files.break_seals(kernel, module)
+        return verdict
 
 
 class Search:
