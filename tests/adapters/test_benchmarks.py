@@ -111,6 +111,16 @@ def rig(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_blackwell_races_tcgen05_against_flash_attn_4(rig, monkeypatch):
+    monkeypatch.setenv("PTXWHEEL_CPU_ARCH", "10.0")
+    case = prefill.Case(128, True, 16, 16, 128)
+    row = prefill.measure(rig, case)
+    assert prefill.ON_TCGEN05 in row.values and "flash-attn-4" in row.absent
+    (target,) = (each for each in prefill.tabulate({case: row})[0].targets if "flash-attn-4" in each.text)
+    assert not target.met, "a target whose peer is absent is missed"
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize(
     ("suite", "peers"),
     [
