@@ -229,7 +229,7 @@ FORGIVEN = {
     "an arrival is left over": "setp.lt.u32 %p1, %t, 32; @%p1 bar.arrive 1, 64;",
     "lanes return early": f"{ODD} @%p2 bra END; bar.sync 0; END: ret;",
     "a copy is left in flight": COPY,
-    "a store is never committed": STORE.removesuffix(" cp.async.bulk.commit_group;"),
+    "a store is never committed": FILL + STORE.removesuffix(" cp.async.bulk.commit_group;"),
 }
 
 
