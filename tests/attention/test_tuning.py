@@ -16,8 +16,10 @@ from ptxwheel.fattn.launch.modules import Functions, attention_request
 from ptxwheel.fattn.planning.overrides import Choice, Winner
 from ptxwheel.fattn.tuning import Tuner
 from ptxwheel.fattn.tuning.bench import Bench
+from ptxwheel.fattn.tuning.contest import choice_of
 from ptxwheel.fattn.warm import Workload
 from tests.support.attention_inputs import qkv
+from tests.support.gradient_reference import check_backward
 from tests.support.reference import check
 
 MODEL = {"dtype": "float16", "head_size": 64, "heads": 4, "kv_heads": 1, "causal": True}
@@ -79,7 +81,7 @@ def test_the_cheapest_alternative_wins_and_later_calls_use_it(monkeypatch):
 
 @pytest.mark.parametrize("cluster", [1, 2])
 def test_clusters_are_tried_and_the_table_keeps_the_faster_way(monkeypatch, cluster):
-    def cost(bench, _):
+    def cost(bench, *_):
         return 1.0 if bench.fattn.plans[-1].splits == (4, cluster) else 2.0
 
     monkeypatch.setattr(Bench, "cost", cost)
@@ -157,6 +159,75 @@ def test_every_option_reaches_the_calls_that_are_measured(arch, more):
     assert ("K_FORMAT" in constants, result.best.plan.features.dropout) == (
         "kv_format" in more,
         "dropout" in more,
+    )
+
+
+def test_a_prepared_mask_outlasts_the_clearing_of_results():
+    """A cleared one would hide every tile, and so cost far less than the mask that it was prepared from."""
+    model = MODEL | {"causal": False, "batch": 0, "prefill": 128}
+    raw, prepared = (next(Tuner(fresh(), **model, mask=mask).run()) for mask in ("bool", "prepared"))
+    assert prepared.default.cost > raw.default.cost / 2
+
+
+TRAINING = MODEL | {
+    "head_size": 128,
+    "heads": 2,
+    "batch": 0,
+    "prefill": 128,
+    "backward": True,
+    "backward_batch": 1,
+}
+
+
+def backward_choice(fattn, **options):
+    check_backward(fattn, *qkv(1, 128, 128, 2, 1, 128), causal=True, **options)
+    return choice_of(fattn.backward_plans[-1])
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_backward_pass_has_entries_of_its_own(monkeypatch, deterministic):
+    def cost(bench, calls, _):
+        plans = bench.fattn.backward_plans
+        return (
+            1
+            + bool(plans and (plans[-1].tile.module != "backward_mma_128"))
+            + bool(plans and plans[-1].splits != 3)
+        )
+
+    monkeypatch.setattr(Bench, "cost", cost)
+    fattn = fresh("9.0")
+    default = backward_choice(fattn, deterministic=deterministic)
+    forward, backward = Tuner(fattn, **TRAINING, deterministic=deterministic).run()
+    assert (forward.shape.backward, backward.shape.backward, backward.wrong) == (False, True, [])
+    assert backward.default.choice == default and default.module == "backward_wgmma_f16_128"
+    assert backward.best.choice == Choice(module="backward_mma_128", rows=32, slots=1, splits=3, cluster=1)
+    for kernel in (fattn, fresh("9.0")):
+        assert backward_choice(kernel, deterministic=deterministic) == backward.best.choice
+        assert backward_choice(kernel, deterministic=not deterministic).module == default.module
+        assert kernel.plans[-1].tile == forward.best.plan.tile
+    warmed = fresh("9.0").modules_for(dtype="float16", head_size=128, causal=True, backward=True)
+    assert "backward_mma_128" in dict(warmed)
+
+
+def test_a_backward_alternative_with_a_wrong_gradient_is_reported(monkeypatch, capsys):
+    take = Bench.take
+
+    def spoil_one_tile(bench, view):
+        values, plans = take(bench, view), bench.fattn.backward_plans
+        values.flat[-1] += 0.02 * bool(plans and plans[-1].tile.module == "backward_mma_128")
+        return values
+
+    monkeypatch.setattr(Bench, "take", spoil_one_tile)
+    assert command("-q", **TRAINING) == 1
+    printed = capsys.readouterr().out
+    assert "128/128 backward:" in printed
+    assert printed.count("its result differs") == printed.count("default's: backward_mma_128,") == 1
+
+
+def test_a_backward_pass_that_cannot_run_is_refused_before_anything_runs(capsys, root, counts):
+    assert command(**TRAINING, paged=True) == 1
+    assert (
+        "does not take block_table" in capsys.readouterr().err and not counts.launches and not root.exists()
     )
 
 

@@ -59,7 +59,7 @@ def enter_tuning():
         elif not (fault == "idle once warm" and timed):
             run(ptx, launch)
 
-    def cost(bench, _):
+    def cost(bench, *_):
         """The fake driver has no clock worth reading."""
         if bench.fattn.plans[-1].tile.family != "tcgen05":
             return 20.0

@@ -74,9 +74,10 @@ def _load(arguments: argparse.Namespace) -> Any:
         raise NoDeviceError(f"{str(error).splitlines()[0]}\n{remedy}", error.name) from None
 
 
-def _describe(result: "ShapeResult") -> dict[str, Any]:
+def _describe(result: "ShapeResult[Any]") -> dict[str, Any]:
     default, best = (each.choice._asdict() | {"cost": each.cost} for each in (result.default, result.best))
-    return result.best.plan.kind._asdict() | {
+    kind: dict[str, Any] = result.best.plan.kind._asdict()
+    return kind | {
         "batch": result.shape.batch,
         "queries": result.shape.queries,
         "keys": result.shape.keys,

@@ -52,6 +52,7 @@ class Workspace(NamedTuple):
 
 class BackwardPlan(NamedTuple):
     kind: CallKind
+    features: Features
     tile: BackwardTile
     grid: Dimensions
     key_shares: int  # of one sequence, or of all together if `finds_sequence`
@@ -112,6 +113,7 @@ def plan_backward(
 
     return BackwardPlan(
         kind=kind,
+        features=call.features,
         tile=tile,
         grid=(key_ranges * shares, tile.column_passes, 1),
         key_shares=shares,

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from ptxwheel.arrays import ArrayView
-from ptxwheel.devices import ComputeDevice
+from ptxwheel.devices import ComputeDevice, Dimensions
 from ptxwheel.devices.views import byte_count
 from ptxwheel.fattn.check.layout import contiguous_view
 from ptxwheel.fattn.interface import FlashAttention
@@ -22,7 +22,8 @@ class BenchScope:
 
     def __init__(self, device: ComputeDevice) -> None:
         self._compute_device, self.device, self.stream = device, device.id, 0
-        self._results: dict[tuple[tuple[int, ...], str], ArrayView] = {}
+        self._results: dict[tuple[int, tuple[int, ...], str], ArrayView] = {}
+        self._taken = 0  # by the present call, whose results may be alike in shape
         self._workspace = self.allocate((1,), "uint8")
 
     def __enter__(self) -> Self:
@@ -33,6 +34,7 @@ class BenchScope:
 
     def close(self) -> None:
         """The memory outlasts each call."""
+        self._taken = 0
 
     def view(self, array: Any, name: str, writable: bool = False) -> ArrayView:
         view: ArrayView = array
@@ -42,9 +44,10 @@ class BenchScope:
         return view
 
     def empty(self, shape: Sequence[int], dtype: str) -> ArrayView:
-        if (tuple(shape), dtype) not in self._results:
-            self._results[tuple(shape), dtype] = self.allocate(tuple(shape), dtype)
-        return self._results[tuple(shape), dtype]
+        self._taken += 1
+        if (key := (self._taken, tuple(shape), dtype)) not in self._results:
+            self._results[key] = self.allocate(tuple(shape), dtype)
+        return self._results[key]
 
     def workspace(self, nbytes: int) -> int:
         if nbytes > self._workspace.shape[0]:
@@ -61,6 +64,7 @@ class BenchScope:
             self._compute_device.zero(view.pointer, byte_count(view.shape, view.dtype))
 
     def drop_results(self) -> None:
+        """Results that are still in use keep their memory, and are no longer cleared or reused."""
         self._results.clear()
 
 
@@ -92,8 +96,8 @@ class Bench:
             )
         return np.frombuffer(data, view.dtype).astype(np.float32).reshape(view.shape)
 
-    def cost(self, calls: Sequence[Callable[[], object]]) -> float:
-        """The mean cost of the calls, in `unit`. The first of them must have run already."""
+    def cost(self, calls: Sequence[Callable[[], object]], grid: Dimensions) -> float:
+        """The mean cost of the calls, in `unit`. The first of them must have run already, with this grid."""
         measured = calls if self.is_timed else calls[:1]
 
         def enqueue(stream: int) -> None:
@@ -108,7 +112,7 @@ class Bench:
         if self.is_timed:
             return total / len(calls)
         # With no clock, the cost is the instructions of each busy multiprocessor.
-        return total / min(math.prod(self.fattn.plans[-1].grid), self.device.properties.multiprocessors)
+        return total / min(math.prod(grid), self.device.properties.multiprocessors)
 
 
 def as_bits(values: Any, dtype: str) -> Any:

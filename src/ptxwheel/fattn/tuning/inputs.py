@@ -20,6 +20,7 @@ from ptxwheel.fattn.tuning.model import Model, Shape
 _RANDOM_PERIOD, _RANDOM_BLOCKS = 1_000_003, 30_011  # primes, so that no two rows of a tensor are alike
 _ALIGNMENT = 256
 _MOST_COPIES = 64
+_BACKWARD_GROWTH = 3  # for the gradients and their fp32 sums
 _L2_SIZES = 3  # K and V come from memory only if this many times the L2 cache's size pass in between
 
 
@@ -29,14 +30,14 @@ def tensor_bytes(shape: Shape) -> int:
     keys = shape.batch * shape.keys * shape.kv_heads * (k_row.nbytes + (0 if shape.v_in_k else v_row.nbytes))
     queries = shape.batch * shape.queries * shape.heads * (shape.qk_size + shape.v_size)
     mask = shape.queries * shape.keys * ITEM_SIZES["float32"] * (shape.mask is not Element.none)
-    return keys + queries * ITEM_SIZES[shape.dtype] + mask
+    return (keys + queries * ITEM_SIZES[shape.dtype]) * (_BACKWARD_GROWTH if shape.backward else 1) + mask
 
 
 def _rows(shape: Shape) -> tuple[Row, Row]:
     return shape.quantised or (Row(Format.plain, shape.qk_size), Row(Format.plain, shape.v_size))
 
 
-def make_calls(bench: Bench, model: Model, shape: Shape) -> list[Callable[[], Any]]:
+def make_calls(bench: Bench, model: Model, shape: Shape) -> "list[functools.partial[Any]]":
     """Calls that differ only in where their tensors are. Each returns the output and the log-sum-exp."""
     batch, rows = shape.batch, shape.keys
     options = _options(bench, model, shape)
@@ -63,6 +64,19 @@ def make_calls(bench: Bench, model: Model, shape: Shape) -> list[Callable[[], An
     return [functools.partial(bench.fattn, q, k, v, **options) for k, v in zip(keys, values, strict=True)]
 
 
+def make_backward_calls(bench: Bench, model: Model, shape: Shape) -> list[Callable[[], Any]]:
+    """Each returns dq, dk and dv. The forward calls run once, here."""
+    leading, row = (shape.batch, shape.queries, shape.heads), Row(Format.plain, shape.v_size)
+    (d_out,) = _random_tensors(bench, leading, row, shape.dtype, 1, seed=3, misaligned=False)
+    backward = functools.partial(bench.fattn.backward, d_out, deterministic=bool(model.deterministic))
+    bench.fattn.override()
+    calls: list[Callable[[], Any]] = []
+    for forward in make_calls(bench, model, shape):
+        calls.append(functools.partial(backward, *forward.args, *forward(), **forward.keywords))
+        bench.scope.drop_results()
+    return calls
+
+
 def _options(bench: Bench, model: Model, shape: Shape) -> dict[str, Any]:
     options = {name: getattr(model, name) for name in ("scale", "causal", "window", "softcap", "kv_format")}
     options |= {"return_lse": True, "max_seqlen_k": shape.keys}
@@ -85,6 +99,7 @@ def _options(bench: Bench, model: Model, shape: Shape) -> dict[str, Any]:
             biases = np.where(visible, np.float32(0), np.float32(-np.inf))
             mask = bench.upload(as_bits(biases, shape.mask.name), shape.mask.name)
         options["mask"] = bench.fattn.prepare_mask(mask) if shape.mask is Element.prepared else mask
+        bench.scope.drop_results()  # or a prepared mask would be cleared with the calls' results
     return options
 
 

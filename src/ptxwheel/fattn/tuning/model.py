@@ -29,6 +29,7 @@ class Shape(NamedTuple):
     queries: int
     keys: int
     quantised: tuple[Row, Row] | None = None
+    backward: bool = False
 
 
 class Model(Workload):
@@ -44,6 +45,8 @@ class Model(Workload):
     batch: object = (1, 2, 4, 8, 16, 32)
     queries: object = 1
     prefill: object = None
+    backward_batch: object = (1, 2, 4, 8)
+    deterministic: object = False
 
     @classmethod
     def described(cls, given: Mapping[str, object]) -> "Model":
@@ -66,6 +69,7 @@ class Model(Workload):
             raise ArgumentError(
                 'tune cannot time a sparse mask, whose cost is its pattern\'s: use "prepared".'
             )
+        check_flag(self.deterministic, "deterministic")
         lengths = dict.fromkeys(self._lengths())
         for dtype, qk_size, v_size in self.head_types():
             v_in_k = qk_size == _LATENT_HEAD_SIZE if self.v_in_k is None else self.v_in_k
@@ -73,22 +77,29 @@ class Model(Workload):
             quantised = self.quantised(qk_size, v_size)
             masks = (each.mask for each in self.features(dtype, qk_size, v_size) if each.mask in self.masks())
             for mask in dict.fromkeys(masks):
-                for batch, queries, keys in lengths:
-                    yield Shape(
-                        dtype, qk_size, v_size, heads, kv_heads, mask, v_in_k, batch, queries, keys, quantised
-                    )
+                for batch, queries, keys, backward in lengths:
+                    heads_and_mask = dtype, qk_size, v_size, heads, kv_heads, mask, v_in_k
+                    yield Shape(*heads_and_mask, batch, queries, keys, quantised, backward)
 
-    def _lengths(self) -> Iterator[tuple[int, int, int]]:
-        """The batch, queries and keys of each decode, and then of each prefill."""
+    def as_workload(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in Workload._fields}
+
+    def _lengths(self) -> Iterator[tuple[int, int, int, bool]]:
+        """The batch, queries and keys of each decode and then of each prefill, and whether it is backward."""
         context = check_integer(self.context, "context", 1)
         require_at_most(context, MAX_LENGTH // 2, "context")
         context = nearest_power_of_two(context)
         for queries in _counts(self.queries, "queries"):
             for batch in _counts(self.batch, "batch"):
-                yield from ((batch, queries, keys) for keys in _powers_of_two(_SHORTEST_DECODE, context))
+                yield from (
+                    (batch, queries, keys, False) for keys in _powers_of_two(_SHORTEST_DECODE, context)
+                )
         usual = _powers_of_two(_SHORTEST_PREFILL, min(context, _LONGEST_PREFILL))
         for length in usual if self.prefill is None else _counts(self.prefill, "prefill"):
-            yield 1, length, length
+            yield 1, length, length, False
+            if check_flag(self.backward, "backward"):
+                batches = _counts(self.backward_batch, "backward_batch")
+                yield from ((batch, length, length, True) for batch in batches)
 
 
 def _counts(value: object, name: str) -> list[int]:

@@ -1,7 +1,7 @@
 """Finds the fastest tile, pipeline depth and number of splits for each of a model's shapes."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -16,42 +16,14 @@ from ptxwheel.fattn.planning.splits import split_choices
 from ptxwheel.fattn.planning.tiles import Tile
 from ptxwheel.fattn.tuning import inputs
 from ptxwheel.fattn.tuning.audition import FAILURES, Audition, Verdict, hold
+from ptxwheel.fattn.tuning.backward import BackwardSearch
 from ptxwheel.fattn.tuning.bench import Bench
+from ptxwheel.fattn.tuning.contest import TOLERANCE, Contest, Measured, ShapeResult
 from ptxwheel.fattn.tuning.model import Model, Shape
 
 LARGEST_SHAPE_BYTES = 1 << 30  # a larger call fills any GPU, and the model may need the memory
 _TILES_TO_SPLIT = 2  # how many of the fastest tiles are tried with every number of splits
-_LEAST_GAIN = 1.02  # a smaller one may be noise
-_REMATCHES = 3
-
-# Two plans round in different orders. This is four last places of the largest value in a row.
-_OUTPUT_TOLERANCE = {"float16": 2**-8, "bfloat16": 2**-5}
 _LSE_TOLERANCE = 1e-3
-
-
-class Measured(NamedTuple):
-    plan: Plan
-    cost: float
-
-    @property
-    def choice(self) -> Choice:
-        return Choice.of(self.plan.tile, *self.plan.splits)
-
-    def beats(self, other: "Measured") -> bool:
-        return self.cost * _LEAST_GAIN <= other.cost
-
-
-class ShapeResult(NamedTuple):
-    shape: Shape
-    default: Measured  # the planner's own choice
-    best: Measured
-    tried: int
-    wrong: list[Choice]  # the alternatives whose results differed from the default's
-    verdicts: tuple[Verdict, ...] = ()  # on the add-on modules that were tried
-
-    @property
-    def gain(self) -> float:
-        return self.default.cost / self.best.cost
 
 
 class Tuner:
@@ -67,6 +39,8 @@ class Tuner:
             )
         self._kernel, self._model = kernel, Model.described(description)
         shapes = list(self._model.shapes())
+        if self._model.backward:
+            kernel.modules_for(**self._model.as_workload())  # raises for what the backward pass does not take
         self.shapes = [shape for shape in shapes if inputs.tensor_bytes(shape) <= LARGEST_SHAPE_BYTES]
         self.too_large = [shape for shape in shapes if shape not in self.shapes]
         self.path = table_files.prepare_path(kernel)
@@ -75,20 +49,31 @@ class Tuner:
         self.verdicts: list[Verdict] = []
         """On add-on modules. Tuners that share this list also share what has passed and failed."""
 
-    def run(self) -> Iterator[ShapeResult]:
+    def run(self) -> Iterator[ShapeResult[Any]]:
         """Each shape's winner is stored before its result is given, so an interrupt loses nothing."""
         for shape in self.shapes:
-            result = Search(self._bench, inputs.make_calls(self._bench, self._model, shape), shape).run()
-            self._bench.scope.drop_results()
-            result, seal = self._with_addons(result)
-            plan = result.best.plan
-            tile, (splits, cluster) = plan.tile, plan.splits
-            winner = Winner(tile.module, tile.rows, tile.slots, splits, plan.unsplit_blocks, cluster, seal)
-            table_files.store(self._kernel, plan.kind, winner)
+            result, winner = self._tune_backward(shape) if shape.backward else self._tune_forward(shape)
+            table_files.store(self._kernel, result.best.plan.kind, winner)
             self._kernel.reload_tuning()
             yield result
 
-    def _with_addons(self, usual: ShapeResult) -> tuple[ShapeResult, str]:
+    def _tune_forward(self, shape: Shape) -> tuple[ShapeResult[Any], Winner]:
+        result = Search(self._bench, inputs.make_calls(self._bench, self._model, shape), shape).run()
+        self._bench.scope.drop_results()
+        result, seal = self._with_addons(result)
+        plan = result.best.plan
+        tile, (splits, cluster) = plan.tile, plan.splits
+        return result, Winner(tile.module, tile.rows, tile.slots, splits, plan.unsplit_blocks, cluster, seal)
+
+    def _tune_backward(self, shape: Shape) -> tuple[ShapeResult[Any], Winner]:
+        calls = inputs.make_backward_calls(self._bench, self._model, shape)
+        result = BackwardSearch(self._bench, calls, shape).run()
+        self._bench.scope.drop_results()
+        plan = result.best.plan
+        tile, unsplit_blocks = plan.tile, plan.grid[0] // plan.splits
+        return result, Winner(tile.module, tile.rows, tile.stages, plan.splits, unsplit_blocks)
+
+    def _with_addons(self, usual: ShapeResult[Plan]) -> tuple[ShapeResult[Plan], str]:
         """Also returns the seal of an add-on that won. One that failed or cannot load is not tried again."""
         shape, given_up = usual.shape, {each.module for each in self.verdicts if not each.seal}
         verdicts = tuple(
@@ -105,7 +90,7 @@ class Tuner:
             return result._replace(best=Measured(best.plan, best.cost)), best.seal
         return result, ""
 
-    def _audition(self, module: str, usual: ShapeResult) -> Verdict:
+    def _audition(self, module: str, usual: ShapeResult[Plan]) -> Verdict:
         kernel, shape = self._kernel, usual.shape
         place = kernel.device, str(kernel.arch), kernel.target
         model = self._model.replace(dtype=shape.dtype, mask=None)  # the child need not import their library
@@ -117,16 +102,10 @@ class Tuner:
         return verdict
 
 
-class Search:
+class Search(Contest[Plan]):
     """First every tile with the planner's splits for it, then every number of splits for the best tiles."""
 
-    def __init__(self, bench: Bench, calls: Sequence[Callable[[], Any]], shape: Shape) -> None:
-        self._bench, self._calls, self._shape = bench, calls, shape
-        self._measured: dict[Choice, Measured] = {}
-        self._wrong: list[Choice] = []
-        self._expected: Sequence[Any] = ()
-
-    def run(self) -> ShapeResult:
+    def run(self) -> ShapeResult[Plan]:
         fattn = self._bench.fattn
         default = self.start(Choice())
         features, tiles = default.plan.features, self._tiles_worth_trying(default.plan)
@@ -137,21 +116,9 @@ class Search:
             self._try(Choice.of(tile, None))
         for plan, _ in self._ranking()[:_TILES_TO_SPLIT]:
             self._try_splits(plan)
+        return self._result(default)
 
-        best = self._ranking()[0]
-        if best is not default and self._bench.is_timed:
-            default, best = self._rematch(default, best)
-        if not best.beats(default):
-            best = default
-        return ShapeResult(self._shape, default, best, len(self._measured) + len(self._wrong), self._wrong)
-
-    def start(self, choice: Choice) -> Measured:
-        """Measure the choice whose result all others must agree with."""
-        self._try(choice)
-        (first,) = self._measured.values()
-        return first
-
-    def challenge(self, first: Measured, tile: Tile) -> list[Measured] | None:
+    def challenge(self, first: Measured[Plan], tile: Tile) -> list[Measured[Plan]] | None:
         """`first` and the tile at its best splits, measured in turn. None if any of its results differs."""
         self._try(Choice.of(tile, None))
         for own in [each for each in self._ranking() if each.plan.tile == tile]:
@@ -180,40 +147,11 @@ class Search:
             for splits in ways:
                 self._try(Choice.of(plan.tile, *splits))
 
-    def _ranking(self) -> list[Measured]:
-        return sorted(self._measured.values(), key=lambda each: each.cost)
+    def _latest_plan(self) -> Plan:
+        return self._bench.fattn.plans[-1]
 
-    def _try(self, choice: Choice) -> None:
-        if choice in self._measured:
-            return
-        plan, results = self._run(choice)
-        taken = Choice.of(plan.tile, *plan.splits)
-        if taken in self._measured or taken in self._wrong:
-            return
-        self._expected = self._expected or results
-        if not self._measured or self._agree(*results):
-            self._measured[taken] = Measured(plan, self._bench.cost(self._calls))
-        else:
-            self._wrong.append(taken)
-
-    def _run(self, choice: Choice) -> tuple[Plan, list[Any]]:
-        self._bench.fattn.override(**choice._asdict())
-        self._bench.scope.clear()
-        results = [self._bench.take(view) for view in self._calls[0]()]
-        return self._bench.fattn.plans[-1], results
-
-    def _agree(self, out: Any, lse: Any) -> bool:
-        expected_out, expected_lse = self._expected
-        allowed = np.abs(expected_out).max(-1, keepdims=True) * _OUTPUT_TOLERANCE[self._shape.dtype]
+    def _agree(self, *results: Any) -> bool:
+        (out, lse), (expected_out, expected_lse) = results, self._expected
+        allowed = np.abs(expected_out).max(-1, keepdims=True) * TOLERANCE[self._shape.dtype]
         outputs_agree = (np.abs(out - expected_out) <= allowed).all()
         return bool(outputs_agree and np.allclose(lse, expected_lse, rtol=1e-5, atol=_LSE_TOLERANCE))
-
-    def _rematch(self, *rivals: Measured) -> list[Measured]:
-        """Measure them again in turn, since a GPU's clock changes as it warms up."""
-        costs = [[self._cost_again(each) for each in rivals] for _ in range(_REMATCHES)]
-        return [each._replace(cost=min(own)) for each, *own in zip(rivals, *costs, strict=True)]
-
-    def _cost_again(self, measured: Measured) -> float:
-        self._bench.fattn.override(**measured.choice._asdict())
-        self._calls[0]()
-        return self._bench.cost(self._calls)
