@@ -20,7 +20,7 @@ import ml_dtypes  # noqa: F401 (gives NumPy the name bfloat16)
 import numpy as np
 
 from ptxwheel.cpu import CpuDevice, accessible
-from ptxwheel.cpu.memory import ALIGNMENT, POISON
+from ptxwheel.cpu.memory import ALIGNMENT, Grant
 from ptxwheel.targets import parse_target
 
 # A recording's buffers have made-up addresses, which no other parameter resembles.
@@ -65,7 +65,10 @@ class Recording:
     def run(self, **inputs):
         """Takes q, k and v, and for a backward pass also out, lse and d_out. Returns the other arrays."""
         device = CpuDevice.acting_as(parse_target(self.case.arch))
-        memory = [_allocate(each["size"], 0 if each["zeroed"] else POISON) for each in self.buffers]
+        memory, new = [_allocate(each["size"]) for each in self.buffers], Grant()
+        for each, raw in zip(self.buffers, memory, strict=True):
+            if not each["zeroed"] and each["name"] not in inputs:
+                new.add_undefined(raw.ctypes.data, raw.nbytes, each["name"] or "a workspace", raw)
         named = {each["name"]: raw for each, raw in zip(self.buffers, memory, strict=True)}
         arrays = {
             name: named[name].view(dtype).reshape(shape)
@@ -90,8 +93,8 @@ class Recording:
         return arrays
 
 
-def _allocate(size, fill):
-    raw = np.full(size + ALIGNMENT, fill, np.uint8)
+def _allocate(size):
+    raw = np.zeros(size + ALIGNMENT, np.uint8)
     return raw[-raw.ctypes.data % ALIGNMENT :][:size]
 
 
