@@ -152,3 +152,23 @@ def test_matrices_of_bytes():
     assert np.array_equal(
         given, stored[register * 8 + thread % 4 * 2 + byte % 2, byte // 2 * 8 + thread // 4]
     )
+
+
+def test_half_of_a_tensor_map_is_enough():
+    """The CuTe DSL copies 64 bytes of a map, and then replaces fields."""
+    rows = aligned_copy(np.arange(256 * 4, dtype=np.int32).reshape(256, 4))
+    whole = HOPPER.tensor_map((4, 1), (2**40 - 16,), (4, 256), dtype="int32", swizzle=0).at(rows.ctypes.data)
+    out, replace = np.ones_like(rows), "tensormap.replace.tile"
+    body = f"""setp.eq.u32 %p0, %t, 0; add.u32 %r9, %s, 4096; @!%p0 bra COPIED;
+        {replace}.global_dim.global.b1024.b32 [%map], 1, 100;
+        {replace}.global_stride.global.b1024.b64 [%map], 0, 32;
+        mbarrier.init.shared.b64 [%r9], 1; mbarrier.arrive.expect_tx.shared.b64 _, [%r9], 4096;
+        cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes
+            [%s], [%map, {{0, 0}}], [%r9];
+        W: mbarrier.try_wait.parity.shared.b64 %p1, [%r9], 0; @!%p1 bra W;
+        COPIED: {copy_words("out", 1024, into_shared=False)}"""
+    with cpu.accessible(rows):
+        kernel_of(body, ("map", "out"))(
+            in_memory(whole[:64] + b"\xff" * 64), out, grid=1, block=32, shared=4104
+        )
+    assert np.array_equal(out[:100], rows[:200:2]) and not out[100:].any()

@@ -7,7 +7,7 @@ from ptxwheel.errors import ArgumentError
 from ptxwheel.hardware import element_type_code, swizzle_code
 
 # TensorMap in core/instructions/memory/tensor_copies.cpp, after its address.
-_FIELDS = struct.Struct("<4Q5I5I5I5I8x")
+_FIELDS = struct.Struct("<5I20s5B5B5B65x")
 _ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2)  # by the driver's code
 _PTX_CODES = {8: 9, 9: 10}  # `tensormap.replace` numbers float64 and bfloat16 differently
 
@@ -41,8 +41,9 @@ class TensorMap:
                 f"box={tuple(box)}: {broken[0]}."
             )
         sizes = [size % 2**32 for size in shape]
+        strides = b"".join(int(stride).to_bytes(5, "little") for stride in byte_strides)
         self._fields = _FIELDS.pack(
-            *_padded(byte_strides, 4), *_padded(sizes, 5), *_padded(box, 5), *[1] * 5,
+            *_padded(sizes, 5), strides, *_padded([size % 256 for size in box], 5), *[1] * 5,
             rank - 1, _PTX_CODES.get(code, code), 0, swizzling, 0,
         )  # fmt: skip
 

@@ -6,12 +6,14 @@
 
 namespace {
 
-// tensor_map.py packs the same fields. The innermost dimension comes first, and a size of 0 is 2^32.
+// tensor_map.py packs the same fields. The innermost dimension comes first, and a size of 0 is the
+// largest. All lie in the first half, since that is all that the CuTe DSL copies of a map.
 struct TensorMap {
-  u64 address, strides[4];
-  u32 sizes[5], box[5], steps[5];
-  u32 last_dimension, element_type, interleave, swizzle, fills_nan;
-  u8 unused[8];
+  u64 address;
+  u32 sizes[5];
+  u8 strides[4][5], box[5], steps[5];
+  u8 last_dimension, element_type, interleave, swizzle, fills_nan;
+  u8 unused[65];
 };
 static_assert(sizeof(TensorMap) == 128);
 
@@ -46,20 +48,22 @@ class BoxCopy {
                        .at;
     w.counts = counts;
     memcpy(&map, at, sizeof map);
-    if (!map.address || map.last_dimension + 1 != u32(rank) ||
-        !all_of(map.box, map.box + rank, [](u32 size) { return size - 1 < 256; }))
+    if (!map.address || map.last_dimension + 1 != rank)
       w.fault("bounds", lane,
               formatted("it goes through a tensor map that was never filled in for %d dimensions", rank));
     if (map.element_type >= count_of(ELEMENT_TYPES) || map.interleave || map.swizzle > 3 ||
         !all_of(map.steps, map.steps + rank, [](u32 step) { return step == 1; }))
       w.fault("unsupported", lane, "a tensor map that interleaves, skips or packs elements");
     type = ELEMENT_TYPES[map.element_type];
-    row_bytes = map.box[0] * type.bits / 8, width = 16 << map.swizzle;
+    for (int axis = 0; axis < rank; ++axis) box[axis] = u8(map.box[axis] - 1) + 1;
+    for (int axis = 1; axis < rank; ++axis)
+      memcpy(&strides[axis], map.strides[axis - 1], sizeof map.strides[0]);
+    row_bytes = box[0] * type.bits / 8, width = 16 << map.swizzle;
     if (row_bytes % 16 || (map.swizzle && row_bytes != width))
       w.fault("unsupported", lane, "a box whose rows are not as wide as its swizzle");
     bytes = row_bytes;
     for (int axis = 0; axis < rank; ++axis)
-      corner[axis] = i32(w.get(i.operands[2 + axis], lane)), bytes *= axis ? map.box[axis] : 1;
+      corner[axis] = i32(w.get(i.operands[2 + axis], lane)), bytes *= axis ? box[axis] : 1;
     if (corner[0] * type.bits % 128)
       w.fault("alignment", lane, "the box is misaligned: its rows must start at a multiple of 16 bytes");
   }
@@ -76,9 +80,9 @@ class BoxCopy {
     for (u32 row = 0; row < bytes / row_bytes; ++row) {
       u64 row_start = map.address;
       bool inside = begin < end;
-      for (u32 axis = 1, rest = row; axis < u32(rank); rest /= map.box[axis++]) {
-        const i64 index = corner[axis] + rest % map.box[axis];
-        inside &= index >= 0 && index < size_of(axis), row_start += index * map.strides[axis - 1];
+      for (u32 axis = 1, rest = row; axis < u32(rank); rest /= box[axis++]) {
+        const i64 index = corner[axis] + rest % box[axis];
+        inside &= index >= 0 && index < size_of(axis), row_start += index * strides[axis];
       }
       Place global = inside
                          ? locate(w, lane, Space::GLOBAL, row_start + begin, end - begin, 16, writes_global)
@@ -104,7 +108,8 @@ class BoxCopy {
  private:
   Warp& w;
   const int lane, rank;
-  u32 row_bytes, width;
+  u32 row_bytes, width, box[5];
+  u64 strides[5] = {};
   i64 corner[5];
 
   i64 size_of(int axis) const { return i64(u32(map.sizes[axis] - 1)) + 1; }
@@ -176,24 +181,24 @@ void bind_box_copy(Binder& b) {
   use(b, loads ? load_box : store_box);
 }
 
-// The operands are the map and the value. `mode` is the field's offset.
+// The operands are the map and the value. `mode` is the field's offset, and `elements` its size.
 void replace_field(Warp& w, const Instruction& i, u32 lanes) {
   FOR_LANES(lane, lanes) {
     const u64 value = w.get(i.operands[1], lane);
     memcpy(locate(w, lane, i.space, w.get(i.operands[0], lane) + i.displacement, 128, 64, true).at + i.mode,
-           &value, i.operands[1].bytes);
+           &value, i.elements);
   }
 }
 
 void bind_replace(Binder& b) {
   static const struct {
-    u8 offset, count;
+    u8 offset, size, count;
   } FIELDS[] = {
-      {offsetof(TensorMap, address), 0},      {offsetof(TensorMap, strides), 4},
-      {offsetof(TensorMap, sizes), 5},        {offsetof(TensorMap, box), 5},
-      {offsetof(TensorMap, steps), 5},        {offsetof(TensorMap, last_dimension), 0},
-      {offsetof(TensorMap, element_type), 0}, {offsetof(TensorMap, interleave), 0},
-      {offsetof(TensorMap, swizzle), 0},      {offsetof(TensorMap, fills_nan), 0},
+      {offsetof(TensorMap, address), 8},      {offsetof(TensorMap, strides), 5, 4},
+      {offsetof(TensorMap, sizes), 4, 5},     {offsetof(TensorMap, box), 1, 5},
+      {offsetof(TensorMap, steps), 1, 5},     {offsetof(TensorMap, last_dimension), 1},
+      {offsetof(TensorMap, element_type), 1}, {offsetof(TensorMap, interleave), 1},
+      {offsetof(TensorMap, swizzle), 1},      {offsetof(TensorMap, fills_nan), 1},
   };
   Instruction& i = *b.instruction;
   const int field = b.require({"global_address", "global_stride", "global_dim", "box_dim", "element_stride",
@@ -201,8 +206,9 @@ void bind_replace(Binder& b) {
   const Type type = field < 2 ? B64 : B32;
   b.ignore({"tile", "b1024", field < 2 ? "b64" : "b32"});
   i.space = b.space(), i.displacement = b.address(b.operand(0));
+  i.elements = FIELDS[field].size;
   i.mode = FIELDS[field].offset +
-           (FIELDS[field].count ? b.immediate(1, 0, FIELDS[field].count - 1) * type.bits / 8 : 0);
+           (FIELDS[field].count ? b.immediate(1, 0, FIELDS[field].count - 1) * i.elements : 0);
   b.read(FIELDS[field].count ? 2 : 1, type), use(b, replace_field);
 }
 
