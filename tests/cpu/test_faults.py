@@ -322,3 +322,11 @@ def test_faults_and_refusals_leak_no_memory(monkeypatch):
     # Buffers that are kept for the next launch stop growing, but a leak would take 32 bytes in every round.
     sizes = [bytes_in_use_after(20) for _ in range(10)]
     assert min(after - before for before, after in itertools.pairwise(sizes)) < 20 * 16
+
+
+def test_half_of_a_word_can_be_defined():
+    body = "st.shared.u16 [%r1], 0; ld.shared.u32 %r2, [%r1]; mov.b32 {{%h0, %h1}}, %r2; "
+    body += "red.global.add.noftz.f16 [%out], %h{};"
+    run(body.format(0))
+    with pytest.raises(KernelFault, match="undefined value"):
+        run(body.format(1))

@@ -4,12 +4,13 @@
 
 namespace {
 
-// `type` is that of one part.
+// `type` is that of one part. Each gets only its own bits, or an undefined neighbour would mark it too.
 void unpack(Warp& w, const Instruction& i, u32 lanes) {
   const int parts = i.count - 1;
   FOR_LANES(lane, lanes) {
     const u64 whole = w.get(i.operands[parts], lane);
-    for (int part = 0; part < parts; ++part) w.set(i.operands[part], lane, whole >> part * i.type.bits);
+    for (int part = 0; part < parts; ++part)
+      w.set(i.operands[part], lane, low_bits(whole >> part * i.type.bits, i.type.bits));
   }
 }
 
@@ -18,7 +19,7 @@ void unpack_halves(Warp& w, const Instruction& i, u32 lanes) {
   const Whole* whole = w.lanes_of<Whole>(i.operands[2]);
   alignas(64) u32 low[LANES], high[LANES];
   for (int lane = 0; lane < LANES; ++lane)
-    low[lane] = whole[lane], high[lane] = whole[lane] >> 4 * sizeof(Whole);
+    low[lane] = low_bits(whole[lane], 4 * sizeof(Whole)), high[lane] = whole[lane] >> 4 * sizeof(Whole);
   put(w, i.operands[0], low, lanes), put(w, i.operands[1], high, lanes);
 }
 
