@@ -29,7 +29,9 @@ struct Mark {
   explicit operator bool() const { return origin; }
   static Mark at(const Instruction& instruction, u8 origin) { return {origin, instruction.index + 1}; }
   // The first origin stays.
-  void join(Mark other) { *this = origin ? Mark{origin | (other.origin & COMPUTED), instruction} : other; }
+  void join(Mark other) {
+    *this = origin ? Mark{u32(origin | (other.origin & COMPUTED)), instruction} : other;
+  }
 };
 
 using LaneBits = u64[LANES];

@@ -282,8 +282,8 @@ void multiply_in_tensor_memory(Warp& w, const Instruction& i, int lane) {
 
   const bool is_spread = form.rows == 64 && i.elements == 1, is_folded = form.rows == 64 && i.elements == 2;
   const u32 sums = operand(0) + i.displacement, left = operand(1) + product.a_displacement;
-  if (lane_of(sums) != (is_spread ? lane_of(sums) & STRIP_LANES : 0) ||
-      (product.a_in_tensor_memory && lane_of(left) != lane_of(sums)))
+  if (lane_in(sums) != (is_spread ? lane_in(sums) & STRIP_LANES : 0) ||
+      (product.a_in_tensor_memory && lane_in(left) != lane_in(sums)))
     w.fault(
         "alignment", lane,
         "its matrices must start in lane 0 of tensor memory, or with M = 64 all in lane 0 or all in lane 16");
@@ -301,23 +301,23 @@ void multiply_in_tensor_memory(Warp& w, const Instruction& i, int lane) {
     of_a.mark = {};
     if (!product.a_in_tensor_memory)
       read_panel(DescribedMatrix(access, block, operand(1)), form.a, form.rows, 0, a, of_a);
-    for (u32 strip = lane_of(sums) / STRIP_LANES; strip < STRIPS; strip += 1 + is_spread) {
+    for (u32 strip = lane_in(sums) / STRIP_LANES; strip < STRIPS; strip += 1 + is_spread) {
       u32 row = (strip >> is_spread) * STRIP_LANES % form.rows;
       if (product.a_in_tensor_memory) {
-        access.touch(block, strip, column_of(left), PRODUCT_DEPTH_BYTES / 4, false);
-        read_strip(memory, strip, column_of(left), form.a.type, a), row = 0;
-        of_a.mark = {}, find_undefined_rows(memory, strip, column_of(left), of_a);
+        access.touch(block, strip, column_in(left), PRODUCT_DEPTH_BYTES / 4, false);
+        read_strip(memory, strip, column_in(left), form.a.type, a), row = 0;
+        of_a.mark = {}, find_undefined_rows(memory, strip, column_in(left), of_a);
       }
       const u32 disabled =
           i.count > 5 ? u16(operand(5 + 4 * rank + strip / 2) >> strip % 2 * STRIP_LANES) : 0;
       if (disabled == 0xFFFF) continue;
-      access.touch(block, strip, column_of(sums), columns, true);
+      access.touch(block, strip, column_in(sums), columns, true);
       const Accumulation accumulation{form, bool(operand(4)), product.scale, disabled};
       const u32 first = is_folded && strip >= STRIPS / 2 ? columns : 0;
-      u32* const words = &memory.words[column_of(sums)][strip * STRIP_LANES];
+      u32* const words = &memory.words[column_in(sums)][strip * STRIP_LANES];
       multiply_strip(a, row, b, first, columns, accumulation, words);
-      if (!accumulation.adds && !disabled) memory.define(strip, column_of(sums), columns);
-      if (of_a.mark || of_b.mark || memory.is_doubtful(strip, column_of(sums), columns))
+      if (!accumulation.adds && !disabled) memory.define(strip, column_in(sums), columns);
+      if (of_a.mark || of_b.mark || memory.is_doubtful(strip, column_in(sums), columns))
         mark_strip(memory, of_a, row, of_b, first, columns, accumulation, words);
     }
   }
@@ -330,7 +330,7 @@ enum CopyShape : u8 { WIDE_ROWS, NARROW_ROWS, TO_WARPS_02_13, TO_WARPS_01_23, TO
 void copy_to_tensor_memory(Warp& w, const Instruction& i, int lane) {
   const TensorAccess access(w, lane, TensorUse::PRODUCT);
   const u32 address = w.get(i.operands[0], lane) + i.displacement, halves = i.mode == WIDE_ROWS ? 2 : 1;
-  if (lane_of(address)) w.fault("alignment", lane, "its copy must start in lane 0 of tensor memory");
+  if (lane_in(address)) w.fault("alignment", lane, "its copy must start in lane 0 of tensor memory");
   for (u32 rank = 0; rank < i.elements; ++rank) {
     Block& block = rank ? peer_block(w, lane) : *w.block;
     TensorMemory& memory = tensor_memory_of(block);

@@ -90,10 +90,10 @@ class Transfer {
         i(i),
         split(w.get(i.operands[1], 0)) {
     const u32 address = uniform_word(w, i.operands[0]) + i.displacement, own = w.index % 4 * LANES;
-    const u32 lanes = i.mode == SHAPE_32X32 ? LANES : STRIP_LANES, given = lane_of(address);
+    const u32 lanes = i.mode == SHAPE_32X32 ? LANES : STRIP_LANES, given = lane_in(address);
     // A GPU takes the quarter from the warp's number, and some libraries leave it out of the address.
     first_lane = given < LANES && !w.launch->request.strict ? own + given : given;
-    first_column = column_of(address);
+    first_column = column_in(address);
     if (first_lane < own || first_lane + lanes > own + LANES)
       w.fault("bounds", 0,
               formatted("lanes %u to %u of tensor memory are out of bounds, as warp %u has lanes %u to %u",

@@ -11,8 +11,8 @@ constexpr u32 TENSOR_LANES = 128, TENSOR_COLUMNS = 512;
 // No instruction touches fewer lanes than a strip has, and none allocates fewer columns than a page has.
 constexpr u32 STRIP_LANES = 16, STRIPS = TENSOR_LANES / STRIP_LANES, PAGE_COLUMNS = 32;
 
-inline u32 lane_of(u32 tensor_address) { return tensor_address >> 16; }
-inline u32 column_of(u32 tensor_address) { return tensor_address & 0xFFFF; }
+inline u32 lane_in(u32 tensor_address) { return tensor_address >> 16; }
+inline u32 column_in(u32 tensor_address) { return tensor_address & 0xFFFF; }
 
 // A warp's loads, its stores, or one thread's products and copies. Each is two agents: the first counts what
 // is complete, and the second what has been handed to the threads that synchronise with this one later.
