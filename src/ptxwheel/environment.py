@@ -66,6 +66,17 @@ def parse_folder(text: str) -> Path:
     return Path(os.path.abspath(expanded))
 
 
+def parse_source_line(text: str) -> tuple[str, int]:
+    file, _, line = (part.strip() for part in text.rpartition(":"))
+    is_number = line.isascii() and line.isdigit() and len(line) < 10 and int(line) > 0
+    # More than a drive's colon is a column, or a second line with the wrong separator.
+    if not (file and is_number) or ":" in file[2:] or "*" in file:
+        raise ArgumentError(
+            f'{text!r} is no line of source. Write one file and one line, as in "scan.cu:42".'
+        )
+    return file.replace("\\", "/").removeprefix("./"), int(line)
+
+
 def _one_of(*choices: str, hint: str = "") -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.lower() not in choices:
@@ -156,6 +167,11 @@ CPU_MULTIPROCESSORS = Variable("PTXWHEEL_CPU_MULTIPROCESSORS", _count("multiproc
 """How many multiprocessors it reports."""
 CPU_THREADS = Variable("PTXWHEEL_CPU_THREADS", _count("threads", 999_999))
 """How many host threads it uses."""
+CPU_SUPPRESS = Variable(
+    "PTXWHEEL_CPU_SUPPRESS",
+    lambda text: [parse_source_line(each) for each in text.split(",") if each.strip()],
+)
+"""The lines of source whose faults it lets pass."""
 
 # A build's `-C` settings override these five.
 ARCHS = Variable("PTXWHEEL_ARCHS", parse_targets)

@@ -67,8 +67,9 @@ class DriverError(Error):
 class KernelFault(Error):
     """A kernel on the CPU device did what a GPU would refuse, hang on, or get wrong only sometimes.
 
-    `kind` is one of the words in docs/cpu-device.md, such as "race". `block` and `thread` are (x, y, z).
-    `line` counts lines of the PTX, and `source` is "file:line" where the PTX has line information.
+    `kind` is one of the words in docs/finding-bugs.md, such as "race". `block` and `thread` are (x, y, z).
+    `line` counts lines of the PTX. `kernel`, `source` ("file:line") and `parameter` are as the author wrote
+    them, and the last two are None where they are unknown.
     """
 
     def __init__(
@@ -79,9 +80,12 @@ class KernelFault(Error):
         thread: tuple[int, ...] = (),
         line: int = 0,
         source: str | None = None,
+        kernel: str = "",
+        parameter: str | None = None,
     ) -> None:
         super().__init__(message)
         self.kind, self.block, self.thread, self.line, self.source = kind, block, thread, line, source
+        self.kernel, self.parameter = kernel, parameter
 
 
 class NoDeviceError(DriverError):

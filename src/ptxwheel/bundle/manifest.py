@@ -95,7 +95,7 @@ class FunctionInfo(NamedTuple):
 
     def declaration(self, name: str) -> str:
         """Such as "saxpy(int n, const float* x)". Where the source's types are unknown, it has the PTX's."""
-        declared = [f"{p.type} {p.name}".rstrip() for p in self.source_parameters] or [
+        declared = [f"{p.type} {p.name}".strip() for p in self.source_parameters] or [
             f"{p.kind}[{p.size} bytes]" for p in self.parameters
         ]
         return f"{self.source_name or name}({', '.join(declared)})"

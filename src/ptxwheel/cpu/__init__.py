@@ -7,5 +7,6 @@ from ptxwheel.cpu.counts import Counts, counting
 from ptxwheel.cpu.device import CpuDevice
 from ptxwheel.cpu.memory import accessible
 from ptxwheel.cpu.settings import strict
+from ptxwheel.cpu.suppressions import suppress
 
-__all__ = ["Counts", "CpuDevice", "accessible", "counting", "strict"]
+__all__ = ["Counts", "CpuDevice", "accessible", "counting", "strict", "suppress"]

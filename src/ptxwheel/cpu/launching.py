@@ -1,14 +1,13 @@
-"""Runs one launch to its end on the host's cores, and reports its output, counts and fault."""
+"""Runs one launch to its end on the host's cores, and passes on its output, counts and fault."""
 
 import ctypes
 import math
 import sys
 import threading
+from collections.abc import Callable
 
 from ptxwheel.cpu import counts, memory, settings
-from ptxwheel.cpu.decoder import Image
 from ptxwheel.cpu.library import Problem, Request, core
-from ptxwheel.errors import KernelFault, UnsupportedError
 
 # The core returns to Python after this long, which is where Ctrl-C takes effect.
 _SLICE_MICROSECONDS = 50_000
@@ -16,7 +15,13 @@ _SLICE_MICROSECONDS = 50_000
 _ALONE_MICROSECONDS = 1_000
 
 
-def run(symbol: str, module: int, kernel: int, image: Image, request: Request) -> None:
+def run(
+    symbol: str,
+    module: int,
+    kernel: int,
+    request: Request,
+    error_of: Callable[[Problem, list[memory.Region]], Exception],
+) -> None:
     regions, _owners = memory.granted()
     words = [word for each in regions for word in (each.begin, each.end, each.writable, each.origins)]
     request.regions = (ctypes.c_uint64 * len(words))(*words)
@@ -31,7 +36,7 @@ def run(symbol: str, module: int, kernel: int, image: Image, request: Request) -
     try:
         _work(launch, workers, helping)
         if library.launch_problem(launch, problem := Problem()):
-            raise _error(symbol, problem, image, regions)
+            raise error_of(problem, regions)
         if request.counting:
             counted = _counts(symbol, module, launch)
             for each in counts.active.get():
@@ -93,32 +98,3 @@ def _counts(symbol: str, module: int, launch: int) -> counts.Counts:
             if conflicts:
                 result.bank_conflicts_by_line[line] += conflicts
     return result
-
-
-def _place(image: Image, line: int) -> str:
-    sources = ", inlined at ".join(image.sources(line))
-    return f"PTX line {line}" + (f" ({sources})" if sources else "")
-
-
-def _error(symbol: str, problem: Problem, image: Image, regions: list[memory.Region]) -> Exception:
-    kind, message = problem.kind.decode(), problem.message.decode(errors="replace")
-    if kind == "host memory":
-        return MemoryError(f"The CPU device ran out of memory in {symbol}.")
-    where = f"`{problem.opcode.decode()}` at {_place(image, problem.line)}"
-    if kind == "unsupported":
-        return UnsupportedError(
-            f"{symbol}, {where}: the CPU device does not support {message}. Run it on a GPU."
-        )
-    block, thread = tuple(problem.block), tuple(problem.thread)
-    if problem.other_line:
-        message += f" at {_place(image, problem.other_line)}"
-    if problem.address:
-        message += f". {memory.explain(problem.address, regions, problem.pointer)}"
-    return KernelFault(
-        f"{symbol}, block {block}, thread {thread}, {where}: {message}.",
-        kind,
-        block,
-        thread,
-        problem.line,
-        next(iter(image.sources(problem.line)), None),
-    )

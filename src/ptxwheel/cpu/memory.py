@@ -2,17 +2,20 @@
 
 import ctypes
 import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
+from ptxwheel.extents import extent
 
 # Read as a float of any width, this byte gives NaN.
 POISON = 0xFF
 _DEFINED, _NEW_MEMORY = 0, 1  # origins, as core/machine/undefined.hpp numbers them
 ALIGNMENT = 256  # as cuMemAlloc promises
 _NEAR_BYTES = 1 << 16
+_QUARANTINE_BYTES = 16 << 20
 
 
 class Region(NamedTuple):
@@ -22,17 +25,14 @@ class Region(NamedTuple):
     name: str
     origins: int = 0
     """If it started undefined, the address of a shadow that says which bytes still are."""
+    is_freed: bool = False
 
 
 def region_of(
     pointer: int, shape: Sequence[int], byte_strides: Sequence[int], item_size: int, writable: bool, name: str
 ) -> Region:
     """From an array's lowest byte to its highest."""
-    if 0 in shape:
-        return Region(0, 0, False, name)
-    reaches = [(size - 1) * stride for size, stride in zip(shape, byte_strides, strict=True)]
-    below, above = sum(min(each, 0) for each in reaches), sum(max(each, 0) for each in reaches)
-    return Region(pointer + below, pointer + above + item_size, writable, name)
+    return Region(*extent(pointer, shape, byte_strides, item_size), writable, name)
 
 
 def region_of_array(array: Any, name: str) -> Region:
@@ -45,6 +45,12 @@ def region_of_array(array: Any, name: str) -> Region:
     raise ArgumentTypeError(f"accessible takes NumPy arrays and CPU tensors, not {type(array).__name__}.")
 
 
+class _Freed(NamedTuple):
+    region: Region
+    buffer: object
+    """Kept for a while, since a stale pointer would pass for valid in a new allocation at its address."""
+
+
 class Grant:
     """Regions that kernels may touch, until the grant is closed or dropped."""
 
@@ -53,7 +59,7 @@ class Grant:
         self._owners: list[object] = []
         # With no callback, since Python would swallow a KeyboardInterrupt that fell inside one.
         self._reference = weakref.ref(self)
-        _grants.add(self._reference)
+        _grants[self._reference] = None
 
     def add(self, region: Region, owner: object) -> None:
         self.keep(owner)
@@ -70,12 +76,30 @@ class Grant:
     def keep(self, owner: object) -> None:
         self._owners.append(owner)
 
+    def frees_at_its_end(self, buffer: object = None) -> None:
+        """A later fault in its one region is then a use after free."""
+        for region in self.regions:
+            is_small = region.end - region.begin <= _QUARANTINE_BYTES
+            _grants[self._reference] = _Freed(region._replace(is_freed=True), buffer if is_small else None)
+
     def close(self) -> None:
-        _grants.discard(self._reference)
+        _forget(self._reference)
         self.regions, self._owners = [], []
 
 
-_grants: set[weakref.ref[Grant]] = set()
+_grants: dict[weakref.ref[Grant], _Freed | None] = {}
+_freed: deque[Region] = deque(maxlen=256)
+_quarantine: deque[_Freed] = deque(maxlen=256)
+
+
+def _forget(reference: weakref.ref[Grant]) -> None:
+    if freed := _grants.pop(reference, None):
+        _freed.appendleft(freed.region)
+    if freed and freed.buffer is not None:
+        _quarantine.append(freed)
+        with suppress(IndexError):  # another thread may be emptying it too
+            while sum(each.region.end - each.region.begin for each in _quarantine.copy()) > _QUARANTINE_BYTES:
+                _quarantine.popleft()
 
 
 def granted() -> tuple[list[Region], list[object]]:
@@ -84,7 +108,7 @@ def granted() -> tuple[list[Region], list[object]]:
     owners: list[object] = []
     for reference in _grants.copy():
         if (grant := reference()) is None:
-            _grants.discard(reference)
+            _forget(reference)
         else:
             owners.append(grant._owners)
             regions += grant.regions
@@ -106,9 +130,8 @@ def accessible(*arrays: Any) -> Iterator[None]:
 def require_granted(pointer: int, nbytes: int, *, writable: bool) -> None:
     regions = [each for each in granted()[0] if each.writable or not writable]
     if nbytes and not any(each.begin <= pointer <= pointer + nbytes <= each.end for each in regions):
-        raise ArgumentError(
-            f"{nbytes} bytes at {pointer:#x} are out of bounds. {explain(pointer, granted()[0])}."
-        )
+        where = describe(pointer, region_near(pointer, granted()[0]))
+        raise ArgumentError(f"{nbytes} bytes at {pointer:#x} are out of bounds. {where}.")
 
 
 def note_written(pointer: int, nbytes: int, source: int = 0) -> None:
@@ -125,18 +148,29 @@ def note_written(pointer: int, nbytes: int, source: int = 0) -> None:
         ctypes.memset(own, _DEFINED, nbytes)
 
 
-def explain(address: int, regions: list[Region], pointer: int = 0) -> str:
-    """Where a faulting address lies among the arrays. `pointer` is the argument that it derives from."""
-    regions = [each for each in regions if each.begin <= pointer < each.end] or regions
-    near = min(regions, key=lambda each: max(each.begin - address, address + 1 - each.end), default=None)
-    if near is None or not near.begin - _NEAR_BYTES < address < near.end + _NEAR_BYTES:
+def region_near(address: int, regions: Sequence[Region], pointer: int = 0) -> Region | None:
+    """What a faulting address was meant for. `pointer` is the argument that it derives from, if known."""
+
+    def distance(region: Region) -> int:
+        return max(region.begin - address, address + 1 - region.end, 0)
+
+    for start in (pointer, address):
+        for among in (regions, _freed.copy()):
+            if holding := [each for each in among if each.begin <= start < each.end]:
+                return min(holding, key=distance)
+    near = [each for each in regions if (each.end == pointer if pointer else distance(each) < _NEAR_BYTES)]
+    return min(near, key=distance, default=None)
+
+
+def describe(address: int, region: Region | None) -> str:
+    if region is None:
         return (
             "It is in none of the call's arrays. If it is in an array that was passed as a bare address, "
             "launch inside `with ptxwheel.cpu.accessible(array)`"
         )
-    access = "" if near.writable else " and is read-only"
-    offset, size = address - near.begin, near.end - near.begin
-    return f"That is byte {offset} of {near.name}, which spans {size} bytes{access}"
+    size = region.end - region.begin
+    state = " and has been freed" if region.is_freed else "" if region.writable else " and is read-only"
+    return f"That is byte {address - region.begin} of {region.name}, which spans {size} bytes{state}"
 
 
 class Allocation:
@@ -148,5 +182,6 @@ class Allocation:
         self.pointer = -(-ctypes.addressof(self._buffer) // ALIGNMENT) * ALIGNMENT
         self._grant = Grant()
         self._grant.add_undefined(self.pointer, nbytes, name, self._buffer)
+        self._grant.frees_at_its_end(self._buffer)
         if host_writes:
             note_written(self.pointer, nbytes)

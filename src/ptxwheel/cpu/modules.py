@@ -1,14 +1,17 @@
 """A module on the CPU device, and its kernels with the limits that a GPU would put on a launch."""
 
 import ctypes
+import functools
 import math
 import weakref
 from collections.abc import Sequence
 
-from ptxwheel.cpu import decoder, launching
+from ptxwheel.cpu import decoder, launching, suppressions
 from ptxwheel.cpu.decoder.image import MAGIC, Image
 from ptxwheel.cpu.decoder.program import StatementError
 from ptxwheel.cpu.library import KernelLimits, Problem, Request, core
+from ptxwheel.cpu.memory import Region
+from ptxwheel.cpu.sources import Source
 from ptxwheel.errors import ArgumentError, UnsupportedError
 from ptxwheel.hardware import CPU, Device, DeviceId, Dimensions
 from ptxwheel.targets import Target, parse_target
@@ -22,9 +25,10 @@ def threads_per_multiprocessor(arch: Target) -> int:
     return _THREADS_PER_MULTIPROCESSOR.get(arch.capability, 2048)
 
 
-def _refusal(problem: Problem) -> Exception:
-    message = problem.message.decode(errors="replace")
-    return StatementError(message, unsupported=problem.kind == b"unsupported").at(problem.line)
+class RefusalError(UnsupportedError):
+    """Every kernel of a module reaches what the device lacks. A caller that knows its source can say more."""
+
+    problem: Problem
 
 
 class LoadedModule:
@@ -32,15 +36,26 @@ class LoadedModule:
 
     def __init__(self, image: bytes, properties: Device) -> None:
         self.properties = properties
-        self.image = Image(image if image.startswith(MAGIC) else decoder.decode(image.decode().rstrip("\0")))
+        decoded = Image(image if image.startswith(MAGIC) else decoder.decode(image.decode().rstrip("\0")))
+        self.source = Source(decoded)
+        """For reports. A loader replaces it with one that has the bundle's names and lines."""
         # Before 7.0, the lanes of a warp run in step, and need no barrier among themselves.
-        self.lockstep = parse_target(self.image.target).major < 7
+        self.lockstep = parse_target(decoded.target).major < 7
         problem = Problem()
-        self.handle = core().load_module(self.image.words, problem)
-        self.image.words = b""
+        self.handle = core().load_module(decoded.words, problem)
+        decoded.words = b""
         if not self.handle:
-            raise _refusal(problem)
+            raise self._load_error(problem)
         weakref.finalize(self, core().free_module, self.handle).atexit = False
+
+    def _load_error(self, problem: Problem) -> Exception:
+        from ptxwheel.cpu import reports
+
+        if problem.kind != b"unsupported":
+            return StatementError(problem.message.decode(errors="replace")).at(problem.line)
+        error = RefusalError(reports.refusal(problem, self.source))
+        error.problem = problem
+        return error
 
     def entry(self, symbol: str, offsets: Sequence[int], size: int) -> "EntryPoint":
         return EntryPoint(self, symbol)
@@ -72,7 +87,7 @@ class EntryPoint:
         if not self._handle:
             raise ArgumentError(f"The module has no kernel {symbol!r}.")
         if core().kernel_refusal(self._handle, problem := Problem()):
-            raise _refusal(problem)
+            raise self._error_of(b"", problem, [])
 
     def resident_blocks(self, threads: int, shared: int) -> int:
         """By threads and shared memory. Only an assembler knows the registers, which may allow fewer."""
@@ -114,7 +129,21 @@ class EntryPoint:
             lockstep=self._module.lockstep,
             cooperative=cooperative,
         )
-        launching.run(self._symbol, self._module.handle, self._handle, self._module.image, request)
+        if suppressed := suppressions.active():
+            lines = suppressions.ptx_lines(self._module.source, suppressed)
+            request.suppressed_lines = (ctypes.c_uint32 * len(lines))(*lines)
+            request.suppressed_count = len(lines)
+        error_of = functools.partial(self._error_of, bytes(parameters))
+        launching.run(self._symbol, self._module.handle, self._handle, request, error_of)
+
+    def _error_of(self, parameters: bytes, problem: Problem, regions: list[Region]) -> Exception:
+        from ptxwheel.cpu import reports  # a launch that succeeds needs no parser
+
+        source = self._module.source
+        for symbol in source.image.global_variables:
+            address, size = self._module.variable(symbol)
+            regions = [Region(address, address + size, True, f"`{symbol}`"), *regions]
+        return reports.error_of(problem, reports.Launch(source, self._symbol, parameters, regions))
 
     def broken_limit(
         self, grid: Dimensions, block: Dimensions, shared: int, cluster: tuple[int, ...], cooperative: bool

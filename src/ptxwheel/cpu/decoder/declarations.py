@@ -20,7 +20,28 @@ _LARGEST_VARIABLE, _LARGEST_ALIGNMENT = 1 << 30, 1 << 20
 def declare(
     declaration: Declaration, scope: Scope, function_index: int, parameter_space: Space = Space.LOCAL
 ) -> list[int]:
-    """Declare the names of one statement, and return their operands."""
+    """Declare the names of one statement, and return their operands.
+
+    If it is unsupported, so is each use of those names, and nothing else.
+    """
+    variables = scope.program.variables
+    before = len(variables)
+    try:
+        return _declare(declaration, scope, function_index, parameter_space)
+    except StatementError as error:
+        if not error.unsupported:
+            raise
+        for variable in variables[before:]:
+            variable.relocations.clear()
+        scope.known.clear()
+        for each in declaration.declarators:
+            scope.refused[each.name + "<>" * bool(each.range_size)] = str(error)
+        return []
+
+
+def _declare(
+    declaration: Declaration, scope: Scope, function_index: int, parameter_space: Space
+) -> list[int]:
     if declaration.type not in _BITS or declaration.space == ".tex":
         raise StatementError(f"the declaration of {declaration.space} {declaration.type}", unsupported=True)
     if declaration.alignment > _LARGEST_ALIGNMENT:

@@ -1,12 +1,15 @@
 """The bytes of a decoded module: a JSON record for Python, then 64-bit words for core/module/image.cpp."""
 
-import bisect
 import json
 import struct
 import zlib
 from array import array
+from typing import TYPE_CHECKING
 
-from ptxwheel.cpu.decoder.program import Program
+from ptxwheel.cpu.decoder.program import Program, Space
+
+if TYPE_CHECKING:
+    from ptxwheel.ptx.source_lines import SourceLines
 
 MAGIC = b"PTXWCPU\0"
 _LENGTH = struct.Struct("<I")
@@ -44,7 +47,14 @@ def encode(program: Program) -> bytes:
             words.fromlist([len(items), *items])
         words.fromlist([function.count, *function.code])
 
-    record = json.dumps({"target": program.target, "files": program.files, "locations": program.locations})
+    record = json.dumps(
+        {
+            "target": program.target,
+            "source_lines": program.source_lines.decode(),
+            "refusals": program.refusals,
+            "globals": [each.name for each in program.variables if each.space == Space.GLOBAL],
+        }
+    )
     return MAGIC + zlib.compress(_LENGTH.pack(len(record)) + record.encode() + words.tobytes(), 1)
 
 
@@ -54,15 +64,13 @@ class Image:
         end = _LENGTH.size + _LENGTH.unpack_from(body)[0]
         record = json.loads(body[_LENGTH.size : end])
         self.target: str = record["target"]
-        self._files: dict[str, str] = record["files"]
-        self._locations: list[list[int]] = record["locations"]
+        self._source_lines: str = record["source_lines"]
+        self.refusals = {int(line): str(what) for line, what in record["refusals"].items()}
+        self.global_variables: list[str] = record["globals"]
         self.words = body[end:]
 
-    def sources(self, line: int) -> list[str]:
-        """Under `-lineinfo`, the "file:line" behind a line of the PTX, then where that was inlined."""
-        index = bisect.bisect_right(self._locations, line, key=lambda location: location[0])
-        if not index:
-            return []
-        _, *places = self._locations[index - 1]
-        named = (f"{self._files.get(str(file), '?')}:{row}" for file, row in (places[:2], places[2:]) if row)
-        return list(dict.fromkeys(named))
+    def source_lines(self) -> "SourceLines":
+        """What the PTX itself says, under `-lineinfo`."""
+        from ptxwheel.ptx.source_lines import SourceLines  # an image from the cache needs no parser
+
+        return SourceLines.decode(self._source_lines.encode())

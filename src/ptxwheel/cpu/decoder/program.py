@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from ptxwheel.errors import AssemblyError, UnsupportedError
 
+REFUSED = "unsupported"
+"""The core knows no such opcode, and so refuses the kernels that reach one."""
+
 
 class Space(IntEnum):
     GLOBAL = 1
@@ -83,9 +86,10 @@ class Program:
     operands: list[Operand] = field(default_factory=list)
     variables: list[Variable] = field(default_factory=list)
     functions: list[Function] = field(default_factory=list)
-    files: dict[int, str] = field(default_factory=dict)
-    locations: list[tuple[int, ...]] = field(default_factory=list)
-    """From this line of the PTX on: the source's file and line, then those of the outermost caller."""
+    source_lines: bytes = b""
+    """An encoded `SourceLines`."""
+    refusals: dict[int, str] = field(default_factory=dict)
+    """By line, what an instruction named REFUSED stands for."""
 
     def string(self, text: str) -> int:
         return self.strings.setdefault(text, len(self.strings))

@@ -20,6 +20,8 @@ class Scope:
         """Operands by their text, since most recur."""
         self.forward: dict[str, tuple[list[int], int]] = {}
         """Names that must turn out to be labels: the operands that wait for each, and its first line."""
+        self.refused: dict[str, str] = {}
+        """What is unsupported about a name's declaration. A range is here as in "%r<>"."""
 
     def new_register(self, name: str, bits: int) -> int:
         if self.function is None:
@@ -31,6 +33,7 @@ class Scope:
         return self.declare(name, Operand(Tag.REGISTER, len(self.function.register_bits) - 1))
 
     def declare(self, name: str, operand: Operand) -> int:
+        self.refused.pop(name, None)
         index = self.names[name] = self.program.add(operand)
         return index
 
@@ -38,6 +41,8 @@ class Scope:
         prefix, number = place_in_range(name)
         scope: Scope | None = self
         while scope is not None:
+            if what := scope.refused.get(name) or (number is not None and scope.refused.get(f"{prefix}<>")):
+                raise StatementError(what, unsupported=True)
             index = scope.names.get(name)
             # A label further down in this block hides one of the same name outside it.
             if index is not None and (scope is self or self.program.operands[index].tag != Tag.LABEL):

@@ -3,12 +3,12 @@
 import math
 
 from ptxwheel.cpu.decoder.declarations import declare
-from ptxwheel.cpu.decoder.program import Function, Operand, Program, Space, StatementError, Tag
+from ptxwheel.cpu.decoder.program import REFUSED, Function, Operand, Program, Space, StatementError, Tag
 from ptxwheel.cpu.decoder.scope import Scope
 from ptxwheel.ptx import module as syntax
 from ptxwheel.ptx.declarations import Declaration
-from ptxwheel.ptx.operands import integer_literal
-from ptxwheel.ptx.statements import BodyDirective, Brace, Instruction, Label, Location, statements
+from ptxwheel.ptx.source_lines import SourceLines
+from ptxwheel.ptx.statements import BodyDirective, Brace, Instruction, Label, statements
 from ptxwheel.ptx.tokens import PtxSyntaxError, split_commas
 
 # These guide the assembler's choices, and change no result.
@@ -16,6 +16,7 @@ _HINTS = {
     ".minnctapersm", ".maxnctapersm", ".maxnreg", ".noreturn", ".pragma", ".maxclusterrank",
     ".explicitcluster",
 }  # fmt: skip
+_BOUNDS = {".maxntid", ".reqntid", ".reqnctapercluster"}
 _DEEPEST_BLOCK = 200
 
 
@@ -29,7 +30,6 @@ class _Translator:
         self._program = Program()
         self._module = Scope(self._program)
         self._line, self._counted = 1, 0
-        self._callers: dict[tuple[int, ...], tuple[int, ...]] = {}
 
     def run(self) -> Program:
         try:
@@ -44,6 +44,7 @@ class _Translator:
                     self._directive(item)
             if not self._program.target:
                 raise StatementError("there is no .target directive")
+            self._program.source_lines = SourceLines.of(module).encode()
         except StatementError as error:
             raise error.at(self._line) from None
         except PtxSyntaxError as error:
@@ -64,15 +65,12 @@ class _Translator:
                 raise StatementError("the target option map_f64_to_f32", unsupported=True)
         elif name == ".address_size" and arguments != ("64",):
             raise StatementError(f".address_size {arguments[0]}", unsupported=True)
-        elif name == ".file":
-            path = "/".join(each[1:-1] for each in arguments if each.startswith('"'))
-            self._program.files[integer_literal(arguments[0]) or 0] = path
         elif name == ".alias":
             operands, names = self._program.operands, self._module.names
             if len(arguments) != 2 or not names.keys() >= set(arguments):
                 raise StatementError(".alias needs two declared functions")
             operands[names[arguments[0]]] = operands[names[arguments[1]]]
-        elif name not in (".version", ".address_size", ".pragma", ".section"):
+        elif name not in (".version", ".address_size", ".pragma", ".section", ".file"):
             raise StatementError(f"the directive {name}", unsupported=True)
 
     def _function(self, module: syntax.PtxModule, item: syntax.Function) -> None:
@@ -92,6 +90,10 @@ class _Translator:
         function.results = [each for one in item.results for each in declare(one, scope, index, space)]
         function.parameters = [each for one in item.parameters for each in declare(one, scope, index, space)]
         _set_launch_bounds(function, item)
+        for name in sorted(item.attributes.keys() - _HINTS - _BOUNDS):
+            self._refuse(function, f"the directive {name}")
+        for what in scope.refused.values():
+            self._refuse(function, what)
         self._body(module, item, [scope], index)
 
     def _body(self, module: syntax.PtxModule, item: syntax.Function, scopes: list[Scope], index: int) -> None:
@@ -100,8 +102,14 @@ class _Translator:
         for statement in statements(module, item):
             scope, line = scopes[-1], self._reach(statement.start)
             if isinstance(statement, Instruction):
-                operands = [scope.operand(each, line) for each in split_commas(statement.operands)]
-                guard = scope.operand(statement.guard, line) if statement.guard else -1
+                try:
+                    operands = [scope.operand(each, line) for each in split_commas(statement.operands)]
+                    guard = scope.operand(statement.guard, line) if statement.guard else -1
+                except StatementError as error:
+                    if not error.unsupported:
+                        raise
+                    self._refuse(function, str(error))
+                    continue
                 function.code += (program.string(statement.opcode), line, guard, len(operands), *operands)
                 function.count += 1
             elif isinstance(statement, Label):
@@ -109,27 +117,25 @@ class _Translator:
                 scope.declare(label, Operand(Tag.LABEL, function.count))
             elif isinstance(statement, Brace):
                 _enter_or_leave(scopes, statement)
-            elif isinstance(statement, Location):
-                self._location(statement)
             elif isinstance(statement, BodyDirective):
-                self._body_directive(statement, scope, label)
-            else:
+                self._body_directive(statement, function, scope, label)
+            elif isinstance(statement, Declaration):
                 declare(statement, scope, index)
         if len(scopes) > 1:
             raise StatementError("a block is never closed")
         scopes[0].close()
 
-    def _location(self, location: Location) -> None:
-        own, caller = location.place, location.inlined_at
-        outermost = self._callers[own] = own if caller is None else self._callers.get(caller, caller)
-        self._program.locations.append((self._line, *own[:2], *outermost[:2]))
-
-    def _body_directive(self, directive: BodyDirective, scope: Scope, label: str) -> None:
+    def _body_directive(self, directive: BodyDirective, function: Function, scope: Scope, label: str) -> None:
         if directive.name == ".branchtargets" and label in scope.names:
             targets = tuple(scope.operand(each, self._line) for each in split_commas(directive.arguments))
             self._program.operands[scope.names[label]] = Operand(Tag.LIST, parts=targets)
         elif directive.name not in (".pragma", ".callprototype", ".calltargets", ".target"):
-            raise StatementError(f"the directive {directive.name}", unsupported=True)
+            self._refuse(function, f"the directive {directive.name}")
+
+    def _refuse(self, function: Function, what: str) -> None:
+        self._program.refusals.setdefault(self._line, what)
+        function.code += (self._program.string(REFUSED), self._line, -1, 0)
+        function.count += 1
 
 
 def _enter_or_leave(scopes: list[Scope], brace: Brace) -> None:
@@ -144,10 +150,8 @@ def _enter_or_leave(scopes: list[Scope], brace: Brace) -> None:
 
 def _set_launch_bounds(function: Function, item: syntax.Function) -> None:
     for name, numbers in item.attributes.items():
-        if name in _HINTS:
+        if name not in _BOUNDS:
             continue
-        if name not in (".maxntid", ".reqntid", ".reqnctapercluster"):
-            raise StatementError(f"the directive {name}", unsupported=True)
         sizes = (*numbers, 1, 1)[:3]
         if not numbers or not all(0 < size < 1 << 16 for size in sizes):
             raise StatementError(f"{name} has a size that no launch can have")

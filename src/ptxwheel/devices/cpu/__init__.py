@@ -4,12 +4,14 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from ptxwheel import cpu, environment, ptx
+from ptxwheel.bundle import Bundle
 from ptxwheel.cache import Entry, Settings, Slot
 from ptxwheel.cache.keys import code_digest
 from ptxwheel.cpu import decoder
+from ptxwheel.cpu.sources import Source
 from ptxwheel.devices.cpu.scope import HostScope
 from ptxwheel.devices.host_arrays import numpy_type
 from ptxwheel.devices.programs import ModuleSource, Program
@@ -46,17 +48,29 @@ class EmulatedDevice(cpu.CpuDevice):
         return any(self._slot(source).entries())
 
     def program(self, source: ModuleSource) -> Program:
+        from ptxwheel.cpu.modules import LoadedModule, RefusalError
+
         slot = self._slot(source)
         entry = next(slot.entries(), None)
         try:
             image, origin = (entry.cubin, "cache") if entry else (decoder.decode(source.text()), "jit")
             program = Program(image, origin, _MADE_BY, source.identity, is_cubin=False)
-            program.on(self)
+            loaded = cast(LoadedModule, program.on(self))
+        except RefusalError as error:
+            from ptxwheel.cpu.reports import refusal
+
+            symbol = functions[0].symbol if len(functions := source.functions()) == 1 else ""
+            message = refusal(error.problem, _as_written(source, decoder.Image(image)), symbol)
+            raise UnsupportedError(message if symbol else f"{self._failure(source)} {message}") from None
         except (AssemblyError, UnsupportedError) as error:
-            raise type(error)(f"Cannot load {source} for {self.arch.sm}. {error}") from None
+            raise type(error)(f"{self._failure(source)} {error}") from None
+        loaded.source = _as_written(source, loaded.source.image)
         if entry is None:
             slot.store(Entry(image, _MADE_BY, (0, 0)))
         return program
+
+    def _failure(self, source: ModuleSource) -> str:
+        return f"Cannot load {source} for {self.arch.sm}."
 
     def _slot(self, source: ModuleSource) -> Slot:
         """An image is private to the decoder that made it, so it has no format version to keep."""
@@ -92,3 +106,10 @@ class EmulatedDevice(cpu.CpuDevice):
                     print("Loading the CPU device. Its first use compiles it.", file=sys.stderr)
                 core()
                 yield
+
+
+def _as_written(source: ModuleSource, image: decoder.Image) -> Source:
+    """An image is cached under its PTX alone, which a moved line or a renamed parameter does not change."""
+    if not isinstance(bundle := source.shipped, Bundle):
+        return Source(image, source.info.functions)
+    return Source(image, source.info.functions, lambda: bundle.source_lines(source.target, source.info))

@@ -51,7 +51,8 @@ class Memory:
         self._grants: Handles[Grant] = Handles("grant")
 
     def allow(self, pointer: int, nbytes: int, name: str) -> int:
-        return self._grants.add(_grant(pointer, nbytes, name))
+        (grant := _grant(pointer, nbytes, name)).frees_at_its_end()
+        return self._grants.add(grant)
 
     def revoke(self, token: int) -> None:
         self._grants[token].close()
