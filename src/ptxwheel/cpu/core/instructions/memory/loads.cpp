@@ -121,10 +121,11 @@ void find_distinct(Spread& spread) {
 // Each of a few addresses goes to all the lanes that have it, which keeps the words in the host's registers.
 template <int COUNT>
 bool broadcast_words(const Warp& w, const Operand* targets, const u8* first, const Spread& spread) {
-  using Words = u32 __attribute__((vector_size(VECTOR_BYTES), aligned(4)));
+  using Words = u32 __attribute__((vector_size(VECTOR_BYTES)));
   using Halves = u16 __attribute__((vector_size(VECTOR_BYTES)));
   constexpr int PARTS = 4 * LANES / VECTOR_BYTES;
-  const Words* distances = reinterpret_cast<const Words*>(spread.distances);
+  Words distances[PARTS];
+  memcpy(distances, spread.distances, sizeof distances);
   Words words[COUNT][PARTS] = {};
   for (u32 index = 0; index < spread.distinct_count; ++index) {
     const u32* own = reinterpret_cast<const u32*>(first + spread.distinct[index]);
