@@ -239,3 +239,34 @@ def test_hatchling_builds_it_too(project, tmp_path):
         name = build.build_wheel(str(tmp_path))
     assert "py3-none-manylinux" in name
     assert run_stored(unpacked(tmp_path / name, tmp_path / "site")) == 7
+
+
+@needs_nvcc
+def test_a_fault_is_reported_in_the_terms_of_the_source(project, tmp_path):
+    source = """\
+        struct Job { int n; int* out; };
+        template <int N> __global__ void fill(int value, int* out) { atomicAdd(out + N, value); }
+        extern "C" __global__ void finish(Job job) { *job.out = job.n; }
+        extern "C" int stored() {
+          int* p;
+          cudaMalloc(&p, 4);
+          cudaMemset(p, 0, 4);
+          fill<1><<<1, 1>>>(7, p);
+          cudaFree(p);
+          finish<<<1, 1>>>({7, p});
+          return 0;
+        }
+    """
+    site = unpacked(project.write({"csrc/k.cu": source}).hook("build_wheel"), tmp_path / "site")
+    assert_mentions(
+        run_stored(site),
+        "KernelFault: fill<1>(int, int*), block",
+        "at csrc/k.cu:2 (PTX line",
+        "derives from out (argument 2). That is byte 4 of memory from cudaMalloc",
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PTXWHEEL_CPU_SUPPRESS", "k.cu:2")
+        message = run_stored(site)
+    assert_mentions(
+        message, "finish, block", "k.cu:3", "the pointer at byte 8 of job (argument 1)", "has been freed"
+    )
