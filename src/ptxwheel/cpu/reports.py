@@ -1,7 +1,6 @@
 """Words what the core found, with the names and lines of the kernel's source."""
 
 import re
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,14 +12,13 @@ from ptxwheel.errors import KernelFault, UnsupportedError
 from ptxwheel.ptx.symbols import variable_name
 
 _LONGEST_NAME = 160
-_ADDRESS = struct.Struct("<Q")
 
 
 class Launch(NamedTuple):
     source: Source
     symbol: str
-    parameters: bytes = b""
-    regions: Sequence[memory.Region] = ()
+    parameters: bytes
+    regions: Sequence[memory.Region]
 
 
 def error_of(problem: Problem, launch: Launch) -> Exception:
@@ -48,13 +46,14 @@ def error_of(problem: Problem, launch: Launch) -> Exception:
         problem.line,
         str(places[0]) if places else None,
         kernel,
-        pointer.name or None if pointer else None,
+        pointer.name if pointer and pointer.name else None,
     )
 
 
 def refusal(problem: Problem, source: Source, symbol: str = "") -> str:
     what = problem.message.decode(errors="replace")
     what = source.image.refusals.get(problem.line, what) if what == f"`{REFUSED}`" else what
+    what += f" in `{problem.opcode.decode()}`" if problem.opcode else ""  # it was found only as it ran
     kernel = f"{_shortened(source.kernel_name(symbol))}, " if symbol else ""
     return (
         f"{kernel}{_place(source, problem.line)}: the CPU device does not support {_with_names(what)}. "
@@ -88,7 +87,7 @@ def _pointer_to(region: memory.Region | None, offset: int, launch: Launch) -> Po
     inside = [
         pointer
         for start, pointer in pointers.items()
-        if region.begin <= _ADDRESS.unpack_from(launch.parameters, start)[0] < region.end
+        if region.begin <= int.from_bytes(launch.parameters[start : start + 8], "little") < region.end
     ]
     return inside[0] if len(inside) == 1 else None
 
@@ -109,5 +108,5 @@ def _why_not_suppressed(problem: Problem, source: Source) -> list[str]:
         return ["Its line is suppressed, but a launch cannot go on after this fault"]
     if not source.lines.starts:
         return ["No suppression can apply, since this PTX has no source lines: compile it with -lineinfo"]
-    idle = [f"{file}:{line}" for file, line in active if not suppressions.ptx_lines(source, [(file, line)])]
+    idle = [f"{file}:{line}" for file, line in active if not suppressions.ptx_lines(source, ((file, line),))]
     return [f"These suppressions match no code here: {', '.join(idle)}"] if idle else []

@@ -1,6 +1,7 @@
 """Lines of source whose known faults the CPU device lets pass."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
@@ -39,7 +40,8 @@ def active() -> tuple[Suppression, ...]:
     return (*_given.get(), *(environment.CPU_SUPPRESS.read() or ()))
 
 
-def ptx_lines(source: "Source", suppressions: Sequence[Suppression]) -> list[int]:
+@functools.lru_cache(maxsize=64)  # each launch asks
+def ptx_lines(source: "Source", suppressions: tuple[Suppression, ...]) -> list[int]:
     """In ascending order."""
     return [
         line
