@@ -72,11 +72,19 @@ void Shadow::reset(u8* new_memory, u32 bytes, bool is_private) {
   memory = new_memory, size = round_up(bytes, 16), single_bytes = false;
   memset(memory, POISON, bytes), memset(byte_origins.reserve(size), SHARED_MEMORY, size);
   for (part_bytes_log = 4; size > 64u << part_bytes_log;) ++part_bytes_log;
-  never_settled = is_private ? 0 : ~u64(0), settle();
-  if (bytes) log.reserve(LONGEST_LOG), logged_spreads.reserve(LONGEST_LOG);
+  unsettled = never_settled = is_private ? 0 : ~u64(0), copies.clear(), clear_log();
+  if (bytes) log.reserve(LONGEST_LOG), logged_spreads.reserve(MOST_SPREADS);
   memset(cells[0].reserve(size / 16), 0, size / 16 * sizeof(Cell));
   for (int level = 0; level < LEVELS; ++level)
     cells[level].reserve(size / size_at(level)), ready_slots[level] = 0;
+}
+
+void Shadow::settle(const Knowledge& known) {
+  unsettled = never_settled, clear_log();
+  size_t kept = 0;
+  for (const Copy each : copies)
+    if (each.step > known.of(each.agent)) copies[kept++] = each, unsettled |= each.parts;
+  copies.resize(kept);
 }
 
 inline Stamp& Shadow::read_at(int level, u32 slot, u32 index) {
@@ -153,7 +161,11 @@ inline void Shadow::begin_write(const Accessor& by, u32 begin, u32 end, u32 byte
   const u64 parts = parts_of(begin, end);
   if (parts & logged) apply_log();
   unsettled |= parts, single_bytes |= bytes & 1;
-  if (by.stamp.access == Access::ASYNC_WRITE) never_settled |= parts;
+  if (by.stamp.access != Access::ASYNC_WRITE || !(parts & ~never_settled)) return;
+  if (!copies.empty() && copies.back().agent == by.stamp.agent && copies.back().step == by.stamp.step)
+    copies.back().parts |= parts;
+  else if (copies.size() < MOST_COPIES) copies.push_back({parts, by.stamp.agent, by.stamp.step});
+  else never_settled |= parts;
 }
 
 // The usual write is to one whole cell, whose earlier uses are all of steps that are known to be over.

@@ -81,8 +81,8 @@ class Shadow {
 
   // In a cluster of several blocks, one block's barrier settles nothing.
   void reset(u8* memory, u32 bytes, bool is_private);
-  // Every warp of the block has met.
-  void settle() { unsettled = never_settled, clear_log(); }
+  // Every warp of the block has met, and knows this much.
+  void settle(const Knowledge& known);
 
   u8* origins() const { return byte_origins.data(); }
   // Whether an undefined byte may lie beside a defined one in an aligned pair.
@@ -94,7 +94,7 @@ class Shadow {
   bool defer_reads(const Accessor& by, u32 offset, Spread& spread, u32 bytes) {
     const u64 parts = parts_of(offset + spread.lowest, offset + spread.highest + bytes);
     if (parts & unsettled) return false;
-    if (log_size == LONGEST_LOG) apply_log();
+    if (log_size == LONGEST_LOG || spread_count == MOST_SPREADS) apply_log();
     if (spread.logged_in != log_number) {
       spread.logged_in = log_number, spread.logged_as = spread_count;
       logged_spreads[spread_count++] = spread;
@@ -137,7 +137,11 @@ class Shadow {
     u32 offset;
     u16 spread, bytes;
   };
-  static constexpr u32 LONGEST_LOG = 1 << 15;
+  struct Copy {
+    u64 parts;
+    u32 agent, step;
+  };
+  static constexpr u32 LONGEST_LOG = 1 << 15, MOST_SPREADS = 1 << 11, MOST_COPIES = 256;
 
   u8* memory;
   u32 size;
@@ -145,7 +149,8 @@ class Shadow {
   bool single_bytes;
   u32 part_bytes_log, log_size, spread_count;
   u64 log_number;
-  u64 unsettled, never_settled, logged;  // a bit for each part; no barrier settles an asynchronous write
+  u64 unsettled, never_settled, logged;  // a bit for each part
+  List<Copy> copies;                     // that no barrier has settled
   Buffer<LoggedReads> log;
   Buffer<Spread> logged_spreads;
   Buffer<Cell> cells[LEVELS];

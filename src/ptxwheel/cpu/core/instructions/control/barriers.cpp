@@ -26,7 +26,7 @@ void release_if_complete(Block& block, NamedBarrier& barrier) {
     return;
   if (!barrier.expected) barrier.knowledge.learn(block.exits);
   if (barrier.waiting.size() == (barrier.expected ? block.warp_count : block.living_warps))
-    block.shadow.settle();
+    block.shadow.settle(barrier.knowledge);
   for (Warp* warp : barrier.waiting) {
     warp->knowledge.learn(barrier.knowledge);
     Frame* const running = warp->frame;
