@@ -56,9 +56,15 @@ def _later_target_advice(module: ModuleBuild) -> str:
 
 def warn_of_unused_sources(project: Project, trees: list[SourceTree]) -> None:
     named = {path for kernel in project.kernels for module in kernel.modules for path in module.sources}
+    suffixes: tuple[str, ...] = ".cu", ".cu.txt", ".ptx", ".spv"
+    # Only compiling a shader shows which others it imports.
+    if any(name.endswith(".slang") for tree in trees for name in tree.digests) or not any(
+        path.suffix == ".slang" for path in named
+    ):
+        suffixes += (".slang",)
     for name in sorted(files_under(project.root, project.kernels[0].folder.parent)):
         is_used = project.root / name in named or any(name in tree.digests for tree in trees)
-        if name.lower().endswith((".cu", ".cu.txt", ".ptx", ".slang", ".spv")) and not is_used:
+        if name.lower().endswith(suffixes) and not is_used:
             warn(f"{name} is in no module, so it is not shipped. Name it in a [[module]] of kernel.toml.")
 
 

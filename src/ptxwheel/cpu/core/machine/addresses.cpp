@@ -156,6 +156,8 @@ const char* access_of(u64 bytes, bool writes) {
     w.fault("bounds", lane,
             formatted("%s at byte %lld of %s memory is out of bounds, as there are %llu bytes", access,
                       offset, where, (unsigned long long)range.size));
+  if (const char* place = place_in_heap(address))
+    w.fault("bounds", lane, formatted("%s at %s is out of bounds", access, place));
   w.fault("bounds", lane,
           formatted("%s at %s%#llx is out of bounds in global memory", access,
                     address ? "" : "the null address ", (unsigned long long)address),

@@ -5,6 +5,8 @@ namespace {
 using Bytes128 = unsigned __int128;  // a bit for each byte of a line
 
 constexpr u32 LINE_BYTES = 128, LINES_PER_PAGE = 64, PAGE_BYTES = LINE_BYTES * LINES_PER_PAGE;
+// On later pages, the pieces of a line that a warp touches in one step share a record, to save memory.
+constexpr u32 EXACT_PAGES = 64;
 
 // An idle write left memory as it was, so no read can tell whether it came before or after.
 enum Use : u8 { READS, UPDATES, WRITES, WRITES_IDLY };
@@ -21,9 +23,9 @@ constexpr u8 CONFLICTS[] = {
 struct Record {
   Bytes128 bytes;
   u32 cluster, step;
-  u32 instruction : 24, use : 3, lane_bytes_log : 3;
-  u32 next : 15, warp : 9;  // `next` is the line's next record, counted from 1
-  i32 first_lane : 8;       // the lane that the line's first byte would have
+  u64 instruction : 24, use : 2, is_merged : 1, lane_bytes_log : 3, warp : 9;
+  u64 next : 16;       // the line's next record, counted from 1
+  i64 first_lane : 8;  // the lane that the line's first byte would have
 
   int lane_at(int byte) const { return first_lane + (byte >> lane_bytes_log); }
 };
@@ -41,7 +43,7 @@ u64 key_of(u32 cluster, u32 warp, u32 step) { return u64(cluster) << 41 | u64(wa
 struct GlobalShadow::Page {
   u64 number;
   Page* next;
-  bool locked;
+  bool locked, merges;
   u16 unused, lines[LINES_PER_PAGE];  // the first record of each list, counted from 1
   List<Record> records;
 
@@ -57,14 +59,14 @@ class GlobalShadow::Visit {
  public:
   Visit(GlobalShadow& shadow, Warp& w, bool is_alone) : shadow(shadow), w(w), is_alone(is_alone) {}
 
-  Record own, rival{};
+  Record own{}, rival{};
   int byte;  // where they race, if `rival` has bytes
 
   void run(Page& page, u8* line, const u8* data) {
     u16& head = page.lines[u64(line) / LINE_BYTES % LINES_PER_PAGE];
     // Two unordered uses of a kind are witnesses enough for a byte.
     Bytes128 once = 0, twice = 0, agreed = 0;
-    Record* previous = nullptr;
+    Record *previous = nullptr, *alike = nullptr;
     for (u32 index = head; index;) {
       Record& earlier = page.records[index - 1];
       const u32 next = earlier.next;
@@ -80,6 +82,7 @@ class GlobalShadow::Visit {
       }
       if (earlier.bytes) {
         previous = &earlier;
+        if (page.merges && earlier.use == own.use && is_same_step(earlier)) alike = &earlier;
       } else {
         if (previous) previous->next = next;
         else head = next;
@@ -88,7 +91,12 @@ class GlobalShadow::Visit {
       index = next;
     }
     Record made = own;
-    if ((made.bytes &= ~twice & ~agreed)) page.add(head, made);
+    if ((made.bytes &= ~twice & ~agreed) && alike) {
+      alike->bytes |= made.bytes, alike->is_merged |= alike->instruction != own.instruction;
+      alike->first_lane = ANY_LANE, alike->lane_bytes_log = Run::WHOLE_RUN;
+    } else if (made.bytes) {
+      page.add(head, made);
+    }
     if ((made.bytes = agreed)) made.use = WRITES_IDLY, page.add(head, made);
   }
 
@@ -108,9 +116,10 @@ class GlobalShadow::Visit {
       why = "no grid-wide barrier, or fence and flag, orders it with";
     }
     w.fault("race", own.lane_at(byte) % LANES,
-            formatted("it %s global memory in a race: %s the %s of %s by `%s`",
+            formatted("it %s global memory in a race: %s the %s of %s by %s`%s`",
                       own.use >= UPDATES ? "writes" : "reads", why, rival.use >= UPDATES ? "write" : "read",
-                      who, launch.module.opcodes[other.opcode].c_str()),
+                      who, rival.is_merged ? "an instruction such as " : "",
+                      launch.module.opcodes[other.opcode].c_str()),
             &other, u64(line) + byte, w.current->space <= Space::GLOBAL ? w.current->objects[0] : 0);
   }
 
@@ -177,6 +186,8 @@ GlobalShadow::Page& GlobalShadow::page_of(u64 address) {
       if (page->number == number) return *page;
     Owned<Page> made = Owned<Page>::make();
     made->number = number, made->next = first;
+    made->merges = __atomic_fetch_add(&page_count, 1, __ATOMIC_RELAXED) >= EXACT_PAGES;
+    made->records.resize(LINES_PER_PAGE), made->records.clear();
     if (__atomic_compare_exchange_n(&bucket, &first, made.get(), false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
       return *made.release();
   }

@@ -40,7 +40,7 @@ class GlobalShadow {
   class Visit;
 
   Buffer<Page*> buckets;
-  u32 bucket_bits;
+  u32 bucket_bits, page_count = 0;
   SpinLock lock;           // guards the rest
   SortedMap publications;  // their times, by cluster, warp and step
   u32 clock = 1;

@@ -94,6 +94,8 @@ void bind_wide_atomic(Binder& b);  // in wide.cpp
 
 // The heap of device `malloc`, in system_calls.cpp.
 bool find_in_heap(u64 address, Region& region);
+// Where an address lies in or just beside a block, even a freed one, or else null.
+const char* place_in_heap(u64 address);
 using SystemCall = u64 (*)(Warp& w, int lane, const u64* arguments);
 SystemCall find_system_call(const Text& name);
 

@@ -15,6 +15,9 @@ union Heap {         // which is never destroyed
   ~Heap() {}
 } heap;
 u64 heap_used = 0;
+// Freed blocks wait here for a while, so that a stale pointer does not land in a new one.
+Region freed[64];
+u32 frees = 0;
 const u8 HEAP_FLAG[1] = {};
 
 struct KernelString : Local<Text> {
@@ -99,8 +102,10 @@ u64 release(Warp& w, int lane, const u64* arguments) {
   if (!found || found->key != arguments[0])
     w.fault("bounds", lane, "it frees an address that malloc did not return, or frees it twice");
   heap_used -= found->value + 16;
+  const Region oldest =
+      exchange(freed[frees++ % count_of(freed)], Region{found->key, found->key + found->value});
   heap.blocks.erase(arguments[0]);
-  free(reinterpret_cast<void*>(arguments[0]));
+  free(reinterpret_cast<void*>(oldest.begin));
   return 0;
 }
 
@@ -112,6 +117,22 @@ bool find_in_heap(u64 address, Region& region) {
   if (block)
     region = {block->key, block->key + block->value, true, reinterpret_cast<u8*>(block->key + block->value)};
   return block;
+}
+
+const char* place_in_heap(u64 address) {
+  constexpr u64 NEAR = 16;
+  SpinLock::Holder hold(heap_lock);
+  const auto place_in = [&](u64 begin, u64 size, const char* state) {
+    return begin && address + NEAR - begin < 2 * size + 2 * NEAR
+               ? formatted("byte %lld of a block of %llu bytes from malloc%s", (long long)(address - begin),
+                           (unsigned long long)size, state)
+               : nullptr;
+  };
+  for (const Region& each : freed)
+    if (address - each.begin < each.end - each.begin)
+      return place_in(each.begin, each.end - each.begin, ", which has been freed,");
+  const auto* block = heap.blocks.at_most(address + NEAR);
+  return block ? place_in(block->key, block->value, "") : nullptr;
 }
 
 SystemCall find_system_call(const Text& name) {

@@ -1,0 +1,1 @@
+"""How fast the CPU device runs, loads and compiles."""
