@@ -74,7 +74,9 @@ class List : ListStorage {
   [[gnu::noinline]] void resize(size_t size) {
     if (size > capacity) grow(size, sizeof(T));
     if (size < count) erase(size, count - size);
-    for (; count < size; ++count) new (data() + count) T();
+    T* const first = data();
+    for (size_t index = count; index < size; ++index) new (first + index) T();
+    count = size;
   }
 
   [[gnu::noinline]] void erase(size_t first, size_t number = 1) {

@@ -26,10 +26,11 @@ inline void put(const Warp& w, Operand operand, const T (&values)[LANES], u32 la
 // Runs the instruction for all lanes, and gives the others their old values back.
 [[gnu::noinline]] inline void in_some_lanes(Warp& w, const Instruction& i, u32 lanes) {
   const auto keep_others = [&](auto* target) {
-    alignas(64) decltype(+*target) old[LANES];
+    using Bits = decltype(+*target);
+    alignas(64) Bits old[LANES];
     memcpy(old, target, sizeof old), i.run(w, i, ALL_LANES);
-    for (u32 lane = 0; lane < LANES; ++lane) {
-      const auto mask = -decltype(+*target)(lanes >> lane & 1);
+    for (Bits lane = 0; lane < LANES; ++lane) {
+      const Bits mask = -(Bits(lanes) >> lane & 1);
       target[lane] = (target[lane] & mask) | (old[lane] & ~mask);
     }
   };

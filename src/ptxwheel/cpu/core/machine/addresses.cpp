@@ -238,7 +238,7 @@ bool Places::locate_together(Operand base, i64 displacement, bool writes) {
       at[lane] = origin + (distances[lane] + i32((lane - first) * stride));
   } else {
     for (u32 lane = 0; lane < LANES; ++lane) at[lane] = origin + distances[lane];
-    shape = spread.shape;
+    if ((shape = spread.shape) == Spread::CONTIGUOUS && start.is_global) prefetch_next(origin, size * LANES);
   }
   shared = start.block ? lanes : 0, global = start.is_global ? lanes : 0,
   contested = start.is_contested ? lanes : 0;

@@ -214,7 +214,6 @@ bool GlobalShadow::touch(Warp& w, Access access, Run run, const u8* data) {
       if (__atomic_load_n(&w.launch->cancelled, __ATOMIC_RELAXED)) return false;
       yield_thread();
     }
-    if (data) __builtin_prefetch(at + LINE_BYTES);
     const bool differs = data && (count >= 4 && memcmp(at, data + done, 4) || memcmp(at, data + done, count));
     own.use = use == WRITES && data && !differs ? WRITES_IDLY : use;
     visit.run(page, at - first, data && use == WRITES ? data + done - first : nullptr);

@@ -92,9 +92,8 @@ struct Warp {
   List<Path> paths;  // all but the running one
   List<Owned<Frame>> frames;
   Buffer<u8> specials;
-  u64 specials_launch;  // for which they were last worked out, with `specials_index`
-  u32 specials_index;
-  List<u8> local;  // for each lane, `local_bytes` of memory and then their origins
+  u64 last_launch;  // its serial number
+  List<u8> local;   // for each lane, `local_bytes` of memory and then their origins
   u32 local_bytes;
 
   // What the whole warp is waiting at, if anything, and the lanes that have come to it.
@@ -121,7 +120,7 @@ struct Warp {
   u32 product_fences;
   bool fenced_since_wait;
   u32 last_global_step, published_step;
-  RecentAccess recent[2][16];  // for an instruction's first and second address, by a hash of the spread
+  RecentAccess recent[2][16];  // for an instruction's first and second address
 
   template <class T>
   T* lanes_of(Operand operand) const {
@@ -131,7 +130,11 @@ struct Warp {
     const u32* words = lanes_of<u32>(base);
     const u32 step = base.bytes / 4,
               pattern = words[step] + 3 * words[4 * step] + 7 * words[16 * step] - 11 * words[0];
-    return recent[address][(pattern * 0x85EBCA6Bu >> 28) + current->objects[address] & 15];
+    const u32 tag = (pattern << 8) + current->objects[address];
+    RecentAccess* const pair = &recent[address][(tag * 0x85EBCA6Bu >> 29) * 2];
+    if (pair[0].tag == tag || pair[1].tag == tag) return pair[pair[1].tag == tag];
+    RecentAccess& older = pair[pair[0].is_newer];
+    return pair[0].is_newer = &older == pair, older.tag = tag, older;
   }
   u8* local_memory(int lane) const { return local.data() + 2 * size_t(local_bytes) * lane; }
   u8* local_origins(int lane) const { return local_memory(lane) + local_bytes; }
@@ -201,7 +204,7 @@ struct Warp {
   void add(Path path);
   void run_path();
   void run_with_care(const Instruction& instruction, u32 lanes);
-  void set_specials();
+  void set_specials(bool is_new);
   void grow_local_memory(u32 bytes);
   void settle_meetings();
   void check_not_stuck();

@@ -12,6 +12,11 @@ inline Space space_of(u32 address) {
                                  : Space::CLUSTER;
 }
 
+// What follows a warp's bytes is what the next warps will want.
+inline void prefetch_next(const u8* first, u32 bytes) {
+  for (u32 line = 0; line < bytes; line += 64) __builtin_prefetch(first + 2 * bytes + line);
+}
+
 // `object` is one of the instruction's, or 0.
 Place locate(Warp& w, int lane, Space space, u64 address, u64 bytes, u32 alignment, bool writes,
              u16 object = 0);

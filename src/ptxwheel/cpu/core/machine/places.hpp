@@ -46,6 +46,8 @@ struct RecentAccess {
   Spread spread;
   Range range;
   u64 key;  // of the state space, direction and object that `range` is for, or 0
+  u32 tag;  // a hash of the spread and the object, by which it is found in a pair
+  bool is_newer;
 
   static u64 key_of(const Function* function, u16 object, Space space, bool writes) {
     return u64(function) ^ u32(space) ^ u64(object) << 48 ^ u64(writes) << 47;

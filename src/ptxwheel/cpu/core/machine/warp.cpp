@@ -56,25 +56,24 @@ void Warp::start(Block& owner, u32 number) {
   cluster_arrivals = product_fences = carry = long_slices = repeated_polls = 0;
   fill_n(recent_polls, count_of(recent_polls), 0);
   timed_out = has_fenced = fenced_since_wait = false, step_is_over = true;
-  for (auto& some : recent)
-    for (RecentAccess& each : some) each.key = each.spread.lanes = 0;
   last_global_step = published_step = undefined_offers = 0;
   arrivals.clear(), knowledge.clear();
   small_copies.reset(), bulk_stores.reset(), products.reset();
   watches.clear(), watches.resize(launch->module.watched_registers);
 
   banks[CONSTANTS] = launch->module.constants.data();
-  set_specials();
+  // A warp mostly serves again at the same place in the launch's next cluster, with the same threads.
+  const bool is_new = exchange(last_launch, launch->serial) != launch->serial;
+  set_specials(is_new);
+  for (u32 entry = 0; is_new && entry < count_of(recent[0]); ++entry)
+    for (auto& some : recent) some[entry].key = some[entry].spread.lanes = 0;
   for (const auto& each : frames) each->lanes = 0;
   current = launch->kernel.code.data();
   paths.clear();
   paths.push_back({current, new_frame(launch->kernel, alive), alive, Wait::NONE});
 }
 
-// A warp mostly serves again at the same place in the launch's next block, with the same threads.
-void Warp::set_specials() {
-  const bool is_new =
-      exchange(specials_launch, launch->serial) != launch->serial | exchange(specials_index, index) != index;
+void Warp::set_specials(bool is_new) {
   banks[SPECIALS] = specials.reserve(launch->module.special_bytes);
   for (const Special& special : launch->module.specials)
     if (special.varies_by_lane) {

@@ -160,7 +160,7 @@ void note_warp_exit(Warp& w) {
   w.publish(block.exits);
   if (!--block.living_warps) check_block_idle(block);
   for (NamedBarrier& barrier : block.barriers)
-    check_nobody_left(block, barrier), release_if_complete(block, barrier);
+    if (barrier.arrived) check_nobody_left(block, barrier), release_if_complete(block, barrier);
   w.publish(block.cluster->barrier_gathering), advance_cluster_barrier(*block.cluster);
 }
 

@@ -177,7 +177,7 @@ void load_words(Warp& w, const Instruction& i, u32 lanes) {
   const u8* const first = start.at + offset;
   bool is_suspect;
   if (spread.shape == Spread::CONTIGUOUS && COUNT == 1) {
-    memcpy(w.lanes_of<u8>(i.operands[1]), first, 4 * LANES), __builtin_prefetch(first + 4 * LANES);
+    memcpy(w.lanes_of<u8>(i.operands[1]), first, 4 * LANES), prefetch_next(first, 4 * LANES);
     is_suspect = start.block && has_poison<4 * LANES>(first);
   } else {
     is_suspect = broadcast_words<COUNT>(w, i.operands + 1, first, spread) && start.block;
