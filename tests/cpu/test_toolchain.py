@@ -1,6 +1,7 @@
 """Compiling the CPU device's core, with a stand-in for the compiler."""
 
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -40,6 +41,23 @@ def test_each_source_is_compiled_once_whatever_its_folder(sources, compiler):
     (sources / "new/file.cpp").touch()
     expected = [f'#include "{path.relative_to(sources)}"' for path in sources.rglob("*.cpp")]
     assert sorted(toolchain.compile_core().decode().splitlines()) == sorted(expected)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_any_sources_can_share_a_translation_unit(order):
+    """Which do depends on the user's number of cores, so no private name may clash."""
+    text = "".join(f'#include "{path}"\n' for path in sorted(toolchain.SOURCES.rglob("*.cpp"))[::order])
+    command = [
+        "g++",
+        "-std=c++17",
+        "-nostdinc++",
+        "-w",
+        "-fsyntax-only",
+        f"-I{toolchain.SOURCES}",
+        "-xc++",
+        "-",
+    ]
+    assert subprocess.run(command, input=text, text=True, capture_output=True).stderr == ""
 
 
 @pytest.mark.parametrize("terminal", [True, False])

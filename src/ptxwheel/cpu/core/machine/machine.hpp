@@ -99,6 +99,7 @@ struct Warp {
   // What the whole warp is waiting at, if anything, and the lanes that have come to it.
   const Instruction* blocked_at;
   List<Path> arrivals;
+  const Instruction* last_barrier;
   u32 cluster_arrivals;
 
   // What lanes have brought to a collective instruction.

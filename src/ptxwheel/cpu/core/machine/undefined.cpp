@@ -6,7 +6,7 @@ constexpr u32 MOST_OPERANDS = 32, WIDEST_REGISTER = 8 * LANES;
 
 u32 size_of(Operand operand) { return max(operand.bytes * LANES, 4); }
 
-u64 lane_of(const u8* bytes, Operand operand, int lane) {
+u64 bits_of_lane(const u8* bytes, Operand operand, int lane) {
   return operand.bytes == 4 ? reinterpret_cast<const u32*>(bytes)[lane]
          : operand.bytes    ? reinterpret_cast<const u64*>(bytes)[lane]
                             : has_lane(*reinterpret_cast<const u32*>(bytes), lane);
@@ -59,7 +59,7 @@ void UndefinedBits::reset(const Function& function) {
 }
 
 u64 UndefinedBits::bits(Operand operand, int lane) const {
-  return mark_of(operand) ? lane_of(shadow(operand), operand, lane) : 0;
+  return mark_of(operand) ? bits_of_lane(shadow(operand), operand, lane) : 0;
 }
 
 u32 UndefinedBits::lanes_in_shadow(Operand operand) const {
@@ -163,7 +163,7 @@ void run_in_trials(Warp& w, const Instruction& i, u32 lanes, Handler compute, co
   for (int index = 0; index < result_count; ++index) {
     LaneBits bits;
     FOR_LANES(lane, lanes) {
-      bits[lane] = lane_of(differences[index], results[index], lane);
+      bits[lane] = bits_of_lane(differences[index], results[index], lane);
       if (!i.has(MOVES_BITS) && results[index].bytes)
         bits[lane] = spread_upwards(bits[lane], i.has(COMPARES) ? B64 : i.type);
     }

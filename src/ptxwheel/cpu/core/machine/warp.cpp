@@ -35,13 +35,13 @@ bool leads_to(const Function& function, const Instruction& from, const Instructi
 
 // Whether lanes that go on from here are doing more than leave. A compiler may join an early return's last
 // store with the other lanes' one, and then each way brings its own value.
-bool has_work_ahead(const Module& module, const Instruction* next) {
+bool has_work_ahead(const Module& module, const Instruction* next, bool may_be_joined) {
   for (;; ++next) {
     const auto is = [&](const char* name) { return module.opcodes[next->opcode].starts_with(name); };
     if (is("ret") || is("exit") || is("br") || is("call") || is("trap")) return next->guarded;
     if (next->space > Space::SHARED) continue;
     if (is("ld.") || is("atom.") || is("red.")) return true;
-    if (is("st.") && !next->operands[0].merged && !next->operands[1].merged) return true;
+    if (is("st.") && !(may_be_joined && (next->operands[0].merged || next->operands[1].merged))) return true;
   }
 }
 
@@ -52,7 +52,7 @@ void Warp::start(Block& owner, u32 number) {
   agent = (owner.rank * owner.warp_count + number) * AGENTS_PER_WARP;
   alive = low_bits(ALL_LANES, min<u32>(launch->threads - number * LANES, LANES));
   lockstep = launch->request.lockstep;
-  blocked_at = nullptr, frame = nullptr;
+  blocked_at = last_barrier = nullptr, frame = nullptr;
   cluster_arrivals = product_fences = carry = long_slices = repeated_polls = 0;
   fill_n(recent_polls, count_of(recent_polls), 0);
   timed_out = has_fenced = fenced_since_wait = false, step_is_over = true;
@@ -304,7 +304,10 @@ void Warp::check_not_bypassing() {
   for (const Path& waiting : paths) {
     if (waiting.wait != Wait::CONVERGED || waiting.frame != frame) continue;
     const Function& function = *frame->function;
-    if (!has_work_ahead(launch->module, next) || !leads_to(function, *waiting.next, *next) ||
+    // Lanes that have been round a loop with the others are leaving it early, and not returning.
+    const bool ends_loop = last_barrier >= function.code.begin() && last_barrier < function.code.end() &&
+                           leads_to(function, *waiting.next, *last_barrier);
+    if (!has_work_ahead(launch->module, next, !ends_loop) || !leads_to(function, *waiting.next, *next) ||
         leads_to(function, *next, *waiting.next))
       continue;
     current = waiting.next;

@@ -75,7 +75,7 @@ void finish_barrier(Warp& w, const Instruction& i, u32 lanes) {
                       LANES * warps_of(threads / LANES), number),
             barrier.last);
   barrier.expected = threads / LANES, barrier.last = &i, barrier.last_warp = &w, ++barrier.arrived;
-  w.publish(barrier.knowledge);
+  w.publish(barrier.knowledge), w.last_barrier = &i;
   if (i.mode == ARRIVE) w.arrivals.clear();
   else barrier.waiting.push_back(&w), w.block_at_current();
   check_nobody_left(*w.block, barrier);

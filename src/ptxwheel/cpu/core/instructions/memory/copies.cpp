@@ -26,6 +26,10 @@ void copy_small(Warp& w, const Instruction& i, u32 lanes) {
   if (i.operands[2].bytes)
     for (u32 lane = 0; lane < LANES; ++lane)
       whole |= u32(w.lanes_of<u32>(i.operands[2])[lane] == size) << lane;
+  const UndefinedBits& undefined = w.frame->undefined;
+  FOR_LANES(lane, undefined.lanes_in(i.operands[1]) & lanes)
+    if (wanted(lane))
+      report_undefined(w, lane, "its address is an undefined value", undefined.mark_of(i.operands[1]));
   bool is_undefined = false;
   if (whole &= lanes) {
     const Places sources(w, Space::GLOBAL, i.operands[1], displacement, whole, size, false, 1);
@@ -60,6 +64,7 @@ void bind_small_copy(Binder& b) {
   if (has_policy) b.operand(b.operand_count() - 1);
   i.displacement = b.address(b.operand(0));
   b.details<Displacements>().source = b.address(b.operand(1));
+  b.function->operands.back().role = Role::DATA;  // a copy of no bytes does not use it
   i.elements = b.immediate(2, 4, 16);
   b.expect(i.elements == 4 || i.elements % 8 == 0);
   if (b.operand_count() - has_policy < 4) b.read_constant(i.elements);
