@@ -49,6 +49,7 @@ class CpuDevice(Record):
 
     def read(self, pointer: int, nbytes: int) -> bytes:
         memory.require_granted(pointer, nbytes, writable=False)
+        memory.require_no_garbage(pointer, nbytes)
         return ctypes.string_at(pointer, nbytes)
 
     def tensor_map(

@@ -1,6 +1,7 @@
 """Runs one launch to its end on the host's cores, and passes on its output, counts and fault."""
 
 import ctypes
+import itertools
 import math
 import sys
 import threading
@@ -23,7 +24,7 @@ def run(
     error_of: Callable[[Problem, list[memory.Region]], Exception],
 ) -> None:
     regions, _owners = memory.granted()
-    words = [word for each in regions for word in (each.begin, each.end, each.writable, each.origins)]
+    words = [word for each in regions for word in each.words]
     request.regions = (ctypes.c_uint64 * len(words))(*words)
     request.region_count = len(regions)
     request.strict, request.counting = settings.is_strict.get(), bool(counts.active.get())
@@ -37,6 +38,10 @@ def run(
         _work(launch, workers, helping)
         if library.launch_problem(launch, problem := Problem()):
             raise error_of(problem, regions)
+        for index in itertools.count():
+            if not library.undefined_store(launch, index, problem):
+                break
+            memory.note_garbage(problem.address, error_of(problem, regions), regions)
         if request.counting:
             counted = _counts(symbol, module, launch)
             for each in counts.active.get():

@@ -73,6 +73,7 @@ _FUNCTIONS = {
     "run_worker": (c_int, c_void_p, c_uint32, c_uint32),
     "cancel_launch": (None, c_void_p),
     "launch_problem": (c_int, c_void_p, POINTER(Problem)),
+    "undefined_store": (c_int, c_void_p, c_uint32, POINTER(Problem)),
     "take_output": (c_uint64, c_void_p, c_char_p, c_uint64),
     "launch_counts": (POINTER(c_uint64), c_void_p, POINTER(c_uint64)),
     "end_launch": (None, c_void_p),

@@ -12,7 +12,7 @@ from ptxwheel.extents import extent
 
 # Read as a float of any width, this byte gives NaN.
 POISON = 0xFF
-_DEFINED, _NEW_MEMORY = 0, 1  # origins, as core/machine/undefined.hpp numbers them
+_DEFINED, _NEW_MEMORY, _COMPUTED = 0, 1, 0x80  # origins, as core/machine/undefined.hpp numbers them
 ALIGNMENT = 256  # as cuMemAlloc promises
 _NEAR_BYTES = 1 << 16
 _QUARANTINE_BYTES = 16 << 20
@@ -26,6 +26,13 @@ class Region(NamedTuple):
     origins: int = 0
     """If it started undefined, the address of a shadow that says which bytes still are."""
     is_freed: bool = False
+    garbage: list[Exception] | None = None
+    """If the host sees it only by copying: the fault to raise should a copy meet an undefined result."""
+
+    @property
+    def words(self) -> tuple[int, ...]:
+        """As the core takes it."""
+        return self.begin, self.end, self.writable, self.origins, self.garbage is not None
 
 
 def region_of(
@@ -66,12 +73,15 @@ class Grant:
         if region.begin < region.end:
             self.regions.append(region)
 
-    def add_undefined(self, pointer: int, nbytes: int, name: str, owner: object) -> None:
+    def add_undefined(
+        self, pointer: int, nbytes: int, name: str, owner: object, *, is_scratch: bool = False
+    ) -> None:
         """New memory. It is poisoned, and kernels must write it before they rely on it."""
         self.keep(origins := (ctypes.c_char * nbytes)())
         ctypes.memset(origins, _NEW_MEMORY, nbytes)
         ctypes.memset(pointer, POISON, nbytes)
-        self.add(Region(pointer, pointer + nbytes, True, name, ctypes.addressof(origins)), owner)
+        region = Region(pointer, pointer + nbytes, True, name, ctypes.addressof(origins))
+        self.add(region._replace(garbage=[] if is_scratch else None), owner)
 
     def keep(self, owner: object) -> None:
         self._owners.append(owner)
@@ -138,14 +148,36 @@ def note_written(pointer: int, nbytes: int, source: int = 0) -> None:
     """The host has written these bytes. If it copied them from `source`, they are as defined as those."""
     regions, _owners = granted()
 
-    def origins_of(start: int) -> int:
-        around = (each for each in regions if each.origins and each.begin <= start <= each.end - nbytes)
-        return next((each.origins + start - each.begin for each in around), 0)
+    def region_at(start: int) -> Region | None:
+        return next(
+            (each for each in regions if each.origins and each.begin <= start <= each.end - nbytes), None
+        )
 
-    if (own := origins_of(pointer)) and (copied := origins_of(source)):
-        ctypes.memmove(own, copied, nbytes)
-    elif own:
-        ctypes.memset(own, _DEFINED, nbytes)
+    own, copied = region_at(pointer), region_at(source)
+    if own and copied and own.garbage is not None:
+        ctypes.memmove(own.origins + pointer - own.begin, copied.origins + source - copied.begin, nbytes)
+        own.garbage[:] = copied.garbage or own.garbage
+        return
+    if own:
+        ctypes.memset(own.origins + pointer - own.begin, _DEFINED, nbytes)
+    require_no_garbage(source, nbytes)
+
+
+def note_garbage(address: int, fault: Exception, regions: Sequence[Region]) -> None:
+    """A kernel has stored an undefined value there."""
+    for each in regions:
+        if each.garbage is not None and each.begin <= address < each.end:
+            each.garbage[:] = [fault]
+
+
+def require_no_garbage(pointer: int, nbytes: int) -> None:
+    """The host is about to take these bytes as a result."""
+    regions, _owners = granted()
+    for each in regions:
+        if each.garbage and each.begin <= pointer <= each.end - nbytes:
+            origins = ctypes.string_at(each.origins + pointer - each.begin, nbytes)
+            if origins.translate(None, bytes(range(_COMPUTED))):
+                raise each.garbage[0]
 
 
 def region_near(address: int, regions: Sequence[Region], pointer: int = 0) -> Region | None:
@@ -181,7 +213,7 @@ class Allocation:
         self._buffer = (ctypes.c_char * (nbytes + ALIGNMENT))()
         self.pointer = -(-ctypes.addressof(self._buffer) // ALIGNMENT) * ALIGNMENT
         self._grant = Grant()
-        self._grant.add_undefined(self.pointer, nbytes, name, self._buffer)
+        self._grant.add_undefined(self.pointer, nbytes, name, self._buffer, is_scratch=not host_writes)
         self._grant.frees_at_its_end(self._buffer)
         if host_writes:
             note_written(self.pointer, nbytes)

@@ -80,6 +80,10 @@ EXPORT int launch_problem(const Launch* launch, Problem* problem) {
   return launch->failed ? (*problem = launch->problem, 1) : 0;
 }
 
+EXPORT int undefined_store(const Launch* launch, u32 index, Problem* problem) {
+  return index < launch->undefined_stores.size() ? (*problem = launch->undefined_stores[index], 1) : 0;
+}
+
 // Moves the first `size` bytes that printf has left into `text`, and returns how many there were in all.
 EXPORT u64 take_output(Launch* launch, char* text, u64 size) {
   SpinLock::Holder hold(launch->lock);

@@ -41,7 +41,7 @@ void merge_overlaps(List<Region>& regions) {
       // A new allocation keeps its origins as long as the others are only views of it.
       if (region.end > whole.end) whole.origins = nullptr;
       if (region.origins && region.begin == whole.begin && region.end >= whole.end)
-        whole.origins = region.origins;
+        whole.origins = region.origins, whole.is_scratch = region.is_scratch;
       whole.end = max(whole.end, region.end), whole.writable |= region.writable;
     } else {
       regions[kept++] = region;

@@ -328,6 +328,7 @@ struct Launch {
   bool failed = false;
   u64 suspected_at = 0;  // when `problem` was found, if the launch goes on to look for a race behind it
   Problem problem;
+  List<Problem> undefined_stores;  // the first to each allocation that is scratch
   Text output;
   // Global bytes read and written, then for each instruction its runs and its bank conflicts.
   List<u64> counts;

@@ -7,25 +7,43 @@ Run run_of(const Place& place, const Accessor& by, u64 bytes) {
   return {place.at, bytes, is_bulk ? ANY_LANE : by.stamp.lane, Run::WHOLE_RUN};
 }
 
-// Global memory is where results go. Two kinds of copy are harmless there: of padding beside defined bytes,
-// and from one new allocation to another. Returns the origins that the bytes then have.
-const u8* check_result(Warp& w, int lane, const Place& place, const u8* origins, u64 bytes, Mark mark) {
-  for (u64 first = 0; first < bytes; first += Places::WIDEST) {
-    const u8 *const begin = origins + first, *const end = origins + min<u64>(first + Places::WIDEST, bytes);
-    const bool is_padded = !all_of(begin, end, [](u8 origin) { return origin != DEFINED; });
-    for (const u8* origin = begin; origin != end; ++origin)
-      if (*origin & COMPUTED || (!is_padded && !(place.origins && *origin == NEW_MEMORY)))
-        return report_undefined(w, lane, "it stores an undefined value as a result",
-                                {*origin, mark.instruction}),
-               nullptr;
-  }
-  return origins;
+constexpr char STORES_RESULT[] = "it stores an undefined value as a result";
+
+// Libraries leave garbage in their workspaces, which is a result only if the host copies it out. So the
+// launch keeps the first such store to each allocation, for a report then. Returns false for other memory.
+bool keep_as_scratch(Warp& w, int lane, const Place& place, Mark mark) {
+  Launch& launch = *w.launch;
+  const Region* region = place.origins ? launch.region_at(u64(place.at), true) : nullptr;
+  if (!place.origins || (region && !region->is_scratch) || w.is_suppressed(source_of(w, mark))) return false;
+  SpinLock::Holder hold(launch.lock);
+  const auto is_elsewhere = [&](const Problem& each) {
+    return each.address < region->begin || each.address >= region->end;
+  };
+  if (region && all_of(launch.undefined_stores.begin(), launch.undefined_stores.end(), is_elsewhere))
+    launch.undefined_stores.push_back(describe_undefined(w, lane, STORES_RESULT, mark, u64(place.at)));
+  return true;
 }
 
-void set_origins(const Place& place, const u8* origins, u64 bytes) {
-  // Padding in global memory may be copied on like the rest of a new allocation.
-  for (u64 at = 0; at < bytes; ++at)
-    place.origins[at] = !origins ? DEFINED : origins[at] && place.is_global ? NEW_MEMORY : origins[at];
+// Global memory is where results go. Two kinds of copy are harmless there: of padding beside defined bytes,
+// and from one new allocation to another. Both leave bytes that are like the rest of a new allocation.
+void store_global_origins(Warp& w, int lane, const Place& place, const u8* origins, u64 bytes, Mark mark) {
+  if (place.origins) memset(place.origins, DEFINED, bytes);
+  for (u64 first = 0; origins && first < bytes; first += Places::WIDEST) {
+    const u64 end = min<u64>(first + Places::WIDEST, bytes);
+    const bool is_padded =
+        !all_of(origins + first, origins + end, [](u8 origin) { return origin != DEFINED; });
+    const auto is_harmless = [&](u8 origin) {
+      return !(origin & COMPUTED) && (is_padded || (place.origins && origin == NEW_MEMORY));
+    };
+    bool is_kept = false;
+    for (u64 at = first; at < end; ++at) {
+      mark.origin = origins[at];
+      if (!is_harmless(origins[at]) && !is_kept && !(is_kept = keep_as_scratch(w, lane, place + at, mark)))
+        return report_undefined(w, lane, STORES_RESULT, mark);
+      if (origins[at] && place.origins)
+        place.origins[at] = is_harmless(origins[at]) ? NEW_MEMORY : origins[at] | COMPUTED;
+    }
+  }
 }
 
 }  // namespace
@@ -46,11 +64,11 @@ void Place::note_read(const Accessor& by, u64 bytes) const {
 
 void Place::write(const Accessor& by, u64 bytes, const u8* data, const u8* data_origins, Mark mark) const {
   Warp& w = *by.warp;
-  if (is_global && data_origins)
-    data_origins = check_result(w, by.stamp.lane % LANES, *this, data_origins, bytes, mark);
   if (block) block->shadow.write(by, offset(), bytes, data);
-  if (block && data_origins) block->shadow.note_undefined(offset(), bytes, data_origins);
-  else if (origins && !block) set_origins(*this, data_origins, bytes);
+  if (is_global) store_global_origins(w, by.stamp.lane % LANES, *this, data_origins, bytes, mark);
+  else if (data_origins && block) block->shadow.note_undefined(offset(), bytes, data_origins);
+  else if (data_origins && origins) memcpy(origins, data_origins, bytes);
+  else if (origins) memset(origins, DEFINED, bytes);
   if (is_global) w.launch->global.touch(w, by.stamp.access, run_of(*this, by, bytes), data);
   else memmove(at, data, bytes);
 }
@@ -152,9 +170,8 @@ void Places::store(Accessor by, const u8* data, const u8* origins, Mark mark) co
       const Place place = (*this)[lane];
       const u8* own = origins ? origins + lane * bytes : nullptr;
       by.stamp.lane = lane;
-      if (!place.is_global) place.write(by, bytes, data + lane * bytes, own);
-      else if (own) own = check_result(w, lane, place, own, bytes, mark);
-      if (place.is_global && place.origins) set_origins(place, own, bytes);
+      if (place.is_global) store_global_origins(w, lane, place, own, bytes, mark);
+      else place.write(by, bytes, data + lane * bytes, own);
     }
     store_strays(by, data);
   } else if (start.block) {

@@ -43,7 +43,12 @@ void run_pure(Warp& w, const Instruction& i, u32 lanes) {
     if (!each->bytes) mark.origin |= COMPUTED;
     sources[count++] = {values, undefined.shadow(*each), size_of(*each), mark};
   }
+  // An exclusive scan is the inclusive one less the lane's own input, whatever that was.
+  const bool cancels = i.has(CANCELS) && count == 2 && sources[0].mark.origin & COMPUTED;
+  const u32 cancelled =
+      cancels ? undefined.lanes_in(i.operands[1]) & undefined.lanes_in(i.operands[2]) & lanes : 0;
   run_in_trials(w, i, lanes, i.run, sources, count);
+  if (cancelled) undefined.define(i.operands[0], cancelled);
 }
 
 }  // namespace
@@ -204,7 +209,7 @@ void run_among_undefined(Warp& w, const Instruction& i, u32 lanes) {
   i.run(w, i, lanes);
 }
 
-void report_undefined(const Warp& w, int lane, const char* use, Mark mark) {
+Problem describe_undefined(const Warp& w, int lane, const char* use, Mark mark, u64 address) {
   static const char* const ORIGINS[] = {
       "",
       "newly allocated memory that nothing has written",
@@ -215,12 +220,21 @@ void report_undefined(const Warp& w, int lane, const char* use, Mark mark) {
       "a lane that has exited, does not exist or is not in the member mask",
   };
   const Module& module = w.launch->module;
-  const Instruction* source = mark.instruction ? module.instructions[mark.instruction - 1] : nullptr;
-  if (w.is_suppressed(source) || __atomic_load_n(&w.launch->suspected_at, __ATOMIC_RELAXED)) return;
+  const Instruction* source = source_of(w, mark);
   const char* message = formatted("%s, which comes from %s", use, ORIGINS[mark.origin & ~COMPUTED]);
   if (source && source != w.current)
     message = formatted("%s, by way of `%s`", message, module.opcodes[source->opcode].c_str());
-  const Problem problem = w.describe("uninitialised", lane, message, source == w.current ? nullptr : source);
+  return w.describe("uninitialised", lane, message, source == w.current ? nullptr : source, address);
+}
+
+const Instruction* source_of(const Warp& w, Mark mark) {
+  return mark.instruction ? w.launch->module.instructions[mark.instruction - 1] : nullptr;
+}
+
+void report_undefined(const Warp& w, int lane, const char* use, Mark mark) {
+  if (w.is_suppressed(source_of(w, mark)) || __atomic_load_n(&w.launch->suspected_at, __ATOMIC_RELAXED))
+    return;
+  const Problem problem = describe_undefined(w, lane, use, mark, 0);
   if (const u8 origin = mark.origin & ~COMPUTED; origin == LOCAL_MEMORY || origin >= REGISTER)
     raise_problem(problem);
   w.launch->suspect(problem);

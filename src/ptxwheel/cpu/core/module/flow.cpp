@@ -29,6 +29,7 @@ Graph with_exits_after_loops(const Graph& successors, List<bool>& leaves_loop) {
   Graph predecessors(successors.size()), result(successors.size());
   for (u32 block = 0; block < successors.size(); ++block)
     for (u32 next : successors[block]) predecessors[next].push_back(block), result[block].push_back(next);
+  Graph bodies(successors.size());  // by header, whichever way leads back to it
   List<u32> loop_of(successors.size());
   u32 loop = 0;
   for (u32 latch = 0; latch < successors.size(); ++latch)
@@ -44,11 +45,15 @@ Graph with_exits_after_loops(const Graph& successors, List<bool>& leaves_loop) {
             loop_of[before] = loop, body.push_back(before);
       for (u32 block : body)
         for (u32 next : successors[block])
-          if (loop_of[next] != loop) {
-            leaves_loop[block] = true;
-            if (ranks[next] > ranks[block]) result[latch].push_back(next);
-          }
+          if (loop_of[next] != loop && ranks[next] > ranks[block]) result[latch].push_back(next);
+      bodies[header].append(body.data(), body.size());
     }
+  for (const List<u32>& body : bodies) {
+    ++loop;
+    for (u32 block : body) loop_of[block] = loop;
+    for (u32 block : body)
+      for (u32 next : successors[block]) leaves_loop[block] |= loop_of[next] != loop;
+  }
   return result;
 }
 

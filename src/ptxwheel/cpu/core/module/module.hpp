@@ -71,7 +71,8 @@ enum Flag : u32 {
   ONE_BLOCK = 1 << 26,     // its scope reaches no other cluster
   SEEDS_ATOMIC = 1 << 27,  // a load whose address an atomic then updates, and which may be stale
   LEAVES_LOOP = 1 << 28,
-  STEERS = 1 << 29,  // it helps to decide when a loop ends
+  STEERS = 1 << 29,   // it helps to decide when a loop ends
+  CANCELS = 1 << 30,  // it may take an undefined term out of a sum again
 };
 
 // What a few instructions need beyond the fields of Instruction.
@@ -181,7 +182,8 @@ struct Special {
 // memory.py declares the same fields.
 struct Region {
   u64 begin, end, writable;
-  u8* origins;  // of each byte, if the memory started undefined
+  u8* origins;     // of each byte, if the memory started undefined
+  u64 is_scratch;  // the host sees it only by copying, so until then it holds no result
 };
 
 struct ModuleVariable {

@@ -55,7 +55,7 @@ template <int SIGN, u32 FLAGS = 0>
 void bind_sum(Binder& b) {
   Instruction& made = *b.instruction;
   const Type type = integer_type(b, true);
-  made.flags |= FLAGS;
+  made.flags |= FLAGS | (SIGN < 0 ? CANCELS : 0);
   b.operands(type, {type, type});
   if (b.flag("cc", CARRY_OUT) || FLAGS) made.run = with_carry<SIGN>, made.scalar = SCALAR(v.a);
   else if (type.count > 1) use(b, SCALAR(for_elements(i, v, [](i128 x, i128 y) { return x + SIGN * y; })));
