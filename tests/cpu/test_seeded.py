@@ -11,12 +11,9 @@ from ptxwheel.cpu import launching
 from tests.support.projects import CHECKOUT
 from tests.support.seeded import BUGS, SEEDS, SUSPICIOUS
 
-# To the device, these two are threads that return early.
-ONLY_IF_STRICT = ["barrier_in_a_loop_of_uneven_length", "counting_barrier_in_a_branch"]
-MISSED = ["helper_reads_past_a_shared_array"]
-# libcu++ reads the clock as it waits, which looks like a time-out.
-HANGING = ["library_barrier_expects_too_many", "semaphore_is_never_released"]
-FOUND = [name for name in BUGS if name not in ONLY_IF_STRICT + MISSED + HANGING]
+# To the device, these are threads that return early.
+ONLY_IF_STRICT = ["counting_barrier_in_a_branch"]
+FOUND = [name for name in BUGS if name not in ONLY_IF_STRICT]
 
 
 def assert_reported(seed):
@@ -40,11 +37,6 @@ def test_strict_mode_reports_more(name):
     SEEDS[name].run()
     with cpu.strict(), pytest.raises(KernelFault, match=r"exit|skipped"):
         SEEDS[name].run()
-
-
-@pytest.mark.parametrize("name", MISSED)
-def test_the_manual_is_right_about_a_miss(name):
-    assert not np.array_equal(SEEDS[name].run(), SEEDS[name].result)
 
 
 def test_the_manual_has_these_counts():

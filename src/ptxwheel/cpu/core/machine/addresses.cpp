@@ -56,27 +56,53 @@ inline Range whole_range(Warp& w, Space space, u64 address, bool writes) {
   return global ? global_range(w, address, writes) : windowed_range(w, space, address, writes);
 }
 
+// What a device function was given: an array or a static shared variable. Anything else counts as a number.
+// A pointer to the very start may be meant as the end of what lies before.
+Root resolve_argument(const Warp& w, int lane, const Root& parameter) {
+  const Launch& launch = *w.launch;
+  u64 pointer;
+  if (parameter.begin + 8 > w.frame->function->local_bytes) return {Space::PARAM};
+  memcpy(&pointer, w.local_memory(lane) + w.frame->local_start + parameter.begin, 8);
+  if (const Region* array = launch.region_at(pointer, false)) {
+    const Region* before = launch.region_at(pointer - 1, false);
+    return {Space::GLOBAL, NO_VARIABLE, (before ? before : array)->begin, array->end};
+  }
+  const u32 address = u32(pointer) - (w.block->rank << RANK_SHIFT);
+  for (const Root& each : launch.module.shared_variables)
+    if (const Root own = launch.resolve(each);
+        is_windowed(pointer) && own.begin && address >= own.begin && address < own.end)
+      return address == own.begin && address > SHARED_BASE
+                 ? Root{own.space, NO_VARIABLE, SHARED_BASE, own.end}
+                 : own;
+  return {Space::PARAM};
+}
+
 // What the roots of an address span within a range.
 struct Extent {
-  i64 low = INT64_MAX, high = 0;
-  const Root* root = nullptr;  // null if they say nothing about this range
+  i64 low = INT64_MAX, high = INT64_MIN;
+  u32 variable = NO_VARIABLE;
+
+  bool is_known() const { return low <= high; }
 };
 
-inline Extent extent_in(const Warp& w, const Range& range, u16 number) {
+inline Extent extent_in(const Warp& w, int lane, const Range& range, u16 number) {
   Extent extent;
   if (!number) return extent;
   const Object& object = w.frame->function->objects[number - 1];
   bool may_leap = object.has_wide_offset;
   for (const Root* root = object.roots; root != object.roots + object.count; ++root) {
-    const Root own = w.launch->resolve(*root);
-    may_leap |= own.space == Space::PARAM;  // it is only a number
+    const Root own =
+        root->space == Space::GENERIC ? resolve_argument(w, lane, *root) : w.launch->resolve(*root);
+    // It is only a number. Or, for a device function, it is a pointer to something that is not bounded here.
+    if (own.space == Space::PARAM && root->space == Space::GENERIC && object.count > 1) return {};
+    may_leap |= own.space == Space::PARAM;
     if (own.space == Space::PARAM) continue;
     if (own.space != range.space) return {};
     const u64 origin = own.space == Space::LOCAL    ? -u64(w.frame->local_start)
                        : own.space == Space::SHARED ? SHARED_BASE
                                                     : range.begin;
-    extent = {min<i64>(extent.low, own.begin - origin),
-              extent.root ? max<i64>(extent.high, own.end - origin) : i64(own.end - origin), root};
+    extent = {min<i64>(extent.low, own.begin - origin), max<i64>(extent.high, own.end - origin),
+              own.variable};
   }
   // Kernels do reach one allocation by its distance from another. An overrun only gets to one that touches.
   const bool is_elsewhere =
@@ -84,29 +110,29 @@ inline Extent extent_in(const Warp& w, const Range& range, u16 number) {
   return may_leap && is_elsewhere ? Extent{} : extent;
 }
 
-inline Range range_of(Warp& w, Space space, u64 address, bool writes, u16 object) {
+inline Range range_of(Warp& w, int lane, Space space, u64 address, bool writes, u16 object) {
   Range range = whole_range(w, space, address, writes);
-  if (const Extent extent = extent_in(w, range, object); extent.root)
+  if (const Extent extent = extent_in(w, lane, range, object); extent.is_known())
     range.low = max(range.low, extent.low), range.high = min(range.high, extent.high);
   return range;
 }
 
 // Its `at` is null if the access is out of bounds.
 Place find_place(Warp& w, int lane, Space space, u64 address, u64 bytes, bool writes, u16 object) {
-  const Range range = range_of(w, space, address, writes, object);
+  const Range range = range_of(w, lane, space, address, writes, object);
   const i64 offset = range.offset_of(address);
   return range.holds(offset, bytes) ? range.start + (offset + lane * range.lane_stride) : Place{};
 }
 
 [[gnu::noinline]] void recall(RecentAccess& recent, Warp& w, Space space, u64 address, bool writes,
                               u16 object, u64 key) {
-  Range& range = recent.range = range_of(w, space, address, writes, object);
+  Range& range = recent.range = range_of(w, first_lane(recent.spread.lanes), space, address, writes, object);
   range.begin = address - range.offset_of(address);  // with any window
-  // A frame ends, another block exits, and the heap frees.
+  // A frame ends, another block exits, the heap frees, and a device function gets other arguments.
   const bool lasts = range.space == Space::GLOBAL ? w.launch->region_at(address, writes) != nullptr
                                                   : range.space != Space::LOCAL &&
                                                         (!range.start.block || range.start.block == w.block);
-  recent.key = lasts ? key : 0;
+  recent.key = lasts && !(object && w.frame->caller) ? key : 0;
 }
 
 [[gnu::noinline]] void measure(Spread& spread, const i32* distances, u32 lanes, u32 bytes) {
@@ -134,7 +160,7 @@ const char* access_of(u64 bytes, bool writes) {
 [[noreturn, gnu::cold]] void report_bounds(Warp& w, int lane, Space space, u64 address, u64 bytes,
                                            bool writes, u16 object) {
   const Range range = whole_range(w, space, address, writes);
-  const Extent extent = extent_in(w, range, object);
+  const Extent extent = extent_in(w, lane, range, object);
   const char *const access = access_of(bytes, writes), *const where = SPACE_NAMES[int(range.space)];
   const long long offset = range.offset_of(address);
   if (range.start.block && !range.start.block->living_warps)
@@ -143,14 +169,15 @@ const char* access_of(u64 bytes, bool writes) {
                       range.start.block->rank));
   if (range.high < 0) w.fault("bounds", lane, formatted("it writes to %s memory, which is read-only", where));
 
-  if (extent.root && extent.root->space != Space::PARAM) {
-    const bool is_dynamic = extent.root->end == SPACE_BYTES;
-    const char* name = w.launch->module.variable_names[extent.root->variable].c_str();
+  if (extent.variable != NO_VARIABLE) {
+    const char* name = w.launch->module.variable_names[extent.variable].c_str();
     w.fault(
         "bounds", lane,
-        formatted("%s at byte %lld of %s in %s memory is out of bounds, as there are %lld bytes", access,
-                  offset - extent.low, range.space == Space::LOCAL ? "a variable" : formatted("`%s`", name),
-                  where, (long long)((is_dynamic ? range.size : extent.high) - extent.low)));
+        formatted(
+            "%s at byte %lld of %s in %s memory is out of bounds, as there are %lld bytes", access,
+            offset - extent.low, range.space == Space::LOCAL ? "a variable" : formatted("`%s`", name), where,
+            (long long)((range.space == Space::SHARED ? min<i64>(range.size, extent.high) : extent.high) -
+                        extent.low)));
   }
   if (range.space != Space::GLOBAL)
     w.fault("bounds", lane,

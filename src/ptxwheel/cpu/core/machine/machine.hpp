@@ -353,7 +353,7 @@ struct Launch {
     }
     if (root.space != Space::PARAM || root.begin % 8 || root.begin / 8 >= arguments.size()) return root;
     const Region& array = arguments[root.begin / 8];
-    return array.end ? Root{Space::GLOBAL, root.variable, array.begin, array.end} : root;
+    return array.end ? Root{Space::GLOBAL, NO_VARIABLE, array.begin, array.end} : root;
   }
 
  private:

@@ -108,7 +108,11 @@ Problem Function::refusal() const {
 
 void Module::load(const Image& image) {
   for (const Text& each : image.strings) opcodes.push_back(Text(each.c_str()));
-  for (const Variable& each : image.variables) variable_names.push_back(Text(each.name.c_str()));
+  for (const Variable& each : image.variables) {
+    if (each.space == Space::SHARED && !each.dynamic)
+      shared_variables.push_back({Space::SHARED, u32(variable_names.size()), 0, each.size});
+    variable_names.push_back(Text(each.name.c_str()));
+  }
   functions.resize(image.functions.size());
   for (size_t index = 0; index < functions.size(); ++index) {
     const FunctionText& text = image.functions[index];

@@ -132,12 +132,14 @@ struct LocalAddress {
   u64 offset;
 };
 
-// A variable, a part of a frame, or the array that a kernel's parameter points to.
+// A variable, a part of a frame, or what a parameter points into: PARAM for a kernel's, and else GENERIC.
 struct Root {
   Space space;
   u32 variable;
   u64 begin, end;  // in its state space; `begin` of a parameter is where the pointer lies
 };
+
+constexpr u32 NO_VARIABLE = ~0u;
 
 // An address that derives from some roots must stay within them.
 struct Object {
@@ -196,6 +198,7 @@ struct Module {
   void load(const Image& image);
 
   List<Text> opcodes, variable_names;
+  List<Root> shared_variables;  // the static ones
   List<Function> functions;
   List<const Instruction*> instructions;
   List<Owned<Details>> details;

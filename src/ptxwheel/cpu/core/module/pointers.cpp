@@ -66,12 +66,19 @@ class Tracer {
                variable.dynamic ? SPACE_BYTES : begin + variable.size}}}};
   }
 
-  // The pointer that lies at this address, if that is a fixed place among the kernel's parameters.
+  // The pointer that lies at this address, if that is a fixed place among the function's parameters.
   Roots argument_at(const Node& address) const {
     u64 offset = address.extra;
     const Node* parameter =
         address.tag == Tag::ADDRESS ? variable_behind(&image.nodes[address.parts[0]], 8, &offset) : nullptr;
-    if (!parameter || image.variables[parameter->value].space != Space::PARAM) return {};
+    const auto is_other = [&](i64 own) {
+      return image.nodes[own].tag != Tag::VARIABLE || image.nodes[own].value != parameter->value;
+    };
+    if (!parameter || all_of(text.parameters.begin(), text.parameters.end(), is_other)) return {};
+    if (!text.is_kernel)
+      return {{1,
+               {{Space::GENERIC, u32(parameter->value),
+                 addresses[parameter->value] + parameter->extra + offset}}}};
     return {{1,
              {{Space::PARAM, u32(parameter->value),
                addresses[parameter->value] - PARAM_BASE + parameter->extra + offset}}}};
@@ -189,7 +196,8 @@ class Tracer {
   static Roots as_number(const Roots& scaled) {
     Roots number{};
     number.has_wide_offset =
-        scaled.has_wide_offset || scaled.doubtful || (scaled.count && scaled.roots[0].space == Space::PARAM);
+        scaled.has_wide_offset || scaled.doubtful ||
+        (scaled.count && (scaled.roots[0].space == Space::PARAM || scaled.roots[0].space == Space::GENERIC));
     return number;
   }
 
