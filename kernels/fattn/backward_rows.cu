@@ -139,6 +139,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, PREPARE_BLOCKS)
 #pragma unroll 1
   for (i64 chunk = grid_thread(); chunk < g.dq_copies * g.dq_copy_bytes / 16; chunk += grid_threads())
     store_global(g.dq_sums + 16 * chunk, uint4{});
+  if (p.next_item && grid_thread() == 0) *p.next_item = 0;
   if (!is_bf16()) find_v_norms(p, g);
 
   const OwnRow row(p, g);

@@ -1,9 +1,10 @@
 // The backward pass for Hopper, on TMA and wgmma.
 //
-// A block owns a tile of keys of one KV head. One warp of its first warpgroup is the producer, which loads
-// that tile and then each tile of queries that sees it, one head at a time. The other two warpgroups are
-// consumers, and keep dk and dv in registers. Each owns 64 of the keys or, for head size 256, half of the
-// columns of the same 64 keys. Each of their warps adds its own pieces of dq to the workspace by a bulk copy.
+// One persistent block runs on each multiprocessor, and a work item is a tile of keys of one KV head. One
+// warp of the first warpgroup is the producer, which loads that tile and then each tile of queries that sees
+// it, one head at a time. The other two warpgroups are consumers, and keep dk and dv in registers. Each owns
+// 64 of the keys or, for head size 256, half of the columns of the same 64 keys. Each of their warps adds
+// its own pieces of dq to the workspace by a bulk copy.
 #include "hopper_backward/consumer.cuh"
 #include "hopper_backward/producer.cuh"
 

@@ -80,7 +80,18 @@ def test_a_deterministic_block_takes_several_key_tiles_of_which_some_are_hidden(
     check_backward(
         fattn, *qkv(1, 130, 400, 1, 1, size, min(size, 128)), mask=mask, prepared=True, deterministic=True
     )
-    assert ran_on_wgmma(fattn) and fattn.backward_plans[-1].grid == (1, 1, 1)
+    assert ran_on_wgmma(fattn) and fattn.backward_plans[-1].work_items == 1
+
+
+def test_deterministic_bits_do_not_depend_on_which_block_claims_an_item(monkeypatch):
+    tensors, results = qkv(3, 130, 300, 2, 1, 128), []
+    fattn = cpu_attention(monkeypatch, "9.0a", multiprocessors=4)
+    fattn.override(module="backward_wgmma_f16_128", splits=2)
+    for threads in "13":
+        monkeypatch.setenv("PTXWHEEL_CPU_THREADS", threads)
+        results.append(check_backward(fattn, *tensors, causal=True, deterministic=True))
+    (plan,) = fattn.backward_plans
+    assert plan.work_items > plan.grid[0] == 4 and all(map(same_bits, *results))
 
 
 def test_what_tma_cannot_read_runs_on_mma_sync(hopper):

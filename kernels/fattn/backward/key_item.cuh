@@ -16,11 +16,12 @@ struct alignas(16) KeyItem {
   char* dq_sums;
 };
 
-// The block's item number `turn`. It has no more once `stored_keys` is 0 or less.
+// Turn number `turn` of the call's item `index`, which has no more once `stored_keys` is 0 or less.
 //
 // The forward pass's order serves here with its tiles reversed, since the most rows see the first keys.
-template <int KEYS> INLINE KeyItem locate_key_item(const Problem& p, const Gradients& g, int turn) {
-  const RowTile place = tile_in_sections(p, from_here(blockIdx.x));
+template <int KEYS>
+INLINE KeyItem locate_key_item(const Problem& p, const Gradients& g, int index, int turn) {
+  const RowTile place = tile_in_sections(p, index);
   const int number = p.row_tiles - 1 - place.number;
   const u32 head_range = place.range / p.splits;
   int tile = number;
@@ -74,7 +75,7 @@ INLINE bool may_have_item(const Problem& p, const Gradients& g, int turn) {
 // The whole block calls this. It is false when the block has no more items.
 template <int KEYS> INLINE bool begin_item(const Problem& p, const Gradients& g, int turn) {
   if (!may_have_item(p, g, turn)) return false;
-  const KeyItem item = locate_key_item<KEYS>(p, g, turn);
+  const KeyItem item = locate_key_item<KEYS>(p, g, from_here(blockIdx.x), turn);
   if (__all_sync(ALL_LANES, item.stored_keys <= 0)) return false;
   __syncthreads();
   if (threadIdx.x == 0) store_shared(shared_base(), item);

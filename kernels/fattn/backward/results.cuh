@@ -24,15 +24,14 @@ INLINE void add_to_dq(const Gradients& g, int first_row, int tile_row, int first
       reduce_add(sums + piece * STEP * DQ_COLUMN_BYTES + i * DQ_VALUE_BYTES, pieces[piece][i]);
 }
 
-// Where the saved item's dk or dv goes, and the factor that its sums still lack.
+// Where an item's dk or dv goes, and the factor that its sums still lack.
 template <bool VALUES> class KeyResult {
  public:
   float scale;
   int columns;
   i64 key_stride;
 
-  INLINE KeyResult(const Problem& p, const Gradients& g) {
-    const KeyItem& item = saved_item();
+  INLINE KeyResult(const Problem& p, const Gradients& g, const KeyItem& item) {
     const WorkItem& own = item.sequence;
     const Strides& strides = VALUES ? g.dv_strides : g.dk_strides;
     scale = own.is_invalid() ? NOT_A_NUMBER
@@ -80,7 +79,7 @@ template <int KEYS, int COLUMNS, int THREADS> class KeyGradients {
 
   // The whole block calls this. It writes the gradient from `first_column` on, or its split's partial sums.
   template <bool VALUES> static INLINE void store(const Problem& p, const Gradients& g, int first_column) {
-    const KeyResult<VALUES> result(p, g);
+    const KeyResult<VALUES> result(p, g, saved_item());
     const float scale = result.scale;
     const u32 thread = thread_from_here(), column = thread % ROW_THREADS * 4;
     const int keys = min(saved_item().stored_keys, KEYS);

@@ -15,21 +15,21 @@ class Consumer {
 
   INLINE void run() {
 #pragma unroll 1
-    for (int turn = 0;;) {
-      storage.item_channel().wait_until_full(turn);
+    for (u32 items_done = 0;; ++items_done) {
+      storage.item_channel().wait_until_full(items_done);
       const int order = broadcast(load_shared<int>(storage.order()));
       if (order == STOP) return;
       float dk[OWN_QK_COLUMNS / 2] = {}, dv[OWN_V_COLUMNS / 2] = {};
 #pragma unroll 1
       for (bool last = order == WRITE_ZEROS; !last; ++tiles_done) last = add_tile(dk, dv) & LAST_TILE;
-      tma_store_wait();
-      store_keys<false>(dk), store_keys<true>(dv);
-      turn = broadcast(saved_item().turn) + 1;  // read again, to leave its register to the sums
-      if (!may_have_item(p, g, turn)) return;
-      // Only a deterministic call has more items. Their additions to dq must follow this one's.
-      tma_store_finish();
+      const KeyItem item = saved_item();
       __syncwarp();
-      storage.item_channel().release(0);
+      storage.item_channel().release(items_done);
+      tma_store_wait();
+      store_keys<false>(item, dk), store_keys<true>(item, dv);
+      // A deterministic call needs the next item's additions to dq to follow these. Its first barrier comes
+      // between them.
+      tma_store_finish();
       __syncwarp();  // or the assembler takes the whole loop for divergent
     }
   }
@@ -57,7 +57,6 @@ class Consumer {
   // Each piece of dq leaves while the next product runs. Returns the tile's flags.
   INLINE u32 add_tile(float (&dk)[OWN_QK_COLUMNS / 2], float (&dv)[OWN_V_COLUMNS / 2]) const {
     const u32 use = tiles_done, own_panel = column_group() * (OWN_QK_COLUMNS / PANEL_COLUMNS);
-    const Operands tiles(storage, use);
     Scores scores;
     float dq[32];
     u32 flags, piece = index();
@@ -65,12 +64,14 @@ class Consumer {
     storage.q_channel().wait_until_full(use);
 #pragma unroll 1
     for (int row = 0; row < TILE_ROWS / COLUMN_GROUPS; row += SCORE_ROWS) {
+      const Operands tiles(storage, use);
       flags = find_scores(tiles, row + column_group() * SCORE_ROWS, scores);
       if constexpr (!SHARES_KEYS) issue_sum_over_rows(scores.weights, tiles.d_out().down(row), dv);
     }
     fence_async_proxy();
     named_barrier_sync(SCORES_BARRIER, CONSUMERS * WARPGROUP);
 
+    const Operands tiles(storage, use);
     issue_sum_over_keys(tiles, piece, dq);
     const TileNote note = storage.note(use);
     if constexpr (SHARES_KEYS) {
@@ -139,10 +140,10 @@ class Consumer {
     tma_store_commit();
   }
 
-  template <bool VALUES, int N> INLINE void store_keys(float (&sums)[N]) const {
-    const KeyResult<VALUES> result(p, g);
+  template <bool VALUES, int N> INLINE void store_keys(const KeyItem& item, float (&sums)[N]) const {
+    const KeyResult<VALUES> result(p, g, item);
     const int first_column = column_group() * 2 * N, columns = result.columns - first_column;
-    const int keys = saved_item().stored_keys - warp_key(), lane = thread_from_here() % 32;
+    const int keys = item.stored_keys - warp_key(), lane = thread_from_here() % 32;
     scale_fragment(sums, result.scale);
     if (p.splits > 1) {
 #pragma unroll

@@ -12,16 +12,22 @@ class Producer {
   INLINE Producer(const Problem& problem, const Gradients& gradients, const TensorMaps& tensor_maps)
       : p(problem), g(gradients), maps(tensor_maps) {}
 
+  // An item is claimed and located while the consumers finish the last one's tiles, and is loaded while they
+  // store its results.
   INLINE void run() {
 #pragma unroll 1
-    for (int turn = 0; may_have_item(p, g, turn); ++turn) {
-      __syncwarp();
-      storage.item_channel().wait_until_free(turn);
-      if (elect_one()) store_shared(shared_base(), locate_key_item<TILE_KEYS>(p, g, turn));
-      __syncwarp();
-      if (__all_sync(ALL_LANES, saved_item().stored_keys <= 0)) return send_order(STOP);
-      feed();
-    }
+    for (int index = blockIdx.x; index < p.work_items; index = next_item_index(p, index))
+#pragma unroll 1
+      for (int turn = 0; may_have_item(p, g, turn) && locate(index, turn); ++turn) {
+        storage.item_channel().wait_until_free(items_sent++);
+        static_assert(ITEM_BYTES == 4 * 32);
+        const u32 word = shared_base() + 4 * lane_index();
+        store_shared(word, load_shared<u32>(word + ITEM_BYTES));
+        __syncwarp();
+        feed();
+      }
+    storage.item_channel().wait_until_free(items_sent);
+    send_order(STOP);
   }
 
  private:
@@ -30,7 +36,23 @@ class Producer {
   const Gradients& g;
   const TensorMaps& maps;
   Storage storage;
-  u32 tiles_sent = 0, zeroed_tiles = 0;
+  u32 items_sent = 0, tiles_sent = 0, zeroed_tiles = 0;
+
+  // Puts the item behind the saved one, and returns whether it has any keys. No other block reads those, so
+  // they are brought into the L2 cache.
+  INLINE bool locate(int index, int turn) const {
+    KeyItem& next = *shared_pointer<KeyItem>(shared_base() + ITEM_BYTES);
+    __syncwarp();
+    if (elect_one()) {
+      next = locate_key_item<TILE_KEYS>(p, g, index, turn);
+      if (items_sent && next.row_begin < next.row_end) {
+        prefetch_tile<QK_SIZE>(maps.k, key_box(next));
+        prefetch_tile<V_SIZE>(maps.v, key_box(next));
+      }
+    }
+    __syncwarp();
+    return __any_sync(ALL_LANES, next.stored_keys > 0);
+  }
 
   // The heads are the inner loop, so that the blocks of a sequence read the same rows at about the same time.
   INLINE void feed() {
@@ -61,7 +83,7 @@ class Producer {
     const bool overhangs = __any_sync(ALL_LANES, p.ragged_keys & ((begin > 0) | (end < TILE_KEYS)));
     const u32 full = storage.item_channel().full(0), barrier = overhangs ? storage.zeroing_barrier() : full;
     if (elect_one()) {
-      const Box box{0, own.kv_head, own.kv_offset + first_key, own.kv_batch};
+      const Box box = key_box(saved_item());
       store_shared(storage.order(), DIFFERENTIATE);
       mbarrier_arrive_expecting(barrier, K_BYTES + V_BYTES);
       load_tile<TILE_KEYS, QK_SIZE>(storage.k(), maps.k, box, barrier);
@@ -122,6 +144,15 @@ class Producer {
       store_shared(terms + byte, uint4{});
     fence_async_proxy();
     __syncwarp();
+  }
+
+  static INLINE Box key_box(const KeyItem& item) {
+    return {0, item.sequence.kv_head, item.sequence.kv_offset + item.first_key, item.sequence.kv_batch};
+  }
+
+  template <int COLUMNS> static INLINE void prefetch_tile(const TensorMap& map, Box box) {
+#pragma unroll
+    for (box.column = 0; box.column < COLUMNS; box.column += PANEL_COLUMNS) tma_prefetch(map, box);
   }
 
   template <int ROWS, int COLUMNS>

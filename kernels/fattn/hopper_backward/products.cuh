@@ -14,13 +14,14 @@ template <int ROWS> struct Operand {
 
   // Copy number `copy` of a tile of `bytes`.
   static INLINE Operand of(u64 origin, u32 offset, u32 copy = 0, u32 bytes = 0) {
-    return {origin + (offset / 16 | PANEL_BYTES / 16 << 16) + u64(copy) * (bytes / 16)};
+    return {origin + offset / 16 + u64(copy) * (bytes / 16)};
   }
 
   INLINE Operand down(u32 rows) const { return {descriptor + u64(rows) * (PANEL_ROW_BYTES / 16)}; }
   INLINE Operand across(u32 panels) const { return {descriptor + u64(panels) * (PANEL_BYTES / 16)}; }
-  INLINE u64 at_row(int row) const { return down(row).descriptor; }
-  INLINE u64 at_column(int column) const { return descriptor + column_offset<ROWS>(column) / 16; }
+  // These complete the descriptor, for a product that sums over 16 rows or over 16 columns.
+  INLINE u64 at_row(int row) const { return down(row).descriptor + (PANEL_BYTES / 16 << 16); }
+  INLINE u64 at_column(int column) const { return descriptor + (column_offset<ROWS>(column) / 16 | 1 << 16); }
 };
 
 using ByKey = Operand<TILE_KEYS>;
@@ -49,7 +50,7 @@ struct Operands {
 // K Q^T or V d_out^T.
 template <int SIZE> INLINE void issue_keys_by_rows(ByKey keys, ByRow rows, float (&sums)[SCORE_ROWS / 2]) {
   wgmma_fence();
-  wgmma_shared<BF16, SCORE_ROWS, false>(sums, keys.descriptor, rows.descriptor);
+  wgmma_shared<BF16, SCORE_ROWS, false>(sums, keys.at_column(0), rows.at_column(0));
 #pragma unroll
   for (int column = 16; column < SIZE; column += 16)
     wgmma_shared<BF16, SCORE_ROWS, true>(sums, keys.at_column(column), rows.at_column(column));
@@ -83,7 +84,7 @@ INLINE void issue_sum_over_keys(Operands tiles, u32 piece, float (&sums)[32]) {
   const ByKey gradients = tiles.gradients().across(DQ_PANELS > 1 ? 0 : piece);
   const ByKey keys = tiles.k().across(DQ_PANELS > 1 ? piece : 0);
   wgmma_fence();
-  wgmma_shared<BF16, 64, false, true, true>(sums, gradients.descriptor, keys.descriptor);
+  wgmma_shared<BF16, 64, false, true, true>(sums, gradients.at_row(0), keys.at_row(0));
 #pragma unroll
   for (int key = 16; key < TILE_KEYS; key += 16)
     wgmma_shared<BF16, 64, true, true, true>(sums, gradients.at_row(key), keys.at_row(key));

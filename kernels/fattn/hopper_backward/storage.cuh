@@ -45,7 +45,7 @@ template <class T> INLINE T* shared_pointer(u32 address) {
   return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
-// The saved work item comes first, as in the other families.
+// The saved work item comes first, as in the other families, and then the producer's next one.
 struct Storage {
   static constexpr u32 V = K_BYTES, Q = V + V_BYTES, D_OUT = Q + Q_STAGES * Q_BYTES;
   // Two copies let a consumer write a tile's scores while the other still reads the last tile's.

@@ -43,7 +43,7 @@ def problem_fields(call: BackwardCall, plan: BackwardPlan) -> bytes:
         "splits": plan.splits,
         "key_ranges": plan.key_ranges,
         "section_ranges": plan.section_ranges,
-        "work_items": plan.grid[0],
+        "work_items": plan.work_items,
     }
     return (
         parameters.KEYS.pack_in_order(*keys.strides, keys.rows, keys.batch, call.max_queries, call.max_keys)

@@ -3,6 +3,7 @@
 A sequence's key tiles are dealt in turn to `key_shares` blocks, and its row tiles to `splits` blocks. Splits
 each write their own fp32 dk and dv. Normally every key tile has a block of its own, and all of them add to
 one fp32 dq in any order. A deterministic call has few shares, and each has its own copy of dq.
+On wgmma each of those blocks is a work item, and one persistent block on each multiprocessor claims them.
 """
 
 import itertools
@@ -28,6 +29,7 @@ SPLIT_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _FLOAT_BYTES = 4
 _ROW_TERM_BYTES = 8
 _EXTREMES_BYTES = 16
+_COUNTER_BYTES = 4
 _MOST_DQ_COPIES = 16
 
 # Estimates, which nothing has measured.
@@ -48,12 +50,14 @@ class Workspace(NamedTuple):
     d_out_copy: int
     sink_terms: int
     mask_classes: int
+    next_item: int = 0
 
 
 class BackwardPlan(NamedTuple):
     kind: CallKind
     features: Features
     tile: BackwardTile
+    work_items: int
     grid: Dimensions
     key_shares: int  # of one sequence, or of all together if `finds_sequence`
     finds_sequence: bool
@@ -101,7 +105,9 @@ def plan_backward(
     elif not call.deterministic:
         shares = ceil_div(call.keys.rows, tile.keys)
     key_ranges = splits * call.kv_heads * (1 if finds_sequence else call.batch)
-    require_at_most(key_ranges * shares, MAX_COUNT // 2, "The number of key tiles times KV heads")
+    work_items = key_ranges * shares
+    require_at_most(work_items, MAX_COUNT // 2, "The number of key tiles times KV heads")
+    blocks = min(work_items, device.multiprocessors) if tile.is_wgmma else work_items
 
     sizes = exports[ROWS_MODULE]
     packed_heads = tile.packed_heads(call.group)
@@ -110,12 +116,14 @@ def plan_backward(
     row_blocks = rows // sizes["block_rows"] + call.batch if call.packed_q else call.batch * sequence_blocks
     padded_rows = head_packs * row_blocks * sizes["block_rows"]
     require_at_most(padded_rows, MAX_COUNT, "The number of rows in all tiles")
+    workspace = _workspace(call, tile, padded_rows, dq_copies, splits, device)
 
     return BackwardPlan(
         kind=kind,
         features=call.features,
         tile=tile,
-        grid=(key_ranges * shares, tile.column_passes, 1),
+        work_items=work_items,
+        grid=(blocks, tile.column_passes, 1),
         key_shares=shares,
         finds_sequence=finds_sequence,
         key_step=shares * tile.keys if call.deterministic else UNLIMITED,
@@ -127,7 +135,7 @@ def plan_backward(
         row_blocks=row_blocks,
         sequence_blocks=sequence_blocks,
         rows_grid=(_blocks_for_rows(call, head_packs * row_blocks, sizes, device), 1, 1),
-        workspace=_workspace(call, tile, padded_rows, dq_copies, splits, device),
+        workspace=workspace._replace(next_item=_COUNTER_BYTES if blocks < work_items else 0),
     )
 
 

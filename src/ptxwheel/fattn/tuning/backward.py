@@ -21,7 +21,7 @@ class BackwardSearch(Contest[BackwardPlan]):
         for tile in available_tiles(*described, shape.qk_size, shape.v_size):
             self._try(Choice(module=tile.module, slots=tile.stages))
         best = self._ranking()[0].plan
-        most = _MOST_ROUNDS * fattn.properties.multiprocessors * best.splits // best.grid[0]
+        most = _MOST_ROUNDS * fattn.properties.multiprocessors * best.splits // best.work_items
         for splits in SPLIT_COUNTS:
             if splits <= max(most, 1):
                 self._try(choice_of(best)._replace(splits=splits))

@@ -70,7 +70,7 @@ class Tuner:
         result = BackwardSearch(self._bench, calls, shape).run()
         self._bench.scope.drop_results()
         plan = result.best.plan
-        tile, unsplit_blocks = plan.tile, plan.grid[0] // plan.splits
+        tile, unsplit_blocks = plan.tile, plan.work_items // plan.splits
         return result, Winner(tile.module, tile.rows, tile.stages, plan.splits, unsplit_blocks)
 
     def _with_addons(self, usual: ShapeResult[Plan]) -> tuple[ShapeResult[Plan], str]:
