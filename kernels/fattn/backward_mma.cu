@@ -78,13 +78,16 @@ INLINE void share_weights_and_gradients(const Problem& p, const Dropout& dropout
 }
 
 INLINE void add_tile_to_dq(const Gradients& g, int first_row) {
-  WarpShare<TILE_ROWS, QK_SIZE> dq;
-  sum_over_keys(dq);
-  const u32 thread = thread_from_here();
+#pragma unroll 1
+  for (int column = 0; column < QK_SIZE; column += DQ_COLUMNS) {
+    WarpShare<TILE_ROWS, DQ_COLUMNS> dq;
+    sum_over_keys(column, dq);
+    const u32 thread = thread_from_here();
 #pragma unroll
-  for (int block = 0; block < dq.BLOCKS; ++block)
-    add_to_dq<dq.COLUMN_STEP>(g, first_row, dq.first_row(thread) + block * dq.ROW_STEP,
-                              dq.first_column(thread), dq.sums[block]);
+    for (int block = 0; block < dq.BLOCKS; ++block)
+      add_to_dq<dq.COLUMN_STEP>(g, first_row, dq.first_row(thread) + block * dq.ROW_STEP,
+                                column + dq.first_column(thread), dq.sums[block]);
+  }
 }
 
 template <bool VALUES, int SIZE>
@@ -131,6 +134,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         tile.first_key += first_score_key(thread);
         softmax.mask(p, own_row, tile);
         share_weights_and_gradients(p, dropout, stage, softmax);
+      } else if (stages() == 2) {
+        load_stage(p, g, STAGE_BYTES - stage, walk.first_row(), more);
       }
       __syncthreads();
 

@@ -82,14 +82,14 @@ INLINE void sum_over_rows(int weight_column, u32 rows, WarpShare<TILE_KEYS, SIZE
       [&](int block, int piece) { return share.sums[block][piece]; });
 }
 
-// dq = gradients K.
-INLINE void sum_over_keys(WarpShare<TILE_ROWS, QK_SIZE>& share) {
-  using Share = WarpShare<TILE_ROWS, QK_SIZE>;
+// dq = gradients K, from K's `first_column` on.
+INLINE void sum_over_keys(int first_column, WarpShare<TILE_ROWS, DQ_COLUMNS>& share) {
+  using Share = WarpShare<TILE_ROWS, DQ_COLUMNS>;
   const u32 thread = thread_from_here();
   multiply<Share::BLOCKS, Share::PIECES, TILE_KEYS>(
       Operand<LEFT, ALONG_ROWS, TILE_ROWS, Share::ROW_STEP>(weight_tile(), thread, Share::first_row(thread),
                                                             TILE_KEYS),
       Operand<RIGHT, DOWN_COLUMNS, TILE_KEYS, Share::COLUMN_STEP>(k_tile(), thread, 0,
-                                                                  Share::first_column(thread)),
+                                                                  first_column + Share::first_column(thread)),
       [&](int block, int piece) { return share.sums[block][piece]; });
 }

@@ -14,7 +14,9 @@ constexpr int SCORE_AREA = at_least(16 * 16, TILE_ROWS * TILE_KEYS / WARPS);
 constexpr int SCORE_BLOCKS = SCORE_AREA >= 32 * 32 ? 2 : 1;  // of 16 rows
 constexpr int SCORE_KEYS = SCORE_AREA / (16 * SCORE_BLOCKS);
 constexpr int SCORE_WARPS = TILE_ROWS * TILE_KEYS / SCORE_AREA;
-static_assert(SCORE_WARPS == WARPS || MAX_STAGES == 1, "the warps with scores copy the second stage");
+
+// More columns of dq at once would not fit beside dk and dv.
+constexpr int DQ_COLUMNS = QK_SIZE < 256 ? QK_SIZE : 256;
 
 // A gradient of ROWS x COLUMNS is dealt to the warps in pieces of 16 x 16, in turn along both axes.
 template <int ROWS, int COLUMNS> struct WarpShare {
