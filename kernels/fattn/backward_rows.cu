@@ -196,18 +196,17 @@ INLINE float4 sum_copies(const char* first, int count, i64 step) {
 }
 
 // Adds eight columns of a row, from one copy of their block's sums.
-INLINE void add_dq_columns(const Gradients& g, const char* columns, u32 row, float (&sums)[8]) {
+INLINE void add_dq_columns(const Gradients& g, const char* columns, float (&sums)[8]) {
   if (g.for_wgmma) {
 #pragma unroll
     for (int lane = 0; lane < 4; ++lane) {
-      const float2 pair = load_global<float2>(columns + (row % 8 * 64 + row / 8 * 8) + lane * 16);
+      const float2 pair = load_global<float2>(columns + lane * 16);
       sums[2 * lane] += pair.x, sums[2 * lane + 1] += pair.y;
     }
   } else {
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
-      const float4 four =
-          load_global<float4>(columns + (row / 8 * 2 * DQ_VALUE_BYTES + row % 8 * 16) + odd * DQ_VALUE_BYTES);
+      const float4 four = load_global<float4>(columns + odd * DQ_VALUE_BYTES);
       sums[odd] += four.x, sums[2 + odd] += four.y, sums[4 + odd] += four.z, sums[6 + odd] += four.w;
     }
   }
@@ -218,20 +217,24 @@ INLINE void round_dq(const Problem& p, const Gradients& g) {
   if (!row.exists) return;
   const float gain = extremes_of(g, row.item)->gradient_gain(g);
   const float scale = row.item.is_invalid() ? NOT_A_NUMBER : g.dqk_scale * inverse_power(gain);
+  const u32 upper = row.in_block % 8, half = row.in_block / 8;
+  const char* const row_sums =
+      g.dq_sums + row.block * g.dq_block_bytes +
+      (g.for_wgmma ? upper * 64 + half * 8 : half * 2 * DQ_VALUE_BYTES + upper * 16);
+  char* const dq = g.dq + row.offset(g.dq_strides);
 #pragma unroll 1
   for (int column = threadIdx.x % 4 * 8; column < p.qk_size; column += 32) {
-    const char* columns = g.dq_sums + row.block * g.dq_block_bytes + column * DQ_COLUMN_BYTES;
+    const char* columns = row_sums + column * DQ_COLUMN_BYTES;
     float sums[8] = {-0.0f, -0.0f, -0.0f, -0.0f, -0.0f, -0.0f, -0.0f, -0.0f};  // adding to these is free
-    add_dq_columns(g, columns, row.in_block, sums);
+    add_dq_columns(g, columns, sums);
 #pragma unroll 1
-    for (int copy = 1; copy < g.dq_copies; ++copy)
-      add_dq_columns(g, columns += g.dq_copy_bytes, row.in_block, sums);
+    for (int copy = 1; copy < g.dq_copies; ++copy) add_dq_columns(g, columns += g.dq_copy_bytes, sums);
     // Adding 0 gives every zero the same sign, whatever the order in which other zeros were added to it.
 #pragma unroll
     for (int i = 0; i < 8; ++i) sums[i] = fmaf(sums[i], scale, 0.0f);
     u32 pairs[4];
     pack_pairs(sums, pairs);
-    store_global(g.dq + row.offset(g.dq_strides) + 2 * column, uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
+    store_global(dq + 2 * column, uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
   }
 }
 

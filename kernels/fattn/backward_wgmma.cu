@@ -9,7 +9,7 @@
 #include "hopper_backward/producer.cuh"
 
 // The block starts with an equal share of the 65,536 registers for each thread, and may only trade those.
-constexpr int PRODUCER_REGISTERS = 40, CONSUMER_REGISTERS = 232;
+constexpr int PRODUCER_REGISTERS = TAKES_MASK ? 40 : 24, CONSUMER_REGISTERS = TAKES_MASK ? 232 : 240;
 static_assert(PRODUCER_REGISTERS + CONSUMERS * CONSUMER_REGISTERS <=
               65536 / THREADS / 8 * 8 * (1 + CONSUMERS));
 

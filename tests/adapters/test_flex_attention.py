@@ -51,7 +51,16 @@ def scattered(b, h, q, k):
 
 @pytest.mark.parametrize(
     ("arch", "size"),
-    [("8.0", 64), ("8.0", 128), ("8.0", 256), ("9.0", 64), ("9.0", 256), ("7.5", 64), ("6.1", 32)],
+    [
+        ("8.0", 64),
+        ("8.0", 128),
+        ("8.0", 256),
+        ("9.0", 64),
+        ("9.0", 128),
+        ("9.0", 256),
+        ("7.5", 64),
+        ("6.1", 32),
+    ],
 )
 def test_every_family_reads_cells_of_all_kinds(device, monkeypatch, arch, size):
     monkeypatch.setenv("PTXWHEEL_CPU_ARCH", arch)

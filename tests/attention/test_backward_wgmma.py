@@ -144,7 +144,7 @@ def test_a_tile_takes_five_products_and_hidden_ones_none(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("head", ["64_halves", "128", "192", "256"])
+@pytest.mark.parametrize("head", ["64", "64_halves", "128", "192", "256"])
 def test_no_option_spills_or_serialises_the_products(tmp_path, head):
     fattn, source = load_kernel("fattn", arch="9.0"), tmp_path / "module.ptx"
     for dtype, constants in [

@@ -61,7 +61,7 @@ INLINE float inverse_power(float gain) { return __uint_as_float((254 << 23) - __
 // From their logarithms, which include the gain.
 template <int N> INLINE void exponentiate_weights(float (&weights)[N]) {
   // The zeros that stand in for rows past the end get the last row's biases, and must not overflow.
-  if (mask_element() || has_alibi())
+  if (has_alibi() | ((mask_element() >= FLOAT16) & (mask_element() <= PREPARED)))
 #pragma unroll
     for (int i = 0; i < N; ++i) weights[i] = fminf(weights[i], log2_weight_gain());
 #pragma unroll

@@ -57,21 +57,21 @@ class Consumer {
   // Each piece of dq leaves while the next product runs. Returns the tile's flags.
   INLINE u32 add_tile(float (&dk)[OWN_QK_COLUMNS / 2], float (&dv)[OWN_V_COLUMNS / 2]) const {
     const u32 use = tiles_done, own_panel = column_group() * (OWN_QK_COLUMNS / PANEL_COLUMNS);
+    Operands tiles(storage, use);
     Scores scores;
     float dq[32];
     u32 flags, piece = index();
 
     storage.q_channel().wait_until_full(use);
 #pragma unroll 1
-    for (int row = 0; row < TILE_ROWS / COLUMN_GROUPS; row += SCORE_ROWS) {
-      const Operands tiles(storage, use);
+    for (int row = 0; row < PASSES * SCORE_ROWS; row += SCORE_ROWS) {
+      if (PASSES > 1) tiles = Operands(storage, use);
       flags = find_scores(tiles, row + column_group() * SCORE_ROWS, scores);
       if constexpr (!SHARES_KEYS) issue_sum_over_rows(scores.weights, tiles.d_out().down(row), dv);
     }
     fence_async_proxy();
     named_barrier_sync(SCORES_BARRIER, CONSUMERS * WARPGROUP);
 
-    const Operands tiles(storage, use);
     issue_sum_over_keys(tiles, piece, dq);
     const TileNote note = storage.note(use);
     if constexpr (SHARES_KEYS) {

@@ -10,6 +10,7 @@ constexpr int CONSUMERS = 2, CONSUMER_WARPS = 4 * CONSUMERS, THREADS = WARPGROUP
 // different rows, and then need each other's weights.
 constexpr bool SHARES_KEYS = TILE_KEYS == 64;
 constexpr int COLUMN_GROUPS = SHARES_KEYS ? CONSUMERS : 1;
+constexpr int PASSES = TILE_ROWS / COLUMN_GROUPS / SCORE_ROWS;
 constexpr int OWN_QK_COLUMNS = QK_SIZE / COLUMN_GROUPS, OWN_V_COLUMNS = V_SIZE / COLUMN_GROUPS;
 static_assert(!SHARES_KEYS || QK_SIZE == V_SIZE);
 static_assert(SHARES_KEYS ? TILE_ROWS == CONSUMERS * SCORE_ROWS : TILE_KEYS == CONSUMERS * 64);
@@ -68,9 +69,7 @@ struct Storage {
   INLINE u32 weights(u32 use) const { return base + WEIGHTS + use % 2 * SCORE_BYTES; }
   INLINE u32 staging(int warp) const { return base + STAGING + warp * STAGING_BYTES; }
   INLINE u32 terms(u32 use) const { return base + TERMS + use % Q_STAGES * TERMS_BYTES; }
-  INLINE TileNote& note(u32 use) const {
-    return shared_pointer<TileNote>(base + NOTES)[use % Q_STAGES];
-  }
+  INLINE TileNote& note(u32 use) const { return shared_pointer<TileNote>(base + NOTES)[use % Q_STAGES]; }
   INLINE u32 order() const { return base + ORDER; }
   INLINE u32 zeroing_barrier() const { return base + ZEROING_BARRIER; }
 

@@ -90,7 +90,7 @@ INLINE void apply_transposed_mask(const Problem& p, const WorkItem& item, Corner
   const u32 lane = thread_from_here() % 32;
   const Corner own{corner.head, corner.query + lane_column(lane), corner.key + lane_row(0, lane)};
   if (has_alibi()) add_transposed_alibi(p, item, own, scores);
-  if (TAKES_MASK && mask_element() && mixed) {
+  if (mask_element() && mixed) {
     if (mask_element() == SPARSE) add_transposed_runs(p, item, corner, lane, scores);
     else if (mask_element() == BOOLEAN) add_transposed_values<BOOLEAN>(p, item, own, scores);
     else if (mask_element() == BFLOAT16) add_transposed_values<BFLOAT16>(p, item, own, scores);

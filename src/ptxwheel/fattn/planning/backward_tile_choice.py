@@ -98,6 +98,7 @@ def _tensor_core_tiles(
     exports: Exports, features: Features, qk_size: int, v_size: int
 ) -> Iterator[BackwardTile]:
     is_bf16 = features.dtype == "bfloat16"
+    suits_full_tiles = features.suits_full_tiles and not features.dropout
     wgmma = _WGMMA + ("bf16" if is_bf16 else "f16")
     for name in filter(lambda name: name.startswith((_MMA, wgmma)), exports):
         sizes = exports[name]
@@ -105,7 +106,7 @@ def _tensor_core_tiles(
             continue
         shape = sizes["tile_rows"], sizes["item_keys"], sizes["qk_size"], sizes["threads"]
         if name.startswith(wgmma):
-            if not features.strided and (sizes["takes_mask"] or not (features.mask or features.dropout)):
+            if not features.strided and (sizes["takes_mask"] or suits_full_tiles):
                 yield BackwardTile(name, *shape, sizes["fixed_bytes"])
         elif (sizes["takes_bf16"] or not is_bf16) and (sizes["takes_mask"] or features.suits_full_tiles):
             for stages in range(sizes["min_stages"], sizes["max_stages"] + 1):
