@@ -60,8 +60,9 @@ INLINE float inverse_power(float gain) { return __uint_as_float((254 << 23) - __
 
 // From their logarithms, which include the gain.
 template <int N> INLINE void exponentiate_weights(float (&weights)[N]) {
+  constexpr u32 BIASED_MASKS = 1 << FLOAT16 | 1 << BFLOAT16 | 1 << FLOAT32 | 1 << PREPARED;
   // The zeros that stand in for rows past the end get the last row's biases, and must not overflow.
-  if (has_alibi() | ((mask_element() >= FLOAT16) & (mask_element() <= PREPARED)))
+  if (has_alibi() || BIASED_MASKS >> mask_element() & 1)
 #pragma unroll
     for (int i = 0; i < N; ++i) weights[i] = fminf(weights[i], log2_weight_gain());
 #pragma unroll

@@ -41,6 +41,7 @@ class Consumer {
   const Dropout& dropout;
   const u32 warp;
   Storage storage;
+  const u64 first_tile = matrix_descriptor(from_here(storage.base), 0);
   u32 tiles_done = 0;
 
   struct Scores {
@@ -57,7 +58,7 @@ class Consumer {
   // Each piece of dq leaves while the next product runs. Returns the tile's flags.
   INLINE u32 add_tile(float (&dk)[OWN_QK_COLUMNS / 2], float (&dv)[OWN_V_COLUMNS / 2]) const {
     const u32 use = tiles_done, own_panel = column_group() * (OWN_QK_COLUMNS / PANEL_COLUMNS);
-    Operands tiles(storage, use);
+    Operands tiles(first_tile, use);
     Scores scores;
     float dq[32];
     u32 flags, piece = index();
@@ -65,7 +66,7 @@ class Consumer {
     storage.q_channel().wait_until_full(use);
 #pragma unroll 1
     for (int row = 0; row < PASSES * SCORE_ROWS; row += SCORE_ROWS) {
-      if (PASSES > 1) tiles = Operands(storage, use);
+      if (PASSES > 1) tiles = Operands(first_tile, use);
       flags = find_scores(tiles, row + column_group() * SCORE_ROWS, scores);
       if constexpr (!SHARES_KEYS) issue_sum_over_rows(scores.weights, tiles.d_out().down(row), dv);
     }

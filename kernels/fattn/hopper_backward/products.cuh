@@ -27,25 +27,27 @@ template <int ROWS> struct Operand {
 using ByKey = Operand<TILE_KEYS>;
 using ByRow = Operand<TILE_ROWS>;
 
-// The tiles of one use of the stages.
+// The tiles of one use of the stages, from the descriptor of the first.
 struct Operands {
   u64 origin;
-  u32 use;
+  u32 stage;
 
-  // The compiler is not told the first descriptor's bits. It would set each half of every later one apart, or
-  // keep them all in registers, where one 64-bit addition does.
-  INLINE Operands(const Storage& storage, u32 stage_use)
-      : origin(matrix_descriptor(storage.base, 0)), use(stage_use) {
+  // The compiler is told the bits of neither. It would set each half of every descriptor apart, or keep them
+  // all in registers, where one 64-bit addition does.
+  INLINE Operands(u64 first_tile, u32 use) : origin(first_tile), stage(from_here(use % 2)) {
     asm volatile("" : "+l"(origin));
   }
 
   INLINE ByKey k() const { return ByKey::of(origin, 0); }
   INLINE ByKey v() const { return ByKey::of(origin, Storage::V); }
-  INLINE ByRow q() const { return ByRow::of(origin, Storage::Q, use % Q_STAGES, Q_BYTES); }
-  INLINE ByRow d_out() const { return ByRow::of(origin, Storage::D_OUT, use % D_OUT_STAGES, D_OUT_BYTES); }
-  INLINE ByKey weights() const { return ByKey::of(origin, Storage::WEIGHTS, use % 2, SCORE_BYTES); }
-  INLINE ByKey gradients() const { return ByKey::of(origin, Storage::GRADIENTS, use % 2, SCORE_BYTES); }
+  INLINE ByRow q() const { return ByRow::of(origin, Storage::Q, stage, Q_BYTES); }
+  INLINE ByRow d_out() const {
+    return ByRow::of(origin, Storage::D_OUT, D_OUT_STAGES > 1 ? stage : 0, D_OUT_BYTES);
+  }
+  INLINE ByKey weights() const { return ByKey::of(origin, Storage::WEIGHTS, stage, SCORE_BYTES); }
+  INLINE ByKey gradients() const { return ByKey::of(origin, Storage::GRADIENTS, stage, SCORE_BYTES); }
 };
+static_assert(Q_STAGES == 2);
 
 // K Q^T or V d_out^T.
 template <int SIZE> INLINE void issue_keys_by_rows(ByKey keys, ByRow rows, float (&sums)[SCORE_ROWS / 2]) {
