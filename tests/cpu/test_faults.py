@@ -75,8 +75,9 @@ CASES = {
     "different values": ("race", "writes byte 0", "st.shared.u32 [%s], <%t|7>; !"),
     "neighbouring bytes": (
         "race",
-        "writes byte",
-        "add.u32 %r2, %s, %t; <and.b32 %r2, %r2, -2;|> st.shared.u8 [%r2], %t; !",
+        "wrote different values",
+        "add.u32 %r2, %s, %t; <and.b32 %r2, %r2, -2;|> st.shared.u8 [%r2], %t; bar.sync 0;\n"
+        "ld.shared.u8 %r3, [%r2]; !",
     ),
     "not atomic": (
         "race",

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 
-from ptxwheel import KernelFault
+from ptxwheel import KernelFault, cpu
 from tests.support.cpu_programs import aligned_copy, kernel_of, names
 
 THREADS, AREA_WORDS, AREAS = 64, 512, 4
@@ -104,7 +104,8 @@ def test_the_device_agrees_with_the_model(space, blocks):
             np.zeros(blocks * THREADS, np.uint32),
         )
         try:
-            kernel(memory, out, grid=blocks, block=THREADS, shared=4 * AREAS * AREA_WORDS)
+            with cpu.strict():  # where lanes that write one word race even if nothing reads it
+                kernel(memory, out, grid=blocks, block=THREADS, shared=4 * AREAS * AREA_WORDS)
             found = out.tolist()
         except KernelFault as fault:
             found = fault.kind

@@ -145,8 +145,11 @@ class GlobalShadow::Visit {
     if (earlier.use == UPDATES) return true;
     const u64 key = key_of(earlier.cluster, earlier.warp, earlier.step);
     SpinLock::Holder hold(shadow.lock);
-    const auto* found = shadow.publications.at_most(key);
-    return found && found->key >> 32 == key >> 32 && found->value <= w.knowledge.horizon;
+    return !all_of(shadow.publications, shadow.publications + 1 + (earlier.use == READS),
+                   [&](const SortedMap& times) {
+                     const auto* found = times.at_most(key);
+                     return !found || found->key >> 32 != key >> 32 || found->value > w.knowledge.horizon;
+                   });
   }
 
   bool is_ordered(const Record& earlier, Bytes128 common) const {
@@ -198,7 +201,8 @@ bool GlobalShadow::touch(Warp& w, Access access, Run run, const u8* data) {
   const Use use = access == Access::STRONG_WRITE ? UPDATES : access >= Access::WRITE ? WRITES : READS;
   Visit visit(*this, w, run.is_alone);
   Record& own = visit.own;
-  own.cluster = w.block->cluster->number, own.step = w.last_global_step = w.step();
+  own.cluster = w.block->cluster->number, own.step = w.last_global_step[0] = w.step();
+  if (use == READS) w.last_global_step[1] = own.step;
   own.instruction = w.current->index, own.warp = w.agent / AGENTS_PER_WARP;
   own.lane_bytes_log = run.lane_bytes_log;
   bool changed = false;
@@ -225,16 +229,18 @@ bool GlobalShadow::touch(Warp& w, Access access, Run run, const u8* data) {
   return changed;
 }
 
-void GlobalShadow::publish(Warp& w) {
-  w.end_step();
+void GlobalShadow::publish(Warp& w, bool only_reads) {
+  if (!only_reads) w.end_step();  // a strong access has already begun a step
   Cluster& cluster = *w.block->cluster;
+  SortedMap& times = publications[only_reads];
   for (Warp* other : cluster.warps) {
-    const u32 step = min(w.knowledge.of(other->agent), other->last_global_step);
-    if (step <= other->published_step) continue;
-    const u64 key = key_of(cluster.number, other->agent / AGENTS_PER_WARP, other->published_step = step);
+    const u32 step = min(w.knowledge.of(other->agent), other->last_global_step[only_reads]);
+    if (step <= max(other->published_step[0], other->published_step[only_reads])) continue;
+    other->published_step[only_reads] = step;
+    const u64 key = key_of(cluster.number, other->agent / AGENTS_PER_WARP, step);
     SpinLock::Holder hold(lock);
-    if (const auto* found = publications.at_most(key); !found || found->key != key)
-      publications.insert(key, cluster.published_at = ++clock);
+    if (const auto* found = times.at_most(key); !found || found->key != key)
+      times.insert(key, cluster.published_at = ++clock);
   }
 }
 

@@ -27,7 +27,8 @@ class GlobalShadow {
 
   // With `data` it also stores that, since two writes of one value are no race, and says if memory changed.
   bool touch(Warp& w, Access access, Run run, const u8* data = nullptr);
-  void publish(Warp& w);
+  // Without a fence, a flag still says that the reads before it are over, which CUB relies on.
+  void publish(Warp& w, bool only_reads);
   // Before a write that may set a flag, and after a read of one. An atomic does both, around its update and
   // holding `atomics_lock`, so that it can tell other warps' times from its own.
   void leave_time(const Warp& w, const u8* flag, u32 bytes, bool is_atomic);
@@ -41,8 +42,8 @@ class GlobalShadow {
 
   Buffer<Page*> buckets;
   u32 bucket_bits, page_count = 0;
-  SpinLock lock;           // guards the rest
-  SortedMap publications;  // their times, by cluster, warp and step
+  SpinLock lock;              // guards the rest
+  SortedMap publications[2];  // their times, by cluster, warp and step: of all uses, and of reads alone
   u32 clock = 1;
   u32 flag_times[2][1024] = {};  // left by stores and by atomics; flags that share an entry hide races
 

@@ -120,8 +120,8 @@ struct Warp {
   List<Watch> watches;
   u32 product_fences;
   bool fenced_since_wait;
-  u32 last_global_step, published_step;
-  RecentAccess recent[2][16];  // for an instruction's first and second address
+  u32 last_global_step[2], published_step[2];  // of any use of global memory, and of reads
+  RecentAccess recent[2][16];                  // for an instruction's first and second address
 
   template <class T>
   T* lanes_of(Operand operand) const {

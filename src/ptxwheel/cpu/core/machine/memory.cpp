@@ -183,6 +183,7 @@ void Places::store(Accessor by, const u8* data, const u8* origins, Mark mark) co
       if (!global) copy_whole(at[lane], data + lane * bytes, bytes);
     }
   }
+  if (global && by.stamp.access == Access::STRONG_WRITE) w.launch->global.publish(w, true);
   // A weak store by one lane is also how some kernels set a flag.
   if (by.stamp.access == Access::STRONG_WRITE || w.current->has(POLLS) || !(lanes & (lanes - 1)))
     leave_time(false);
@@ -200,5 +201,5 @@ void acquire_flags(Warp& w) {
 }
 
 void release_to_grid(Warp& w) {
-  if (!w.current->has(ONE_BLOCK)) w.launch->global.publish(w);
+  if (!w.current->has(ONE_BLOCK)) w.launch->global.publish(w, false);
 }

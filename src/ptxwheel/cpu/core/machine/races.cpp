@@ -37,7 +37,13 @@ inline bool is_ordered(const Stamp& earlier, const Accessor& by) {
   const char* message = formatted("it %s byte %u of shared memory",
                                   by.stamp.access >= Access::WRITE ? "writes" : "reads", offset);
   const char* kind = "async";
-  if (is_async(earlier.access)) {
+  if (earlier.access == Access::CLASH) {
+    kind = "race";
+    message = formatted(
+        "%s in a race: lanes of warp %u wrote different values there with no __syncwarp() between them, the "
+        "last by `%s`",
+        message, warp.block->cluster->warps[earlier.agent / AGENTS_PER_WARP]->index, opcode);
+  } else if (is_async(earlier.access)) {
     message = formatted(
         "%s before a wait, and a barrier after that, has shown this thread the end of the "
         "asynchronous %s by `%s`",
@@ -59,7 +65,7 @@ inline bool is_ordered(const Stamp& earlier, const Accessor& by) {
 
 inline void check_read(const Stamp& write, const Accessor& by, u32 offset) {
   if (!write.step) return;
-  if (!is_ordered(write, by)) report(write, by, offset);
+  if (write.access == Access::CLASH || !is_ordered(write, by)) report(write, by, offset);
   // In practice wgmma and TMA see what cp.async wrote, and compilers rely on that.
   if (by.stamp.access == Access::ASYNC_READ && write.access != Access::ASYNC_WRITE &&
       write.step > by.knowledge->of(write.agent + FENCED))
@@ -225,7 +231,17 @@ void Shadow::write_cells(const Accessor& by, u32 offset, u32 bytes, const u8* da
   bool all_stamped = by.stamp.access != Access::STRONG_WRITE;
   auto on_cell = [&](int level, u32 index, Cell& cell) {
     const u32 start = index * size_at(level);
+    if (cell.write.access == Access::CLASH && !data) report(cell.write, by, start);
     if (cell.write.step && !is_ordered(cell.write, by)) {
+      const bool is_own = by.stamp.access == Access::WRITE && cell.write.agent == by.stamp.agent &&
+                          !is_strong(cell.write.access);
+      if (is_own && data && !by.warp->launch->request.strict &&
+          (cell.write.access == Access::CLASH ||
+           memcmp(memory + start, data + (start - offset), size_at(level)))) {
+        cell.write = by.stamp, cell.write.access = Access::CLASH, cell.write.lane = SEVERAL_LANES;
+        never_settled |= parts_of(start, start + 1), all_stamped = false;
+        return;
+      }
       if (!data || is_async(cell.write.access) != is_async(by.stamp.access) ||
           memcmp(memory + start, data + (start - offset), size_at(level)))
         report(cell.write, by, start);

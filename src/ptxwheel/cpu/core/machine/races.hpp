@@ -32,8 +32,19 @@ class Knowledge {
   List<u32> steps;
 };
 
-// A strong access is atomic or volatile. Two of those never race.
-enum class Access : u8 { NONE, READ, STRONG_READ, ASYNC_READ, WRITE, STRONG_WRITE, ASYNC_WRITE, SPLIT };
+// A strong access is atomic or volatile. Two of those never race. A CLASH is what lanes of one warp leave by
+// writing different values, as CUB does with items that it discards. It is a race only once it is read.
+enum class Access : u8 {
+  NONE,
+  READ,
+  STRONG_READ,
+  ASYNC_READ,
+  WRITE,
+  STRONG_WRITE,
+  ASYNC_WRITE,
+  CLASH,
+  SPLIT
+};
 
 constexpr u8 ANY_LANE = 2 * LANES;   // several lanes wrote the same value, so each may read it
 constexpr u8 SEVERAL_LANES = LANES;  // added to the number of one of them

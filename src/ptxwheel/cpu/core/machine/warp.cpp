@@ -56,7 +56,7 @@ void Warp::start(Block& owner, u32 number) {
   cluster_arrivals = product_fences = carry = long_slices = repeated_polls = 0;
   fill_n(recent_polls, count_of(recent_polls), 0);
   timed_out = has_fenced = fenced_since_wait = false, step_is_over = true;
-  last_global_step = published_step = undefined_offers = 0;
+  fill_n(last_global_step, 2, 0), fill_n(published_step, 2, 0), undefined_offers = 0;
   arrivals.clear(), knowledge.clear();
   small_copies.reset(), bulk_stores.reset(), products.reset();
   watches.clear(), watches.resize(launch->module.watched_registers);
