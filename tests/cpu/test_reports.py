@@ -121,6 +121,28 @@ def test_use_after_free(module):
     assert "accessible" not in message
 
 
+@pytest.mark.parametrize(("kernel", "words"), [("after_free", "freed"), ("past_malloc", "byte 16 ")])
+def test_blocks_from_a_kernels_malloc(module, kernel, words):
+    message = str(fault_of(module.function(kernel), floats(), block=1))
+    assert words in message and "from malloc" in message and "accessible" not in message
+
+
+def test_garbage_in_an_allocation_is_reported_when_the_host_reads_it(module):
+    memory = HOPPER.allocate(256)
+    HOPPER.zero(memory.pointer, 256)
+    module.function("unwritten")(memory.pointer, grid=1, block=32)
+    assert HOPPER.read(memory.pointer + 128, 128) == bytes(128)
+    with pytest.raises(KernelFault, match="undefined value") as caught:
+        HOPPER.read(memory.pointer + 124, 8)
+    assert (caught.value.source, caught.value.parameter) == (line_of("+= unset"), "y")
+
+    HOPPER.zero(memory.pointer, 256)
+    assert HOPPER.read(memory.pointer, 256) == bytes(256)
+    with cpu.suppress(line_of("+= unset")):
+        module.function("unwritten")(memory.pointer, grid=1, block=32)
+    assert len(HOPPER.read(memory.pointer, 256)) == 256
+
+
 def test_ptx_from_elsewhere():
     function = cuda_module("reports.cu", "80", "-lineinfo").function("fill")
     with cpu.accessible(out := floats()):

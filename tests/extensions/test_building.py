@@ -270,3 +270,23 @@ def test_a_fault_is_reported_in_the_terms_of_the_source(project, tmp_path):
     assert_mentions(
         message, "finish, block", "k.cu:3", "the pointer at byte 8 of job (argument 1)", "has been freed"
     )
+
+
+@needs_nvcc
+def test_an_undefined_result_is_reported_when_it_is_copied_to_the_host(project, tmp_path):
+    source = """\
+        __global__ void add(int* sums) { sums[0] = 7, sums[1] += 7; }
+        extern "C" int stored() {
+          int *sums, *copy, value = 0;
+          cudaMalloc(&sums, 8), cudaMalloc(&copy, 8);
+          add<<<1, 1>>>(sums);
+          cudaMemcpy(copy, sums, 8, cudaMemcpyDeviceToDevice);
+          cudaMemcpy(&value, copy + !!getenv("SECOND"), 4, cudaMemcpyDeviceToHost);
+          return value;
+        }
+    """
+    site = unpacked(project.write({"csrc/k.cu": source}).hook("build_wheel"), tmp_path / "site")
+    assert run_stored(site) == 7
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SECOND", "1")
+        assert_mentions(run_stored(site), "KernelFault: add(int*)", "csrc/k.cu:1", "undefined value")

@@ -43,6 +43,8 @@ __global__ void after_free(float* y) {
   *y = *block;
 }
 
+__global__ void past_malloc(float* y) { *y = ((volatile float*)malloc(16))[4]; }
+
 __global__ void racing(float* y) {
   __shared__ float tile[64];
   tile[threadIdx.x] = y[threadIdx.x];
