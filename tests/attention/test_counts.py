@@ -153,11 +153,11 @@ def instructions_for_a_tile(arch, module, page_size=None):
 @pytest.mark.parametrize(
     ("arch", "module", "page_size", "most"),
     [
-        ("8.0", "prefill_f16_128", None, 1035),
-        ("8.6", "prefill_f16_128_keys32", None, 640),
-        ("8.0", "decode_f16_128", None, 510),
-        ("8.0", "decode_f16_128", 16, 750),
-        ("9.0", "wgmma_f16_128", None, 505),
+        ("8.0", "prefill_f16_128", None, 900),
+        ("8.6", "prefill_f16_128_keys32", None, 570),
+        ("8.0", "decode_f16_128", None, 475),
+        ("8.0", "decode_f16_128", 16, 735),
+        ("9.0", "wgmma_f16_128", None, 500),
     ],
 )
 def test_ptx_instructions_in_the_main_loop(arch, module, page_size, most):
