@@ -37,7 +37,7 @@ def quantised(kind, size):
         ("9.0", "wgmma_bf16_64", Features("bfloat16", mask=Element.sparse)),
         ("9.0", "wgmma_bf16_64", SCORING._replace(dropout=True)),
         ("9.0", "wgmma_bf16_128", SCORING._replace(mask=Element.sparse, dropout=True)),
-        ("9.0", "wgmma_bf16_256", SCORING._replace(mask=Element.float32, dropout=True)),
+        ("9.0", "wgmma_f16_256", SCORING._replace(dtype="float16", mask=Element.float16, dropout=True)),
         ("7.5", "prefill_f16_256", SCORING._replace(dtype="float16")),
         ("7.5", "prefill_f16_256_keys16", SCORING._replace(dtype="float16", mask=Element.prepared)),
         ("8.0", "quantised_prefill_bf16_128", quantised(Format.q4_0, 128)),

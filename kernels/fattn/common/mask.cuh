@@ -48,7 +48,7 @@ INLINE void add_raw_mask(const Problem& p, const char* row, int key, int last_ke
                          float (&scores)[N]) {
   // The assembler starts all the loads that it can see at once, and would spill their results. So they come
   // in batches, each behind a branch that is the same for the whole warp.
-  constexpr int BATCH = N / 2 < 16 ? N / 2 : 16;
+  constexpr int BATCH = N / 2 < 16 ? N / 2 : N % 32 ? N / 4 : 16;
 #pragma unroll
   for (int first = 0; first < N / 2; first += BATCH) {
     if (N > 16 && !__any_sync(ALL_LANES, key + fragment_column(first) <= last_key)) return;
