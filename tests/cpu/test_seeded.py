@@ -39,6 +39,14 @@ def test_strict_mode_reports_more(name):
         SEEDS[name].run()
 
 
+def test_a_launch_never_sees_an_earlier_ones_registers():
+    seed = SEEDS["set_on_one_path"]
+    with cpu.suppress(*seed.marked):
+        first = seed.run()
+        seed.run(n=156 + 256)  # which sets the value in every thread
+        assert np.array_equal(seed.run(), first)
+
+
 def test_the_manual_has_these_counts():
     manual = (CHECKOUT / "docs/finding-bugs.md").read_text("utf-8")
     subjects = {

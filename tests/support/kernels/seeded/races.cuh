@@ -97,6 +97,14 @@ KERNEL every_warp_writes_the_broadcast(const int* x, int* y) {
   y[T] = x[T] - first;
 }
 
+// race; block=32; y = np.full(32, x[0])
+KERNEL every_lane_writes_the_broadcast(const int* x, int* y) {
+  __shared__ int first;
+  RIGHT(if (T == 0)) first = x[T];  // !
+  __syncwarp();
+  y[T] = first;  // !
+}
+
 // race; y = x[t ^ 32]
 KERNEL warp_barrier_between_warps(const int* x, int* y) {
   __shared__ int tile[256];

@@ -300,6 +300,26 @@ KERNEL all_raise_one_shared_flag(const int* x, int* y) {
   y[T] = found;
 }
 
+// correct; block=32; y = x[:32][x[:32] > 50]
+KERNEL lanes_discard_into_one_slot(const int* x, int* y) {
+  __shared__ int kept[33];
+  const unsigned keepers = __ballot_sync(kAll, x[T] > 50);
+  kept[x[T] > 50 ? __popc(keepers & ((1u << T) - 1)) : 32] = x[T];
+  __syncwarp();
+  if (T < __popc(keepers)) y[T] = kept[T];
+}
+
+// correct; grid=2, block=128; y = x[:128]
+KERNEL overwrites_what_another_block_has_read(int* x, volatile int* zeros, int* y) {
+  __shared__ int tile[128];
+  tile[127 - T] = x[I];
+  __syncthreads();
+  if (T == 0 && blockIdx.x == 0) *zeros = 1;
+  if (T == 0) while (*zeros == 0) {}
+  __syncthreads();
+  (blockIdx.x ? x : y)[T] = tile[127 - T];
+}
+
 // correct; grid=4, block=64; y = x[:64]
 KERNEL blocks_write_the_same_result(const int* x, int* y) {
   y[T] = x[T];
