@@ -1,6 +1,6 @@
 """The work that our kernels do, beside flash-attn-4's, counted with no GPU.
 
-It needs g++ and `pip install --pre flash-attn-4 torch nvidia-cuda-nvdisasm nvidia-cuda-nvcc-cu12`.
+It needs g++ and `pip install --pre flash-attn-4 torch triton nvidia-cuda-nvdisasm nvidia-cuda-nvcc-cu12`.
 
 Both sides run on the CPU device, and their results are checked. Each figure is a count, shown as ours / the
 peer's = their ratio. docs/performance.md says what each one counts.

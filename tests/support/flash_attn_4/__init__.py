@@ -3,8 +3,8 @@
     case = Case("9.0", head_dim=128, causal=True, length=512)
     results = recorded(case, folder).run(q=q, k=k, v=v)        # out and lse
 
-Recording needs g++ and `pip install --pre flash-attn-4 torch`, here or in the Python that FLASH_ATTN_4_PYTHON
-names. A recording stays in its folder, and running it needs neither.
+Recording needs g++ and `pip install --pre flash-attn-4 torch triton`, here or in the Python that
+FLASH_ATTN_4_PYTHON names. A recording stays in its folder, and running it needs neither.
 """
 
 import json
