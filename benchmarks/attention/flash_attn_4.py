@@ -205,7 +205,12 @@ def parse_options():
         "--recount", action="store_true", help="run the peer again, even if its counts are kept"
     )
     parser.add_argument("--details", action="store_true", help="also compare by opcode")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if min(options.length, options.heads) < 1:
+        parser.error("--length and --heads must be at least 1")
+    if not any(chosen_cases(options)):
+        parser.error("flash-attn-4 has no backward pass for 8.0, so there is nothing to compare")
+    return options
 
 
 def main():
