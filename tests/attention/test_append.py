@@ -77,3 +77,12 @@ def test_bad_arguments_are_refused_before_a_launch(host, counts, change, message
     with pytest.raises(ptxwheel.Error, match=message):
         host.append(k_cache, v_cache, **given)
     assert not counts.launches
+
+
+@pytest.mark.parametrize("sharing", [{"block_table": ints([1], [1])}, {"kv_batch_index": ints(1, 1)}])
+def test_the_cpu_device_reports_two_sequences_that_write_to_one_position(host, sharing):
+    (_, k, v), caches = qkv(2, 1, 1), np.zeros((2, 2, 16, 2, 64), FLOAT16)
+    assert host.append(*caches, k, v, ints(3, 4), **sharing)[1].tolist() == [4, 5]
+    with pytest.raises(ptxwheel.KernelFault, match="k_cache") as caught:
+        host.append(*caches, k, v, ints(3, 3), **sharing)
+    assert caught.value.kind == "race"
