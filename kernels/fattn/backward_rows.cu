@@ -126,6 +126,14 @@ INLINE void find_v_norms(const Problem& p, const Gradients& g) {
   }
 }
 
+INLINE void note_disorder(const Problem& p, const Gradients& g) {
+  if (grid_thread() >= p.batch) return;
+  const u32 threads = min(grid_threads(), i64(p.batch));
+  if ((p.cu_seqlens_q && some_descend(p, p.cu_seqlens_q, p.cu_seqlens_q_stride, grid_thread(), threads)) ||
+      (p.cu_seqlens_k && some_descend(p, p.cu_seqlens_k, p.cu_seqlens_k_stride, grid_thread(), threads)))
+    atomicMax(disorder_flag(p, g), 1u);
+}
+
 // As many blocks at a time as do not spill, to keep enough loads in flight.
 #if __CUDA_ARCH__ >= 1000
 constexpr int PREPARE_BLOCKS = 3;
@@ -141,6 +149,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, PREPARE_BLOCKS)
     store_global(g.dq_sums + 16 * chunk, uint4{});
   if (p.next_item && grid_thread() == 0) *p.next_item = 0;
   if (!is_bf16()) find_v_norms(p, g);
+  note_disorder(p, g);
 
   const OwnRow row(p, g);
   if (row.block < 0) return;
@@ -283,17 +292,13 @@ INLINE void sum_sink_terms(const Problem& p, const Gradients& g, int head) {
 }
 
 // Boundaries that are out of order leave some rows with several sequences and some with none, so they make
-// every gradient NaN. The whole block calls this, and learns whether that happened.
+// every gradient NaN. Returns whether that happened.
 INLINE bool invalidate_if_out_of_order(const Problem& p, const Gradients& g) {
-  const Checkers checkers(p);
-  if (!checkers.include_this_block()) return false;
-  if (!(p.cu_seqlens_q && is_out_of_order(p, p.cu_seqlens_q, p.cu_seqlens_q_stride)) &&
-      !(p.cu_seqlens_k && is_out_of_order(p, p.cu_seqlens_k, p.cu_seqlens_k_stride)))
+  if (!(p.cu_seqlens_q || p.cu_seqlens_k) || !__any_sync(ALL_LANES, load_global<u32>(disorder_flag(p, g))))
     return false;
   const auto fill = [&](char* gradient, i64 words) {
 #pragma unroll 1
-    for (i64 i = checkers.thread(); i < words; i += checkers.threads())
-      store_global(gradient + 4 * i, NAN_PAIR);
+    for (i64 i = grid_thread(); i < words; i += grid_threads()) store_global(gradient + 4 * i, NAN_PAIR);
   };
   fill(g.dq, p.output_rows * p.qk_size / 2), fill(g.dk, g.dk_elements / 2), fill(g.dv, g.dv_elements / 2);
   if (g.d_sinks) fill(g.d_sinks, p.heads);  // the pair's bits are NaN in fp32 too

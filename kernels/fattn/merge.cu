@@ -1,12 +1,14 @@
-// Merges the splits of each output row. The order is fixed, so results repeat bit for bit.
+// The short kernels around attention. `check_order` comes before it, for a large packed batch. `merge` merges
+// the splits of each output row, in a fixed order, so that results repeat bit for bit.
 //
-// A block owns 32 columns, and eight threads make a team that spans them. With few splits each of the 16
-// teams has a row to itself; with many, several teams share the splits of one row.
+// There, a block owns 32 columns, and eight threads make a team that spans them. With few splits each of the
+// 16 teams has a row to itself; with many, several teams share the splits of one row.
 #include "common/padding.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "splits/partial.cuh"
 
 constexpr int TEAM = 8, TEAMS = 16, THREADS = TEAM * TEAMS, COLUMNS = 4 * TEAM;
+constexpr int ORDER_THREADS = 1024;
 constexpr int SPLITS_IN_FLIGHT = 4;  // for each thread
 static_assert(SPLITS_IN_FLIGHT <= TEAM, "one thread reads each split's totals");
 
@@ -15,7 +17,12 @@ PTXWHEEL_EXPORT(teams, TEAMS);
 PTXWHEEL_EXPORT(splits_in_flight, SPLITS_IN_FLIGHT);
 PTXWHEEL_EXPORT(columns, COLUMNS);
 PTXWHEEL_EXPORT(shared_bytes, THREADS * (sizeof(float4) + sizeof(float2)));
-PTXWHEEL_EXPORT(largest_cluster, __CUDA_ARCH__ >= 900 ? 8 : 1);  // of this target's decodes
+PTXWHEEL_EXPORT(order_threads, ORDER_THREADS);
+#if __CUDA_ARCH__ >= 900
+PTXWHEEL_EXPORT(largest_cluster, 8);  // of this target's decodes
+#else
+PTXWHEEL_EXPORT(largest_cluster, 1);
+#endif
 
 INLINE u32 shared_output(int thread) { return shared_base() + thread * sizeof(float4); }
 INLINE u32 shared_total(int thread) { return shared_output(THREADS) + thread * sizeof(float2); }
@@ -64,4 +71,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) merge(const GRID_CONSTANT 
     merged.add(p, {load_shared<float4>(shared_output(other)), load_shared<float2>(shared_total(other))});
   }
   merged.store_as_output(p, batch, query, head, column);
+}
+
+// One block.
+extern "C" __global__ void __launch_bounds__(ORDER_THREADS) check_order(const GRID_CONSTANT Problem p) {
+  const bool descends =
+      any_in_block(some_descend(p, p.cu_seqlens_q, p.cu_seqlens_q_stride, threadIdx.x, ORDER_THREADS));
+  if (threadIdx.x == 0) store_global(const_cast<char*>(p.descends), int(descends));
 }

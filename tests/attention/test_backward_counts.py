@@ -79,7 +79,7 @@ def plan_on_h100(batch, length, heads, kv_heads, deterministic=False, keys=None)
 @pytest.mark.parametrize("length", [2**12, 2**16, 2**20])
 def test_memory_is_linear_in_the_length(length):
     q_bytes = length * 32 * 128 * 2
-    assert sum(plan_on_h100(1, length, 32, 8).workspace) == q_bytes * 2 + length * 32 * 12 + 8 * 16 + 4
+    assert sum(plan_on_h100(1, length, 32, 8).workspace) == q_bytes * 2 + length * 32 * 12 + (8 + 1) * 16 + 4
     assert sum(plan_on_h100(1, length, 32, 8, deterministic=True).workspace) <= 14 * q_bytes
 
 

@@ -159,13 +159,27 @@ def test_boundaries_that_are_out_of_order(family, splits, wrong):
     assert (memory[:40] == 77).all() and (memory[80:] == 77).all()
 
 
-def test_boundaries_that_are_out_of_order_in_a_large_batch(hopper):
-    q, k, v = (each[0] for each in qkv(1, 1100, 1100, 1))
+def one_token_each():
+    """More sequences than each block checks for itself, and boundaries with a fault near their end."""
     ends = boundaries([1] * 1100)
-    np.testing.assert_allclose(hopper(q, k, v, cu_seqlens_q=ends, cu_seqlens_k=ends), v, rtol=1e-3)
-    wrong = np.where(np.arange(1101) == 1050, 0, ends)
-    out = hopper(q, k, v, out=np.zeros_like(q), cu_seqlens_q=wrong, cu_seqlens_k=ends)
-    assert np.isnan(out).all(-1).mean() > 0.25
+    return *(each[0] for each in qkv(1, 1100, 1100, 1)), ends, np.where(np.arange(1101) == 1050, 0, ends)
+
+
+def test_boundaries_that_are_out_of_order_in_a_large_batch(family):
+    q, k, v, ends, wrong = one_token_each()
+    if family.family in ("decode", "wgmma"):  # whose tiles cost least to emulate
+        np.testing.assert_allclose(family(q, k, v, cu_seqlens_q=ends, cu_seqlens_k=ends), v, rtol=1e-3)
+    for splits in (1, 2):
+        options = {"out": np.zeros_like(q), "return_lse": True, "num_splits": splits}
+        assert is_nan(*family(q, k, v, cu_seqlens_q=wrong, cu_seqlens_k=ends, **options))
+
+
+@pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
+@pytest.mark.slow
+def test_the_gradients_of_a_large_batch_that_is_out_of_order(host, name):
+    q, k, v, ends, wrong = one_token_each()
+    options = {"cu_seqlens_q": ends, "cu_seqlens_k": ends, name: wrong}
+    assert is_nan(*host.backward(q, q, k, v, q, np.zeros((1, 1100), np.float32), **options))
 
 
 @pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])

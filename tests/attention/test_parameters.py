@@ -74,9 +74,9 @@ def test_each_shipped_kernel_takes_a_block_of_the_size_that_is_packed(target):
     }
     for name, info in bundle().modules(target).items():
         if not name.startswith("backward"):  # which have their own test
-            (function,) = info.functions.values()
             expected = own.get(name.removeprefix("quantised_"), parameters.PROBLEM.size)
-            assert block_size(function.parameters) == expected + more.get(name.split("_")[0], 0), name
+            sizes = {block_size(function.parameters) for function in info.functions.values()}
+            assert sizes == {expected + more.get(name.split("_")[0], 0)}, name
 
 
 def test_a_misspelt_field_is_not_packed():

@@ -42,7 +42,7 @@ def test_every_module_gives_right_results(monkeypatch, target):
     q, k, v = qkv(1, 1, 300)
     assert fattn.append(k, v, k[:, :1].copy(), v[:, :1].copy(), ints(299))[1] == 300
     assert np.array_equal(k[:, 0], k[:, 299])
-    out, lse = check(fattn, q, k, v, mask=np.arange(300) % 3 > 0, prepared=True, num_splits=2)
+    out, lse = check(fattn, q, k, v, mask=np.arange(300) % 3 > 0, prepared=True, num_splits=3)
     assert np.array_equal(fattn.merge([out, out], [lse, lse])[0], out)
     assert {name for name, *_ in loaded} >= set(names)
 

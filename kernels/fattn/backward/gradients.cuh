@@ -97,6 +97,11 @@ INLINE Extremes* extremes_of(const Gradients& g, const WorkItem& item) {
   return reinterpret_cast<Extremes*>(g.extremes) + i64(item.batch) * g.kv_heads + item.kv_head;
 }
 
+// `prepare` sets this if the boundaries are out of order. It follows the extremes, and is cleared with them.
+INLINE u32* disorder_flag(const Problem& p, const Gradients& g) {
+  return reinterpret_cast<u32*>(reinterpret_cast<Extremes*>(g.extremes) + i64(p.batch) * g.kv_heads);
+}
+
 // The rows of one sequence, for a KV head's first pack, as a single work item with all the keys that any of
 // them may see. Returns their queries.
 INLINE int locate_rows(const Problem& p, int batch, int kv_head, WorkItem& item) {

@@ -37,7 +37,7 @@ INLINE KeyItem locate_key_item(const Problem& p, const Gradients& g, int index, 
   item.turn = turn;
   item.first_key = max(tile, 0) * KEYS + turn * g.key_step;
   const int stored = p.cu_seqlens_k ? key_boundary(p, batch + 1) - own.kv_offset : p.kv_rows;
-  item.stored_keys = tile < 0 ? 0 : stored - item.first_key;
+  item.stored_keys = (tile < 0) | load_global<u32>(disorder_flag(p, g)) ? 0 : stored - item.first_key;
 
   const int first = max(item.first_key, own.key_begin), last = min(item.first_key + KEYS, own.key_end) - 1;
   const auto rows_before = [&](int query) { return clamp(query, 0, queries) * p.packed_heads.value; };

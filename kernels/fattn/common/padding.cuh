@@ -8,27 +8,20 @@ INLINE bool is_padding(const Problem& p, int token) {
   return p.cu_seqlens_q && (token < query_boundary(p, 0) || token >= query_boundary(p, p.batch));
 }
 
-// The first blocks of the grid, each of which reads all boundaries. With a large batch only some blocks do,
-// or the cost would grow with its square. The others may then write a sequence's result over NaN.
-struct Checkers {
-  static constexpr u32 BOUNDARIES_PER_BLOCK = 1024;
-  u32 blocks;
-
-  INLINE explicit Checkers(const Problem& p)
-      : blocks((gridDim.x - 1) / (1 + p.batch / BOUNDARIES_PER_BLOCK) + 1) {}
-
-  INLINE bool include_this_block() const { return blockIdx.x < blocks; }
-  INLINE i64 thread() const { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
-  INLINE i64 threads() const { return i64(blocks) * blockDim.x; }
-};
-
-// The whole block calls this.
-INLINE bool is_out_of_order(const Problem& p, const char* boundaries, i64 stride) {
+// Whether some boundary is above the next. Each of `threads` answers for its share.
+INLINE bool some_descend(const Problem& p, const char* boundaries, i64 stride, u32 thread, u32 threads) {
   bool descends = false;
 #pragma unroll 1
-  for (int batch = threadIdx.x; batch < p.batch; batch += blockDim.x)
+  for (u32 batch = thread; batch < p.batch; batch += threads)
     descends |= load_index(boundaries, stride, batch) > load_index(boundaries, stride, batch + 1);
-  return any_in_block(descends);
+  return descends;
+}
+
+// The whole block calls this. If every block read all boundaries of a large batch, the cost would grow with
+// its square, so there merge.cu's `check_order` has run first.
+INLINE bool is_out_of_order(const Problem& p) {
+  if (p.descends) return __any_sync(ALL_LANES, load_global<int>(p.descends));
+  return any_in_block(some_descend(p, p.cu_seqlens_q, p.cu_seqlens_q_stride, threadIdx.x, blockDim.x));
 }
 
 // Gives these tokens the results of a query that sees no key. An output that the caller gave is left alone,
@@ -62,13 +55,11 @@ INLINE void invalidate_all_tokens(const Problem& p, i64 thread, i64 threads) {
 // The whole of every block calls this first. It returns whether the block is to go on to its work items.
 INLINE bool write_uncovered_tokens(const Problem& p) {
   if (!p.cu_seqlens_q) return true;
-  const Checkers checkers(p);
-  if (!checkers.include_this_block()) return true;
-  if (is_out_of_order(p, p.cu_seqlens_q, p.cu_seqlens_q_stride))
-    return invalidate_all_tokens(p, checkers.thread(), checkers.threads()), false;
+  const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x, threads = i64(gridDim.x) * blockDim.x;
+  if (is_out_of_order(p)) return invalidate_all_tokens(p, thread, threads), false;
 #pragma unroll 1
   for (int side = 0; side < 2; ++side)
-    clear_tokens(p, side ? query_boundary(p, p.batch) : 0, side ? p.q_rows : query_boundary(p, 0),
-                 checkers.thread(), checkers.threads());
+    clear_tokens(p, side ? query_boundary(p, p.batch) : 0, side ? p.q_rows : query_boundary(p, 0), thread,
+                 threads);
   return true;
 }

@@ -40,6 +40,7 @@ struct Problem {
   u32* next_item;  // the persistent scheduler's counter
   const char *mask_classes, *mask, *sinks, *alibi_slopes;
   const char *kv_lengths, *kv_starts, *kv_batch_index, *block_table, *cu_seqlens_q, *cu_seqlens_k;
+  const char* descends;  // an int: whether cu_seqlens_q is out of order, where an earlier launch has looked
 
   // What changes as a cache grows.
   Strides k_strides, v_strides;

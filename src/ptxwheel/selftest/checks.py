@@ -43,6 +43,23 @@ def _split(trial: Trial, splits: int, cluster: int = 1) -> float:
     return trial.attend(*tensors, _up_to(lengths, keys), kv_lengths=given, num_splits=splits)
 
 
+def _many_sequences(trial: Trial) -> float:
+    """So many that a launch of its own checks their boundaries."""
+    count = 1025
+    q, (k, v), starts = trial.random(count, 1, 1, 8), trial.random(2, count, 2, 1, 8), np.arange(count + 1)
+    tensors = [trial.upload(each.reshape(-1, 1, 8)) for each in (q, k, v)]
+
+    def attend(boundaries: Array) -> list[Array]:
+        of_q, of_k = trial.upload(boundaries, "int32"), trial.upload(2 * starts, "int32")
+        results = trial.kernel(*tensors, cu_seqlens_q=of_q, cu_seqlens_k=of_k, return_lse=True)
+        return [trial.download(each) for each in results]
+
+    if not np.isnan(attend(starts % count)[0]).all():
+        raise reference.WrongResultError("boundaries that are out of order did not make every output NaN")
+    out, lse = attend(starts)
+    return reference.judge_attention(out[:, None], lse.T[:, None], q, k, v, np.zeros(1), trial.dtype)
+
+
 def _merged(trial: Trial) -> float:
     """The parts come from float64, and the second is empty."""
     q, k, v = trial.tensors(5, 90, 128)
@@ -104,6 +121,7 @@ _OTHERS = {
     + [
         Check("8 splits in one cluster", functools.partial(_split, splits=8, cluster=8)),
         Check("6 splits in clusters of 2", functools.partial(_split, splits=6, cluster=2)),
+        Check("1,025 packed sequences", _many_sequences),
         Check("three results", _merged),
     ],
     "append": [

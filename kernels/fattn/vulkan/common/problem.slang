@@ -43,7 +43,7 @@ struct Paging {
 struct Problem {
   Address q, k, v, out, lse, partials, next_item;
   Address mask_classes, mask, sinks, alibi_slopes;
-  Address kv_lengths, kv_starts, kv_batch_index, block_table, cu_seqlens_q, cu_seqlens_k;
+  Address kv_lengths, kv_starts, kv_batch_index, block_table, cu_seqlens_q, cu_seqlens_k, descends;
 
   Strides k_strides, v_strides;
   int kv_rows, kv_batch, max_queries, max_keys;

@@ -40,7 +40,7 @@ _pack_mask = parameters.MASK.pack_in_order
 _OPTIONAL_PLACES = parameters.OPTIONAL_ARRAYS.places
 _NO_OPTIONAL_ARRAYS = bytes(parameters.OPTIONAL_ARRAYS.size)
 _NO_MASK = bytes(parameters.MASK.size)
-_FLOAT_BYTES = _COUNTER_BYTES = 4
+_FLOAT_BYTES = _COUNTER_BYTES = _FLAG_BYTES = 4
 
 
 class _Grid(NamedTuple):
@@ -51,12 +51,12 @@ class _Grid(NamedTuple):
 
 
 class _Launch:
-    """A plan with its modules loaded. The workspace holds partial results, the counter, then mask classes."""
+    """A plan with its modules loaded. The workspace holds partial results, two words, then mask classes."""
 
     def __init__(self, functions: Functions, plan: Plan, launchers: Launchers) -> None:
         sizes = functions.exports("merge")
         self.plan, tile = plan, plan.tile
-        self.attend, self.merge = launchers
+        self.attend, self.merge, self.check_order = launchers
         if (cluster := plan.splits.cluster) > 1:
             self.attend = functools.partial(self.attend, cluster=(1, 1, cluster))
         self.block, self.shared_bytes = (tile.threads, 1, 1), tile.shared_bytes
@@ -69,7 +69,9 @@ class _Launch:
         self.classifier = Classifier(functions, plan.features.mask) if plan.classifies_mask else None
         self.counts_items = plan.counts_items
         self.counter_offset = plan.partial_floats * _FLOAT_BYTES
-        self.classes_offset = self.counter_offset + plan.counts_items * _COUNTER_BYTES
+        self.order_offset = self.counter_offset + plan.counts_items * _COUNTER_BYTES
+        self.classes_offset = self.order_offset + plan.checks_order * _FLAG_BYTES
+        self.order_block = sizes.get("order_threads", 0), 1, 1
 
     def add_grid(self, row_tiles: int) -> _Grid:
         plan = self.plan.with_row_tiles(row_tiles)
@@ -190,6 +192,8 @@ class Runner:
             if launch.classifier:
                 addresses[_OPTIONAL_PLACES["mask_classes"]] = place = workspace + launch.classes_offset
                 launch.classifier.run(sized.mask, stream, source=optional["mask"].pointer, classes=place)
+            if launch.check_order:
+                addresses[_OPTIONAL_PLACES["descends"]] = workspace + launch.order_offset
             fields = _pack_optional(*addresses) + fields
         lse_address, partials = lse.pointer if lse else 0, workspace if merge else 0
         problem = _pack_tensors(q.pointer, k.pointer, v.pointer, out.pointer, lse_address, partials, counter)
@@ -199,6 +203,8 @@ class Runner:
         else:
             maps = launch.tensor_maps.at(sized.tensor_sizes, q.pointer, k.pointer, v.pointer, out.pointer)
             arguments = maps + problem + (variant or launch.no_dropout)
+        if launch.check_order:
+            launch.check_order(problem, (1, 1, 1), launch.order_block, 0, stream)
         launch.attend(arguments, sized.grid.blocks, launch.block, launch.shared_bytes, stream)
         if merge:
             # As a dependent launch, the merge starts up while attention runs.

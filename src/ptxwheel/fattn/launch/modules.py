@@ -54,6 +54,7 @@ class Geometry(NamedTuple):
 class Launchers(NamedTuple):
     attend: Callable[..., None]
     merge: Callable[..., None] | None
+    check_order: Callable[..., None] | None
 
 
 class Functions:
@@ -85,12 +86,13 @@ class Functions:
     def load(self, plan: Plan, needed_next: Iterable[Request]) -> Launchers:
         """Assemble the plan's modules side by side, and `needed_next` too if that makes the caller wait."""
         merges = plan.merge_grid is not None
-        key = plan.tile, plan.features, merges, plan.classifies_mask
+        key = plan.tile, plan.features, merges or plan.checks_order, plan.classifies_mask
         if key not in self._loaded:
             requests = [attention_request(plan.tile, plan.features)]
-            requests += [merge_request(plan.features.dtype)] if merges else []
+            requests += [merge_request(plan.features.dtype)] if merges or plan.checks_order else []
             requests += [classifier_request(plan.features.mask)] if plan.classifies_mask else []
             self._loaded[key] = self.kernel.assemble(requests, expected=needed_next).wait()
         modules = self._loaded[key]
         merge = self.launcher(modules[1], "merge") if merges else None
-        return Launchers(self.launcher(modules[0], "attention", plan), merge)
+        check_order = self.launcher(modules[1], "check_order") if plan.checks_order else None
+        return Launchers(self.launcher(modules[0], "attention", plan), merge, check_order)

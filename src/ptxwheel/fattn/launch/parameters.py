@@ -76,7 +76,7 @@ class ParameterBlock:
 TENSORS = Section((ADDRESS, "q k v out lse partials next_item"))
 OPTIONAL_ARRAYS = Section(
     (ADDRESS, "mask_classes mask sinks alibi_slopes"),
-    (ADDRESS, "kv_lengths kv_starts kv_batch_index block_table cu_seqlens_q cu_seqlens_k"),
+    (ADDRESS, "kv_lengths kv_starts kv_batch_index block_table cu_seqlens_q cu_seqlens_k descends"),
 )
 KEYS = Section((STRIDES, "k_strides v_strides"), (INT32, "kv_rows kv_batch max_queries max_keys"))
 MASK = Section((STRIDES, "mask_strides class_strides"))

@@ -226,7 +226,7 @@ def _workspace(
     return Workspace(
         row_terms=padded_rows * _ROW_TERM_BYTES,
         row_maxima=padded_rows * _FLOAT_BYTES,
-        extremes=call.batch * call.kv_heads * _EXTREMES_BYTES,
+        extremes=(call.batch * call.kv_heads + 1) * _EXTREMES_BYTES,  # the last holds a flag
         dq_sums=dq_copies * padded_rows * tile.dq_columns * _FLOAT_BYTES,
         dk_partials=_partial_rows(call, splits) * call.qk_size * _FLOAT_BYTES,
         dv_partials=_partial_rows(call, splits) * call.v_size * _FLOAT_BYTES,

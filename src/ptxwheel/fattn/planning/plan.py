@@ -14,6 +14,7 @@ from ptxwheel.fattn.planning.architectures import Architecture, architecture_of
 from ptxwheel.fattn.planning.summary import CallKind, KeySummary, QuerySummary
 from ptxwheel.fattn.planning.tiles import Tile
 
+_MOST_SCANNED_SEQUENCES = 1024  # whose boundaries each block reads for itself. A shader's reads any number
 TOTAL_FLOATS = 2  # beside a split's output row: its maximum score and its sum of weights
 
 
@@ -55,6 +56,7 @@ class Plan(NamedTuple):
     merge_grid: Dimensions | None  # None where the attention kernel writes the output itself
     partial_floats: int
     classifies_mask: bool
+    checks_order: bool  # a launch before it looks whether cu_seqlens_q is out of order
     counts_items: bool  # persistent blocks take their next work item from a counter
     # For tuning: the plan's place in a table, and what other numbers of splits would divide.
     kind: CallKind
@@ -181,6 +183,7 @@ def complete_plan(
         merge_grid=(merge_blocks, ceil_div(call.v_size, merge["columns"]), 1) if merges else None,
         partial_floats=splits * queries.output_rows(call) * (call.v_size + TOTAL_FLOATS) if merges else 0,
         classifies_mask=_classifying_pays(call, queries, keys, constants),
+        checks_order=call.packed_q and call.batch > _MOST_SCANNED_SEQUENCES and "order_threads" in merge,
         counts_items=blocks < work_items
         and not pairs_tiles
         and (_is_irregular(call) or call.window_right < UNLIMITED),
