@@ -42,7 +42,7 @@ def test_the_table_has_the_authors_lines_and_the_ptx_has_none(sample, toml):
 
     without = sample.write({"kernels/k/kernel.toml": toml + "source-lines = false"}).bundle()
     assert without.source_lines(Target(8, 0), without.info("8.0", "k")) is None
-    assert bundle.ptx("8.0", "k").rstrip() == without.ptx("8.0", "k").rstrip()
+    assert bundle.ptx("8.0", "k") == without.ptx("8.0", "k")
 
 
 def test_a_comment_moves_the_lines_and_keeps_the_digest(sample):

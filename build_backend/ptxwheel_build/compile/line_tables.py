@@ -34,7 +34,8 @@ def split_off_lines(body: str) -> tuple[str, bytes]:
             start = body.rfind("\n", 0, item.start)
             is_last = item.start > module.functions[-1].start and not body[start : item.start].strip()
             lines.append(Edit(start, item.end) if is_last else Edit(item.start, item.end, _gap(body, item)))
-    return module.edited(sorted(lines)), table.encode()
+    # A compiler ends with a blank line, unless it has listed inlined functions.
+    return module.edited(sorted(lines)).rstrip() + "\n\n", table.encode()
 
 
 def _gap(body: str, item: Directive) -> str:
