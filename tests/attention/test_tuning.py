@@ -18,7 +18,7 @@ from ptxwheel.fattn.tuning import Tuner
 from ptxwheel.fattn.tuning.bench import Bench
 from ptxwheel.fattn.tuning.contest import choice_of
 from ptxwheel.fattn.warm import Workload
-from tests.support.attention_inputs import qkv
+from tests.support.attention_inputs import qkv, same_bits
 from tests.support.gradient_reference import check_backward
 from tests.support.reference import check
 
@@ -98,6 +98,18 @@ def test_an_entry_that_names_no_cluster_runs_as_it_was_measured():
     path = table_files.prepare_path(fattn)
     path.write_text(path.read_text().replace(', "cluster": 2', ""))
     assert choice_of_a_call(fresh("9.0")) == UNUSUAL.choice_for()
+
+
+@pytest.mark.parametrize("cluster", [1, 8])
+def test_an_entry_does_not_regroup_a_given_number_of_splits(cluster):
+    """Other clusters add in another order, so a sequence's bits would depend on its batch."""
+    fattn, tensors = fresh("9.0"), qkv(4, 1, 512, 4, 1)
+    _, untuned = fattn(*tensors, num_splits=8, return_lse=True)
+    table_files.store(fattn, fattn.plans[-1].kind, UNUSUAL._replace(splits=8, cluster=cluster))
+    fattn = fresh("9.0")
+    _, tuned = fattn(*tensors, num_splits=8, return_lse=True)
+    assert fattn.plans[-1].tile.slots == UNUSUAL.slots
+    assert same_bits(tuned, untuned) and fattn.plans[-1].splits == (8, 2)
 
 
 def test_an_alternative_with_a_wrong_result_never_wins(monkeypatch):

@@ -151,7 +151,9 @@ class Planner:
             module = winner_when_smaller(self._table, typical)
             return Choice(module=module) if module else None
         if winner and (tile := next(filter(winner.choice_for().allows, tiles), None)):
-            return winner.choice_for(
+            choice = winner.choice_for(
                 unsplit_blocks(call, queries, tile, tile_rows_of(call, queries, tile, self._constants))
             )
+            # Entries differ by batch, which must not decide the order in which given splits are added.
+            return choice._replace(cluster=None) if call.forced_splits else choice
         return None
