@@ -72,19 +72,20 @@ def given_splits(count: int, room: Room, most_in_cluster: int = 2) -> Splits:
 
 def split_choices(items: int, key_tiles: int, room: Room) -> list[list[Splits]]:
     """Those worth comparing: for each round number of blocks, in rising order, the ways to get it."""
-    choices = [[Splits()]]
+    choices, seen = [[Splits()]], {(1, 1)}
+    reaches = [(cluster, room.reached_by(cluster)) for cluster in room.clusters]
     for blocks in _BLOCKS_PER_MULTIPROCESSOR:
         ways = []
-        for cluster in room.clusters:
-            most = min(int(blocks * room.reached_by(cluster)) // items, key_tiles) // cluster * cluster
-            if cluster == 1 < most:
-                # The fewest splits that keep the longest split this short.
-                ways.append(Splits(ceil_div(key_tiles, ceil_div(key_tiles, most))))
-            elif most == cluster or (most and blocks <= 1):
-                # Where blocks share a multiprocessor, a cluster must save the second launch.
-                ways.append(Splits(most, cluster))
-        if new := [way for way in ways if not any(way in earlier for earlier in choices)]:
-            choices.append(new)
+        for cluster, reach in reaches:
+            count = min(int(blocks * reach) // items, key_tiles) // cluster * cluster
+            if cluster == 1 < count:
+                count = ceil_div(key_tiles, ceil_div(key_tiles, count))  # the fewest that are as short
+            # Where blocks share a multiprocessor, a cluster must save the second launch.
+            if count and (blocks <= 1 or cluster in (1, count)) and (count, cluster) not in seen:
+                seen.add((count, cluster))
+                ways.append(Splits(count, cluster))
+        if ways:
+            choices.append(ways)
     return choices
 
 
