@@ -24,7 +24,7 @@ def test_clusters():
     ]
     with pytest.raises(ArgumentError, match=r"multiple of cluster=\(2, 1, 1\)"):
         stage(None, 7, grid=3, block=64, cluster=2)
-    with pytest.raises(ArgumentError, match="up to 8 blocks always do"):
+    with pytest.raises(ArgumentError, match="Up to 8 blocks fit a whole GPU, but a part of one"):
         stage(None, 7, grid=32, block=64, cluster=32)
     with pytest.raises(ArgumentTypeError, match="cluster takes integers"):
         stage(None, 7, grid=2, block=64, cluster=2.0)

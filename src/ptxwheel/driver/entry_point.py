@@ -192,7 +192,8 @@ class EntryPoint:
         if status.name == "CUDA_ERROR_INVALID_CLUSTER_SIZE":
             return ArgumentError(
                 f"{action}: the cluster must divide the grid, match the kernel's __cluster_dims__ if it has "
-                f"any, and fit the GPU, which up to {_PORTABLE_CLUSTER_BLOCKS} blocks always do"
+                f"any, and fit the GPU. Up to {_PORTABLE_CLUSTER_BLOCKS} blocks fit a whole GPU, but a part "
+                "of one, such as a green context, may need a smaller cluster"
             )
         if status.name in ("CUDA_ERROR_INVALID_VALUE", "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
             threads, room = _attribute(handle, "MAX_THREADS_PER_BLOCK"), self._shared_limit(handle)
