@@ -144,3 +144,12 @@ def test_older_ptx_merges_in_a_second_launch_on_any_gpu(monkeypatch, counts, tar
     fattn.override(splits=4, cluster=4)
     check(fattn, *qkv(1, 1, 300))
     assert fattn.plans[0].splits == (4, 1) and counts.launches == 2
+
+
+def test_a_part_of_a_gpu_that_refuses_the_clusters(monkeypatch):
+    attention, tensors = cpu_attention(monkeypatch, "9.0a", multiprocessors=132), qkv(1, 1, 512, 32, 8)
+    check(attention, *tensors)
+    assert all(plan.splits.cluster > 2 for plan in attention.plans)
+    monkeypatch.setattr("ptxwheel.cpu.modules._MAX_CLUSTER", 2)
+    check(attention, *tensors)
+    assert [plan.splits.cluster for plan in attention.plans] == [1]

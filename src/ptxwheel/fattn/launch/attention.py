@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ptxwheel import arrays
 from ptxwheel.arrays import ArrayView
 from ptxwheel.devices import Dimensions
+from ptxwheel.errors import ArgumentError
 from ptxwheel.fattn.check import overlap
 from ptxwheel.fattn.check.arguments import remember
 from ptxwheel.fattn.check.call import Call
@@ -111,6 +112,9 @@ class Runner:
         self._planner, self._call, self._choice = planner, call, choice
         self._call_fields, self._dtype = CallFields(call), call.dtype
         self._is_variant = bool(call.dropout or call.quantised)
+        self._start_anew()
+
+    def _start_anew(self) -> None:
         self._launches: dict[object, _Launch] = {}  # by the summaries of the queries and the keys
         self._latest = nothing = _Sized()
         nothing.query_sizes = nothing.key_sizes = nothing.mask_sizes = None
@@ -165,7 +169,7 @@ class Runner:
                 sized.near_out = overlap.danger_zones(out, inputs)
             self._latest = sized
 
-        variant, queries = b"", sized.queries
+        variant, queries, given_out = b"", sized.queries, out
         if scalars or self._is_variant:
             variant = variant_block(self._call, optional or {}, scalars or Scalars())
         if out is None:
@@ -205,7 +209,17 @@ class Runner:
             arguments = maps + problem + (variant or launch.no_dropout)
         if launch.check_order:
             launch.check_order(problem, (1, 1, 1), launch.order_block, 0, stream)
-        launch.attend(arguments, sized.grid.blocks, launch.block, launch.shared_bytes, stream)
+        try:
+            launch.attend(arguments, sized.grid.blocks, launch.block, launch.shared_bytes, stream)
+        except ArgumentError:
+            if launch.plan.splits.cluster == 1:
+                raise
+            # A part of a GPU, such as a green context, may have no room for a cluster.
+            self._planner = self._planner.without_clusters()
+            self._start_anew()
+            return self.run(
+                scope, q, k, v, optional, given_out, max_seqlen_q, max_seqlen_k, prepared_shape, scalars
+            )
         if merge:
             # As a dependent launch, the merge starts up while attention runs.
             merge(

@@ -42,6 +42,7 @@ class Planner:
         self.exports, self.device, self._table = exports, device, table or {}
         self._addons, self._trusts_overrides = addons, bool(addons and addons.are_harmless)
         self._constants = architecture_of(device.arch)
+        self._may_cluster = True
         self._tiles: dict[tuple[object, ...], list[Tile]] = {}
 
     def tiles(self, features: Features, qk_size: int, v_size: int) -> list[Tile]:
@@ -88,7 +89,8 @@ class Planner:
         return complete_plan(call, queries, keys, tile, splits, self.device, self.exports["merge"])
 
     def room_for(self, tile: Tile) -> Room:
-        largest_cluster = self.exports["merge"]["largest_cluster"] if tile.family == "decode" else 1
+        may_cluster = self._may_cluster and tile.family == "decode"
+        largest_cluster = self.exports["merge"]["largest_cluster"] if may_cluster else 1
         return Room(places_for(tile, self.device), tile.residents, largest_cluster)
 
     @property
@@ -98,6 +100,11 @@ class Planner:
     def untuned(self) -> Self:
         twin = copy.copy(self)
         twin._table = {}
+        return twin
+
+    def without_clusters(self) -> Self:
+        twin = copy.copy(self)
+        twin._may_cluster = False
         return twin
 
     def trusting(self) -> Self:
