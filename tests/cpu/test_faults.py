@@ -331,3 +331,20 @@ def test_half_of_a_word_can_be_defined():
     run(body.format(0))
     with pytest.raises(KernelFault, match="undefined value"):
         run(body.format(1))
+
+
+@pytest.mark.parametrize(("stored", "is_undefined"), [("%r4", True), ("%r5", False), ("%r6", False)])
+def test_a_branch_that_only_chooses_passes_on_its_undefined_condition(stored, is_undefined):
+    """Odd threads read unwritten memory. Only %r4 depends on the way taken, and %r6 hides it from them."""
+    kernel = kernel_of(f"""{OWN} and.b32 %r7, %t, 1; setp.eq.u32 %p2, %r7, 0; @%p2 st.shared.u32 [%r1], 9;
+        ld.shared.u32 %r2, [%r1]; setp.eq.u32 %p1, %r2, 9; @%p1 bra A;
+        mov.u32 %r4, 2; mov.u32 %r5, %t; bra B;
+        A: mov.u32 %r4, %t; mov.u32 %r5, %t;
+        B: selp.u32 %r6, %r4, %t, %p2; st.global.u32 [%d1], {stored};""")
+    out = np.zeros(32, np.uint32)
+    if is_undefined:
+        with pytest.raises(KernelFault, match=r"thread \(1, 0, 0\).*stores an undefined value"):
+            kernel(out, grid=1, block=32, shared=128)
+    else:
+        kernel(out, grid=1, block=32, shared=128)
+        assert np.array_equal(out, np.arange(32))

@@ -108,7 +108,8 @@ void UndefinedBits::define(Operand operand, u32 lanes) {
 }
 
 void UndefinedBits::copy(Operand target, Operand source) {
-  memmove(shadow(target), shadow(source), size_of(target)), set_mark(target, mark_of(source));
+  if (is_marked(source)) memmove(shadow(target), shadow(source), size_of(target));
+  set_mark(target, mark_of(source));
 }
 
 void run_in_trials(Warp& w, const Instruction& i, u32 lanes, Handler compute, const Unknown* sources,
@@ -179,19 +180,21 @@ void run_in_trials(Warp& w, const Instruction& i, u32 lanes, Handler compute, co
 void run_among_undefined(Warp& w, const Instruction& i, u32 lanes) {
   UndefinedBits& undefined = w.frame->undefined;
   const u32 doubtful = i.guarded ? undefined.lanes_in(i.guard) & w.active : 0;
-  Mark guard = undefined.mark_of(i.guard);
+  const Mark guard = undefined.mark_of(i.guard);
   const Operand *const operands = i.operands, *const end = operands + i.count;
   if (i.has(PURE)) {
     if (lanes) run_pure(w, i, lanes);
     if (!doubtful) return;
     LaneBits all;
-    fill_n(all, LANES, ~u64(0)), guard.origin |= COMPUTED;
+    fill_n(all, LANES, ~u64(0));
     for (const Operand* each = operands; each != end; ++each)
-      if (each->written) undefined.set(*each, doubtful, all, guard);
+      if (each->written)
+        undefined.set(*each, doubtful, all, {u32(guard.origin | COMPUTED), guard.instruction});
     return;
   }
 
-  if (doubtful) report_undefined(w, first_lane(doubtful), "its condition is an undefined value", guard);
+  if (doubtful && i.has(BRANCHES) && take_both_ways(w, i, doubtful, guard)) lanes &= ~doubtful;
+  else if (doubtful) report_undefined(w, first_lane(doubtful), "its condition is an undefined value", guard);
   if (!lanes) return;
   bool carries = false;
   for (const Operand* each = operands; each != end; ++each) {

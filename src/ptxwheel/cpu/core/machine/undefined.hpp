@@ -85,6 +85,8 @@ void run_among_undefined(Warp& w, const Instruction& i, u32 lanes);
 // Runs `compute`, and marks the bits of its results that depend on undefined ones.
 void run_in_trials(Warp& w, const Instruction& i, u32 lanes, Handler compute, const Unknown* sources,
                    int count);
+// For lanes whose condition at a branch is undefined. Returns false if that is a use. See choices.cpp.
+bool take_both_ways(Warp& w, const Instruction& branch, u32 lanes, Mark mark);
 const Instruction* source_of(const Warp& w, Mark mark);
 [[gnu::cold]] Problem describe_undefined(const Warp& w, int lane, const char* use, Mark mark, u64 address);
 // It may return, as when the line is suppressed. `use` ends with "an undefined value" or the like.

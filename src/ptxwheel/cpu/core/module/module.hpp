@@ -71,8 +71,9 @@ enum Flag : u32 {
   ONE_BLOCK = 1 << 26,     // its scope reaches no other cluster
   SEEDS_ATOMIC = 1 << 27,  // a load whose address an atomic then updates, and which may be stale
   LEAVES_LOOP = 1 << 28,
-  STEERS = 1 << 29,   // it helps to decide when a loop ends
-  CANCELS = 1 << 30,  // it may take an undefined term out of a sum again
+  STEERS = 1 << 29,     // it helps to decide when a loop ends
+  CANCELS = 1 << 30,    // it may take an undefined term out of a sum again
+  BRANCHES = 1u << 31,  // to the instruction that is `displacement` away
 };
 
 // What a few instructions need beyond the fields of Instruction.

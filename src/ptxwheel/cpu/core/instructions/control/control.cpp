@@ -140,7 +140,8 @@ void return_lanes(Warp& w, const Instruction&, u32 lanes) {
 const Opcode CONTROL_OPCODES[] = {
     {"bra",
      [](Binder& b) {
-       b.instruction->displacement = target_of(b, b.operand(0)) - b.instruction, bind_bare(b, branch);
+       b.instruction->displacement = target_of(b, b.operand(0)) - b.instruction;
+       b.instruction->flags |= BRANCHES, bind_bare(b, branch);
      }},
     {"brx.idx",
      [](Binder& b) {
