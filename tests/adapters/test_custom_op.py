@@ -92,7 +92,8 @@ def test_the_cpu_devices_settings_are_followed_within_a_process(monkeypatch):
         return fattn.arch.major
 
     monkeypatch.setenv("PTXWHEEL_DEVICE", "cpu")
-    for major in (7, 9, 7):
+    for major, multiprocessors in (7, 3), (9, 3), (9, 5), (7, 3):
+        monkeypatch.setenv("PTXWHEEL_CPU_MULTIPROCESSORS", str(multiprocessors))
         monkeypatch.setenv("PTXWHEEL_CPU_ARCH", f"{major}.0")
         assert target(torch.zeros(1)) == major
     monkeypatch.delenv("PTXWHEEL_DEVICE")

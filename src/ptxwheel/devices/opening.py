@@ -122,7 +122,7 @@ def default_takes_host_arrays() -> bool:
 
 def default_settings() -> object:
     """Changes whenever the environment would make `open_device()` give another device."""
-    return environment.DEVICE.read(), environment.CPU_ARCH.read()
+    return environment.DEVICE.read(), environment.CPU_ARCH.read(), environment.CPU_MULTIPROCESSORS.read()
 
 
 def _capability(arch: object) -> Target:
