@@ -43,7 +43,6 @@ def cutlass(tmp_path_factory):
 def _on_the_cpu_device(monkeypatch):
     monkeypatch.setenv("PTXWHEEL_DEVICE", "cpu")
     monkeypatch.setenv("PTXWHEEL_CPU_ARCH", "9.0")
-    monkeypatch.setenv("PTXWHEEL_CPU_MULTIPROCESSORS", "5")
 
 
 def address(array):
