@@ -53,7 +53,7 @@ def link(tools: Tools, objects: Sequence[bytes], identity: Mapping[str, object],
         *(tools.compiler, "-shared", "-s", *map(str, paths), str(RUNTIME / "x86_64.S"), f"-I{folder}"),
         *("-Wl,--gc-sections,-Bsymbolic,--as-needed,--build-id=none", "-pthread", "-ldl", "-o", str(output)),
         *("-Xlinker", f"--version-script={folder / 'exports'}"),
-        *("-T", str(RUNTIME / "start.ld"), "-Wl,-init,ptxwheel_loaded"),
+        *("-fuse-ld=bfd", "-T", str(RUNTIME / "start.ld"), "-Wl,-init,ptxwheel_loaded"),
     ]
     readelf = tools.run([tools.compiler, "-print-prog-name=readelf"])
 
