@@ -138,6 +138,15 @@ def test_a_bare_address_needs_to_be_made_accessible():
     assert out == 7
 
 
+@pytest.mark.parametrize(
+    ("update", "read"), [("red.add.u32 [%out], 1;", 0), ("atom.add.u32 %r1, [%out], 1;", 128)]
+)
+def test_an_atomic_counts_as_a_read_only_if_it_returns_a_value(update, read):
+    with cpu.counting() as counts:
+        kernel_of(update)(np.zeros(1, np.uint32), grid=1, block=32)
+    assert (counts.global_bytes_read, counts.global_bytes_written) == (read, 128)
+
+
 def test_counts():
     with cpu.counting() as outer:
         with cpu.counting() as inner:

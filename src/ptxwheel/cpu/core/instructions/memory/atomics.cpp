@@ -124,7 +124,7 @@ void atomic(Warp& w, const Instruction& i, u32 lanes) {
   const bool swaps = i.mode == COMPARE_AND_SWAP;
   Accessor by = w.accessor(swaps ? Access::STRONG_READ : Access::STRONG_WRITE);
   if (places.global) w.launch->global.publish(w, true), places.note_global(by.stamp.access, 0, places.bytes);
-  if (w.counts) w.counts[0] += places.bytes * __builtin_popcount(places.global);
+  if (w.counts && i.has(HAS_RESULT)) w.counts[0] += places.bytes * __builtin_popcount(places.global);
   if (places.global && (polls || w.time_to_leave() > 1)) {
     SpinLock::Holder hold(w.launch->global.atomics_lock);
     if (polls) places.take_time(true);
