@@ -120,6 +120,31 @@ def test_kernels_may_touch_a_storage_until_it_is_freed_or_moved(classic):
         classic.grow(torch.zeros(1), True)
 
 
+def test_a_new_tensor_is_undefined_until_it_is_written(classic):
+    x = torch.arange(8.0)
+    with pytest.raises(KernelFault, match="undefined value") as caught:
+        classic.add_to_new(x, "never")
+    assert caught.value.kind == "uninitialised"
+    for clear in ("before", "after", "memset"):
+        assert torch.equal(classic.add_to_new(x, clear), x)
+
+
+@pytest.mark.parametrize("x", [torch.full([4], -1), torch.tensor([0x3F80FFFF]).int().view(torch.float32)])
+def test_what_torch_wrote_to_a_new_tensor_may_look_like_poison(classic, x):
+    classic.copy_through_new(x, y := torch.zeros_like(x))
+    assert torch.equal(x, y)
+
+
+def test_garbage_is_allowed_only_in_what_looks_like_a_workspace(classic):
+    workspace = torch.zeros(128, dtype=torch.uint8)
+    classic.store_garbage(workspace, 4)
+    assert workspace.all()
+    image, words = torch.zeros(32, 4, dtype=torch.uint8), torch.zeros(32, dtype=torch.int32)
+    for result, store_bytes in ((workspace, 1), (image, 4), (words, 4)):
+        with pytest.raises(KernelFault, match="stores an undefined value"):
+            classic.store_garbage(result, store_bytes)
+
+
 def test_the_cpu_device_acts_as_one_gpu(classic):
     x = torch.ones(2, 3)
     new, like, pinned = classic.new_tensors(x)

@@ -73,13 +73,15 @@ ALGORITHMS = {
 }
 
 
+@pytest.mark.parametrize("is_lent", [False, True], ids=["cudaMalloc", "the caller's workspace"])
 @pytest.mark.parametrize("n", [77, 30_001], ids=["part of a tile", "several tiles"])
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_cub(cub, name, n):
+def test_cub(cub, name, n, is_lent):
     chance = np.random.default_rng(0)
     x = chance.integers(1000, size=n, dtype=np.int32).repeat(chance.integers(1, 4, n))[:n]
     y = np.zeros(2 * n + 256, np.int32)
-    length = cub()[name](address(x), address(y), n)
+    workspace = np.empty(1 << 20, np.uint8)
+    length = cub()[name](address(x), address(y), n, address(workspace) if is_lent else None)
     assert np.array_equal(y[:length], ALGORITHMS[name](x))
 
 

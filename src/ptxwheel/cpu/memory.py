@@ -28,18 +28,22 @@ class Region(NamedTuple):
     is_freed: bool = False
     garbage: list[Exception] | None = None
     """If the host sees it only by copying: the fault to raise should a copy meet an undefined result."""
+    is_workspace: bool = False
+    """Callers lend workspaces as flat arrays of bytes, so kernels may leave garbage in those."""
 
     @property
     def words(self) -> tuple[int, ...]:
         """As the core takes it."""
-        return self.begin, self.end, self.writable, self.origins, self.garbage is not None
+        is_scratch = self.is_workspace or self.garbage is not None
+        return self.begin, self.end, self.writable, self.origins, is_scratch
 
 
 def region_of(
     pointer: int, shape: Sequence[int], byte_strides: Sequence[int], item_size: int, writable: bool, name: str
 ) -> Region:
     """From an array's lowest byte to its highest."""
-    return Region(*extent(pointer, shape, byte_strides, item_size), writable, name)
+    begin, end = extent(pointer, shape, byte_strides, item_size)
+    return Region(begin, end, writable, name, is_workspace=len(shape) == item_size == 1)
 
 
 def region_of_array(array: Any, name: str) -> Region:

@@ -63,6 +63,14 @@ def put(address: int, value: int, size: int = 4) -> None:
     ctypes.memmove(address, int(value).to_bytes(size, sys.byteorder, signed=value < 0), size)
 
 
+class Contents(enum.Enum):
+    """What the CPU device is to assume of host memory that kernels may touch."""
+
+    WRITTEN = enum.auto()
+    UNDEFINED = enum.auto()
+    WORKSPACE = enum.auto()
+
+
 class HostDriver(Protocol):
     takes_host_memory: bool
 
@@ -79,7 +87,7 @@ class HostDriver(Protocol):
     def variable(self, code: LoadedCode, symbol: str) -> int:
         """Its address in the current context."""
 
-    def allow(self, pointer: int, nbytes: int, name: str) -> int:
+    def allow(self, pointer: int, nbytes: int, name: str, contents: Contents) -> int:
         """Where `takes_host_memory`, let kernels touch a range until `revoke` is given the result."""
 
     def revoke(self, token: int) -> None: ...

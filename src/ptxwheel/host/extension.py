@@ -18,7 +18,7 @@ from typing import Any
 
 from ptxwheel import environment
 from ptxwheel.devices import LoadedCode
-from ptxwheel.devices.host_code import Callback, HostDriver, Status, StatusError, put
+from ptxwheel.devices.host_code import Callback, Contents, HostDriver, Status, StatusError, put
 from ptxwheel.devices.opening import open_host_driver
 from ptxwheel.devices.programs import ModuleSource, NeedsWholeModuleError
 from ptxwheel.errors import BundleError, DriverError, KernelFault, NoDeviceError, UnsupportedError
@@ -80,9 +80,9 @@ class Extension:
     def library(self) -> ctypes.CDLL:
         return library.open_library(self.path or library.locate(self.name))
 
-    def allow(self, pointer: int, nbytes: int, name: str) -> int:
+    def allow(self, pointer: int, nbytes: int, name: str, contents: Contents) -> int:
         """Let kernels on the CPU device touch host memory, until `revoke` is given the result."""
-        return self._driver.allow(pointer, nbytes, name)
+        return self._driver.allow(pointer, nbytes, name, contents)
 
     def revoke(self, token: int) -> None:
         self._driver.revoke(token)
@@ -129,10 +129,6 @@ class Extension:
             "ptxwheelPythonFunction": Callback("ssipp", self._function),
             "ptxwheelPythonVariable": Callback("ssip", self._variable),
             "ptxwheelPythonOnCpu": Callback("p", lambda answer: put(answer, self.on_cpu)),
-            "ptxwheelPythonAllow": Callback(
-                "ppsp", lambda begin, size, name, token: put(token, self.allow(begin, size, name.decode()), 8)
-            ),
-            "ptxwheelPythonRevoke": Callback("p", self.revoke),
         }
         if name in own:
             return own[name]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from ptxwheel.devices.host_code import Callback, put
+from ptxwheel.devices.host_code import Callback, Contents, put
 from ptxwheel.errors import ArgumentError, UnsupportedError
 from ptxwheel.host import torch_calls, torch_operators
 
@@ -20,6 +20,7 @@ _NO_INDEX = -1
 _POISON = 0xFF  # NaN, as a float of any width
 _C_TYPES = {"p": ctypes.c_size_t, "i": ctypes.c_int, "s": ctypes.c_char_p, "d": ctypes.c_double}
 _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
+_poisoned: weakref.WeakSet[Any] = weakref.WeakSet()  # storages that no kernel has been given yet
 
 
 def replacements(extension: "Extension") -> dict[str, Callback]:
@@ -120,6 +121,16 @@ def _poison(handle: int) -> None:
     if _is_on_cpu(handle):
         storage = torch_calls.method("untyped_storage", _tensor(handle))
         ctypes.memset(storage.data_ptr(), _POISON, storage.nbytes())
+        _poisoned.add(storage)
+
+
+def _contents(tensor: Any, storage: Any) -> Contents:
+    """torch's writes are unseen, so only intact poison is undefined. In an integer, it could also be -1."""
+    is_new = storage in _poisoned and (tensor.is_floating_point() or tensor.is_complex())
+    _poisoned.discard(storage)
+    if is_new and ctypes.string_at(storage.data_ptr(), storage.nbytes()).count(_POISON) == storage.nbytes():
+        return Contents.UNDEFINED
+    return Contents.WORKSPACE if tensor.dim() == tensor.element_size() == 1 else Contents.WRITTEN
 
 
 def _making(
@@ -172,13 +183,15 @@ class _Storages:
     def _allow(self, tensor: Any) -> None:
         with torch._C.DisableTorchFunction():
             storage = tensor.untyped_storage()
+            self._forget_if_moved(storage)
+            if storage in self._allowed or not storage.nbytes():
+                return
             shape, dtype = list(tensor.shape), str(tensor.dtype).removeprefix("torch.")
-        self._forget_if_moved(storage)
-        if storage not in self._allowed and storage.nbytes():
-            name = f"the storage of a tensor of {shape} {dtype}"
-            token = self._extension.allow(storage.data_ptr(), storage.nbytes(), name)
-            revoke = weakref.finalize(storage, self._extension.revoke, token)
-            self._allowed[storage] = _Allowed(storage.data_ptr(), storage.nbytes(), revoke)
+            contents = _contents(tensor, storage)
+        name = f"the storage of a tensor of {shape} {dtype}"
+        token = self._extension.allow(storage.data_ptr(), storage.nbytes(), name, contents)
+        revoke = weakref.finalize(storage, self._extension.revoke, token)
+        self._allowed[storage] = _Allowed(storage.data_ptr(), storage.nbytes(), revoke)
 
     def _forget_if_moved(self, storage: Any) -> None:
         allowed = self._allowed.get(storage)

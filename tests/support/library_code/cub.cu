@@ -1,27 +1,31 @@
-// Each function reads n numbers from x, writes its result to y, and returns the result's length.
+// Each function reads n numbers from x, writes its result to y, and returns the result's length. It allocates
+// a workspace unless the caller lends one.
 #include <cub/cub.cuh>
 
 #include "device_array.hpp"
 
 using Ints = DeviceArray<int>;
 
+static void* lent_workspace;
+
 template <class Algorithm>
 void run(Algorithm algorithm) {
   size_t bytes = 0;
   algorithm(nullptr, bytes);
   DeviceArray<char> workspace(bytes);
-  algorithm(workspace.data, bytes);
+  algorithm(lent_workspace ? lent_workspace : workspace.data, bytes);
 }
 
 #define RUN(algorithm, ...) run([&](void* at, size_t& bytes) { cub::algorithm(at, bytes, __VA_ARGS__); })
-#define ALGORITHM(name)                                            \
-  static int name##_on_device(int* in, int* out, int n);           \
-  extern "C" int name(const int* x, int* y, int n) {               \
-    Ints in(x, n), out(2 * n + 256);                               \
-    const int length = name##_on_device(in.data, out.data, n);     \
-    out.copy_to(y, length);                                        \
-    return length;                                                 \
-  }                                                                \
+#define ALGORITHM(name)                                               \
+  static int name##_on_device(int* in, int* out, int n);              \
+  extern "C" int name(const int* x, int* y, int n, void* workspace) { \
+    lent_workspace = workspace;                                       \
+    Ints in(x, n), out(2 * n + 256);                                  \
+    const int length = name##_on_device(in.data, out.data, n);        \
+    out.copy_to(y, length);                                           \
+    return length;                                                    \
+  }                                                                   \
   static int name##_on_device(int* in, int* out, int n)
 
 static int read(const Ints& counter) {

@@ -50,6 +50,27 @@ void mark_on_cpu(Tensor x, int64_t) { x.fill_(-1); }
 
 __global__ void nothing() {}
 
+__global__ void add_to(float* sums, const float* x) { sums[threadIdx.x] += x[threadIdx.x]; }
+
+// It forgets to clear the sums, unless it is told when to.
+Tensor add_to_new(Tensor x, std::string clear) {
+  Tensor sums = torch::empty_like(x);
+  if (clear == "before") sums.zero_();
+  float* address = sums.data_ptr<float>();
+  if (clear == "after") sums.zero_();
+  if (clear == "memset") cudaMemsetAsync(address, 0, x.numel() * sizeof(float));
+  add_to<<<1, x.numel()>>>(address, x.data_ptr<float>());
+  return sums;
+}
+
+__global__ void copy_bytes(char* to, const char* from) { to[threadIdx.x] = from[threadIdx.x]; }
+
+template <class T>
+__global__ void store_garbage(T* to) {
+  __shared__ T never_written[32];
+  to[threadIdx.x] = static_cast<volatile T*>(never_written)[threadIdx.x] + 1;
+}
+
 Tensor unchecked(Tensor x, int64_t rows, int64_t shared_bytes) {
   nothing<<<dim3(1, rows), 1, shared_bytes>>>();
   TORCH_CHECK(x.numel(), "x is empty");
@@ -96,6 +117,16 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("new_tensors", [](Tensor x) {
     return std::vector{x.new_empty({2}), torch::empty_like(x.t()),
                        torch::zeros({2}, x.options().pinned_memory(true))};
+  });
+  m.def("add_to_new", add_to_new);
+  m.def("copy_through_new", [](Tensor x, Tensor y) {
+    Tensor staged = torch::empty_like(x).copy_(x);
+    const int bytes = x.numel() * x.element_size();
+    copy_bytes<<<1, bytes>>>(static_cast<char*>(y.data_ptr()), static_cast<char*>(staged.data_ptr()));
+  });
+  m.def("store_garbage", [](Tensor x, int bytes) {
+    if (bytes == 1) store_garbage<<<1, 32>>>(static_cast<char*>(x.data_ptr()));
+    else store_garbage<<<1, 32>>>(static_cast<int*>(x.data_ptr()));
   });
   m.def("to_host", [](Tensor x) { return x.cpu(); });
   m.def("major", [] { return at::cuda::getCurrentDeviceProperties()->major; });

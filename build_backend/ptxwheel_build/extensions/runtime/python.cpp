@@ -250,13 +250,3 @@ extern "C" int ptxwheelOnCpu() {
   if (on_cpu < 0 && !ptxwheelPythonOnCpu(&on_cpu)) __atomic_store_n(&known, on_cpu, __ATOMIC_RELAXED);
   return on_cpu > 0;
 }
-
-extern "C" uint64_t ptxwheelAllow(const void* begin, size_t bytes, const char* name) {
-  uint64_t token = 0;
-  if (ptxwheelOnCpu()) ptxwheelPythonAllow(begin, bytes, name, &token);
-  return token;
-}
-
-extern "C" void ptxwheelRevoke(uint64_t token) {
-  if (token) ptxwheelPythonRevoke(token);
-}

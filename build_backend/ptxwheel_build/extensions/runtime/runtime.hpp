@@ -14,8 +14,6 @@ CUresult ptxwheelPythonFunction(const char* module, const char* symbol, int devi
                                 int* ptx_version);
 CUresult ptxwheelPythonVariable(const char* module, const char* symbol, int device, CUdeviceptr* address);
 CUresult ptxwheelPythonOnCpu(int* on_cpu);
-CUresult ptxwheelPythonAllow(const void* begin, size_t bytes, const char* name, uint64_t* token);
-CUresult ptxwheelPythonRevoke(uint64_t token);
 }
 
 namespace ptxwheel {

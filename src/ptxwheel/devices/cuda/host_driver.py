@@ -11,7 +11,7 @@ from ptxwheel import driver
 from ptxwheel.assemblers.wheels import find_in_wheels
 from ptxwheel.bundle import FunctionInfo
 from ptxwheel.devices.cuda import CudaDevice
-from ptxwheel.devices.host_code import Callback
+from ptxwheel.devices.host_code import Callback, Contents
 from ptxwheel.devices.interface import LoadedCode
 from ptxwheel.driver.api import call, cuda
 from ptxwheel.driver.context import context_id
@@ -58,7 +58,7 @@ class NvidiaDriver:
     def variable(self, code: LoadedCode, symbol: str) -> int:
         return int(driver.outside_capture(call, cuda().cuModuleGetGlobal, _handle(code), symbol.encode()))
 
-    def allow(self, pointer: int, nbytes: int, name: str) -> int:
+    def allow(self, pointer: int, nbytes: int, name: str, contents: Contents) -> int:
         return 0
 
     def revoke(self, token: int) -> None:

@@ -40,6 +40,7 @@ void merge_overlaps(List<Region>& regions) {
       Region& whole = regions[kept - 1];
       // A new allocation keeps its origins as long as the others are only views of it.
       if (region.end > whole.end) whole.origins = nullptr;
+      if (!whole.origins) whole.is_scratch |= region.is_scratch;
       if (region.origins && region.begin == whole.begin && region.end >= whole.end)
         whole.origins = region.origins, whole.is_scratch = region.is_scratch;
       whole.end = max(whole.end, region.end), whole.writable |= region.writable;

@@ -24,11 +24,18 @@ bool keep_as_scratch(Warp& w, int lane, const Place& place, Mark mark) {
   return true;
 }
 
+// A caller lends a workspace as an array of bytes. A store of a single byte there is more likely a result.
+bool is_lent_workspace(const Warp& w, const Place& place, u64 bytes) {
+  const Region* region = place.origins || bytes == 1 ? nullptr : w.launch->region_at(u64(place.at), true);
+  return region && region->is_scratch;
+}
+
 // Global memory is where results go. Two kinds of copy are harmless there: of padding beside defined bytes,
 // and from one new allocation to another. Both leave bytes that are like the rest of a new allocation.
 void store_global_origins(Warp& w, int lane, const Place& place, const u8* origins, u64 bytes, Mark mark) {
   if (place.origins) memset(place.origins, DEFINED, bytes);
-  for (u64 first = 0; origins && first < bytes; first += Places::WIDEST) {
+  if (!origins || is_lent_workspace(w, place, bytes)) return;
+  for (u64 first = 0; first < bytes; first += Places::WIDEST) {
     const u64 end = min<u64>(first + Places::WIDEST, bytes);
     const bool is_padded =
         !all_of(origins + first, origins + end, [](u8 origin) { return origin != DEFINED; });

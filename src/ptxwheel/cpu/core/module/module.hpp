@@ -186,7 +186,7 @@ struct Special {
 struct Region {
   u64 begin, end, writable;
   u8* origins;     // of each byte, if the memory started undefined
-  u64 is_scratch;  // the host sees it only by copying, so until then it holds no result
+  u64 is_scratch;  // it may be a workspace, in which garbage is no result
 };
 
 struct ModuleVariable {

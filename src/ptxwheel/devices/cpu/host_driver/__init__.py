@@ -17,7 +17,7 @@ from ptxwheel.devices.cpu.host_driver.graphs import Graphs
 from ptxwheel.devices.cpu.host_driver.kernels import Kernels
 from ptxwheel.devices.cpu.host_driver.memory import Memory
 from ptxwheel.devices.cpu.host_driver.streams import Streams
-from ptxwheel.devices.host_code import Callback, put
+from ptxwheel.devices.host_code import Callback, Contents, put
 from ptxwheel.devices.interface import LoadedCode
 from ptxwheel.errors import UnsupportedError
 from ptxwheel.targets import Target
@@ -72,7 +72,7 @@ class EmulatedDriver:
 
     def variable(self, code: LoadedCode, symbol: str) -> int:
         address, nbytes = cast(LoadedModule, code).variable(symbol)
-        self._memory.allow(address, nbytes, f"the variable {symbol}")
+        self._memory.allow(address, nbytes, f"the variable {symbol}", Contents.WRITTEN)
         return address
 
 

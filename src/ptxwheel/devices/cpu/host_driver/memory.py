@@ -12,7 +12,7 @@ from ptxwheel.cpu.memory import Allocation, Grant, Region, granted, note_written
 from ptxwheel.devices.cpu.host_driver.callers import grant_callers_arrays
 from ptxwheel.devices.cpu.host_driver.handles import Handles, has_no_effect, require, takes
 from ptxwheel.devices.cpu.host_driver.streams import Streams
-from ptxwheel.devices.host_code import Status, put
+from ptxwheel.devices.host_code import Contents, Status, put
 
 _HOST, _DEVICE, _ARRAY = 1, 2, 3  # CUmemorytype
 _POOL = 0x200
@@ -50,8 +50,8 @@ class Memory:
         self._blocks: dict[int, _Block] = {}
         self._grants: Handles[Grant] = Handles("grant")
 
-    def allow(self, pointer: int, nbytes: int, name: str) -> int:
-        (grant := _grant(pointer, nbytes, name)).frees_at_its_end()
+    def allow(self, pointer: int, nbytes: int, name: str, contents: Contents) -> int:
+        (grant := _grant(pointer, nbytes, name, contents)).frees_at_its_end()
         return self._grants.add(grant)
 
     def revoke(self, token: int) -> None:
@@ -313,9 +313,13 @@ class Memory:
             self._streams.enqueue(stream, work)
 
 
-def _grant(pointer: int, nbytes: int, name: str) -> Grant:
+def _grant(pointer: int, nbytes: int, name: str, contents: Contents = Contents.WRITTEN) -> Grant:
     grant = Grant()
-    grant.add(Region(pointer, pointer + nbytes, True, name), None)
+    if contents is Contents.UNDEFINED:
+        grant.add_undefined(pointer, nbytes, name, None)
+    else:
+        is_workspace = contents is Contents.WORKSPACE
+        grant.add(Region(pointer, pointer + nbytes, True, name, is_workspace=is_workspace), None)
     return grant
 
 

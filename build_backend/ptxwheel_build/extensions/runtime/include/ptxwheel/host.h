@@ -10,10 +10,6 @@ extern "C" {
 // Whether kernels run on the CPU device. Only the first call enters Python.
 int ptxwheelOnCpu(void);
 
-// Lets kernels on the CPU device touch a range of the host's memory. On a GPU the token is 0.
-uint64_t ptxwheelAllow(const void* begin, size_t bytes, const char* name);
-void ptxwheelRevoke(uint64_t token);
-
 // These bracket a call from Python. If Python raised an exception on the call's behalf, such as a kernel's
 // fault, the second makes it the current exception and returns 1. It needs the GIL.
 void ptxwheelBeginCall(void);
