@@ -19,7 +19,7 @@ INLINE i64 grid_threads() { return i64(gridDim.x) * THREADS; }
 
 struct OwnRow {
   bool exists;
-  i64 block = -1;  // in the workspace, or -1 if the warp has none
+  int block = -1;  // in the workspace, or -1 if the warp has none
   WorkItem item;   // the whole sequence
   int warp_first_row, in_block, batch, token, head;
 
@@ -35,7 +35,7 @@ struct OwnRow {
     locate_rows(p, batch, first_head / p.group, item);
     item.first_head = first_head;
     if (number < 0 || number >= (item.rows + BLOCK_ROWS - 1) / BLOCK_ROWS) return;
-    block = first_row_block(p, g, item) + number;
+    block = int(first_row_block(p, g, item)) + number;
     warp_first_row = number * BLOCK_ROWS + in_block / 8 * 8;
     exists = number * BLOCK_ROWS + in_block < item.rows;
     const Row row = row_of(p, item, number * BLOCK_ROWS + in_block);
@@ -177,7 +177,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, PREPARE_BLOCKS)
 
   if (threadIdx.x % 4) return;
   const int place = g.for_wgmma ? transposed_place(row.in_block) : row.in_block;
-  char* const block_terms = g.row_terms + row.block * BLOCK_TERMS_BYTES;
+  char* const block_terms = g.row_terms + i64(row.block) * BLOCK_TERMS_BYTES;
   if (g.for_wgmma) {
     store_global(block_terms + place * sizeof(float), -terms.log2_total);
     store_global(block_terms + (BLOCK_ROWS + place) * sizeof(float), -terms.mean_gradient);
@@ -185,7 +185,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, PREPARE_BLOCKS)
     store_global(block_terms + place * sizeof(RowTerms), terms);
   }
   const float maximum = is_large ? exact.maximum : 0.0f;
-  store_global(g.row_maxima + (row.block * BLOCK_ROWS + place) * sizeof(float), maximum);
+  store_global(g.row_maxima + (i64(row.block) * BLOCK_ROWS + place) * sizeof(float), maximum);
   if (!g.d_sinks || !row.exists) return;
   const float sink = load_float(p.sinks + row.head * p.sink_stride, p.sink_element);
   const float sink_weight = is_large ? exact.sink_weight : __saturatef(exp2_fast((sink - lse) * LOG2_E));
@@ -228,7 +228,7 @@ INLINE void round_dq(const Problem& p, const Gradients& g) {
   const float scale = row.item.is_invalid() ? NOT_A_NUMBER : g.dqk_scale * inverse_power(gain);
   const u32 upper = row.in_block % 8, half = row.in_block / 8;
   const char* const row_sums =
-      g.dq_sums + row.block * g.dq_block_bytes +
+      g.dq_sums + i64(row.block) * g.dq_block_bytes +
       (g.for_wgmma ? upper * 64 + half * 8 : half * 2 * DQ_VALUE_BYTES + upper * 16);
   char* const dq = g.dq + row.offset(g.dq_strides);
 #pragma unroll 1
