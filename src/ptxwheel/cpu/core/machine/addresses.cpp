@@ -216,7 +216,7 @@ Places::Places(Warp& w, Space space, Operand base, i64 displacement, u32 lanes, 
     : w(w),
       lanes(lanes),
       bytes(bytes),
-      recent(w.recent_access(base, address)),
+      recent(w.recent_access(base, address, lanes)),
       space(space),
       object(w.current->objects[address]) {
   if (!locate_together(base, displacement, writes)) locate_apart(base, displacement, writes);
@@ -253,7 +253,7 @@ bool Places::locate_together(Operand base, i64 displacement, bool writes) {
   if (far || spread.shape == Spread::MISALIGNED || address & (size - 1)) return false;
   const Range& range = recent.range;
   const u64 key = RecentAccess::key_of(w.frame->function, object, space, writes);
-  if (recent.key != key || !recent.holds(address)) {
+  if (!recent.serves(key) || !recent.holds(address)) {
     recall(recent, w, space, address, writes, object, key);
     if (!recent.holds(address)) return false;
   }

@@ -23,9 +23,19 @@ constexpr u8 CONFLICTS[] = {
 struct Record {
   Bytes128 bytes;
   u32 cluster, step;
-  u64 instruction : 24, use : 2, is_merged : 1, lane_bytes_log : 3, warp : 9;
+  u64 instruction : 25, use : 2, is_merged : 1, lane_bytes_log : 3, warp : 9;
   u64 next : 16;       // the line's next record, counted from 1
   i64 first_lane : 8;  // the lane that the line's first byte would have
+
+  int lane_at(int byte) const { return first_lane + (byte >> lane_bytes_log); }
+};
+
+// The use that is being checked. Copying a Record just after setting its bit fields would stall the host.
+struct Current {
+  Bytes128 bytes;
+  u32 cluster, step, instruction, warp, lane_bytes_log;
+  int first_lane;
+  Use use;
 
   int lane_at(int byte) const { return first_lane + (byte >> lane_bytes_log); }
 };
@@ -47,10 +57,12 @@ struct GlobalShadow::Page {
   u16 unused, lines[LINES_PER_PAGE];  // the first record of each list, counted from 1
   List<Record> records;
 
-  void add(u16& line, Record record) {
-    record.next = line;
-    if (unused) line = unused, unused = records[unused - 1].next, records[line - 1] = record;
-    else records.push_back(record), line = records.size();
+  void add(u16& line, const Current& own, Bytes128 bytes, Use use) {
+    const u16 next = line;
+    if (unused) line = unused, unused = records[unused - 1].next;
+    else records.push_back({}), line = records.size();
+    records[line - 1] = {bytes, own.cluster,        own.step, own.instruction, use,
+                         false, own.lane_bytes_log, own.warp, next,            own.first_lane};
   }
 };
 
@@ -59,7 +71,8 @@ class GlobalShadow::Visit {
  public:
   Visit(GlobalShadow& shadow, Warp& w, bool is_alone) : shadow(shadow), w(w), is_alone(is_alone) {}
 
-  Record own{}, rival{};
+  Current own;
+  Record rival{};
   int byte;  // where they race, if `rival` has bytes
 
   void run(Page& page, u8* line, const u8* data) {
@@ -90,14 +103,14 @@ class GlobalShadow::Visit {
       }
       index = next;
     }
-    Record made = own;
-    if ((made.bytes &= ~twice & ~agreed) && alike) {
-      alike->bytes |= made.bytes, alike->is_merged |= alike->instruction != own.instruction;
+    const Bytes128 added = own.bytes & ~twice & ~agreed;
+    if (added && alike) {
+      alike->bytes |= added, alike->is_merged |= alike->instruction != own.instruction;
       alike->first_lane = ANY_LANE, alike->lane_bytes_log = Run::WHOLE_RUN;
-    } else if (made.bytes) {
-      page.add(head, made);
+    } else if (added) {
+      page.add(head, own, added, own.use);
     }
-    if ((made.bytes = agreed)) made.use = WRITES_IDLY, page.add(head, made);
+    if (agreed) page.add(head, own, agreed, WRITES_IDLY);
   }
 
   [[gnu::cold]] void report(u8* line) const {
@@ -196,11 +209,11 @@ GlobalShadow::Page& GlobalShadow::page_of(u64 address) {
   }
 }
 
-bool GlobalShadow::touch(Warp& w, Access access, Run run, const u8* data) {
+bool GlobalShadow::touch(Warp& w, Access access, const Run& run, const u8* data) {
   if (access == Access::STRONG_READ) return false;  // it may poll a flag, however that is written
   const Use use = access == Access::STRONG_WRITE ? UPDATES : access >= Access::WRITE ? WRITES : READS;
   Visit visit(*this, w, run.is_alone);
-  Record& own = visit.own;
+  Current& own = visit.own;
   own.cluster = w.block->cluster->number, own.step = w.last_global_step[0] = w.step();
   if (use == READS) w.last_global_step[1] = own.step;
   own.instruction = w.current->index, own.warp = w.agent / AGENTS_PER_WARP;

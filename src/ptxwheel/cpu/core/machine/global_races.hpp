@@ -26,7 +26,7 @@ class GlobalShadow {
   ~GlobalShadow();
 
   // With `data` it also stores that, since two writes of one value are no race, and says if memory changed.
-  bool touch(Warp& w, Access access, Run run, const u8* data = nullptr);
+  bool touch(Warp& w, Access access, const Run& run, const u8* data = nullptr);
   // Without a fence, a flag still says that the reads before it are over, which CUB relies on.
   void publish(Warp& w, bool only_reads);
   // Before a write that may set a flag, and after a read of one. An atomic does both, around its update and

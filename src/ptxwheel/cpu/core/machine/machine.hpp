@@ -127,12 +127,14 @@ struct Warp {
   T* lanes_of(Operand operand) const {
     return reinterpret_cast<T*>(banks[operand.bank] + operand.offset);
   }
-  RecentAccess& recent_access(Operand base, int address) {
+  RecentAccess& recent_access(Operand base, int address, u32 lanes) {
     const u32* words = lanes_of<u32>(base);
     const u32 step = base.bytes / 4,
               pattern = words[step] + 3 * words[4 * step] + 7 * words[16 * step] - 11 * words[0];
-    const u32 tag = (pattern << 8) + current->objects[address];
-    RecentAccess* const pair = &recent[address][(tag * 0x85EBCA6Bu >> 29) * 2];
+    // Idle lanes hold stale addresses, whose ever new patterns would evict the useful entries.
+    const u32 tag =
+        ((lanes == ALL_LANES ? pattern : 1) << 8) + (u32(current->space) << 5) + current->objects[address];
+    RecentAccess* const pair = &recent[address][(tag * 0x9E3779B9u >> 29) * 2];
     if (pair[0].tag == tag || pair[1].tag == tag) return pair[pair[1].tag == tag];
     RecentAccess& older = pair[pair[0].is_newer];
     return pair[0].is_newer = &older == pair, older.tag = tag, older;

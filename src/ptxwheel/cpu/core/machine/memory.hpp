@@ -12,9 +12,10 @@ inline Space space_of(u32 address) {
                                  : Space::CLUSTER;
 }
 
-// What follows a warp's bytes is what the next warps will want.
+// What follows a warp's bytes is what the next warps will want, and further on, the next blocks.
 inline void prefetch_next(const u8* first, u32 bytes) {
-  for (u32 line = 0; line < bytes; line += 64) __builtin_prefetch(first + 2 * bytes + line);
+  for (u32 line = 0; line < bytes; line += 64)
+    __builtin_prefetch(first + 2 * bytes + line), __builtin_prefetch(first + 34 * bytes + line);
 }
 
 // `object` is one of the instruction's, or 0.

@@ -46,12 +46,16 @@ struct RecentAccess {
   Spread spread;
   Range range;
   u64 key;  // of the state space, direction and object that `range` is for, or 0
-  u32 tag;  // a hash of the spread and the object, by which it is found in a pair
+  u32 tag;  // a hash of the spread, state space and object, by which it is found in a pair
   bool is_newer;
 
+  static constexpr u64 WRITES = u64(1) << 47;
+
   static u64 key_of(const Function* function, u16 object, Space space, bool writes) {
-    return u64(function) ^ u32(space) ^ u64(object) << 48 ^ u64(writes) << 47;
+    return u64(function) ^ u32(space) ^ u64(object) << 48 ^ writes * WRITES;
   }
+  // What may be written may be read, so a loop that updates an array looks it up once.
+  bool serves(u64 wanted) const { return (key & (wanted | ~WRITES)) == wanted; }
   bool holds(u64 address) const {
     return range.holds(address - range.begin + spread.lowest,
                        i64(spread.highest) - spread.lowest + spread.bytes);

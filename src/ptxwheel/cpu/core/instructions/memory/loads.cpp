@@ -150,12 +150,12 @@ bool broadcast_words(const Warp& w, const Operand* targets, const u8* first, con
 template <int COUNT>
 void load_words(Warp& w, const Instruction& i, u32 lanes) {
   const Operand base = i.operands[0];
-  RecentAccess& recent = w.recent_access(base, 0);
+  RecentAccess& recent = w.recent_access(base, 0, lanes);
   Spread& spread = recent.spread;
   const Place& start = recent.range.start;
   if (lanes != ALL_LANES || spread.lanes != ALL_LANES || spread.bytes != 4 * COUNT || w.counts ||
       i.has(SEEDS_ATOMIC) ||
-      recent.key != RecentAccess::key_of(w.frame->function, i.objects[0], i.space, false) ||
+      !recent.serves(RecentAccess::key_of(w.frame->function, i.objects[0], i.space, false)) ||
       start.is_contested || (start.block ? start.block->shadow.has_single_bytes() : start.origins != nullptr))
     return load(w, i, lanes);
   const auto address_if_same = [&](const auto* given) -> u64 {
