@@ -174,7 +174,7 @@ def test_defines_and_options_reach_both_compilers(project, tmp_path):
         ("k.cu", STORING + 'int g(int);\nextern "C" void f() { g(1); }', ["g(int)", "none of its `sources`"]),
         ("k.cu", STORING + 'extern "C" { void cuMine(); void f() { cuMine(); } }', ["cuMine", "none of its"]),
         ("k.cu", "\n__global__ void k() { oops; }", ["csrc/k.cu of mypkg._C", "csrc/k.cu(2)", "oops"]),
-        ("host.cpp", "#include <glm/glm.hpp>", ["csrc/host.cpp:1", "under `include`"]),
+        ("host.cpp", "#include <no_such_library/all.hpp>", ["csrc/host.cpp:1", "under `include`"]),
     ],
 )
 def test_what_is_missing_fails_the_build_by_name(project, name, text, words):
