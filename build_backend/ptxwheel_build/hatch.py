@@ -10,8 +10,6 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.plugin import hookimpl
 
 from ptxwheel.bundle.wheel_paths import FOLDER
-from ptxwheel_build.compile.shaders import slang_requirements
-from ptxwheel_build.compile.toolchain import NVCC_REQUIREMENTS
 from ptxwheel_build.config.project import Project, read_project
 from ptxwheel_build.dist.archives import publish
 from ptxwheel_build.dist.bundle_files import registration, was_built_in_place, wheel_files
@@ -22,7 +20,7 @@ from ptxwheel_build.dist.sdist import needed_files
 from ptxwheel_build.dist.uv_cache import require_cache_keys
 from ptxwheel_build.dist.wheel import check_size, warn_unless_runtime_is_required
 from ptxwheel_build.errors import BuildError, exit_on_error
-from ptxwheel_build.extensions.inputs import extension_requirements
+from ptxwheel_build.extensions.inputs import build_requirements
 
 
 class KernelHook(BuildHookInterface):  # type: ignore[misc]
@@ -32,9 +30,7 @@ class KernelHook(BuildHookInterface):  # type: ignore[misc]
     def dependencies(self) -> list[str]:
         if self.target_name != "wheel":
             return []
-        project = read_project(self.root)
-        compilers = [*(NVCC_REQUIREMENTS if project.uses_nvcc else []), *slang_requirements(project)]
-        return list(dict.fromkeys([*compilers, *extension_requirements(project)]))
+        return build_requirements(read_project(self.root))
 
     @exit_on_error()
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:

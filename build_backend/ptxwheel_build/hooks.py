@@ -3,8 +3,6 @@
 import tempfile
 from pathlib import Path
 
-from ptxwheel_build.compile.shaders import slang_requirements
-from ptxwheel_build.compile.toolchain import NVCC_REQUIREMENTS
 from ptxwheel_build.config.project import Project, read_project
 from ptxwheel_build.config.settings import ConfigSettings
 from ptxwheel_build.dist import setuptools_bridge
@@ -17,15 +15,13 @@ from ptxwheel_build.dist.sdist import complete_sdist
 from ptxwheel_build.dist.uv_cache import require_cache_keys
 from ptxwheel_build.dist.wheel import Wheel, check_size, warn_unless_runtime_is_required
 from ptxwheel_build.errors import BuildError, exit_on_error
-from ptxwheel_build.extensions.inputs import extension_requirements
+from ptxwheel_build.extensions.inputs import build_requirements
 
 
 @exit_on_error()
 def get_requires_for_build_wheel(config_settings: ConfigSettings | None = None) -> list[str]:
     project = read_project(".", config_settings)
-    compilers = [*(NVCC_REQUIREMENTS if project.uses_nvcc else []), *slang_requirements(project)]
-    compilers += extension_requirements(project)
-    return [*setuptools_bridge.call(project, "get_requires_for_build_wheel"), *dict.fromkeys(compilers)]
+    return [*setuptools_bridge.call(project, "get_requires_for_build_wheel"), *build_requirements(project)]
 
 
 @exit_on_error()

@@ -21,7 +21,7 @@ _BUILT_IN_TYPES = {
     "auto", "bool", "char", "short", "int", "long", "signed", "unsigned", "float", "double", "void",
     "wchar_t", "char8_t", "char16_t", "char32_t", "__int64", "__int128", "_Complex", "__complex__",
 }  # fmt: skip
-_TYPE_OPERATORS = {"decltype", "__decltype", "typeof", "__typeof", "__typeof__"}
+TYPE_OPERATORS = {"decltype", "__decltype", "typeof", "__typeof", "__typeof__"}
 _AFTER_PARAMETERS = {"{", ";", "->", "noexcept", "throw", "requires"}
 
 Shape = list[list[str]]
@@ -163,7 +163,7 @@ def _end_of_specifiers(words: list[str]) -> int:
     """Once a type has been named, the next name is the parameter's."""
     has_type = False
     for place, (previous, word) in enumerate(itertools.pairwise(["", *words])):
-        continues_a_name = word in ("::", "<>") or previous in ("::", "template", *_TYPE_OPERATORS)
+        continues_a_name = word in ("::", "<>") or previous in ("::", "template", *TYPE_OPERATORS)
         if word in _QUALIFIERS or word in _TYPE_PREFIXES:
             continue
         if not (word in _BUILT_IN_TYPES or continues_a_name or (word.isidentifier() and not has_type)):
@@ -188,7 +188,7 @@ def _declared_name(declarator: list[Node]) -> str:
 
 
 def _is_name(word: str) -> bool:
-    return word.isidentifier() and not any(word in each for each in (_BUILT_IN_TYPES, _TYPE_OPERATORS))
+    return word.isidentifier() and not any(word in each for each in (_BUILT_IN_TYPES, TYPE_OPERATORS))
 
 
 def _shape(nodes: list[Node]) -> Shape:

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 from ptxwheel.bundle.manifest import Field
 from ptxwheel.bundle.staleness import file_digest
+from ptxwheel.ptx.signatures import signatures
 from ptxwheel.targets import Target
 from ptxwheel_build.compile import line_tables
 from ptxwheel_build.compile.alternatives import chosen_for, thresholds
@@ -21,8 +22,8 @@ from ptxwheel_build.compile.link import link
 from ptxwheel_build.compile.misreadings import refuse_tested_constant, refuse_unknown_letters
 from ptxwheel_build.compile.names import source_parameters
 from ptxwheel_build.compile.preprocessed import Preprocessed, read_preprocessed
-from ptxwheel_build.compile.probes import TYPE_PROBES, instance_probes, type_probes
-from ptxwheel_build.compile.ptx import Body, read_body, read_ptx_source
+from ptxwheel_build.compile.probes import TYPE_PROBES, instance_probes, read_answers, type_probes
+from ptxwheel_build.compile.ptx import Body, read_body, read_ptx_source, reading_compiled
 from ptxwheel_build.compile.sources import SourceTree, stray_error
 from ptxwheel_build.compile.toolchain import Toolchain, find_toolchain, own_headers
 from ptxwheel_build.config.kernel_spec import ModuleSpec
@@ -208,16 +209,18 @@ class CudaSources:
         )
         if not text.structs:
             return output, was_cached, {}
-        body = read_body(output.ptx)
-        found = layouts.read(body.layout_symbols)
+        with reading_compiled(output.ptx) as module:
+            answers, kernels = read_answers(module), signatures(module)
+        found = layouts.read(answers.layouts)
         taken = {
             declared.type
-            for symbol, parameters in body.signatures.items()
-            for declared in source_parameters(symbol, len(parameters), body.type_symbols.get(symbol), ())
+            for symbol, parameters in kernels.items()
+            for declared in source_parameters(symbol, len(parameters), answers.types.get(symbol), ())
         }
         if missed := sorted(filter(layouts.is_open, taken - found.keys())):
             second, _ = self._compile(request, False, layouts.probes(missed))
-            found |= layouts.read(read_body(second.ptx).layout_symbols)
+            with reading_compiled(second.ptx) as module:
+                found |= layouts.read(read_answers(module).layouts)
         return output, was_cached, found
 
     def _compile(self, request: Request, instantiates: bool, layouts: str) -> tuple[Output, bool]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ptxwheel.bundle import packing
@@ -39,7 +39,6 @@ class Body:
     """The symbol of each entry of `instantiate`."""
     type_symbols: Mapping[str, str] = field(default_factory=dict)
     """For each `extern "C"` kernel, a symbol that spells its type."""
-    layout_symbols: Sequence[str] = ()
     source_lines: bytes = b""
     """The table of line information that was taken out of `text`."""
 
@@ -85,7 +84,6 @@ def read_body(ptx: str, *, keeps_variables: bool = False, splits_off_lines: bool
             exports=dict(_exports(module)),
             instances=answers.instances,
             type_symbols=answers.types,
-            layout_symbols=answers.layouts,
             source_lines=source_lines,
         )
 

@@ -9,14 +9,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ptxwheel_build.compile.compiler import marked_path
-from ptxwheel_build.compile.cpp_parser import declarations, without_attributes
+from ptxwheel_build.compile.cpp_parser import TYPE_OPERATORS, declarations, without_attributes
 from ptxwheel_build.compile.cpp_tokens import Node, with_angles_nested
 
 _CLASS_KEYS = ("struct", "class")
 _ACCESS = ("public", "protected", "private")
 _AFTER_A_FIELD = (";", ",", "[", "=", "{", ":")
 _NO_FIELD = {"using", "typedef", "static", "friend", "static_assert", "operator"}
-_TYPE_OPERATORS = ("decltype", "__decltype", "typeof", "__typeof", "__typeof__")
 _KEYWORDS = {
     "const",
     "volatile",
@@ -102,7 +101,7 @@ def _field_names(member: list[Node], following: str) -> list[str] | None:
         is_value = word == "=" or (is_value and word != ",")
         if is_value:
             continue
-        if word == "(" and before not in _TYPE_OPERATORS:
+        if word == "(" and before not in TYPE_OPERATORS:
             is_function = after not in ("(", "[") and not any(n.text in "*&" for n in node.inside()[:1])
             return names if is_function else None
         if word.isidentifier() and word not in _KEYWORDS and after in _AFTER_A_FIELD:

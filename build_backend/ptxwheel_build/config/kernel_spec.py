@@ -210,8 +210,8 @@ def with_settings(module: ModuleSpec, *tables: Table) -> ModuleSpec:
         module = replace(
             module,
             compiler=compiler,
-            layouts=_flag(table, "layouts", module.layouts),
-            source_lines=_flag(table, "source-lines", module.source_lines),
+            layouts=table.flag("layouts", module.layouts),
+            source_lines=table.flag("source-lines", module.source_lines),
             headers=tuple(dict.fromkeys([*module.headers, *_headers(table)])),
             defines={**inherited, **read_defines(table, "defines")},
             constants={
@@ -223,12 +223,6 @@ def with_settings(module: ModuleSpec, *tables: Table) -> ModuleSpec:
             ),
         )
     return module
-
-
-def _flag(table: Table, key: str, inherited: bool) -> bool:
-    if not isinstance(value := table.values.get(key, inherited), bool):
-        raise table.error(key, f"expected true or false without quotes, not {value!r}.")
-    return value
 
 
 def _options(table: Table, module: ModuleSpec, compiler: str, *, is_top: bool) -> Options:

@@ -83,8 +83,7 @@ def read_project(root: str | os.PathLike[str], config: ConfigSettings | None = N
         max_size = parse_size(ours.values["max-size"]) if "max-size" in ours.values else None
     except ValueError as error:
         raise ours.error("max-size", str(error)) from None
-    if not isinstance(spill_report := ours.values.get("spill-report", True), bool):
-        raise ours.error("spill-report", f"expected true or false without quotes, not {spill_report!r}.")
+    spill_report = ours.flag("spill-report", True)
     targets = settings.archs or read_matrix(root / MATRIX_FILE)
     backend = pyproject.table("build-system").string("build-backend") or ""
     # Beside an extension, a folder of that name holds its sources, unless the project says otherwise.

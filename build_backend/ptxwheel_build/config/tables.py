@@ -39,6 +39,11 @@ class Table:
             raise self.error(key, f"expected text in quotes, not {value!r}.")
         return value and value.strip()
 
+    def flag(self, key: str, default: bool) -> bool:
+        if not isinstance(value := self.values.get(key, default), bool):
+            raise self.error(key, f"expected true or false without quotes, not {value!r}.")
+        return value
+
     def strings(self, key: str) -> list[str]:
         """A list of strings, or one alone."""
         value = self.values.get(key, [])

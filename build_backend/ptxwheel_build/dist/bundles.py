@@ -3,7 +3,7 @@
 import functools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -90,13 +90,18 @@ def build_bundles(project: Project, release: Release, in_place: Path | None = No
 
 
 def _record(project: Project, kernel: KernelSpec, in_place: Path) -> dict[str, Any]:
-    """What `ptxwheel.bundle.staleness` compares. The source files are added after the build."""
-    configuration = [kernel.spec_file] if project.settings.archs else [kernel.spec_file, MATRIX_FILE]
-    folder = kernel.folder.relative_to(project.root).as_posix()
+    return source_record(project, kernel.spec_file, () if kernel.lists_modules else [kernel.folder], in_place)
+
+
+def source_record(
+    project: Project, spec_file: str, folders: Iterable[Path], in_place: Path
+) -> dict[str, Any]:
+    """What `ptxwheel.bundle.staleness` compares. The caller adds the source files."""
+    configuration = [spec_file] if project.settings.archs else [spec_file, MATRIX_FILE]
     return {
         "root": Path(os.path.relpath(project.root.resolve(), in_place.resolve())).as_posix(),
         "files": {name: file_digest(project.root / name) for name in configuration},
-        "folders": {} if kernel.lists_modules else {folder: module_files(kernel.folder)},
+        "folders": {each.relative_to(project.root).as_posix(): module_files(each) for each in folders},
     }
 
 

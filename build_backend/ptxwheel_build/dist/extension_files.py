@@ -2,15 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ptxwheel.bundle.staleness import file_digest, module_files
 from ptxwheel.bundle.wheel_paths import SUFFIX, normalize_name
-from ptxwheel_build.config.extension_spec import ExtensionSpec
-from ptxwheel_build.config.project import MATRIX_FILE, Project
+from ptxwheel_build.config.project import Project
 from ptxwheel_build.console import warn
 from ptxwheel_build.dist.archives import publish
-from ptxwheel_build.dist.bundles import Packer, Release
+from ptxwheel_build.dist.bundles import Packer, Release, source_record
 from ptxwheel_build.errors import BuildError
 from ptxwheel_build.extensions.inputs import read_inputs
 from ptxwheel_build.extensions.pipeline import build_extension
@@ -34,7 +32,9 @@ def build_extensions(project: Project, release: Release, in_place: Path | None =
     with Packer(project, release) as packer:
         for spec in project.extensions:
             inputs = read_inputs(spec)
-            record = _record(project, spec, inputs.digests, in_place) if in_place else None
+            record = source_record(project, "pyproject.toml", spec.searched, in_place) if in_place else None
+            if record:
+                record["files"].update(inputs.digests)
             built = build_extension(project, spec, inputs, packer.cache)
             bundles[spec.name + SUFFIX] = packer.pack(spec.name, built.modules, None, record)
             libraries[spec.library_path] = built.library.data
@@ -45,17 +45,6 @@ def build_extensions(project: Project, release: Release, in_place: Path | None =
     return ExtensionFiles(
         bundles, libraries, f"manylinux_2_{max(filter(None, minors))}_x86_64" if minors else "any"
     )
-
-
-def _record(
-    project: Project, spec: ExtensionSpec, digests: dict[str, str | None], in_place: Path
-) -> dict[str, Any]:
-    configuration = ["pyproject.toml"] if project.settings.archs else ["pyproject.toml", MATRIX_FILE]
-    return {
-        "root": Path(os.path.relpath(project.root.resolve(), in_place.resolve())).as_posix(),
-        "files": {name: file_digest(project.root / name) for name in configuration} | digests,
-        "folders": {each.relative_to(project.root).as_posix(): module_files(each) for each in spec.searched},
-    }
 
 
 def write_libraries(project: Project, libraries: dict[str, bytes], package_folder: Path) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import re
 from typing import NamedTuple
 
+from ptxwheel_build.compile.shaders import slang_requirements
 from ptxwheel_build.compile.sources import SourceTree
 from ptxwheel_build.compile.toolchain import NVCC_REQUIREMENTS
 from ptxwheel_build.config.extension_spec import ExtensionSpec
@@ -44,11 +45,9 @@ def read_inputs(spec: ExtensionSpec) -> Inputs:
     return Inputs(tree.digests, support, tuple(wheels))
 
 
-def extension_requirements(project: Project) -> list[str]:
-    needs = map(read_inputs, project.extensions)
-    wanted = (
-        each
-        for need in needs
-        for each in (*NVCC_REQUIREMENTS, *need.support.requirements, *need.nvidia_wheels)
-    )
+def build_requirements(project: Project) -> list[str]:
+    """The compilers and headers that its kernels and extensions call for."""
+    wanted = [*(NVCC_REQUIREMENTS if project.uses_nvcc else []), *slang_requirements(project)]
+    for need in map(read_inputs, project.extensions):
+        wanted += [*NVCC_REQUIREMENTS, *need.support.requirements, *need.nvidia_wheels]
     return list(dict.fromkeys(wanted))
