@@ -136,6 +136,10 @@ class SortedMap {
   const Entry* at_most(u64 key) const;  // the entry with the greatest such key, or null
   void insert(u64 key, u64 value);      // the key must be new
   void erase(u64 key);                  // the key must be present
+  const Entry* find(u64 key) const {
+    const Entry* found = at_most(key);
+    return found && found->key == key ? found : nullptr;
+  }
 
  private:
   Entry* root = nullptr;

@@ -21,10 +21,6 @@ void Cluster::start(Launch& owner, u64 number, u64* counts) {
   fill_n(recent_states, count_of(recent_states), states_seen = 0);
   const Request& request = owner.request;
   random = u32(number) * 2654435761u + owner.cluster_count;
-  for (int axis = 0; axis < 3; ++axis) {
-    const u32 along = request.grid[axis] / request.cluster[axis];
-    index[axis] = number % along, number /= along;
-  }
   const u32 warps_per_block = (owner.threads + LANES - 1) / LANES;
   take(blocks, own_blocks, owner.blocks_per_cluster);
   take(warps, own_warps, living_warps = owner.blocks_per_cluster * warps_per_block);
@@ -36,7 +32,7 @@ void Cluster::start(Launch& owner, u64 number, u64* counts) {
   for (u32 rank = 0; rank < blocks.size(); ++rank) {
     Block& block = *blocks[rank];
     block.cluster = this, block.rank = rank;
-    owner.block_index(this->number, rank, block.index);
+    owner.block_index(number, rank, block.index);
     block.warp_count = block.living_warps = warps_per_block;
     block.warps = &warps[rank * warps_per_block];
     block.shared_bytes = owner.kernel.static_shared + request.dynamic_shared;

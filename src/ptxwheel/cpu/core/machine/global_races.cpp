@@ -252,8 +252,7 @@ void GlobalShadow::publish(Warp& w, bool only_reads) {
     other->published_step[only_reads] = step;
     const u64 key = key_of(cluster.number, other->agent / AGENTS_PER_WARP, step);
     SpinLock::Holder hold(lock);
-    if (const auto* found = times.at_most(key); !found || found->key != key)
-      times.insert(key, cluster.published_at = ++clock);
+    if (!times.find(key)) times.insert(key, cluster.published_at = ++clock);
   }
 }
 

@@ -255,7 +255,7 @@ enum class Progress { MOVED, WAITING, STUCK, FINISHED };
 
 struct Cluster {
   Launch* launch;
-  u32 number, index[3];
+  u32 number;
   List<Owned<Block>> own_blocks;
   List<Owned<Warp>> own_warps;
   List<Block*> blocks;

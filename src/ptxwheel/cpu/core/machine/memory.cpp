@@ -3,8 +3,7 @@
 namespace {
 
 Run run_of(const Place& place, const Accessor& by, u64 bytes) {
-  const bool is_bulk = by.stamp.access == Access::ASYNC_READ || by.stamp.access == Access::ASYNC_WRITE;
-  return {place.at, bytes, is_bulk ? ANY_LANE : by.stamp.lane, Run::WHOLE_RUN};
+  return {place.at, bytes, is_async(by.stamp.access) ? ANY_LANE : by.stamp.lane, Run::WHOLE_RUN};
 }
 
 constexpr char STORES_RESULT[] = "it stores an undefined value as a result";

@@ -17,7 +17,6 @@ void Knowledge::keep_common(const Knowledge& other) {
 namespace {
 
 bool is_strong(Access access) { return access == Access::STRONG_READ || access == Access::STRONG_WRITE; }
-bool is_async(Access access) { return access == Access::ASYNC_READ || access == Access::ASYNC_WRITE; }
 
 inline bool is_ordered(const Stamp& earlier, const Accessor& by) {
   if (earlier.step > by.knowledge->of(earlier.agent))

@@ -46,6 +46,8 @@ enum class Access : u8 {
   SPLIT
 };
 
+inline bool is_async(Access access) { return access == Access::ASYNC_READ || access == Access::ASYNC_WRITE; }
+
 constexpr u8 ANY_LANE = 2 * LANES;   // several lanes wrote the same value, so each may read it
 constexpr u8 SEVERAL_LANES = LANES;  // added to the number of one of them
 

@@ -37,7 +37,7 @@ const Named VECTORS[] = {
     {"%ntid", VALUE(request.block[axis])},
     {"%ctaid", VALUE(w.block->index[axis])},
     {"%nctaid", VALUE(request.grid[axis])},
-    {"%clusterid", VALUE(w.block->cluster->index[axis])},
+    {"%clusterid", VALUE(w.block->index[axis] / request.cluster[axis])},
     {"%nclusterid", VALUE(request.grid[axis] / request.cluster[axis])},
     {"%cluster_ctaid", VALUE(w.block->index[axis] % request.cluster[axis])},
     {"%cluster_nctaid", VALUE(request.cluster[axis])},

@@ -98,9 +98,8 @@ u64 release(Warp& w, int lane, const u64* arguments) {
   if (!arguments[0]) return 0;
   release_flags(w), release_to_grid(w), w.launch->global.leave_time(w, HEAP_FLAG, 1, false);
   SpinLock::Holder hold(heap_lock);
-  const auto* found = heap.blocks.at_most(arguments[0]);
-  if (!found || found->key != arguments[0])
-    w.fault("bounds", lane, "it frees an address that malloc did not return, or frees it twice");
+  const auto* found = heap.blocks.find(arguments[0]);
+  if (!found) w.fault("bounds", lane, "it frees an address that malloc did not return, or frees it twice");
   heap_used -= found->value + 16;
   const Region oldest =
       exchange(freed[frees++ % count_of(freed)], Region{found->key, found->key + found->value});

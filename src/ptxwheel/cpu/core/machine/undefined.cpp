@@ -4,8 +4,6 @@ namespace {
 
 constexpr u32 MOST_OPERANDS = 32, WIDEST_REGISTER = 8 * LANES;
 
-u32 size_of(Operand operand) { return max(operand.bytes * LANES, 4); }
-
 u64 bits_of_lane(const u8* bytes, Operand operand, int lane) {
   return operand.bytes == 4 ? reinterpret_cast<const u32*>(bytes)[lane]
          : operand.bytes    ? reinterpret_cast<const u64*>(bytes)[lane]
@@ -41,7 +39,7 @@ void run_pure(Warp& w, const Instruction& i, u32 lanes) {
       continue;
     Mark mark = undefined.mark_of(*each);
     if (!each->bytes) mark.origin |= COMPUTED;
-    sources[count++] = {values, undefined.shadow(*each), size_of(*each), mark};
+    sources[count++] = {values, undefined.shadow(*each), each->size(), mark};
   }
   // An exclusive scan is the inclusive one less the lane's own input, whatever that was.
   const bool cancels = i.has(CANCELS) && count == 2 && sources[0].mark.origin & COMPUTED;
@@ -60,7 +58,7 @@ void UndefinedBits::reset(const Function& function) {
   if (exchange(filter, 0)) fill_n(in_filter, count_of(in_filter), 0);
   shadows.reserve(function.register_bytes), marks.reserve(function.register_bytes / 4);
   for (Operand each : function.read_unwritten)
-    memset(shadow(each), 0xFF, size_of(each)), set_mark(each, {REGISTER});
+    memset(shadow(each), 0xFF, each.size()), set_mark(each, {REGISTER});
 }
 
 u64 UndefinedBits::bits(Operand operand, int lane) const {
@@ -82,7 +80,7 @@ u32 UndefinedBits::lanes_in_shadow(Operand operand) const {
 void UndefinedBits::set(Operand operand, u32 lanes, const LaneBits& bits, Mark mark) {
   if (!operand.offset) return;  // the sink
   u32* const words = reinterpret_cast<u32*>(shadow(operand));
-  if (!is_marked(operand)) memset(words, 0, size_of(operand));
+  if (!is_marked(operand)) memset(words, 0, operand.size());
   u64 any = 0;
   FOR_LANES(lane, lanes)
     if (operand.bytes == 8) any |= reinterpret_cast<u64*>(words)[lane] = bits[lane];
@@ -108,7 +106,7 @@ void UndefinedBits::define(Operand operand, u32 lanes) {
 }
 
 void UndefinedBits::copy(Operand target, Operand source) {
-  if (is_marked(source)) memmove(shadow(target), shadow(source), size_of(target));
+  if (is_marked(source)) memmove(shadow(target), shadow(source), target.size());
   set_mark(target, mark_of(source));
 }
 
@@ -131,7 +129,7 @@ void run_in_trials(Warp& w, const Instruction& i, u32 lanes, Handler compute, co
   for (int index = 0; index < count; ++index)
     memcpy(given[index], sources[index].values, sources[index].bytes), mark.join(sources[index].mark);
   for (int index = 0; index < result_count; ++index)
-    memcpy(before[index], w.lanes_of<u8>(results[index]), size_of(results[index]));
+    memcpy(before[index], w.lanes_of<u8>(results[index]), results[index].size());
   if (!mark.instruction) mark = Mark::at(i, mark.origin);
   if (!i.has(MOVES_BITS)) mark.origin |= COMPUTED;
 
@@ -155,7 +153,7 @@ void run_in_trials(Warp& w, const Instruction& i, u32 lanes, Handler compute, co
     compute(w, i, lanes);
     for (int index = 0; index < result_count; ++index) {
       u8* const values = w.lanes_of<u8>(results[index]);
-      const u32 bytes = size_of(results[index]);
+      const u32 bytes = results[index].size();
       if (!trial) memcpy(first[index], values, bytes), memset(differences[index], 0, bytes);
       for (u32 at = 0; at < bytes; ++at) differences[index][at] |= values[at] ^ first[index][at];
       memcpy(values, before[index], bytes);

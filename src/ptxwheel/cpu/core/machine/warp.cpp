@@ -106,7 +106,7 @@ Frame* Warp::new_frame(const Function& function, u32 lanes) {
   u8* const own_registers = banks[REGISTERS];
   banks[REGISTERS] = made.registers.reserve(function.register_bytes);
   made.undefined.reset(function);
-  for (Operand each : function.read_unwritten) memset(lanes_of<u8>(each), POISON, max(each.bytes * LANES, 4));
+  for (Operand each : function.read_unwritten) memset(lanes_of<u8>(each), POISON, each.size());
   if (made.local_end() > local_bytes) grow_local_memory(made.local_end());
   if (function.local_bytes)
     FOR_LANES(lane, lanes) {
@@ -350,7 +350,7 @@ u64 Warp::steering_hash() const {
     for (size_t index = 0; each->lanes && index < each->function->steering.size(); ++index) {
       const Operand operand = each->function->steering[index];
       const u32* words = reinterpret_cast<const u32*>(&each->registers[operand.offset]);
-      for (int word = 0; word < max(operand.bytes * LANES / 4, 1); ++word)
+      for (u32 word = 0; word < operand.size() / 4; ++word)
         hash = hash * 0x100000001B3 + words[word];
     }
   return hash;

@@ -28,6 +28,8 @@ struct Operand {
   bool unread : 1, merged : 1;  // nothing reads the register; several instructions write it
   Role role : 2;
   u8 bytes;  // of a lane, or 0 for a predicate
+
+  u32 size() const { return max(bytes * LANES, 4); }  // for the whole warp
 };
 
 // A set of registers is approximated by 63 bits. The last bit is in every set.

@@ -52,8 +52,7 @@ Operand Binder::register_operand(const Node& node, Type type, bool may_be_wider)
 Operand Binder::constant(u64 value, Type type) {
   const u8 bytes = lane_bytes(type);
   SortedMap& offsets = constant_offsets[bytes / 4];
-  if (const auto* known = offsets.at_most(value); known && known->key == value)
-    return operand_in(CONSTANTS, known->value, type);
+  if (const auto* known = offsets.find(value)) return operand_in(CONSTANTS, known->value, type);
   const u32 offset = 4 * constant_words.size();
   offsets.insert(value, offset);
   for (int lane = 0; lane < LANES; ++lane) {

@@ -228,8 +228,7 @@ void find_atomics_seeds(const Image& image, const FunctionText& text, Function& 
     if (address.tag != Tag::ADDRESS) continue;
     const Node& base = image.nodes[address.parts[0]];
     const u64 key = u64(base.tag) << 60 | base.value << 32 | u32(base.extra + address.extra);
-    const auto* found = updated.at_most(key);
-    if (found && found->key == key) function.code[at].flags |= loads ? SEEDS_ATOMIC : 0;
+    if (updated.find(key)) function.code[at].flags |= loads ? SEEDS_ATOMIC : 0;
     else if (settles) updated.insert(key, 0);
   }
 }

@@ -95,7 +95,7 @@ List<Operand> place_registers(const Image& image, const FunctionText& text, Func
       place.offset = pool.back(), pool.pop_back();
     } else {
       place.offset = round_up(end, place.bytes ? 64 : 4);
-      end = place.offset + max(place.bytes * LANES, 4);
+      end = place.offset + place.size();
     }
     if (lives[index].brief) ending[lives[index].last].push_back(index);
   }
