@@ -18,6 +18,9 @@ class _Logger:
     def warning(self, *message: Any, **options: Any) -> None:
         _logger().warning(*message, stacklevel=2, **options)
 
+    def error(self, *message: Any, **options: Any) -> None:
+        _logger().error(*message, stacklevel=2, **options)
+
 
 def _logger() -> Any:
     import logging

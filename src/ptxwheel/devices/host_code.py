@@ -6,7 +6,7 @@ import ctypes
 import enum
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ptxwheel.errors import KernelFault
 
@@ -48,11 +48,20 @@ class StatusError(Exception):
         self.status = status
 
 
+C_TYPES: dict[str, Any] = {
+    "p": ctypes.c_size_t,  # a pointer or a size
+    "u": ctypes.c_uint,
+    "i": ctypes.c_int,
+    "s": ctypes.c_char_p,
+    "d": ctypes.c_double,
+}
+
+
 class Callback(NamedTuple):
     """A C function that is written in Python. It returns None for success."""
 
     parameters: str
-    """A letter for each: `p` a pointer or size, `u` unsigned, `i` int, `s` a string."""
+    """A letter of `C_TYPES` for each."""
     function: Callable[..., int | None]
 
 

@@ -96,6 +96,11 @@ def trains(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> bool:
     return modes.wants_gradient(modes.tensors_among((q, k, v, options.get("sinks"))))
 
 
+def capacity_of(k_cache: Tensor, block_table: Tensor | None) -> Any:
+    """The most keys that one sequence can have."""
+    return k_cache.shape[1] * (1 if block_table is None else block_table.shape[-1])
+
+
 def batch_of(q: Tensor, options: dict[str, Any]) -> Any:
     starts = options.get("cu_seqlens_q")
     if starts is None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.flash_attn import ragged
-from ptxwheel.flash_attn.arguments import INTEGERS, batch_of, require_index_vectors
+from ptxwheel.flash_attn.arguments import INTEGERS, batch_of, capacity_of, require_index_vectors
 from ptxwheel.flash_attn.later_versions import is_fp8, widened
 from ptxwheel.torch.attention_ops.callers_names import Names
 from ptxwheel.torch.calls import append, require_tensors
@@ -114,7 +114,7 @@ def _check_new_keys(k: Tensor, v: Tensor, are_packed: bool, batch: Any, names: N
 def _check_room(
     length: Any, k: Tensor | None, k_cache: Tensor, block_table: Tensor | None, names: Names
 ) -> None:
-    room = k_cache.shape[1] * (1 if block_table is None else block_table.shape[-1])
+    room = capacity_of(k_cache, block_table)
     new = 0 if k is None else k.shape[1]
     if length < 0 or length + new > room:
         raise ArgumentError(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ptxwheel.errors import ArgumentError, ArgumentTypeError
 from ptxwheel.fattn.check.formats import SCALE_NAMES
-from ptxwheel.flash_attn.arguments import batch_of, require_index_vectors
+from ptxwheel.flash_attn.arguments import batch_of, capacity_of, require_index_vectors
 
 
 def cut_into_pieces(
@@ -49,7 +49,7 @@ def cut_into_pieces(
 
     share_q = column(starts_q.diff(), None)
     zeros = torch.zeros_like(share_q)
-    capacity = k.shape[1] * (1 if table is None else table.shape[-1])
+    capacity = capacity_of(k, table)
     share_k = column(None if starts_k is None else starts_k.diff(), zeros + capacity)
     queries, padding = column(used, share_q), column(options.get("kv_starts"), zeros)
     end = column(options.get("kv_lengths"), share_k)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ptxwheel.errors import ArgumentError
 from ptxwheel.fattn.check.formats import SCALE_NAMES
+from ptxwheel.flash_attn.arguments import capacity_of
 from ptxwheel.flash_attn.ops.triton.rotary import rotated
 from ptxwheel.torch.calls import append
 
@@ -49,7 +50,7 @@ def append_packed(
     """
     sequence, place, is_inside = _places(k, starts)
     counts, rows = starts.diff(), options["kv_batch_index"]
-    capacity = k_cache.shape[1] * (1 if options["block_table"] is None else options["block_table"].shape[-1])
+    capacity = capacity_of(k_cache, options["block_table"])
     fits = (lengths >= 0) & (counts >= 0) & (lengths <= capacity - counts)
     positions = (lengths[sequence] + place).where(is_inside & fits[sequence], -1)
     options["kv_batch_index"] = sequence.int() if rows is None else rows[sequence]

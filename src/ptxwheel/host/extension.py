@@ -8,7 +8,6 @@ import ctypes
 import functools
 import importlib
 import json
-import logging
 import re
 import struct
 import threading
@@ -18,7 +17,7 @@ from typing import Any
 
 from ptxwheel import environment
 from ptxwheel.devices import LoadedCode
-from ptxwheel.devices.host_code import Callback, Contents, HostDriver, Status, StatusError, put
+from ptxwheel.devices.host_code import C_TYPES, Callback, Contents, HostDriver, Status, StatusError, put
 from ptxwheel.devices.opening import open_host_driver
 from ptxwheel.devices.programs import ModuleSource, NeedsWholeModuleError
 from ptxwheel.errors import BundleError, DriverError, KernelFault, NoDeviceError, UnsupportedError
@@ -26,21 +25,13 @@ from ptxwheel.host import library
 from ptxwheel.loader import forks
 from ptxwheel.loader.discovery import find_bundle
 from ptxwheel.loader.modules import load_module
-
-log = logging.getLogger("ptxwheel")
+from ptxwheel.logs import log
 
 _INTERFACE = 1
 """The newest version of python.cpp's requests that is served here."""
 _NVIDIA_FUNCTION = r"cu[A-Z]\w*|(cublas|cusparse|cusolver|curand|cufft)[A-Z]\w+"
 _NO_CALLER, _FIRST = 0, 1  # `Outcome` in python.cpp
 _ARGUMENTS = struct.Struct("24Q8d")  # as `call_python` passes them
-_TYPES: dict[str, Any] = {
-    "p": ctypes.c_size_t,
-    "u": ctypes.c_uint,
-    "i": ctypes.c_int,
-    "s": ctypes.c_char_p,
-    "d": ctypes.c_double,
-}
 
 _attached: dict[int, "Extension"] = {}
 
@@ -141,7 +132,8 @@ class Extension:
         words = _ARGUMENTS.unpack(ctypes.string_at(arguments, _ARGUMENTS.size))
         integers, reals = iter(words[:-8]), iter(words[-8:])
         values = [
-            _TYPES[letter](next(reals if letter == "d" else integers)).value for letter in callback.parameters
+            C_TYPES[letter](next(reals if letter == "d" else integers)).value
+            for letter in callback.parameters
         ]
         return self._call(callback, values)
 
@@ -161,7 +153,7 @@ class Extension:
             except BaseException as error:
                 return self.fail(error)
 
-        prototype = ctypes.CFUNCTYPE(ctypes.c_size_t, *(_TYPES[letter] for letter in callback.parameters))
+        prototype = ctypes.CFUNCTYPE(ctypes.c_size_t, *(C_TYPES[letter] for letter in callback.parameters))
         self._kept.append(function := prototype(call))
         return ctypes.cast(function, ctypes.c_void_p).value or 0
 

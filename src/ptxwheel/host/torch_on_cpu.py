@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from ptxwheel.devices.host_code import Callback, Contents, put
+from ptxwheel.devices.host_code import C_TYPES, Callback, Contents, put
 from ptxwheel.errors import ArgumentError, UnsupportedError
 from ptxwheel.host import torch_calls, torch_operators
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 _CPU, _CUDA = 0, 1
 _NO_INDEX = -1
 _POISON = 0xFF  # NaN, as a float of any width
-_C_TYPES = {"p": ctypes.c_size_t, "i": ctypes.c_int, "s": ctypes.c_char_p, "d": ctypes.c_double}
 _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
 _poisoned: weakref.WeakSet[Any] = weakref.WeakSet()  # storages that no kernel has been given yet
 
@@ -71,7 +70,7 @@ def replacements(extension: "Extension") -> dict[str, Callback]:
 @functools.cache
 def _torchs(name: str, letters: str) -> Any:
     return ctypes.cast(
-        torch_calls.c_function(name), ctypes.CFUNCTYPE(ctypes.c_int, *map(_C_TYPES.__getitem__, letters))
+        torch_calls.c_function(name), ctypes.CFUNCTYPE(ctypes.c_int, *map(C_TYPES.__getitem__, letters))
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ptxwheel.errors import ArgumentError, DriverError, UnsupportedError
 from ptxwheel.vulkan import structures
 from ptxwheel.vulkan.context import Context
-from ptxwheel.vulkan.quirks import Quirk, quirks_of
+from ptxwheel.vulkan.quirks import imports_host_memory
 
 _DEVICE_LOCAL, _HOST_COHERENT, _HOST_CACHED = 1, 2 | 4, 8
 _UNUSABLE = 0x10 | 0x20 | 0x40 | 0x80  # lazily allocated, protected, and AMD's two kinds for debugging
@@ -37,9 +37,7 @@ class Heap:
         properties = structures.MemoryProperties()
         context.vulkan.run("vkGetPhysicalDeviceMemoryProperties", self.adapter.handle, properties)
         self._types = [each.flags for each in properties.types[: properties.typeCount]]
-        self._imports = self.adapter.import_alignment and Quirk.WRONG_HOST_IMPORT not in quirks_of(
-            self.adapter
-        )
+        self._imports = imports_host_memory(self.adapter)
         self._lock = threading.Lock()
         self._idle: list[Buffer] = []
         self._released: deque[Buffer] = deque()  # the collector may release one while the lock is held

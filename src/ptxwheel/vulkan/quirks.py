@@ -41,3 +41,7 @@ _TABLE: tuple[tuple[Quirk, Callable[[Adapter], bool]], ...] = (
 
 def quirks_of(adapter: Adapter) -> frozenset[Quirk]:
     return frozenset(quirk for quirk, applies in _TABLE if applies(adapter))
+
+
+def imports_host_memory(adapter: Adapter) -> bool:
+    return bool(adapter.import_alignment) and Quirk.WRONG_HOST_IMPORT not in quirks_of(adapter)

@@ -8,7 +8,7 @@ from ptxwheel.devices.vulkan import VulkanDevice
 from ptxwheel.errors import DriverError, Error, NoDeviceError
 from ptxwheel.targets import format_version
 from ptxwheel.vulkan import adapters
-from ptxwheel.vulkan.quirks import Quirk, quirks_of
+from ptxwheel.vulkan.quirks import imports_host_memory, quirks_of
 
 
 def diagnose(wanted: str | None, note: Callable[..., None]) -> dict[str, Any]:
@@ -27,7 +27,6 @@ def diagnose(wanted: str | None, note: Callable[..., None]) -> dict[str, Any]:
 
 
 def _describe(adapter: adapters.Adapter) -> dict[str, Any]:
-    quirks = quirks_of(adapter)
     return {
         "id": f"vulkan:{adapter.index}",
         "name": adapter.name,
@@ -37,8 +36,8 @@ def _describe(adapter: adapters.Adapter) -> dict[str, Any]:
         "shared_bytes": adapter.shared_bytes,
         "subgroup_sizes": list(adapter.granted_subgroup_sizes or [adapter.subgroup_size]),
         "matrix_shapes": ["x".join(map(str, shape)) for shape in adapter.matrix_shapes],
-        "imports_host_memory": bool(adapter.import_alignment) and Quirk.WRONG_HOST_IMPORT not in quirks,
-        "quirks": sorted(quirk.value for quirk in quirks),
+        "imports_host_memory": imports_host_memory(adapter),
+        "quirks": sorted(quirk.value for quirk in quirks_of(adapter)),
         "reason": adapter.unfit_because() or _trial(adapter),
     }
 

@@ -49,8 +49,11 @@ class Planner:
         """Every tile and pipeline depth that takes these heads and options."""
         heads = features.dtype, qk_size, v_size, features.dropout, features.quantised
         if heads not in self._tiles:
-            self._tiles[heads] = available_tiles(self.exports, self.device, features, qk_size, v_size)
+            self._tiles[heads] = self._find_tiles(features, qk_size, v_size)
         return [tile for tile in self._tiles[heads] if tile.takes_mask or features.suits_full_tiles]
+
+    def _find_tiles(self, features: Features, qk_size: int, v_size: int) -> list[Tile]:
+        return available_tiles(self.exports, self.device, features, qk_size, v_size)
 
     def addon_tiles(self, features: Features, qk_size: int, v_size: int) -> list[Tile]:
         """They are not among `tiles`, and run only where they are named and have passed."""

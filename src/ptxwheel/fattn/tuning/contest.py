@@ -95,7 +95,7 @@ class Contest(ABC, Generic[P]):
             return
         self._expected = self._expected or results
         if not self._measured or self._agree(*results):
-            self._measured[taken] = Measured(plan, self._bench.cost(self._calls, self._latest_plan().grid))
+            self._measured[taken] = Measured(plan, self._bench.cost(self._calls, plan.grid))
         else:
             self._wrong.append(taken)
 

@@ -39,7 +39,7 @@ class VulkanPlanner(Planner):
         self._adapter, self._probe = adapter, probe
         self._quirks, self._matrices = quirks_of(self._adapter), matrices_of(self._adapter)
 
-    def tiles(self, features: Features, qk_size: int, v_size: int) -> list[Tile]:
+    def _find_tiles(self, features: Features, qk_size: int, v_size: int) -> list[Tile]:
         if features.dropout:
             raise refuse("dropout")
         matrices = self._matrices if features.dtype == "float16" else None
